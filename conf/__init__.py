@@ -1,0 +1,1 @@
+"""Hydra config groups, installed as `distlm.conf`. Defaults live in `distlm.config.schema`."""

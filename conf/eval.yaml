@@ -1,0 +1,3 @@
+defaults:
+  - eval_schema
+  - _self_

@@ -1,0 +1,2 @@
+# The shape that the schema gives.
+{}

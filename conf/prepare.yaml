@@ -1,0 +1,4 @@
+defaults:
+  - prepare_schema
+  - tokenizer: words
+  - _self_

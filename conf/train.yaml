@@ -1,0 +1,7 @@
+defaults:
+  - train_schema
+  - model: default
+  - softmax: exact
+  - optimizer: adamw
+  - _self_
+  - recipe: null

@@ -1,0 +1,3 @@
+from distlm.cli import main
+
+main()

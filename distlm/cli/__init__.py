@@ -1,0 +1,80 @@
+"""The command line. A command imports what it needs when it runs, so that `--help` is quick."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from distlm import __version__
+from distlm.cli import demo, evaluate, prepare, status, train
+from distlm.errors import DistlmError, Interrupted, UserError
+
+app = typer.Typer(
+    help="Train and evaluate the neural probabilistic language model of Bengio et al. (2003).",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("demo")(demo.command)
+app.command("prepare")(prepare.command)
+app.command("train")(train.command)
+app.command("eval")(evaluate.command)
+app.command("status")(status.command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"distlm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+class _Stderr(logging.Handler):
+    """Looks stderr up each time, as a progress bar stands in for it while it is drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        print(label + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    log = logging.getLogger("distlm")
+    log.handlers, log.propagate = [_Stderr()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="distlm")
+    except SystemExit as ending:
+        if ending.code == 130:  # Typer's answer to Ctrl-C
+            _fail(Interrupted("stopped at once; run the same command again"))
+        raise
+    except (
+        FileNotFoundError,
+        FileExistsError,
+        NotADirectoryError,
+        IsADirectoryError,
+        PermissionError,
+    ) as error:
+        _fail(UserError(f"{error}; check the path"))
+    except OSError as error:
+        _fail(DistlmError(str(error)))
+    except DistlmError as error:
+        _fail(error)
+
+
+def _fail(error: DistlmError) -> None:
+    from distlm.storage import redact
+
+    label = "interrupted" if isinstance(error, Interrupted) else "error"
+    print(f"{label}: {redact(' '.join(str(error).splitlines()))}", file=sys.stderr)
+    sys.exit(error.exit_code)

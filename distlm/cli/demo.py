@@ -1,0 +1,76 @@
+import logging
+from typing import Annotated
+
+import typer
+
+from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Resolve, load_or_show, split_arguments
+from distlm.errors import UserError
+
+_SHOWN_WORDS = ("file", "integer", "returns", "two", "should", "first")
+
+log = logging.getLogger(__name__)
+
+
+def command(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, as for train.")
+    ] = None,
+    out: Annotated[
+        str, typer.Option(metavar="DIR", help="The folder for the text, data and run.")
+    ] = "distlm-demo",
+    config_dir: ConfigDir = None,
+    config_name: ConfigName = None,
+    cfg: Cfg = None,
+    resolve: Resolve = False,
+) -> None:
+    """Prepare, train and evaluate on Python's own documentation.
+
+    \b
+    Example:
+      distlm demo --out /tmp/demo train.epochs=2
+    """
+    from distlm.config.compose import Settings
+    from distlm.config.schema import PrepareConfig, TokenizerConfig, TrainConfig, VocabConfig
+    from distlm.storage import MANIFEST, Folder
+
+    paths, overrides = split_arguments(arguments)
+    if paths:
+        raise UserError(f"{paths[0]} is not a KEY=VALUE setting; name the demo's folder with --out")
+    folder = Folder(out)
+    text, prepared, run = folder / "python-docs.txt", folder / "data", folder / "run"
+    literals: dict[str, str | None] = {"data": prepared.location, "run": run.location}
+    settings = Settings(TrainConfig, ["recipe=demo", *overrides], config_dir, config_name, literals)
+    config = load_or_show(settings, cfg, resolve)
+
+    from distlm.corpus.dataset import Dataset
+    from distlm.corpus.prepare import prepare
+    from distlm.corpus.python_docs import paragraphs
+    from distlm.model.folder import find_model
+    from distlm.runtime.driver import train
+    from distlm.scoring.models import Unigram
+    from distlm.scoring.neural import NeuralModel
+    from distlm.scoring.perplexity import evaluate
+    from distlm.tracking.mirror import how_to_open
+
+    if not (prepared.exists(MANIFEST) and text.exists()):
+        log.info("preparing Python's documentation in %s", folder)
+        folder.put("python-docs.txt", "\n".join(paragraphs()).encode())
+        preparation = PrepareConfig(
+            TokenizerConfig(lowercase=True, fold_digits=True), VocabConfig(min_count=3)
+        )
+        prepare([text.location], prepared, preparation)
+    data = Dataset(prepared)
+    train(config)
+
+    model = NeuralModel(find_model(run))
+    print("Test perplexity (lower is better)")
+    for name, scorer in (("this model", model), ("unigram", Unigram(data.vocabulary))):
+        if result := evaluate(scorer, data.split("test", scorer.order)):
+            print(f"  {name:12}{result.perplexity:8.1f}")
+    print("Nearest words")
+    for word in _SHOWN_WORDS:
+        if word in model.vocabulary.ids:
+            print(f"  {word:12}{', '.join(model.nearest(word, count=5, among=1000))}")
+    print(f"The run is in {run}")
+    if where := how_to_open(run, config.tracking):
+        print(f"To see it in MLflow: {where}")

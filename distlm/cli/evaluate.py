@@ -1,0 +1,87 @@
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Json, Resolve, load_or_show, split_arguments
+from distlm.errors import UserError
+
+if TYPE_CHECKING:
+    from distlm.corpus.examples import Examples
+
+
+def command(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="MODEL DATA|FILE [encoding=NAME]",
+            help="A model or run folder, then prepared data or text.",
+        ),
+    ] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The split of DATA: train, valid or test (the default)."),
+    ] = None,
+    as_json: Json = False,
+    config_dir: ConfigDir = None,
+    config_name: ConfigName = None,
+    cfg: Cfg = None,
+    resolve: Resolve = False,
+) -> None:
+    """Measure a model's perplexity.
+
+    \b
+    Example:
+      distlm eval runs/first data/corpus --split valid
+    """
+    from distlm.config.compose import Settings
+    from distlm.config.schema import EvalConfig
+
+    paths, overrides = split_arguments(arguments)
+    config = load_or_show(Settings(EvalConfig, overrides, config_dir, config_name), cfg, resolve)
+    if len(paths) != 2:
+        raise UserError("give a model and what to measure it on: distlm eval MODEL DATA|FILE")
+
+    from distlm.corpus.dataset import Dataset
+    from distlm.corpus.readers import check_readable
+    from distlm.model.folder import find_model
+    from distlm.scoring.neural import NeuralModel
+    from distlm.scoring.perplexity import evaluate, examples_in_file
+    from distlm.storage import Folder
+
+    stored, source = find_model(Folder(paths[0])), Folder(paths[1])
+    if source.is_folder():
+        data = Dataset(source)
+        stored.check_vocabulary(data, "give eval the text file instead")
+        examples = data.split(split or "test", stored.config.order)
+        result = evaluate(NeuralModel(stored), _metered(examples, examples.tokens))
+        empty = f"the {split or 'test'} split of {source} is empty; choose another with --split"
+    else:
+        check_readable(paths[1], config.encoding)
+        if split:
+            raise UserError(f"--split is for prepared data, and {source} is a file")
+        model = NeuralModel(stored)
+        result = evaluate(model, _metered(examples_in_file(model, paths[1], config.encoding), None))
+        empty = f"there is no text in {source}"
+    if result is None:
+        raise UserError(empty)
+
+    if as_json:
+        print(json.dumps(asdict(result)))
+    else:
+        print(f"perplexity {result.perplexity:.2f} on {result.tokens:,} tokens")
+        print(f"perplexity {result.perplexity_excluding_oov:.2f} without the {result.oov:,} unknown words")
+
+
+def _metered(chunks: Iterable["Examples"], total: int | None) -> Iterator["Examples"]:
+    from distlm.tracking.progress import Meter
+
+    done = 0
+    with closing(Meter(total)) as meter:
+        for examples in chunks:
+            yield examples
+            done += examples.size
+            meter.show(done, f"scored {done:,} tokens")

@@ -1,0 +1,153 @@
+"""From Hydra overrides and the user's own YAML to checked, typed settings."""
+
+import difflib
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from distlm.config.schema import EvalConfig, PrepareConfig, TrainConfig, check, dotted
+from distlm.errors import UserError
+from distlm.storage import redact
+
+Config = TypeVar("Config")
+
+_PRIMARY = {PrepareConfig: "prepare", TrainConfig: "train", EvalConfig: "eval"}
+_GROUPS = {"tokenizer", "model", "softmax", "optimizer", "recipe"}
+_HYDRA_ALTERNATIVES = {
+    "hydra.searchpath": "use --config-dir",
+    "hydra.run": "name the output folder with --run or --out",
+    "hydra.sweep.": "name the output folder with --run",
+    "hydra/launcher": "choose a cluster with ray.address",
+}
+
+
+@dataclass
+class Settings(Generic[Config]):
+    """What a command line says about one command's settings."""
+
+    schema: type[Config]
+    overrides: Sequence[str] = ()
+    config_dir: str | None = None
+    config_name: str | None = None
+    literals: dict[str, str | None] = field(default_factory=dict)
+    """Top-level keys given as ordinary arguments: never parsed or interpolated."""
+
+    def load(self) -> Config:
+        with self._explained():
+            typed = OmegaConf.merge(OmegaConf.structured(self.schema), self._compose())
+            config = cast(Config, OmegaConf.to_object(typed))
+        check(config)
+        return config
+
+    def as_yaml(self, resolve: bool) -> str:
+        with self._explained():
+            return to_yaml(cast(dict[str, Any], OmegaConf.to_container(self._compose(), resolve=resolve)))
+
+    def _compose(self) -> DictConfig:
+        for override in self.overrides:
+            _check_override(override)
+        store = ConfigStore.instance()
+        store.store(f"{_PRIMARY[self.schema]}_schema", self.schema)
+        store.store("_distlm_primary", self._primary())
+        with hydra.initialize_config_module("distlm.conf", version_base="1.3"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            config = hydra.compose("_distlm_primary", list(self.overrides))
+        for key, text in self.literals.items():
+            if text is not None:
+                config[key] = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+        return config
+
+    def _primary(self) -> dict[str, Any]:
+        """The user's primary config, if any, laid over the command's own whether or not it says so."""
+        base = _PRIMARY[self.schema]
+        folder = Path(self.config_dir or ".").expanduser().resolve()
+        if not folder.is_dir():
+            raise UserError(f"--config-dir {self.config_dir} is not a folder")
+        primary = _read_primary(folder, self.config_name, base) if self.config_name else {}
+        own = [_as_override(entry) for entry in primary.get("defaults") or [] if entry != base]
+        if "_self_" not in own:
+            own.append("_self_")
+        own.sort(key=lambda entry: isinstance(entry, dict) and next(iter(entry)).startswith("override "))
+        searched = [f"file://{folder}"] if self.config_dir or self.config_name else []
+        return {**primary, "defaults": [base, *own], "hydra": {"searchpath": searched}}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            raise UserError(self._explain(error)) from error
+
+    def _explain(self, error: BaseException) -> str:
+        if isinstance(error, MissingConfigException) and error.options:
+            group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+            return f"there is no {group}={choice}; choose from {', '.join(error.options)}"
+        cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+        key = getattr(cause, "full_key", None)
+        if not key and (quoted := re.match(r"Could not override '(.+?)'", str(error))):
+            key = quoted[1]
+        known = [*dotted(asdict(cast(Any, self.schema()))), *self.schema.__annotations__]
+        if key and key not in known and not key.startswith("tracking.tags"):
+            close = difflib.get_close_matches(key, known, n=1)
+            cure = f"did you mean {close[0]}?" if close else "--cfg job lists the settings"
+            return f"unknown setting {key}; {cure}"
+        reason = re.split(r"\n\s*(?:full_key|Config search path)", str(cause))[0]
+        return f"bad setting{f' {key}' if key else ''}: {' '.join(reason.split())}"
+
+
+def to_yaml(settings: dict[str, Any]) -> str:
+    """Settings as they may be shown or stored: without credentials."""
+    return yaml.safe_dump(without_credentials(settings), sort_keys=False, allow_unicode=True)
+
+
+def without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_credentials(inner) for key, inner in value.items()}
+    return redact(value) if isinstance(value, str) else value
+
+
+def _check_override(text: str) -> None:
+    key = text.lstrip("+~").partition("=")[0]
+    if re.match(r"hydra($|[./])", key):
+        cure = next((cure for start, cure in _HYDRA_ALTERNATIVES.items() if key.startswith(start)), None)
+        raise UserError(f"{key} is not supported; {cure or 'use the settings that --cfg job lists'}")
+    try:
+        (override,) = OverridesParser.create().parse_overrides([text])
+    except OverrideParseException as error:
+        raise UserError(f"""cannot parse the value of {key}; quote it, as in "{key}='a value'\"""") from error
+    if override.is_sweep_override():
+        raise UserError(f"""{key} has several values; give one, or quote it, as in "{key}='a,b'\"""")
+
+
+def _read_primary(folder: Path, name: str, base: str) -> dict[str, Any]:
+    path = folder / (name if name.endswith((".yaml", ".yml")) else f"{name}.yaml")
+    if not path.is_file():
+        if name == base:
+            return {}
+        raise UserError(f"--config-name {name}: {path} does not exist; --config-dir says where to look")
+    with path.open("rb") as file:
+        primary = OmegaConf.to_container(OmegaConf.load(file))
+    if not isinstance(primary, dict):
+        raise UserError(f"{path} must hold `key: value` settings")
+    if "hydra" in primary:
+        raise UserError(f"{path}: the hydra section is not supported; use --config-dir, --run or --out")
+    return cast(dict[str, Any], primary)
+
+
+def _as_override(entry: Any) -> Any:
+    """A defaults-list entry that chooses from a built-in group replaces the built-in choice."""
+    if isinstance(entry, dict):
+        return {f"override {key}" if key in _GROUPS else key: choice for key, choice in entry.items()}
+    return entry

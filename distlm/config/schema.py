@@ -1,0 +1,175 @@
+"""Every setting, with its type, default and limits. `docs/configuration.md` says what each does."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from distlm.errors import UserError
+
+
+def _limited(default: Any, holds: Callable[[Any], bool], rule: str) -> Any:
+    return field(default=default, metadata={"holds": holds, "rule": rule})
+
+
+def _at_least(least: int, default: Any) -> Any:
+    return _limited(default, lambda value: least <= value < math.inf, f"at least {least}")
+
+
+def _positive(default: Any) -> Any:
+    return _limited(default, lambda value: 0 < value < math.inf, "above 0")
+
+
+def _fraction(default: float) -> Any:
+    return _limited(default, lambda value: 0 <= value < 1, "at least 0 and below 1")
+
+
+def _one_of(*choices: str) -> Any:
+    return _limited(choices[0], lambda value: value in choices, " or ".join(choices))
+
+
+@dataclass
+class TokenizerConfig:
+    name: str = _one_of("words", "whitespace")
+    lowercase: bool = False
+    fold_digits: bool = False
+
+
+@dataclass
+class VocabConfig:
+    min_count: int = _at_least(1, 2)
+    max_size: int | None = _at_least(3, None)
+    count_on: str = _one_of("train", "all")
+
+
+@dataclass
+class SplitConfig:
+    valid: float = _fraction(0.05)
+    test: float = _fraction(0.05)
+
+    def check(self) -> None:
+        if self.valid + self.test >= 1:
+            raise UserError("split.valid and split.test leave nothing to train on; keep their sum below 1")
+
+
+@dataclass
+class PrepareConfig:
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    vocab: VocabConfig = field(default_factory=VocabConfig)
+    split: SplitConfig = field(default_factory=SplitConfig)
+    encoding: str = "utf-8"
+
+
+@dataclass
+class EvalConfig:
+    encoding: str = "utf-8"
+
+
+@dataclass
+class ModelConfig:
+    order: int = _limited(5, lambda value: 2 <= value <= 256, "from 2 to 256")
+    features: int = _at_least(1, 64)
+    hidden: int = _at_least(0, 128)
+    direct: bool = False
+    dropout: float = _limited(0.1, lambda value: 0 <= value <= 0.99, "from 0 to 0.99")
+
+    def check(self) -> None:
+        if self.hidden == 0 and not self.direct:
+            raise UserError("model.hidden=0 cuts the output off from the context; add model.direct=true")
+
+
+@dataclass
+class SoftmaxConfig:
+    name: str = _one_of("exact")
+    scratch_mb: float = _positive(512.0)
+
+
+@dataclass
+class OptimizerConfig:
+    name: str = _one_of("adamw", "sgd")
+    lr: float = _positive(3e-3)
+    weight_decay: float | None = _at_least(0, None)
+    warmup_steps: int = _at_least(0, 100)
+    schedule: str = _one_of("linear", "inverse")
+    slowdown: float = _at_least(0, 1e-8)
+
+
+@dataclass
+class ParallelConfig:
+    vocab: int | None = _at_least(1, None)
+    data: int = _at_least(1, 1)
+    threads: int | None = _at_least(1, None)
+
+
+@dataclass
+class LoopConfig:
+    batch_size: int = _at_least(1, 256)
+    epochs: int = _at_least(1, 8)
+    patience: float | None = _positive(2.0)
+    max_steps: int | None = _at_least(1, None)
+    max_time: float | None = _positive(None)
+    log_every: int = _at_least(1, 100)
+    init_from: str | None = None
+
+
+@dataclass
+class ValidationConfig:
+    every_steps: int | None = _at_least(1, None)
+    max_tokens: int = _at_least(1, 250_000)
+
+
+@dataclass
+class CheckpointConfig:
+    every_steps: int | None = _at_least(1, None)
+    every_seconds: float | None = _positive(300.0)
+
+
+@dataclass
+class RayConfig:
+    address: str | None = None
+    wait_seconds: float = _positive(60.0)
+
+
+@dataclass
+class TrackingConfig:
+    enabled: bool = True
+    uri: str | None = None
+    experiment: str | None = None
+    run_name: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class TrainConfig:
+    data: str | None = None
+    run: str | None = None
+    seed: int = 0
+    model: ModelConfig = field(default_factory=ModelConfig)
+    softmax: SoftmaxConfig = field(default_factory=SoftmaxConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    train: LoopConfig = field(default_factory=LoopConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    ray: RayConfig = field(default_factory=RayConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
+
+
+def check(config: Any, prefix: str = "") -> None:
+    """Refuse a value outside its limits, or a combination that makes no sense."""
+    for setting in fields(config):
+        key, value = prefix + setting.name, getattr(config, setting.name)
+        if is_dataclass(value):
+            check(value, f"{key}.")
+        elif value is not None and setting.metadata and not setting.metadata["holds"](value):
+            raise UserError(f"{key}={value} is not allowed: it must be {setting.metadata['rule']}")
+    if hasattr(config, "check"):
+        config.check()
+
+
+def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings as one level, with keys as they are typed on the command line."""
+    flat = {}
+    for key, value in settings.items():
+        flat.update(dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat

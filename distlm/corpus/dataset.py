@@ -1,0 +1,123 @@
+"""Prepared data: a manifest, a vocabulary, and each split as one stream of ids in Parquet shards.
+
+A shard's row groups are its blocks. All but the last hold exactly `block_tokens` ids, so the manifest
+alone says where any token is.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distlm.config.schema import TokenizerConfig
+from distlm.corpus.examples import Examples, concatenate, examples_at
+from distlm.corpus.vocabulary import END, Vocabulary
+from distlm.errors import DamagedError, UserError
+from distlm.storage import MANIFEST, Folder
+
+KIND, FORMAT = "data", 1
+SPLITS = ("train", "valid", "test")
+
+_SAMPLED_BLOCKS = 128
+
+
+class Dataset:
+    def __init__(self, folder: Folder) -> None:
+        if not folder.exists():
+            raise UserError(f"{folder} does not exist; check the path, or make it with `distlm prepare`")
+        if not folder.is_file(MANIFEST):
+            raise UserError(f"{folder} is not prepared data; make it with `distlm prepare INPUT --out DATA`")
+        self.folder = folder
+        self.manifest = folder.manifest(KIND, FORMAT)
+        self.vocab_size: int = self.manifest["vocab_size"]
+        self.fingerprint: str = self.manifest["fingerprint"]
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.load(self.folder, TokenizerConfig(**self.manifest["tokenizer"]))
+
+    def tokens(self, split: str) -> int:
+        return int(self.manifest["splits"][split]["tokens"])
+
+    def split(self, name: str, order: int) -> "Split":
+        if name not in SPLITS:
+            raise UserError(f"there is no split called {name}; choose from {', '.join(SPLITS)}")
+        return Split(self, self.manifest["splits"][name]["shards"], order)
+
+
+class Split:
+    """One split, read a block at a time as examples of the given order."""
+
+    def __init__(self, data: Dataset, shards: list[dict[str, Any]], order: int) -> None:
+        self._folder, self._vocab_size, self._order = data.folder, data.vocab_size, order
+        self._files = [shard["file"] for shard in shards]
+        size = data.manifest["block_tokens"]
+        lengths = np.array([shard["tokens"] for shard in shards], dtype=np.int64)
+        self._first_blocks = np.concatenate([[0], np.cumsum(-(-lengths // size))])
+        self.block_sizes = np.full(self._first_blocks[-1], size)
+        self.block_sizes[self._first_blocks[1:] - 1] = (lengths - 1) % size + 1
+        self.tokens = int(lengths.sum())
+        self._shard = lru_cache(maxsize=2)(self._open_shard)
+        self._block = lru_cache(maxsize=2)(self._read_block)
+
+    def read(self, blocks: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The blocks' ids, each after the words that lead up to it, and the positions of their own ids."""
+        history = self._order - 1
+        parts, positions, end = [], [], 0
+        for block in map(int, blocks):
+            before = self._block(block - 1)[-history:] if block else np.empty(0, np.int32)
+            parts += [np.full(history - len(before), END, np.int32), before, self._block(block)]
+            start, end = end + history, end + history + len(parts[-1])
+            positions.append(np.arange(start, end, dtype=np.int32))
+        return np.concatenate(parts), np.concatenate(positions)
+
+    def examples(self, tokens: np.ndarray, positions: np.ndarray) -> Examples:
+        return examples_at(tokens, positions, self._order, self._vocab_size)
+
+    def __iter__(self) -> Iterator[Examples]:
+        """Every example once, in order."""
+        for block in range(len(self.block_sizes)):
+            yield self.examples(*self.read([block]))
+
+    def sample(self, size: int) -> Examples:
+        """All the examples if there are at most `size`, and otherwise that many, spread evenly."""
+        if self.tokens <= size:
+            return concatenate(list(self))
+        count = len(self.block_sizes)
+        wanted = min(count, max(_SAMPLED_BLOCKS, 2 * size * count // self.tokens + 1))
+        tokens, positions = self.read(np.arange(wanted) * count // wanted)
+        size = min(size, len(positions))
+        return self.examples(tokens, positions[np.arange(size) * len(positions) // size])
+
+    def _open_shard(self, shard: int) -> pq.ParquetFile:
+        return pq.ParquetFile(self._folder.open(self._files[shard]), page_checksum_verification=True)
+
+    def _read_block(self, block: int) -> np.ndarray:
+        shard = int(np.searchsorted(self._first_blocks, block, side="right")) - 1
+        try:
+            table = self._shard(shard).read_row_group(block - self._first_blocks[shard], use_threads=False)
+            if len(table) != self.block_sizes[block]:
+                raise OSError("the manifest gives another length")
+        except (OSError, pa.ArrowException) as error:
+            path = self._folder / self._files[shard]
+            raise DamagedError(f"{path} is missing or damaged; prepare the data again") from error
+        return table["token"].to_numpy()
+
+
+def write_shard(folder: Folder, name: str, ids: np.ndarray, block_tokens: int) -> dict[str, Any]:
+    """Store a run of ids, and return its entry for the manifest."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        pa.table({"token": pa.array(ids, pa.int32())}),
+        sink,
+        row_group_size=block_tokens,
+        compression="zstd",
+        use_dictionary=False,
+        write_statistics=False,
+        write_page_checksum=True,
+    )
+    folder.put(name, sink.getvalue().to_pybytes())
+    return {"file": name, "tokens": len(ids)}

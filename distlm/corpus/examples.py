@@ -1,0 +1,38 @@
+"""Contexts and targets from a stream of token ids."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distlm.corpus.vocabulary import END
+
+
+class Examples(NamedTuple):
+    contexts: np.ndarray
+    """(examples, order - 1), nearest word first. The id V, outside the vocabulary, pads a record's start."""
+    targets: np.ndarray
+    """(examples,)"""
+
+    @property
+    def size(self) -> int:
+        return len(self.targets)
+
+    def take(self, rows: range) -> "Examples":
+        return Examples(self.contexts[rows.start : rows.stop], self.targets[rows.start : rows.stop])
+
+
+def examples_at(tokens: np.ndarray, positions: np.ndarray, order: int, vocab_size: int) -> Examples:
+    """The examples that predict `tokens[positions]`. Each position has `order - 1` tokens before it."""
+    contexts = tokens[positions[:, None] - np.arange(1, order)].astype(np.int64)
+    contexts[np.logical_or.accumulate(contexts == END, axis=1)] = vocab_size
+    return Examples(contexts, tokens[positions].astype(np.int64))
+
+
+def examples_of_records(ids: list[int], order: int, vocab_size: int) -> Examples:
+    """Every example in whole records, given one after another with their end marks."""
+    tokens = np.array([END] * (order - 1) + ids)
+    return examples_at(tokens, np.arange(order - 1, len(tokens)), order, vocab_size)
+
+
+def concatenate(parts: list[Examples]) -> Examples:
+    return Examples(*(np.concatenate(column) for column in zip(*parts, strict=True)))

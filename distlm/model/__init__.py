@@ -1,0 +1,1 @@
+"""The network in plain torch, and the folder that stores its weights."""

@@ -1,0 +1,1 @@
+"""The mesh: who owns what (`layout`), and how workers exchange tensors (`mesh`)."""

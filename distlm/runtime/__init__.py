@@ -1,0 +1,1 @@
+"""Where the workers run: in this process, on an embedded Ray, or on a cluster."""

@@ -1,0 +1,109 @@
+"""A connection to Ray: to the user's cluster, or to a private one that lives as long as the run."""
+
+import logging
+import os
+import secrets
+import shutil
+import site
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from distlm.errors import UserError
+from distlm.storage import redact
+
+REAL_HOME = "DISTLM_REAL_HOME"
+_LONGEST_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path has 107 bytes
+_CONNECT_SECONDS = 10
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+@contextmanager
+def embedded(cpus: int) -> Iterator[None]:
+    """A Ray that listens on loopback, talks to nobody, and leaves no process or file behind."""
+    parent = tempfile.gettempdir()
+    scratch = Path(
+        tempfile.mkdtemp(prefix="dlm", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp")
+    )
+    # A head asks cloud metadata addresses where it is, unless its home folder holds this file.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    private_home = {"HOME": str(scratch), REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+    guards = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every Ray service on loopback, on Linux too
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    try:
+        with _environment(guards):
+            import ray  # reads some of the guards as it is imported
+
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # in case it was imported earlier
+            try:
+                with _environment(private_home):
+                    ray.init(
+                        address="local",
+                        num_cpus=cpus,
+                        num_gpus=0,
+                        include_dashboard=False,
+                        object_store_memory=100 * 2**20,  # tensors do not pass through it
+                        _temp_dir=str(scratch),
+                        **_QUIET,
+                    )
+                yield
+            finally:
+                ray.shutdown(wait_for_processes=True)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def joined(address: str) -> Iterator[int]:
+    """A connection to a running cluster. Yields the number of its CPUs that are free."""
+    _check_reachable(address)
+    import ray
+
+    try:
+        ray.init(address=address, **_QUIET)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"cannot join the Ray cluster at ray.address={address}: {reason}") from error
+    try:
+        yield int(ray.available_resources().get("CPU", 0))
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself retries a wrong address for minutes."""
+    if address == "auto":
+        return
+    cure = "give the head's HOST:PORT or auto, and run this on a node of the cluster"
+    if "://" in address:
+        raise UserError(f"ray.address={redact(address)} is a client or dashboard address; {cure}")
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.port is None:
+            raise ValueError("it has no port")
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot reach ray.address={address} ({error}); {cure}") from error
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,41 @@
+"""Ctrl-C and SIGTERM as a request to save and stop."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class StopSignal:
+    """Call it to learn whether a signal has come. A second Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self._received = False
+        self._before = {number: signal.getsignal(number) for number in _SIGNALS}
+
+    def __call__(self) -> bool:
+        return self._received
+
+    def __enter__(self) -> "StopSignal":
+        self.install()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        _set_handlers(self._before)
+
+    def install(self) -> None:
+        """Needed again after `ray.init`, which replaces the handler for SIGTERM."""
+        _set_handlers(dict.fromkeys(_SIGNALS, self._handle))
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._received = True
+
+
+def _set_handlers(handlers: dict[signal.Signals, Any]) -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -1,0 +1,27 @@
+"""What evaluation asks of any language model, and the simplest one."""
+
+from typing import Protocol
+
+import numpy as np
+
+from distlm.corpus.examples import Examples
+from distlm.corpus.vocabulary import Vocabulary, log_unigram
+
+
+class LanguageModel(Protocol):
+    order: int
+    vocabulary: Vocabulary
+
+    def log_probs(self, examples: Examples) -> np.ndarray:
+        """Each target's exactly normalised log probability in nats: (examples,) float64."""
+
+
+class Unigram:
+    """Training frequencies, with one added to every count."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.order, self.vocabulary = 2, vocabulary
+        self._log_probs = log_unigram(vocabulary.counts)
+
+    def log_probs(self, examples: Examples) -> np.ndarray:
+        return self._log_probs[examples.targets]

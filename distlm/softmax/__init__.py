@@ -1,0 +1,6 @@
+"""Output layers over one range of rows, behind the interface in `layer`."""
+
+from distlm.softmax.exact import ExactSoftmax
+from distlm.softmax.layer import OutputLayer
+
+LAYERS: dict[str, type[OutputLayer]] = {"exact": ExactSoftmax}

@@ -1,0 +1,149 @@
+"""Folders of whole objects, at a path or a URI."""
+
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from distlm.errors import DamagedError, UserError
+
+MANIFEST = "manifest.json"
+
+_USER_INFO = re.compile(r"(?<=://)[^\s?]*@")
+_SECRET_PARAMETER = re.compile(r"(?i)([?&;][\w-]*(?:pass|pwd|secret|token|key|sig)[\w-]*=)[^&;\s]*")
+
+
+def redact(text: str) -> str:
+    """`text` without the credentials of any URI in it."""
+    return _SECRET_PARAMETER.sub(r"\1***", _USER_INFO.sub("***@", text))
+
+
+class Folder:
+    """A place that holds objects by name. Names may contain slashes, and nothing exists until it is put."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        location = os.fspath(location)
+        self._shown = redact(location)
+        if "://" in location:
+            try:
+                self._fs, self._path = fs.FileSystem.from_uri(location)
+            except (ValueError, OSError) as error:
+                raise UserError(f"cannot open {self}: {error}") from error
+        else:
+            self._fs, self._path = fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(location))
+        self._local = isinstance(self._fs, fs.LocalFileSystem)
+        self.location = self._path if self._local else location
+        """Names this folder from any working directory. It may hold credentials; `str()` does not."""
+
+    def __str__(self) -> str:
+        return self._shown
+
+    def __truediv__(self, name: str) -> "Folder":
+        child = object.__new__(Folder)
+        child.__dict__.update(self.__dict__)
+        child._path = self._at(name)
+        child._shown, child.location = _join(self._shown, name), _join(self.location, name)
+        return child
+
+    def _at(self, name: str) -> str:
+        return f"{self._path.rstrip('/')}/{name}" if name else self._path
+
+    def is_file(self, name: str = "") -> bool:
+        return bool(self._fs.get_file_info(self._at(name)).type == fs.FileType.File)
+
+    def is_folder(self, name: str = "") -> bool:
+        return bool(self._fs.get_file_info(self._at(name)).type == fs.FileType.Directory)
+
+    def exists(self, name: str = "") -> bool:
+        return bool(self._fs.get_file_info(self._at(name)).type != fs.FileType.NotFound)
+
+    def names(self) -> list[str]:
+        """The objects and folders directly inside, sorted."""
+        selector = fs.FileSelector(self._path, allow_not_found=True)
+        return sorted(info.base_name for info in self._fs.get_file_info(selector))
+
+    def open(self, name: str) -> pa.NativeFile:
+        """A seekable reader."""
+        return self._fs.open_input_file(self._at(name))
+
+    def stream(self, name: str = "") -> pa.NativeFile:
+        """A reader that goes from start to end, and so also takes a pipe."""
+        if self._local:
+            return pa.PythonFile(Path(self._at(name)).open("rb"), mode="r")
+        return self._fs.open_input_stream(self._at(name), compression=None)
+
+    def get(self, name: str) -> bytes:
+        with self.open(name) as source:
+            return bytes(source.read())
+
+    def put(self, name: str, content: bytes, *, durable: bool = True) -> None:
+        """Store an object. A reader sees the old one or the new one, never a part.
+
+        `durable=False` does not wait for the disk, for what may be lost in a power cut.
+        """
+        if not self._local:
+            with self._fs.open_output_stream(self._at(name), compression=None) as sink:
+                sink.write(content)
+            return
+        target = Path(self._at(name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def append(self, name: str, content: bytes) -> None:
+        """Lengthen an object: in place on a disk, and by storing it again elsewhere."""
+        if self._local:
+            with Path(self._at(name)).open("ab") as file:
+                file.write(content)
+        else:
+            self.put(name, self.get(name) + content)
+
+    def delete(self, name: str) -> None:
+        """Remove an object, or a folder with all that it holds."""
+        if self.is_file(name):
+            self._fs.delete_file(self._at(name))
+        elif self.exists(name):
+            self._fs.delete_dir(self._at(name))
+
+    def put_json(self, name: str, value: Any, *, durable: bool = True) -> None:
+        self.put(name, json.dumps(value, indent=1).encode() + b"\n", durable=durable)
+
+    def get_json(self, name: str) -> Any:
+        try:
+            return json.loads(self.get(name))
+        except ValueError as error:
+            raise DamagedError(f"{self / name} is damaged: it is not valid JSON") from error
+
+    def kind(self) -> str | None:
+        """What the manifest says that this folder holds, if there is one."""
+        manifest = self.get_json(MANIFEST) if self.is_file(MANIFEST) else None
+        return manifest.get("kind") if isinstance(manifest, dict) else None
+
+    def manifest(self, kind: str, newest_format: int) -> dict[str, Any]:
+        """The manifest that commits this folder, checked to be of a kind and a format that can be read."""
+        manifest = self.get_json(MANIFEST)
+        found = manifest.get("kind") if isinstance(manifest, dict) else None
+        if found != kind or not isinstance(manifest.get("format"), int):
+            what = f"a {found} folder" if found in {"data", "model", "run"} - {kind} else "something else"
+            raise DamagedError(f"{self} is not a distlm {kind} folder: its {MANIFEST} describes {what}")
+        if manifest["format"] > newest_format:
+            raise UserError(f"{self} has format {manifest['format']}, from a newer distlm; upgrade distlm")
+        return dict(manifest)
+
+
+def _join(location: str, name: str) -> str:
+    base, mark, query = location.partition("?") if "://" in location else (location, "", "")
+    return f"{base.rstrip('/')}/{name}{mark}{query}"

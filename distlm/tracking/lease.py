@@ -1,0 +1,94 @@
+"""One writer to a run. The status file is the lease: its writer rewrites it every second."""
+
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from distlm.errors import DamagedError, DistlmError, UserError
+from distlm.storage import Folder
+from distlm.tracking.run_folder import LAPSE_SECONDS, STATUS
+
+HEARTBEAT_SECONDS = 1.0
+_SETTLE_SECONDS = 0.1
+
+
+class Lease:
+    def __init__(self, run: Folder, **status: Any) -> None:
+        """Take the lease, waiting for a dead writer's to lapse. A live writer's is refused."""
+        self.run = run
+        self.attempt = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
+        """Unique to this writer, and later in sort order than an earlier writer's."""
+        before = self._wait_until_free()
+        self._status = {
+            "state": "running",
+            "step": before.get("step", 0),
+            "restarts": before.get("restarts", 0) + (before.get("state") in ("running", "failed")),
+            "best": before.get("best"),
+            "workers": [],
+            **status,
+            "writer": {"attempt": self.attempt, "node": socket.gethostname(), "pid": os.getpid()},
+        }
+        self._write()
+        time.sleep(_SETTLE_SECONDS)  # of two that start together, the one that wrote last keeps it
+        if not self._is_mine(current := self._read()):
+            raise self._taken(current)
+        self._superseded, self._released = False, threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
+        self._heart.start()
+
+    def report(self, **status: Any) -> None:
+        """Set what the next heartbeat says."""
+        if self._superseded:
+            raise DistlmError(f"another process has taken over {self.run}, so this one stops")
+        self._status = self._status | status
+
+    def confirm(self) -> None:
+        """Check with the storage that the lease is still held."""
+        self._superseded |= not self._is_mine(self._read())
+        self.report()
+
+    def release(self, state: str, error: str | None = None) -> None:
+        self._released.set()
+        self._heart.join()
+        if not self._superseded and self._is_mine(self._read()):
+            self._status |= {"state": state} | ({"error": error} if error else {})
+            self._write(durable=True)
+
+    def _beat(self) -> None:
+        while not self._superseded and not self._released.wait(HEARTBEAT_SECONDS):
+            with suppress(OSError, DistlmError):  # the loop meets and reports both for itself
+                self.confirm()
+                self._write()
+
+    def _wait_until_free(self) -> dict[str, Any]:
+        first, deadline = self._read(), time.monotonic() + LAPSE_SECONDS
+        current = first
+        while current.get("state") == "running":
+            if current["heartbeat"] != first["heartbeat"]:
+                raise self._taken(current)
+            if time.time() - current["heartbeat"] > LAPSE_SECONDS or time.monotonic() > deadline:
+                break
+            time.sleep(_SETTLE_SECONDS)
+            current = self._read()
+        return current
+
+    def _taken(self, status: dict[str, Any]) -> UserError:
+        writer = status.get("writer", {})
+        who = f"process {writer.get('pid')} on {writer.get('node')}"
+        return UserError(f"{self.run} is being trained by {who}; stop that, or choose another --run")
+
+    def _is_mine(self, status: dict[str, Any]) -> bool:
+        return bool(status.get("writer", {}).get("attempt") == self.attempt)
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            return dict(self.run.get_json(STATUS))
+        except (FileNotFoundError, DamagedError):
+            return {}
+
+    def _write(self, durable: bool = False) -> None:
+        self.run.put_json(STATUS, self._status | {"heartbeat": time.time()}, durable=durable)

@@ -1,0 +1,103 @@
+"""Starts and stops the process that copies a run folder to MLflow.
+
+It is a process of its own, so that a slow import, a dead server or a crash there cannot hold up a step,
+and so that it can still mark the run as failed when the trainer is killed.
+"""
+
+import json
+import logging
+import os
+import shlex
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from distlm.config.schema import TrackingConfig
+from distlm.errors import DamagedError
+from distlm.storage import Folder, redact
+from distlm.tracking.run_folder import MIRRORS
+
+SQLITE = "sqlite:///"
+_SERVER_WAIT_SECONDS = 10
+_LOCAL_WAIT_SECONDS = 60
+
+log = logging.getLogger(__name__)
+
+
+class Mirror:
+    def __init__(self, run: Folder, config: TrackingConfig, attempt: str) -> None:
+        self.uri = tracking_uri(run, config)
+        request = {
+            "run": run.location,
+            "attempt": attempt,
+            "uri": self.uri,
+            "experiment": config.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "distlm",
+            "name": config.run_name or Path(redact(run.location).partition("?")[0]).name,
+            "tags": dict(config.tags),
+        }
+        patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "distlm.tracking.sender"],
+            stdin=subprocess.PIPE,  # not arguments, which any user of the machine can read
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={**patience, **os.environ, "MLFLOW_DISABLE_TELEMETRY": "true"},
+            start_new_session=True,  # out of reach of Ctrl-C
+            bufsize=0,
+        )
+        self._tell(json.dumps(request))
+
+    def follow(self) -> None:
+        """From now on the metrics file only grows."""
+        self._tell("follow")
+
+    def close(self) -> None:
+        """Give the process a bounded time to send the rest, and the run's end state."""
+        wait = _LOCAL_WAIT_SECONDS if self.uri.startswith(SQLITE) else _SERVER_WAIT_SECONDS
+        try:
+            fault = self._process.communicate(timeout=wait)[0].decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            fault = f"no answer in {wait} s"
+        finally:
+            self._process.kill()
+            self._process.wait()
+        if self._process.returncode:
+            reason = redact(" ".join(fault.split()))[:200]
+            log.warning("MLflow at %s is not up to date (%s); the run folder is", redact(self.uri), reason)
+
+    def _tell(self, line: str) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(line.encode() + b"\n")
+
+
+def tracking_uri(run: Folder, config: TrackingConfig) -> str:
+    """The store that was asked for, or else the local one that the run is already in, or else the user's."""
+    if uri := config.uri or os.environ.get("MLFLOW_TRACKING_URI"):
+        return SQLITE + os.path.abspath(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else uri
+    for uri in mirrored_ids(run):
+        if uri.startswith(SQLITE) and Path(uri.removeprefix(SQLITE)).is_file():
+            return uri
+    data_home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+    return f"{SQLITE}{data_home.absolute() / 'distlm/mlflow.db'}"
+
+
+def mirrored_ids(run: Folder) -> dict[str, str]:
+    """The run's id in each store that it has been sent to."""
+    try:
+        return dict(run.get_json(MIRRORS))
+    except (FileNotFoundError, DamagedError):
+        return {}
+
+
+def how_to_open(run: Folder, config: TrackingConfig) -> str | None:
+    """Where to see the run, if it has reached MLflow."""
+    uri = redact(tracking_uri(run, config))
+    if not config.enabled or uri not in mirrored_ids(run):
+        return None
+    if uri.startswith("http"):
+        return uri
+    beside = Path(sys.executable).with_name("mlflow")
+    program = "mlflow" if str(beside.parent) in os.get_exec_path() or not beside.exists() else str(beside)
+    return shlex.join([program, "ui", "--backend-store-uri", uri])

@@ -1,0 +1,54 @@
+"""Where the loop's news goes: the metrics file, the status, the terminal and the mirror."""
+
+import logging
+from typing import Any
+
+from distlm.tracking.lease import Lease
+from distlm.tracking.mirror import Mirror
+from distlm.tracking.progress import TrainingMeter
+from distlm.tracking.run_folder import METRICS, as_lines, read_metrics
+
+log = logging.getLogger(__name__)
+
+
+class Record:
+    def __init__(self, lease: Lease, mirror: Mirror | None, max_steps: int | None) -> None:
+        self.lease, self._mirror, self._max_steps = lease, mirror, max_steps
+        self._meter: TrainingMeter | None = None
+
+    def begin(self, step: int, validated_step: int, total_steps: int) -> None:
+        """Start from a checkpoint's position. Rows written after it are dropped, as they will come again."""
+        rows, _ = read_metrics(self.lease.run)
+        kept = [row for row in rows if row["step"] <= (step if "loss" in row else validated_step)]
+        self.lease.confirm()
+        self.lease.run.put(METRICS, as_lines(kept))
+        scores = [(row["valid_perplexity"], row["step"]) for row in kept if "valid_perplexity" in row]
+        self.lease.report(step=step, total_steps=total_steps, best=_best(*min(scores)) if scores else None)
+        if self._mirror:
+            self._mirror.follow()
+        self._meter = TrainingMeter(total_steps, min(total_steps, self._max_steps or total_steps))
+
+    def add(self, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            self.lease.confirm()
+            self.lease.run.append(METRICS, as_lines(rows))
+
+    def trained(self, steps: range, loss: float, tokens: int, seconds: float) -> None:
+        self.lease.report(step=steps[-1])
+        if self._meter:
+            self._meter.trained(steps, loss, tokens, seconds)
+
+    def validated(self, step: int, epoch: float, perplexity: float, best: bool) -> None:
+        self.add([{"step": step, "valid_perplexity": perplexity}])
+        if best:
+            self.lease.report(best=_best(perplexity, step))
+        note = " (best so far)" if best else ""
+        log.info("epoch %.4g, step %s: validation perplexity %.2f%s", epoch, f"{step:,}", perplexity, note)
+
+    def close(self) -> None:
+        if self._meter:
+            self._meter.close()
+
+
+def _best(perplexity: float, step: int) -> dict[str, Any]:
+    return {"step": step, "valid_perplexity": perplexity}

@@ -1,0 +1,48 @@
+"""The loop's view of the workers, wherever they run."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from distlm.parallel.layout import Layout
+from distlm.parallel.mesh import Seat
+
+STRETCH_SECONDS = 0.5
+
+
+class Crew(Protocol):
+    layout: Layout
+    members: list[dict[str, Any]]
+    """Each worker's rank, node and pid."""
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method on every worker at once. Returns their results in rank order."""
+
+
+class SoloCrew:
+    """One worker in this process."""
+
+    def __init__(self, layout: Layout, make: Callable[[Seat], Any]) -> None:
+        self.layout = layout
+        self.members = [{"rank": 0, "node": socket.gethostname(), "pid": os.getpid()}]
+        self._worker = make(Seat(layout))
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        return [getattr(self._worker, method)(*arguments)]
+
+
+class Pacer:
+    """Hands out work in stretches long enough to hide a call's cost, and short enough to stop soon."""
+
+    def __init__(self, crew: Crew, method: str) -> None:
+        self._crew, self._method, self._length = crew, method, 1
+
+    def run(self, work: range) -> tuple[range, list[Any]]:
+        """Do the first part of `work`. Returns that part, and one result for each data shard."""
+        part, start = work[: self._length], time.perf_counter()
+        results = self._crew.call(self._method, part)
+        fitting = int(len(part) * STRETCH_SECONDS / (time.perf_counter() - start))
+        self._length = max(1, min(fitting, 8 * self._length))
+        return part, results[:: self._crew.layout.vocab]

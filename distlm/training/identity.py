@@ -1,0 +1,95 @@
+"""What makes a run the same run, so that a resume cannot quietly become another experiment."""
+
+from dataclasses import asdict
+from typing import Any
+
+from distlm.config.compose import to_yaml, without_credentials
+from distlm.config.schema import TrainConfig, dotted
+from distlm.corpus.dataset import Dataset
+from distlm.errors import UserError
+from distlm.model.folder import BEST, CHECKPOINTS, StoredModel, committed_checkpoints, find_model
+from distlm.storage import MANIFEST, Folder
+from distlm.tracking import run_folder
+
+_FREE_TO_CHANGE = (
+    "data",  # its place may change, and its fingerprint may not
+    "run",
+    "parallel.",
+    "checkpoint.",
+    "ray.",
+    "tracking.",
+    "softmax.scratch_mb",
+    "train.epochs",
+    "train.max_steps",
+    "train.max_time",
+    "train.log_every",
+)
+_NEW_RUN = "to carry its weights over, use a new --run with train.init_from="
+
+
+def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
+    """Refuse a folder that holds anything but this run. Returns whether the run has finished."""
+    if run.is_file():
+        raise UserError(f"{run} is a file; give --run a folder")
+    if not run.exists(MANIFEST):
+        if taken := [
+            name for name in (BEST, CHECKPOINTS, run_folder.CONFIG, run_folder.METRICS) if run.exists(name)
+        ]:
+            raise UserError(f"{run} is not a run folder, and already holds {taken[0]}; choose another --run")
+        return False
+    manifest = run.manifest(run_folder.KIND, run_folder.FORMAT)
+    resumable = bool(committed_checkpoints(run))
+    if not resumable and not run.exists(f"{BEST}/{MANIFEST}"):
+        return False  # nothing was saved, so there is nothing to contradict
+
+    if manifest["data_fingerprint"] != data.fingerprint:
+        raise UserError(f"data differs from what {run} was trained on; {_NEW_RUN}{run}")
+    now = _fixed_settings(config)
+    for key, before in manifest["settings"].items():
+        if now[key] != before:
+            raise UserError(
+                f"{key} was {_shown(before)} in {run} and cannot become {_shown(now[key])}; {_NEW_RUN}{run}"
+            )
+    if config.train.epochs < manifest["epochs"]:
+        raise UserError(f"train.epochs was {manifest['epochs']} in {run} and can only rise; {_NEW_RUN}{run}")
+
+    finished = run_folder.read_status(run)["state"] == "finished"
+    if finished and not resumable and config.train.epochs > manifest["epochs"]:
+        raise UserError(f"{run} has no checkpoint left to go on from; {_NEW_RUN}{run}")
+    return finished and config.train.epochs == manifest["epochs"]
+
+
+def describe_run(run: Folder, config: TrainConfig, data: Dataset) -> None:
+    manifest = {
+        "kind": run_folder.KIND,
+        "format": run_folder.FORMAT,
+        "data_fingerprint": data.fingerprint,
+        "epochs": config.train.epochs,
+        "settings": _fixed_settings(config),
+    }
+    run.put_json(MANIFEST, manifest)
+    run.put(run_folder.CONFIG, to_yaml(asdict(config)).encode())
+
+
+def find_initial(config: TrainConfig, data: Dataset) -> StoredModel | None:
+    """The model that `train.init_from` names, if its weights fit this run."""
+    if config.train.init_from is None:
+        return None
+    stored = find_model(Folder(config.train.init_from))
+    stored.check_vocabulary(data, "train.init_from needs the same")
+    for key, theirs in asdict(stored.config).items():
+        if key != "dropout" and theirs != getattr(config.model, key):
+            raise UserError(
+                f"train.init_from names a model of another shape; set model.{key}={_shown(theirs)}"
+            )
+    return stored
+
+
+def _fixed_settings(config: TrainConfig) -> dict[str, Any]:
+    settings = dotted(without_credentials(asdict(config)))
+    return {key: value for key, value in settings.items() if not key.startswith(_FREE_TO_CHANGE)}
+
+
+def _shown(value: Any) -> str:
+    """As it is typed in an override."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

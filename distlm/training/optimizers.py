@@ -1,0 +1,46 @@
+"""Update rules for any block of rows. Weight decay is the updater's job."""
+
+from typing import ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from distlm.training.schedule import Rate
+
+
+class Optimizer(Protocol):
+    moments: ClassVar[tuple[str, ...]]
+    """The names of the tensors that it keeps beside a weight, each of the weight's shape."""
+
+    def apply(self, rate: Rate, value: Tensor, gradient: Tensor, *moments: Tensor) -> None:
+        """Update `value` and `moments` in place. All are contiguous."""
+
+
+class AdamW:
+    """Bias correction follows the run's step, also for a row that few steps have touched."""
+
+    moments: ClassVar[tuple[str, ...]] = ("mean", "square")
+
+    def __init__(self) -> None:
+        self._step, self._step_tensor = 0, torch.zeros(())
+
+    def apply(self, rate: Rate, value: Tensor, gradient: Tensor, *moments: Tensor) -> None:
+        if rate.step != self._step:
+            self._step = rate.step
+            self._step_tensor = torch.full((), rate.step, dtype=torch.float32, device=value.device)
+        mean, square = moments
+        # The kernel behind torch.optim.Adam(fused=True), whose wrapper costs more than a tile's update.
+        torch._fused_adam_(
+            [value], [gradient], [mean], [square], [], [self._step_tensor],
+            lr=rate.lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+
+class Sgd:
+    moments: ClassVar[tuple[str, ...]] = ()
+
+    def apply(self, rate: Rate, value: Tensor, gradient: Tensor, *moments: Tensor) -> None:
+        value.sub_(gradient, alpha=rate.lr)
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "sgd": Sgd}

@@ -1,0 +1,73 @@
+"""What happens at each step, as a function of the settings and the size of the data."""
+
+import math
+from typing import NamedTuple
+
+from distlm.config.schema import TrainConfig
+from distlm.corpus.batches import steps_per_epoch
+from distlm.errors import UserError
+
+_SHORTEST_DECAY_STEPS = 100
+_TOKENS_BETWEEN_VALIDATIONS = 2_000_000
+_MOST_VALIDATIONS_AN_EPOCH = 20
+
+
+class Rate(NamedTuple):
+    step: int
+    lr: float
+    """Applies to the gradient of the summed loss over `train.batch_size`."""
+    shrink: float
+    """The factor by which weight decay multiplies a weight."""
+
+
+class Schedule:
+    """Steps count from 1."""
+
+    def __init__(self, config: TrainConfig, tokens: int) -> None:
+        self._optimizer, self._batch_size, self._tokens = config.optimizer, config.train.batch_size, tokens
+        self.epoch_steps = steps_per_epoch(tokens, self._batch_size)
+        self.total_steps = self.epoch_steps * config.train.epochs
+        self._validate_every = config.validation.every_steps
+        self._warmup = min(self._optimizer.warmup_steps, self.total_steps // 10)
+        # SGD's rate is per example, and the gradient is a mean over the batch.
+        self._peak = self._optimizer.lr * (self._batch_size if self._optimizer.name == "sgd" else 1)
+        decay = self._optimizer.weight_decay
+        # By default a weight that gets no gradient fades over one epoch, however long an epoch is.
+        fading = 1 / (self._peak * max(self.epoch_steps, _SHORTEST_DECAY_STEPS))
+        self.weight_decay = fading if decay is None else decay
+        if self._peak * self.weight_decay >= 1:
+            raise UserError(
+                f"optimizer.weight_decay={decay} would wipe the weights at this optimizer.lr; lower one"
+            )
+
+    def tokens_through(self, step: int) -> int:
+        epochs, steps = divmod(step, self.epoch_steps)
+        return epochs * self._tokens + steps * self._batch_size
+
+    def tokens_at(self, step: int) -> int:
+        return self.tokens_through(step) - self.tokens_through(step - 1)
+
+    def rate(self, step: int) -> Rate:
+        if self._optimizer.schedule == "linear":
+            fall = min(1, (self.total_steps + 1 - step) / (self.total_steps + 1 - max(self._warmup, 1)))
+        else:
+            fall = 1 / (1 + self._optimizer.slowdown * self.tokens_through(step - 1))
+        lr = self._peak * fall * min(1, step / max(self._warmup, 1))
+        return Rate(step, lr, 1 - lr * self.weight_decay * self.tokens_at(step) / self._batch_size)
+
+    def next_validation(self, after: int) -> int:
+        """Validation ends every epoch, and cuts a long one into equal parts."""
+        start = after - after % self.epoch_steps
+        if self._validate_every:
+            return min(start + self.epoch_steps, next_multiple(after, self._validate_every))
+        parts = min(max(self._tokens // _TOKENS_BETWEEN_VALIDATIONS, 1), _MOST_VALIDATIONS_AN_EPOCH)
+        return start + min(
+            self.epoch_steps, next_multiple(after - start, math.ceil(self.epoch_steps / parts))
+        )
+
+    def validates_at(self, step: int) -> bool:
+        return step > 0 and self.next_validation(step - 1) == step
+
+
+def next_multiple(after: int, every: int) -> int:
+    return (after // every + 1) * every

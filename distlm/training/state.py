@@ -1,0 +1,61 @@
+"""A shard's tensors to and from storage, in coordinates that any layout can read."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from distlm.model.folder import StoredModel
+from distlm.model.parameter import Parameter
+from distlm.model.tensors import Piece, write_rows
+from distlm.parallel.mesh import Mesh
+from distlm.storage import Folder
+from distlm.training.shard import Shard
+
+_LOG_DECAY = "training.log_decay"
+
+
+def save(shard: Shard, mesh: Mesh, folder: Folder, prefix: str, resumable: bool) -> list[Piece]:
+    """Write this worker's part of the weights and, if `resumable`, of all that training keeps beside them."""
+    pieces: list[Piece] = []
+
+    def write(name: str, rows: range, read: Callable[[slice], Tensor]) -> None:
+        pieces.extend(write_rows(folder, prefix, name, rows, read))
+
+    if mesh.data.rank > 0:
+        return pieces
+    for parameter in shard.parameters:
+        if mesh.vocab.rank == 0 or len(parameter.rows) < parameter.total_rows:
+            write(parameter.name, parameter.rows, parameter.read)
+            for name, tensor in _training_tensors(parameter) if resumable else ():
+                write(name, parameter.rows, tensor.__getitem__)
+    rows = shard.output.table.rows
+    write("output.words", rows, torch.from_numpy(shard.order.words_of(rows)).__getitem__)
+    if resumable and mesh.vocab.rank == 0:
+        write(
+            _LOG_DECAY,
+            range(1),
+            torch.tensor([shard.parameters[0].log_decay], dtype=torch.float64).__getitem__,
+        )
+    return pieces
+
+
+def load(shard: Shard, stored: StoredModel, resume: bool) -> None:
+    """Read this worker's part of the weights and, to `resume`, of all that training keeps beside them."""
+    for parameter in shard.parameters:
+        stored.read_into(parameter.name, parameter.rows, parameter.value)
+        for name, tensor in _training_tensors(parameter) if resume else ():
+            stored.read_into(name, parameter.rows, tensor)
+    if resume:
+        log_decay = stored.read(_LOG_DECAY, 1, dtype=torch.float64).item()
+        for parameter in shard.parameters:
+            parameter.log_decay = log_decay
+
+
+def _training_tensors(parameter: Parameter) -> Iterator[tuple[str, Tensor]]:
+    for name, moment in parameter.moments.items():
+        yield f"training.{parameter.name}.{name}", moment
+    if parameter.marker is not None:
+        # Making up the decay rounds, so an exact resume needs the rows as they stood, beside the true ones.
+        yield f"training.{parameter.name}.undecayed", parameter.value
+        yield f"training.{parameter.name}.marker", parameter.marker

@@ -1,0 +1,84 @@
+"""Sums every use of a weight over every data shard, then updates it once."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from distlm.model.parameter import ALL, Parameter
+from distlm.parallel.mesh import Axis
+from distlm.training.optimizers import Optimizer
+from distlm.training.schedule import Rate
+
+
+class Updater:
+    def __init__(self, parameters: Sequence[Parameter], optimizer: Optimizer, axis: Axis) -> None:
+        self._parameters, self._optimizer, self._axis = parameters, optimizer, axis
+        for parameter in parameters:
+            parameter.moments = {name: torch.zeros_like(parameter.value) for name in optimizer.moments}
+        # A dense gradient that is whole when it arrives is applied there and then, while its rows are
+        # in the cache. The others wait in one buffer, so that one collective sums them.
+        waiting = [each for each in parameters if each.marker is None and (each.tied or axis.size > 1)]
+        sizes = [each.value.numel() for each in waiting]
+        self._buffer = parameters[0].value.new_zeros(sum(sizes))
+        parts = zip(waiting, self._buffer.split_with_sizes(sizes), strict=True)
+        self._dense = {each: part.view_as(each.value) for each, part in parts}
+        self._sparse: dict[Parameter, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._rate = Rate(0, 0.0, 1.0)
+
+    @contextmanager
+    def step(self, rate: Rate) -> Iterator["Updater"]:
+        """Takes gradients, and updates on the way out: a collective for the dense ones, and one a table."""
+        self._rate = rate
+        yield self
+        if self._dense:
+            self._axis.sum(self._buffer)
+            for parameter, gradient in self._dense.items():
+                self._update_block(parameter, ALL, gradient)
+            self._buffer.zero_()
+        for parameter in self._parameters:
+            parameter.log_decay += math.log(rate.shrink)
+            if uses := self._sparse.pop(parameter, None):
+                index, gradient = _merged(uses)
+                self._update_rows(parameter, index, self._axis.sum(gradient))
+
+    def add_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
+        if parameter in self._dense:
+            self._dense[parameter][block].add_(gradient)
+        else:
+            self._update_block(parameter, block, gradient.contiguous())
+
+    def add_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
+        if parameter.marker is None:
+            self._dense[parameter].index_add_(0, index, gradient)
+        elif len(index):
+            self._sparse[parameter].append((index, gradient))
+
+    def _update_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
+        value = parameter.value[block]
+        value[..., parameter.decayed].mul_(self._rate.shrink)
+        self._optimizer.apply(
+            self._rate, value, gradient, *(each[block] for each in parameter.moments.values())
+        )
+
+    def _update_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
+        assert parameter.marker is not None
+        value = parameter.read(index)  # with all the decay owed, this step's included
+        moments = [each.index_select(0, index) for each in parameter.moments.values()]
+        self._optimizer.apply(self._rate, value, gradient, *moments)
+        for table, rows in zip(
+            (parameter.value, *parameter.moments.values()), (value, *moments), strict=True
+        ):
+            table.index_copy_(0, index, rows)
+        parameter.marker.index_fill_(0, index, parameter.log_decay)
+
+
+def _merged(uses: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    if len(uses) == 1:
+        return uses[0]
+    indices, gradients = (torch.cat(column) for column in zip(*uses, strict=True))
+    index, position = indices.unique(return_inverse=True)
+    return index, gradients.new_zeros(len(index), gradients.shape[1]).index_add_(0, position, gradients)

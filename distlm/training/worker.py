@@ -1,0 +1,84 @@
+"""What one worker does when the loop asks. Every worker gets the same calls in the same order."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from distlm.config.schema import TrainConfig
+from distlm.corpus.batches import Batches
+from distlm.corpus.dataset import Dataset
+from distlm.corpus.examples import Examples
+from distlm.corpus.vocabulary import load_counts
+from distlm.model.folder import StoredModel
+from distlm.model.tensors import Piece
+from distlm.parallel.mesh import Mesh, Seat
+from distlm.storage import Folder
+from distlm.training import state
+from distlm.training.optimizers import OPTIMIZERS
+from distlm.training.schedule import Schedule
+from distlm.training.shard import Shard
+from distlm.training.updater import Updater
+
+VALIDATION_BATCH = 512
+
+
+class Stretch(NamedTuple):
+    """One worker's account of consecutive steps."""
+
+    losses: list[float]
+    """Summed over its data shard's examples."""
+    seconds: list[float]
+
+
+class Worker:
+    def __init__(self, seat: Seat, config: TrainConfig, data: Folder) -> None:
+        torch.set_num_threads(seat.layout.threads)
+        self._config, self._mesh, self._data = config, Mesh(seat), Dataset(data)
+        split = self._data.split("train", config.model.order)
+        self._batches = Batches(split, config.train.batch_size, config.seed)
+        self._schedule = Schedule(config, split.tokens)
+        self._shard = Shard(config, load_counts(data), self._mesh)
+        self._updater = Updater(self._shard.parameters, OPTIMIZERS[config.optimizer.name](), self._mesh.data)
+
+    def train(self, steps: range) -> Stretch:
+        losses, seconds = [], []
+        with _denormals_flushed():
+            for step in steps:
+                start = time.perf_counter()
+                with self._updater.step(self._schedule.rate(step)) as gradients:
+                    losses.append(self._shard.step(step, self._batches[step], gradients))
+                seconds.append(time.perf_counter() - start)
+        return Stretch(torch.stack(losses).tolist(), seconds)
+
+    def validation_size(self) -> int:
+        return self._validation.size
+
+    def validate(self, batches: range) -> list[float]:
+        """This data shard's summed loss on each of the given batches of the validation examples."""
+        parts = (range(number * VALIDATION_BATCH, (number + 1) * VALIDATION_BATCH) for number in batches)
+        with _denormals_flushed():
+            return torch.stack([self._shard.loss(self._validation.take(part)) for part in parts]).tolist()
+
+    def save(self, folder: Folder, prefix: str, resumable: bool) -> list[Piece]:
+        return state.save(self._shard, self._mesh, folder, prefix, resumable)
+
+    def load(self, stored: StoredModel, resume: bool) -> None:
+        state.load(self._shard, stored, resume)
+
+    @cached_property
+    def _validation(self) -> Examples:
+        return self._data.split("valid", self._config.model.order).sample(self._config.validation.max_tokens)
+
+
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """Very unlikely words give denormal probabilities, on which many processors are 100 times slower."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
