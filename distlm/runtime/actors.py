@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -19,7 +20,7 @@ from distlm.parallel.mesh import Seat
 from distlm.runtime.cluster import REAL_HOME
 
 _POLL_SECONDS = 0.2
-_GRACE_SECONDS = 5.0
+_GRACE_SECONDS = 1.0
 
 
 class _RayBoard:
@@ -52,7 +53,7 @@ class _Host:
         return {"node": socket.gethostname(), "address": address, "pid": os.getpid()}
 
     def build(self, make: Callable[[Seat], Any], seat: Seat) -> None:
-        self._worker = make(seat)
+        self._worker = make(replace(seat, node=ray.get_runtime_context().get_node_id()))
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._worker, method)(*arguments)
