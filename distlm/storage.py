@@ -14,7 +14,7 @@ from distlm.errors import DamagedError, UserError
 
 MANIFEST = "manifest.json"
 
-_USER_INFO = re.compile(r"(?<=://)[^\s?]*@")
+_USER_INFO = re.compile(r"(?<=://)[^\s?/][^\s?]*@")
 _SECRET_PARAMETER = re.compile(r"(?i)([?&;][\w-]*(?:pass|pwd|secret|token|key|sig)[\w-]*=)[^&;\s]*")
 
 

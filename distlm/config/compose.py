@@ -15,7 +15,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from distlm.config.schema import EvalConfig, PrepareConfig, TrainConfig, check, dotted
 from distlm.errors import UserError
@@ -46,7 +46,10 @@ class Settings(Generic[Config]):
 
     def load(self) -> Config:
         with self._explained():
-            typed = OmegaConf.merge(OmegaConf.structured(self.schema), self._compose())
+            # Merging afresh into the schema refuses the unknown keys that "+" lets through.
+            typed = OmegaConf.merge(
+                OmegaConf.structured(self.schema), OmegaConf.to_container(self._compose())
+            )
             config = cast(Config, OmegaConf.to_object(typed))
         check(config)
         return config
@@ -58,12 +61,14 @@ class Settings(Generic[Config]):
     def _compose(self) -> DictConfig:
         for override in self.overrides:
             _check_override(override)
+        # Tags have no fixed keys, so setting one needs no "+".
+        overrides = [re.sub(r"^tracking\.tags\b", r"++\g<0>", override) for override in self.overrides]
         store = ConfigStore.instance()
         store.store(f"{_PRIMARY[self.schema]}_schema", self.schema)
         store.store("_distlm_primary", self._primary())
         with hydra.initialize_config_module("distlm.conf", version_base="1.3"), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)
-            config = hydra.compose("_distlm_primary", list(self.overrides))
+            config = hydra.compose("_distlm_primary", overrides)
         for key, text in self.literals.items():
             if text is not None:
                 config[key] = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
@@ -98,6 +103,9 @@ class Settings(Generic[Config]):
         key = getattr(cause, "full_key", None)
         if not key and (quoted := re.match(r"Could not override '(.+?)'", str(error))):
             key = quoted[1]
+        typed = [override.lstrip("+~").partition("=")[0] for override in self.overrides]
+        if isinstance(cause, ConfigKeyError | ConfigAttributeError):  # these name only the part that is wrong
+            key = next((each for each in typed if f".{key}." in f".{each}."), key)
         known = [*dotted(asdict(cast(Any, self.schema()))), *self.schema.__annotations__]
         if key and key not in known and not key.startswith("tracking.tags"):
             close = difflib.get_close_matches(key, known, n=1)

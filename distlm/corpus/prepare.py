@@ -120,6 +120,9 @@ def prepare(
         "splits": splits,
     }
     out.put_json(MANIFEST, manifest)
+    for name, fraction in fractions.items():
+        if fraction and not spills[name].records:
+            log.warning("no record fell in the %s split; raise split.%s, or give --%s", name, name, name)
     return Dataset(out)
 
 
@@ -141,9 +144,6 @@ def _check_splits(
     for name, path in given.items():
         if not spills[name].records:
             raise UserError(f"the {name} split is empty: no text in {Folder(path)}")
-    for name, fraction in fractions.items():
-        if fraction and not spills[name].records:
-            log.warning("no record fell in the %s split; raise split.%s, or give --%s", name, name, name)
 
 
 def _choose_vocabulary(

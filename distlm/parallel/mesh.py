@@ -89,7 +89,7 @@ class Mesh:
 def _connect(seat: Seat, name: str, rank: int, size: int) -> Axis:
     if size == 1:
         return Axis()
-    assert seat.board
+    assert seat.board is not None
     store = BoardStore(seat.board, name)
     return Axis(
         rank, size, MemoryLink.connect(store, rank, size, seat.node) or NetworkLink(store, rank, size)

@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import shutil
 import site
 import socket
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from distlm.errors import UserError
+from distlm.runtime.janitor import janitor
 from distlm.storage import redact
 
 REAL_HOME = "DISTLM_REAL_HOME"
@@ -39,27 +39,26 @@ def embedded(cpus: int) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
-    try:
-        with _environment(guards):
-            import ray  # reads some of the guards as it is imported
+    with janitor(scratch) as adopt, _environment(guards):
+        import ray  # reads some of the guards as it is imported
 
-            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # in case it was imported earlier
-            try:
-                with _environment(private_home):
-                    ray.init(
-                        address="local",
-                        num_cpus=cpus,
-                        num_gpus=0,
-                        include_dashboard=False,
-                        object_store_memory=100 * 2**20,  # tensors do not pass through it
-                        _temp_dir=str(scratch),
-                        **_QUIET,
-                    )
-                yield
-            finally:
-                ray.shutdown(wait_for_processes=True)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # in case it was imported earlier
+        try:
+            with _environment(private_home):
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    num_gpus=0,
+                    include_dashboard=False,
+                    object_store_memory=100 * 2**20,  # tensors do not pass through it
+                    _temp_dir=str(scratch),
+                    **_QUIET,
+                )
+            adopt()
+            yield
+        finally:
+            adopt()
+            ray.shutdown(wait_for_processes=True)
 
 
 @contextmanager

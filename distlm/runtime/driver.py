@@ -51,11 +51,6 @@ def train(config: TrainConfig) -> dict[str, Any]:
             check_run(run, config, data)  # the last writer may have moved it on
             describe_run(run, config, data)
             mirror = Mirror(run, config.tracking, lease.attempt) if config.tracking.enabled else None
-            log.info(
-                "training on %s tokens and %s words: %s steps on %s",
-                *(f"{number:,}" for number in (data.tokens("train"), data.vocab_size, schedule.total_steps)),
-                site.layout,
-            )
             with site.crew(partial(Worker, config=config, data=data.folder), stop) as crew:
                 lease.report(workers=crew.members)
                 record = Record(lease, mirror, config.train.max_steps)

@@ -57,6 +57,7 @@ class Loop:
                 restored.finished_epochs, restored.patient_since = None, restored.step
         elif initial:
             self._crew.call("load", initial, False)
+        log.info("training for %s steps on %s", f"{self._schedule.total_steps:,}", self._crew.layout)
         if not self._validates:
             log.warning("the data has no validation split, so there is no early stopping and no best weights")
         self._record.begin(self.position.step, self.position.validated_step, self._schedule.total_steps)

@@ -1,0 +1,1 @@
+"""Measuring the trainer against plain PyTorch."""

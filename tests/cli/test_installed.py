@@ -1,0 +1,56 @@
+"""The package as users get it: built, installed elsewhere, and run outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from support import ROOT, Command, status
+
+PIP = [sys.executable, "-m", "pip", "--quiet", "--no-cache-dir"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+def test_the_demo_runs_from_a_wheel(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in ("distlm", "conf"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, source)
+    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source], check=True)
+    subprocess.run(
+        [*PIP, "install", *OFFLINE, "--no-compile", "--target", site, *tmp_path.glob("*.whl")], check=True
+    )
+
+    def listed(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*") if path.suffix in (".py", ".yaml")}
+
+    assert listed(site / "distlm") == listed(ROOT / "distlm") | {
+        "conf" / path for path in listed(ROOT / "conf")
+    }
+    assert (site / "bin/distlm").exists()
+
+    env = {**os.environ, "PYTHONPATH": str(site)}
+    where = [sys.executable, "-c", "import distlm.conf; print(distlm.conf.__file__)"]
+    assert Path(subprocess.check_output(where, env=env, cwd=tmp_path, text=True)).is_relative_to(site)
+    with Command("demo", "train.max_steps=150", env=env, cwd=tmp_path) as command:
+        result = command.finish().ok()
+        assert command.descendants() == []
+    model, unigram = (
+        float(re.search(rf"{name} +([\d.]+)", result.out)[1]) for name in ("this model", "unigram")
+    )
+    assert model < 0.7 * unigram
+    assert re.search(r"Nearest words\n  file +\S+, ", result.out)
+    assert "mlflow ui --backend-store-uri sqlite:///" in result.out
+    assert re.search(r"step \d+/[\d,]+  loss [\d.]+  [\d,]+ tokens/s  [\d:]+ left", result.err)
+    assert "\x1b" not in result.err
+    assert status(tmp_path / "distlm-demo/run")["layout"]["vocab"] == 2
+
+
+def test_help_imports_nothing_heavy():
+    heavy = "{'torch', 'ray', 'mlflow', 'pyarrow', 'hydra', 'numpy'}"
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, distlm.cli; assert not {heavy} & set(sys.modules)"], check=True
+    )

@@ -1,0 +1,54 @@
+import os
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+
+from distlm.parallel import memory, network
+
+from support import distlm, made_up_text, train
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quiet(tmp_path_factory):
+    """Keep Ray and MLflow from calling out, and the tests out of the user's home and tracking store."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    guards = {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("MLFLOW_", "RAY_")) or name == "XDG_DATA_HOME":
+                patch.delenv(name)
+        for name, value in guards.items():
+            patch.setenv(name, value)
+        for link in (memory, network):  # so that one failed thread of a mesh does not hang the rest
+            patch.setattr(link, "TIMEOUT", timedelta(seconds=30))
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory, quiet):
+    """Prepared made-up text: about 80 steps an epoch at the tests' batch size."""
+    folder = tmp_path_factory.mktemp("corpus")
+    (folder / "text.txt").write_text(made_up_text(900))
+    splits = ["split.valid=0.1", "split.test=0.1", "vocab.min_count=20"]
+    distlm("prepare", folder / "text.txt", "--out", folder / "data", *splits).ok()
+    return folder / "data"
+
+
+@pytest.fixture(scope="session")
+def unbroken(data, tmp_path_factory):
+    """A finished run on one worker. Tests must not change it."""
+    run = tmp_path_factory.mktemp("unbroken") / "run"
+    train(data, run).ok()
+    return run

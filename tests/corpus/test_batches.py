@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+from distlm.corpus.batches import Batches, steps_per_epoch
+from distlm.corpus.dataset import Dataset, Split, write_shard
+from distlm.corpus.examples import concatenate
+from distlm.errors import DamagedError
+from distlm.storage import Folder
+
+V = 100_000
+
+
+def split_of(path, records, order, block=8, shard_blocks=5):
+    folder, ids = Folder(path), np.array([token for record in records for token in (*record, 0)])
+    size = block * shard_blocks
+    shards = [
+        write_shard(folder, f"{at}.parquet", ids[at : at + size], block) for at in range(0, len(ids), size)
+    ]
+    manifest = {"kind": "data", "format": 1, "vocab_size": V, "fingerprint": "", "block_tokens": block}
+    folder.put_json("manifest.json", manifest | {"splits": {"train": {"shards": shards}}})
+    return Dataset(folder).split("train", order)
+
+
+def numbered_records(count, seed=0):
+    """Every word is different, and their ids rise through the corpus."""
+    ends = 2 + np.cumsum(np.random.RandomState(seed).randint(1, 20, count))
+    return [list(range(start, stop)) for start, stop in zip([2, *ends], ends, strict=False)]
+
+
+def by_hand(records, order):
+    found = []
+    for record in records:
+        padded = [V] * (order - 1) + record + [0]
+        found += [tuple(padded[at : at + order][::-1]) for at in range(len(record) + 1)]
+    return found
+
+
+def listed(examples):
+    return [(target, *context) for context, target in zip(*(each.tolist() for each in examples), strict=True)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_epoch_has_every_example_once_and_no_context_crosses_a_record(tmp_path, seed):
+    random = np.random.RandomState(seed)
+    order, batch_size, window = random.randint(2, 8), random.randint(1, 60), random.randint(1, 9)
+    records = numbered_records(random.randint(1, 40), seed)
+    split = split_of(tmp_path, records, order)
+    expected, steps = by_hand(records, order), steps_per_epoch(split.tokens, batch_size)
+    assert listed(concatenate(list(split))) == expected
+
+    batches, epochs = Batches(split, batch_size, seed, window), []
+    for first in (1, steps + 1):
+        epoch = [batches[step] for step in range(first, first + steps)]
+        assert all(batch.size == batch_size for batch in epoch[:-1])
+        epochs.append(listed(concatenate(epoch)))
+        assert sorted(epochs[-1]) == sorted(expected)
+    assert expected != epochs[0] != epochs[1]
+
+
+def test_a_batch_depends_on_seed_and_step_alone(tmp_path):
+    split = split_of(tmp_path, numbered_records(50), 3)
+    in_order = Batches(split, 7, 1, 4)
+    expected = {step: listed(in_order[step]) for step in range(1, 200)}
+    for step in (150, 3, 199, 77):
+        assert (
+            listed(Batches(split, 7, 1, 4)[step]) == expected[step] != listed(Batches(split, 7, 2, 4)[step])
+        )
+
+
+def test_a_batch_reads_one_window_and_draws_from_the_whole_corpus(tmp_path, monkeypatch):
+    read, original = [], Split._read_block
+    monkeypatch.setattr(Split, "_read_block", lambda self, block: read.append(block) or original(self, block))
+    records = numbered_records(1000)
+    split = split_of(tmp_path, records, 3, shard_blocks=100)
+    targets = Batches(split, 50, 0, window_blocks=16)[100].targets
+    assert len(read) <= 2 * 2 * 16 < len(split.block_sizes) / 10
+    assert set(targets[targets > 0] * 4 // (records[-1][-1] + 1)) == {0, 1, 2, 3}
+
+
+def test_a_large_split_is_sampled_evenly(tmp_path):
+    records = numbered_records(500)
+    split = split_of(tmp_path, records, 3)
+    sample = split.sample(200)
+    assert len(set(listed(sample))) == 200
+    assert set(listed(sample)) <= set(by_hand(records, 3))
+    assert np.histogram(sample.targets[sample.targets > 0], 4)[0].min() > 30
+    assert listed(split.sample(split.tokens)) == by_hand(records, 3)
+
+
+def test_a_damaged_shard_is_noticed(tmp_path):
+    split = split_of(tmp_path, numbered_records(100), 3, block=2000)
+    content = bytearray((tmp_path / "0.parquet").read_bytes())
+    content[200] ^= 1
+    (tmp_path / "0.parquet").write_bytes(content)
+    with pytest.raises(DamagedError, match=r"0\.parquet"):
+        list(split)

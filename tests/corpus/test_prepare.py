@@ -1,0 +1,143 @@
+import json
+from collections import Counter
+
+import pyarrow.parquet as pq
+import pytest
+
+from distlm.corpus import prepare
+
+from support import distlm, files, made_up_text, rows, shared_data, train
+
+
+def prepared(folder, text, *overrides, **held_out):
+    folder.mkdir(exist_ok=True)
+    (folder / "train.txt").write_text(text)
+    options = []
+    for name, content in held_out.items():
+        (folder / f"{name}.txt").write_text(content)
+        options += [f"--{name}", folder / f"{name}.txt"]
+    distlm("prepare", folder / "train.txt", "--out", folder / "data", *options, *overrides).ok()
+    return folder / "data"
+
+
+def vocabulary(data):
+    return dict(zip(*pq.read_table(data / "vocabulary.parquet").to_pydict().values(), strict=True))
+
+
+def records(data, split):
+    """Read with nothing but the documented format."""
+    words = list(vocabulary(data))
+    shards = json.loads((data / "manifest.json").read_text())["splits"][split]["shards"]
+    ids = [token for shard in shards for token in pq.read_table(data / shard["file"])["token"].to_pylist()]
+    return [record.strip() for record in " ".join(words[token] for token in ids).split("</s>")[:-1]]
+
+
+def test_brown_has_the_protocols_counts(tmp_path):
+    brown = shared_data("brown")
+    held_out = ["--valid", brown / "valid.txt.gz", "--test", brown / "test.txt.gz"]
+    protocol = ["tokenizer=whitespace", "vocab.min_count=4", "vocab.count_on=all"]
+    distlm("prepare", brown / "train.txt.gz", "--out", tmp_path, *held_out, *protocol).ok()
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert manifest["vocab_size"] == 17_906
+    assert {
+        name: (each["records"], each["tokens"], each["oov"]) for name, each in manifest["splits"].items()
+    } == {
+        "train": (9_693, 800_066, 39_071),
+        "valid": (2_793, 200_012, 8_524),
+        "test": (3_181, 176_781, 7_587),
+    }
+
+
+def test_text_survives_across_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "BLOCK_TOKENS", 16)
+    monkeypatch.setattr(prepare, "SHARD_BLOCKS", 4)
+    text = made_up_text(60)
+    data = prepared(
+        tmp_path, text.replace("\n", "\n \n"), "vocab.min_count=1", "split.valid=0", "split.test=0"
+    )
+    assert len(list(data.glob("train-*.parquet"))) > 5
+    assert records(data, "train") == text.splitlines()
+    assert vocabulary(data) == {"</s>": 60, "<unk>": 0, **Counter(text.split())}
+
+
+def test_ids_beyond_sixteen_bits(tmp_path):
+    text = " ".join(f"w{number}" for number in range(70_000))
+    data = prepared(tmp_path, text, "vocab.min_count=1", "split.valid=0", "split.test=0")
+    assert records(data, "train") == [text]
+
+
+def test_duplicates_share_a_split_wherever_they_are(tmp_path):
+    lines = made_up_text(1000).splitlines()
+    text = "\n".join(lines + [f"  {line.replace(' ', '  ')}" for line in reversed(lines)])
+    data = prepared(
+        tmp_path, text, "vocab.min_count=1", "vocab.count_on=all", "split.valid=0.2", "split.test=0.1"
+    )
+    train, valid, test = (set(records(data, name)) for name in ("train", "valid", "test"))
+    assert len(train) + len(valid) + len(test) == len(train | valid | test) == len(set(lines))
+    assert (len(valid) / len(set(lines)), len(test) / len(set(lines))) == pytest.approx((0.2, 0.1), abs=0.04)
+
+
+def test_one_held_out_file_leaves_the_other_split_to_the_hash(tmp_path):
+    data = prepared(tmp_path, made_up_text(300), valid="w0 w1\n")
+    assert records(data, "valid") == ["w0 w1"]
+    assert 0 < len(records(data, "test")) == 300 - len(records(data, "train"))
+
+
+def test_cut_offs_and_marks(tmp_path):
+    text = "<s> b a </s> c <unk>\nc a b b d\n"
+    data = prepared(tmp_path, text, "vocab.max_size=4", "split.valid=0", "split.test=0")
+    assert list(vocabulary(data).items()) == [("</s>", 2), ("<unk>", 6), ("b", 3), ("a", 2)]
+    assert records(data, "train") == ["<unk> b a <unk> <unk> <unk>", "<unk> a b b <unk>"]
+
+
+@pytest.mark.parametrize("count_on", ["train", "all"])
+def test_held_out_text_reaches_training_only_through_membership(tmp_path, count_on):
+    text = made_up_text(300) + "rare\n"
+    members = [word for word, count in Counter(text.split()).most_common() if count >= 2]
+    # Both make `rare`, `new` and `fresh` members under count_on=all, with very different counts and order.
+    one = " ".join(members) + " rare new new fresh fresh\n"
+    other = "fresh " * 900 + "\n" + " ".join(members[::-1][:30] * 50) + "\nnew new new rare rare\n"
+    seen = []
+    for name, held_out in {"one": one, "other": other}.items():
+        data = prepared(tmp_path / name, text, f"vocab.count_on={count_on}", valid=held_out, test=members[-1])
+        train(data, tmp_path / name / "run").ok()
+        stored = [(data / file).read_bytes() for file in ("vocabulary.parquet", "train-00000.parquet")]
+        seen.append((stored, rows(tmp_path / name / "run", "loss")))
+        assert vocabulary(data).get("new") == (0 if count_on == "all" else None)
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides", "words"),
+    [
+        (b"", [], ["empty", "text.txt"]),
+        (b"\n  \n", [], ["empty"]),
+        (b"fine\ncaf\xe9\n", [], ["text.txt", "line 2", "encoding="]),
+        (b"a a\n", ["encoding=utf-9"], ["encoding=utf-9"]),
+        (b"a a\n", ["vocab.mincount=1"], ["vocab.min_count"]),
+        (b"a a\n", ["split.valid=0.5", "split.test=0.5"], ["nothing to train on"]),
+        (b"a a\n", ["split.valid=0.99", "split.test=0"], ["held out"]),
+        (b"a b\n", [], ["vocab.min_count"]),
+        (b"a a\n", ["--valid", "absent.txt"], ["absent.txt", "does not exist"]),
+        (b"a a\n", ["absent.txt"], ["absent.txt", "does not exist"]),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_output(tmp_path, content, overrides, words):
+    (tmp_path / "text.txt").write_bytes(content)
+    distlm("prepare", tmp_path / "text.txt", "--out", tmp_path / "data", *overrides).refused(*words)
+    assert not (tmp_path / "data").exists()
+
+
+def test_prepared_data_is_never_replaced_by_other_data(tmp_path):
+    data = prepared(tmp_path, made_up_text(100))
+    before = files(data)
+    assert files(prepared(tmp_path, made_up_text(100))) == before
+    distlm("prepare", tmp_path / "train.txt", "--out", data, "vocab.min_count=9").refused("already holds")
+    assert files(data) == before
+
+
+def test_a_path_that_looks_like_a_setting(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "year=2003 é.txt").write_text(made_up_text(100))
+    distlm("prepare", "year=2003 é.txt", "--out", "a=b").ok()
+    assert records(tmp_path / "a=b", "train")

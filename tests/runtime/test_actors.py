@@ -1,0 +1,125 @@
+"""Runs on real Ray actors."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import ENDLESS, SMALL, Command, checkpoints, rows, status, tensors, wait_until
+
+_TWO_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+node = dict(num_cpus=2, object_store_memory=100 * 2**20)
+cluster.add_node(include_dashboard=False, **node)
+cluster.add_node(**node)
+print("address", cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+@pytest.fixture(scope="module")
+def on_cluster(data):
+    """Trains on two Ray nodes of two CPUs, so that larger meshes use both gloo and shared memory."""
+    env = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as scratch,
+        subprocess.Popen(
+            [sys.executable, "-c", _TWO_NODES], env=env | {"RAY_TMPDIR": scratch}, **pipes
+        ) as cluster,
+    ):
+        address = next(line for line in cluster.stdout if line.startswith("address")).split()[1]
+
+        def train(run, vocab, shards, *overrides):
+            layout = [f"parallel.vocab={vocab}", f"parallel.data={shards}", f"ray.address={address}"]
+            arguments = ["train", data, "--run", run.name, *SMALL, *layout, *overrides]
+            with Command(*arguments, env=env, cwd=run.parent) as command:
+                return command.finish()
+
+        yield train
+
+
+def assert_close(run, unbroken, steps=None):
+    assert dict(rows(run, "loss")) == pytest.approx(dict(rows(unbroken, "loss")[:steps]), rel=1e-5)
+
+
+@pytest.fixture(scope="module")
+def two_by_two(on_cluster, tmp_path_factory):
+    run = tmp_path_factory.mktemp("mesh") / "run"
+    on_cluster(run, 2, 2).ok()
+    return run
+
+
+def test_a_full_mesh_gives_the_same_run_as_one_worker(two_by_two, unbroken):
+    assert_close(two_by_two, unbroken)
+    expected = dict(rows(unbroken, "valid_perplexity"))
+    assert dict(rows(two_by_two, "valid_perplexity")) == pytest.approx(expected, rel=1e-5)
+    found = status(two_by_two)
+    assert (found["layout"]["vocab"], found["layout"]["data"]) == (2, 2)
+    assert [worker["rank"] for worker in found["workers"]] == [0, 1, 2, 3]
+    assert len({worker["pid"] for worker in found["workers"]}) == 4
+    wait_until(lambda: not any(psutil.pid_exists(worker["pid"]) for worker in found["workers"]))
+
+
+def test_a_mesh_resumes_bit_for_bit(on_cluster, two_by_two, tmp_path):
+    on_cluster(tmp_path / "run", 2, 2, "train.max_steps=45").ok()
+    on_cluster(tmp_path / "run", 2, 2).ok()
+    assert rows(tmp_path / "run", "loss") == rows(two_by_two, "loss")
+    assert tensors(checkpoints(tmp_path / "run")[-1]) == tensors(checkpoints(two_by_two)[-1])
+
+
+@pytest.mark.parametrize(("first", "then"), [((3, 1), (1, 2)), ((1, 2), (3, 1))])
+def test_layouts_agree_and_resume_one_another(on_cluster, unbroken, tmp_path, first, then):
+    on_cluster(tmp_path / "run", *first, "train.max_steps=100").ok()
+    assert_close(tmp_path / "run", unbroken, 100)
+    on_cluster(tmp_path / "run", *then).ok()
+    assert_close(tmp_path / "run", unbroken)
+
+
+def test_a_cluster_that_is_too_small_says_so(on_cluster, tmp_path):
+    result = on_cluster(tmp_path / "run", 5, 1, "ray.wait_seconds=0.5")
+    result.refused("5 workers", "of 4 CPUs")
+
+
+def test_ctrl_c_saves_and_a_dead_worker_is_named_and_nothing_is_left(data, tmp_path):
+    run = tmp_path / "run"
+    arguments = ["train", data, "--run", run, *SMALL, *ENDLESS, "parallel.vocab=2"]
+    with Command(*arguments) as command:
+        wait_until(lambda: len(rows(run, "loss")) > 10)
+        assert len(command.descendants()) > 4
+        scratch = Path(
+            next(each for each in command.descendants() if each.name() == "raylet").environ()["HOME"]
+        )
+        os.killpg(command.process.pid, signal.SIGINT)  # as a terminal does
+        result = command.finish()
+        assert (result.code, command.descendants(), scratch.exists()) == (75, [], False), result.err
+    step = rows(run, "loss")[-1][0]
+    assert (status(run)["state"], status(run)["step"]) == ("paused", step)
+    assert checkpoints(run)[-1].name.startswith(f"step-{step:010}")
+
+    with Command(*arguments) as command:
+        workers = wait_until(lambda: len(rows(run, "loss")) > step and status(run)["workers"])
+        os.kill(workers[1]["pid"], signal.SIGKILL)
+        result = command.finish()
+        assert (result.code, command.descendants()) == (1, [])
+    assert f"resuming from step {step:,}" in result.err
+    assert "worker 1" in result.err.splitlines()[-1]
+    assert status(run)["state"] == "failed"
+
+
+def test_a_killed_driver_takes_its_ray_with_it(data, tmp_path):
+    with Command("train", data, "--run", tmp_path, *SMALL, *ENDLESS, "parallel.data=2") as command:
+        wait_until(lambda: rows(tmp_path, "loss"))
+        assert len(command.descendants()) > 4
+        command.process.kill()
+        wait_until(lambda: not command.descendants(), 30)

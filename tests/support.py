@@ -1,0 +1,207 @@
+"""Helpers that the tests share."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from distlm.cli import main
+from distlm.config.compose import Settings
+from distlm.config.schema import TrainConfig
+from distlm.model.folder import find_model
+from distlm.model.network import Network
+from distlm.parallel.layout import Layout
+from distlm.parallel.mesh import Mesh, Seat
+from distlm.storage import Folder
+
+ROOT = Path(__file__).parents[1]
+DISTLM = [sys.executable, "-m", "distlm"]
+SMALL = [
+    "model.order=3",
+    "model.features=8",
+    "model.hidden=12",
+    "model.direct=true",
+    "model.dropout=0.2",
+    "optimizer.lr=0.01",
+    "train.batch_size=101",
+    "train.epochs=2",
+    "train.log_every=1",
+    "parallel.vocab=1",
+    "parallel.threads=1",
+    "tracking.enabled=false",
+]
+ENDLESS = ["train.epochs=10000", "train.patience=null"]
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared/data" / name
+    if not path.exists():
+        pytest.skip(f"the corpus {path} is not here")
+    return path
+
+
+def made_up_text(records, seed=0, words=120):
+    """Lines with Zipf's law, in which a word often follows from the one before."""
+    random = np.random.RandomState(seed)
+    frequencies = 1 / np.arange(1, words + 1)
+    lines = []
+    for _ in range(records):
+        line = random.choice(words, random.randint(1, 20), p=frequencies / frequencies.sum())
+        for place in range(1, len(line)):
+            if random.rand() < 0.6:
+                line[place] = (7 * line[place - 1] + 3) % words
+        lines.append(" ".join(f"w{word}" for word in line))
+    return "\n".join(lines) + "\n"
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.err
+        return self
+
+    def json(self):
+        return json.loads(self.ok().out)
+
+    def refused(self, *words):
+        """A user's mistake: exit code 2, and one line that has all of `words`."""
+        assert (self.code, self.out) == (2, ""), self.err
+        (line,) = self.err.splitlines()
+        assert line.startswith("error: ")
+        for word in words:
+            assert str(word) in line
+
+
+def distlm(*arguments):
+    """Run a command in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ending:
+        main([str(argument) for argument in arguments])
+    return Result(ending.value.code, out.getvalue(), err.getvalue())
+
+
+def train(data, run, *overrides):
+    return distlm("train", data, "--run", run, *SMALL, *overrides)
+
+
+class Command:
+    """A command in a process group of its own, whose descendants can be found even once orphaned."""
+
+    def __init__(self, *arguments, prefix=(), env=None, cwd=None):
+        self._mark = uuid.uuid4().hex
+        self.process = subprocess.Popen(
+            [*prefix, *DISTLM, *map(str, arguments)],
+            env={**(env or os.environ), "DISTLM_TEST_MARK": self._mark, "SPT_NOENV": "1"},
+            cwd=cwd,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self.descendants():
+            process.kill()
+        self.process.communicate()
+
+    def finish(self):
+        out, err = self.process.communicate(timeout=180)
+        return Result(self.process.returncode, out, err)
+
+    def descendants(self):
+        processes = psutil.process_iter(["environ"])
+        return [
+            each for each in processes if (each.info["environ"] or {}).get("DISTLM_TEST_MARK") == self._mark
+        ]
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return value
+
+
+def rows(run, key):
+    path = Path(run, "metrics.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [(row["step"], row[key]) for row in map(json.loads, lines) if key in row]
+
+
+def status(run):
+    return distlm("status", run, "--json").json()
+
+
+def checkpoints(run):
+    """Oldest first."""
+    return sorted(path.parent for path in Path(run).glob("checkpoints/*/manifest.json"))
+
+
+def files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def tensors(model):
+    """A model folder's tensor files, by name."""
+    return {path.name: path.read_bytes() for path in Path(model).rglob("*.safetensors")}
+
+
+def train_config(*overrides):
+    return Settings(TrainConfig, overrides).load()
+
+
+def plain_network(config, features, hidden, output):
+    """The whole network, from a feature table, hidden weights by name, and output rows in order of word."""
+    network = Network(config, len(output)).to(output.dtype)
+    weights = {"features.weight": features, "output.weight": output[:, :-1], "output.bias": output[:, -1]}
+    network.load_state_dict(weights | hidden)
+    return network
+
+
+def stored_network(model):
+    stored = find_model(Folder(model))
+    size = stored.vocab_size
+    shapes = Network(stored.config, size)
+    hidden = {
+        name: stored.read(name, *each.shape) for name, each in shapes.named_parameters() if "hidden" in name
+    }
+    output = stored.read("output", size, shapes.hidden.width + 1)
+    by_word = stored.read("output.words", size, dtype=torch.int64).argsort()
+    features = stored.read("features", size + 1, stored.config.features)
+    return plain_network(stored.config, features, hidden, output[by_word])
+
+
+class DictBoard(dict):
+    post = dict.__setitem__
+    read = dict.get
+
+
+def on_mesh(vocab, data, work, one_node=False):
+    """Run `work(mesh)` in a thread for each worker, joined by real gloo or by real shared memory."""
+    layout, board = Layout(vocab, data), DictBoard()
+
+    def run(rank):
+        return work(Mesh(Seat(layout, rank, board, node="" if one_node else f"node{rank}")))
+
+    with ThreadPoolExecutor(layout.workers) as threads:
+        return list(threads.map(run, range(layout.workers)))

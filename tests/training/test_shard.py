@@ -1,0 +1,160 @@
+"""The sharded step against the plain network under autograd and torch's own optimisers."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from distlm.corpus.examples import Examples
+from distlm.training.dropout import seeded_dropout
+from distlm.training.optimizers import OPTIMIZERS
+from distlm.training.schedule import Schedule
+from distlm.training.shard import Shard
+from distlm.training.updater import Updater
+
+from support import on_mesh, plain_network, train_config
+
+V = 101
+COUNTS = 1000 // np.arange(1, V + 1)
+SHAPES = {
+    "hidden": ["model.hidden=7"],
+    "direct": ["model.hidden=7", "model.direct=true"],
+    "linear": ["model.hidden=0", "model.direct=true"],
+}
+
+
+def configured(*overrides):
+    return train_config("model.order=4", "model.features=3", "model.dropout=0.3", "seed=5", *overrides)
+
+
+def batch(size, step=0):
+    random = np.random.RandomState(step)
+    return Examples(random.randint(0, V + 1, (size, 3)), random.permutation(max(size, V))[:size] % V)
+
+
+def whole(config, workers):
+    """The plain network with the values that `workers` give: {name: tensor} each, with their `words`."""
+    first = workers[0]
+    output = torch.zeros(V, first["output"].shape[1], dtype=torch.float64)
+    for worker in workers:
+        output[worker["words"]] = worker["output"]
+    hidden = {name: value for name, value in first.items() if name.startswith("hidden")}
+    return plain_network(config.model, first["features"], hidden, output)
+
+
+def weights(shard):
+    values = {each.name: each.read(slice(None)).clone() for each in shard.parameters}
+    return values | {"words": shard.order.words_of(shard.output.table.rows)}
+
+
+def initial_network(config):
+    return whole(config, on_mesh(1, 1, lambda mesh: weights(Shard(config, COUNTS, mesh, torch.float64))))
+
+
+def summed_loss(network, config, step, examples):
+    dropout = seeded_dropout(config.model.dropout, config.seed, step, range(examples.size))
+    contexts, targets = map(torch.from_numpy, examples)
+    return cross_entropy(network(contexts, dropout), targets, reduction="sum")
+
+
+class Recorder:
+    def __init__(self, parameters):
+        self.sums = {each.name: torch.zeros_like(each.value) for each in parameters}
+
+    def add_block(self, parameter, rows, gradient):
+        self.sums[parameter.name][rows] += gradient
+
+    add_rows = add_block
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("vocab", "data", "size"), [(1, 1, 110), (3, 1, 110), (7, 1, 110), (2, 3, 110), (2, 3, 2)]
+)
+def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
+    config, examples = configured(*SHAPES[shape], "train.batch_size=110"), batch(size)
+
+    def work(mesh):
+        shard = Shard(config, COUNTS, mesh, torch.float64)
+        recorder = Recorder(shard.parameters)
+        loss = mesh.data.sum(shard.step(9, examples, recorder)[None])
+        assert mesh.vocab.traffic.collectives <= 1
+        summed = {name: mesh.data.sum(gradient) for name, gradient in recorder.sums.items()}
+        return weights(shard) | summed | {"loss": loss.item()}
+
+    workers, network = on_mesh(vocab, data, work), initial_network(config)
+    loss = summed_loss(network, config, 9, examples)
+    (loss / 110).backward()
+    assert [worker["loss"] for worker in workers] == pytest.approx([loss.item()] * len(workers), rel=1e-12)
+    expected = {name: each.grad for name, each in network.named_parameters()}
+    torch.testing.assert_close(whole(config, workers).state_dict(), expected, rtol=1e-9, atol=1e-13)
+
+
+def trained(config, vocab, data, steps):
+    def work(mesh):
+        shard, schedule = Shard(config, COUNTS, mesh, torch.float64), Schedule(config, 10 * steps)
+        updater = Updater(shard.parameters, OPTIMIZERS[config.optimizer.name](), mesh.data)
+        for step in range(1, steps + 1):
+            with updater.step(schedule.rate(step)) as gradients:
+                shard.step(step, batch(10, step), gradients)
+        return weights(shard)
+
+    return whole(config, on_mesh(vocab, data, work, one_node=True)).state_dict()
+
+
+@pytest.mark.parametrize(("vocab", "data"), [(1, 1), (3, 2)])
+def test_sgd_is_the_papers(vocab, data):
+    settings = ["optimizer=sgd", "optimizer.lr=0.02", "optimizer.weight_decay=0.1", "optimizer.slowdown=0.01"]
+    config = configured(*SHAPES["direct"], *settings, "train.batch_size=10")
+    network = initial_network(config)
+    for step in range(1, 21):
+        penalty = sum(each.square().sum() for name, each in network.named_parameters() if "bias" not in name)
+        network.zero_grad()
+        (summed_loss(network, config, step, batch(10, step)) + 10 * 0.1 / 2 * penalty).backward()
+        torch.optim.SGD(network.parameters(), lr=0.02 / (1 + 0.01 * 10 * (step - 1))).step()
+    torch.testing.assert_close(trained(config, vocab, data, 20), network.state_dict(), rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize(("vocab", "data"), [(1, 1), (3, 2)])
+def test_adamw_is_torchs_with_untouched_features_only_decaying(vocab, data):
+    settings = ["optimizer.lr=0.02", "optimizer.weight_decay=0.5", "train.epochs=1", "train.batch_size=10"]
+    config = configured(*SHAPES["direct"], *settings)
+    network, groups = initial_network(config), defaultdict(list)
+    for name, each in network.named_parameters():
+        groups[0.0 if "bias" in name else 0.5].append(each)
+    adamw = torch.optim.AdamW([{"params": each, "weight_decay": decay} for decay, each in groups.items()])
+    features = network.features.weight
+    for step in range(1, 31):
+        lr = 0.02 * min(step / 3, (31 - step) / 28)
+        for group in adamw.param_groups:
+            group["lr"] = lr
+        network.zero_grad()
+        (summed_loss(network, config, step, batch(10, step)) / 10).backward()
+        untouched = np.setdiff1d(np.arange(V + 1), batch(10, step).contexts)
+        moments = [adamw.state[features].get(name, features * 0) for name in ("exp_avg", "exp_avg_sq")]
+        before = [features[untouched] * (1 - lr * 0.5), *(moment[untouched] for moment in moments)]
+        adamw.step()
+        after = [features, adamw.state[features]["exp_avg"], adamw.state[features]["exp_avg_sq"]]
+        for tensor, rows in zip(after, before, strict=True):
+            tensor.data[untouched] = rows.detach()
+    torch.testing.assert_close(trained(config, vocab, data, 30), network.state_dict(), rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("size", [1003, 2])
+def test_validation_scores_each_example_once_on_three_data_shards(size):
+    config, examples = configured(), batch(size)
+    sums = on_mesh(2, 3, lambda mesh: Shard(config, COUNTS, mesh, torch.float64).loss(examples).item())
+    contexts, targets = map(torch.from_numpy, examples)
+    expected = cross_entropy(initial_network(config)(contexts), targets, reduction="sum").item()
+    assert sum(sums[::2]) == pytest.approx(expected, rel=1e-12)
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    first, second = (
+        seeded_dropout(0.25, 0, step, range(1000))("x", torch.ones(1000, 100)) for step in (1, 2)
+    )
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert first.mean().item() == pytest.approx(1, abs=0.01)
+    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(1 / 16, abs=0.005)

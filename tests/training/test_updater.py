@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from distlm.model.parameter import ALL, Parameter
+from distlm.training.optimizers import AdamW
+from distlm.training.schedule import Rate
+from distlm.training.updater import Updater
+
+from support import on_mesh
+
+
+@pytest.mark.parametrize("data", [1, 2])
+@pytest.mark.parametrize("by_row", [False, True])
+def test_a_weight_with_two_uses_is_updated_once(data, by_row):
+    def work(mesh):
+        parameter = Parameter("tied", torch.zeros(4, 2), range(4), 4, ALL, tied=True)
+        updater = Updater([parameter.update_by_row() if by_row else parameter], AdamW(), mesh.data)
+        with updater.step(Rate(1, 0.5, 1.0)) as gradients:
+            if by_row:
+                gradients.add_rows(parameter, torch.tensor([0, 1]), torch.ones(2, 2))
+            else:
+                gradients.add_block(parameter, slice(0, 2), torch.ones(2, 2))
+            gradients.add_rows(parameter, torch.tensor([1, 3]), torch.full((2, 2), -3.0))
+        return parameter.value[:, 0].tolist(), parameter.moments["mean"][:, 0].tolist()
+
+    for value, mean in on_mesh(1, data, work):
+        assert value == pytest.approx([-0.5, 0.5, 0, 0.5])  # Adam's first step is the gradient's sign
+        assert mean == pytest.approx([0.1 * data * gradient for gradient in (1, -2, 0, -3)])
