@@ -21,3 +21,12 @@ class Interrupted(DistlmError):
     """A signal stopped the work. The same command carries on from where it got to."""
 
     exit_code = 75
+
+
+class OutOfMemory(DistlmError):
+    @classmethod
+    def behind(cls, error: BaseException, who: str) -> "OutOfMemory | None":
+        """The shortage that an error from Python, NumPy, torch or Ray reports, if it reports one."""
+        if "MemoryError" not in type(error).__name__ and "can't allocate memory" not in str(error):
+            return None
+        return cls(f"{who} ran out of memory; raise parallel.vocab, or set parallel.shard_features=true")

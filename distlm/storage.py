@@ -137,7 +137,11 @@ class Folder:
         manifest = self.get_json(MANIFEST)
         found = manifest.get("kind") if isinstance(manifest, dict) else None
         if found != kind or not isinstance(manifest.get("format"), int):
-            what = f"a {found} folder" if found in {"data", "model", "run"} - {kind} else "something else"
+            what = (
+                f"a {found} folder"
+                if found in {"data", "model", "run", "sweep"} - {kind}
+                else "something else"
+            )
             raise DamagedError(f"{self} is not a distlm {kind} folder: its {MANIFEST} describes {what}")
         if manifest["format"] > newest_format:
             raise UserError(f"{self} has format {manifest['format']}, from a newer distlm; upgrade distlm")

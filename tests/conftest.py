@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from datetime import timedelta
 
@@ -52,3 +53,23 @@ def unbroken(data, tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken") / "run"
     train(data, run).ok()
     return run
+
+
+@pytest.fixture(scope="session")
+def first_run(data, tmp_path_factory):
+    """A paused run, tracked with nothing configured."""
+    folder = tmp_path_factory.mktemp("tracked")
+    (folder / "cwd").mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(folder))
+        patch.chdir(folder / "cwd")
+        result = train(
+            data, folder / "run", "tracking.enabled=true", "train.max_steps=30", "tracking.tags={team:nlp}"
+        ).ok()
+    return folder, result
+
+
+@pytest.fixture
+def store(first_run, tmp_path):
+    """Copying a store is much quicker than making one."""
+    return f"sqlite:///{shutil.copy(first_run[0] / 'distlm/mlflow.db', tmp_path / 'copy.db')}"

@@ -39,6 +39,7 @@ SMALL = [
     "train.epochs=2",
     "train.log_every=1",
     "parallel.vocab=1",
+    "parallel.data=1",
     "parallel.threads=1",
     "tracking.enabled=false",
 ]

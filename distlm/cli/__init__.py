@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from distlm import __version__
-from distlm.cli import demo, evaluate, prepare, status, train
+from distlm.cli import bench, demo, evaluate, plan, prepare, report, status, train
 from distlm.errors import DistlmError, Interrupted, UserError
 
 app = typer.Typer(
@@ -23,6 +23,9 @@ app.command("prepare")(prepare.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("status")(status.command)
+app.command("report")(report.command)
+app.command("plan")(plan.command)
+app.command("bench")(bench.command)
 
 
 def _print_version(asked: bool) -> None:
@@ -45,7 +48,8 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
-        print(label + record.getMessage(), file=sys.stderr, flush=True)
+        point = "" if record.threadName == "MainThread" else f"[{record.threadName}] "
+        print(f"{label}{point}{record.getMessage()}\n", end="", file=sys.stderr, flush=True)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,11 +1,13 @@
 """From Hydra overrides and the user's own YAML to checked, typed settings."""
 
 import difflib
+import itertools
+import math
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
@@ -13,22 +15,36 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.core.override_parser.types import Glob, Override
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from distlm.config.schema import EvalConfig, PrepareConfig, TrainConfig, check, dotted
+from distlm.config.schema import (
+    BenchConfig,
+    EvalConfig,
+    PlanConfig,
+    PrepareConfig,
+    TrainConfig,
+    check,
+    dotted,
+)
 from distlm.errors import UserError
 from distlm.storage import redact
 
 Config = TypeVar("Config")
 
-_PRIMARY = {PrepareConfig: "prepare", TrainConfig: "train", EvalConfig: "eval"}
+MOST_POINTS = 1000
+
+_PRIMARY: dict[type, str] = {PrepareConfig: "prepare", TrainConfig: "train", EvalConfig: "eval"}
+_PRIMARY |= {BenchConfig: "train", PlanConfig: "train"}  # which add a section to its settings
 _GROUPS = {"tokenizer", "model", "softmax", "optimizer", "recipe"}
 _HYDRA_ALTERNATIVES = {
     "hydra.searchpath": "use --config-dir",
     "hydra.run": "name the output folder with --run or --out",
     "hydra.sweep.": "name the output folder with --run",
+    "hydra.mode": "sweep with -m",
+    "hydra.sweeper": "sweep with -m and lists of values",
     "hydra/launcher": "choose a cluster with ray.address",
 }
 
@@ -54,13 +70,32 @@ class Settings(Generic[Config]):
         check(config)
         return config
 
+    def sweep(self) -> list[tuple[list[str], Config]]:
+        """Every combination of the overrides that have several values: its choices, and its settings."""
+        parsed = [_parse(text) for text in self.overrides]
+        swept = [each.is_sweep_override() for each in parsed]
+        axes = [
+            _choices(each) if many else [text]
+            for each, many, text in zip(parsed, swept, self.overrides, strict=True)
+        ]
+        if math.prod(map(len, axes)) > MOST_POINTS:
+            raise UserError(f"the sweep has more than {MOST_POINTS:,} points; split it up")
+        return [
+            (list(itertools.compress(overrides, swept)), replace(self, overrides=overrides).load())
+            for overrides in itertools.product(*axes)
+        ]
+
     def as_yaml(self, resolve: bool) -> str:
         with self._explained():
             return to_yaml(cast(dict[str, Any], OmegaConf.to_container(self._compose(), resolve=resolve)))
 
     def _compose(self) -> DictConfig:
         for override in self.overrides:
-            _check_override(override)
+            if (parsed := _parse(override)).is_sweep_override():
+                key = parsed.key_or_group
+                raise UserError(
+                    f"""{key} has several values; sweep with train -m, or quote: "{key}='a,b'\""""
+                )
         # Tags have no fixed keys, so setting one needs no "+".
         overrides = [re.sub(r"^tracking\.tags\b", r"++\g<0>", override) for override in self.overrides]
         store = ConfigStore.instance()
@@ -126,17 +161,26 @@ def without_credentials(value: Any) -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
-def _check_override(text: str) -> None:
+def _parse(text: str) -> Override:
     key = text.lstrip("+~").partition("=")[0]
     if re.match(r"hydra($|[./])", key):
         cure = next((cure for start, cure in _HYDRA_ALTERNATIVES.items() if key.startswith(start)), None)
         raise UserError(f"{key} is not supported; {cure or 'use the settings that --cfg job lists'}")
     try:
-        (override,) = OverridesParser.create().parse_overrides([text])
-    except OverrideParseException as error:
+        return OverridesParser.create().parse_overrides([text])[0]
+    except HydraException as error:
         raise UserError(f"""cannot parse the value of {key}; quote it, as in "{key}='a value'\"""") from error
-    if override.is_sweep_override():
-        raise UserError(f"""{key} has several values; give one, or quote it, as in "{key}='a,b'\"""")
+
+
+def _choices(override: Override) -> list[str]:
+    """The single overrides that a sweep stands for."""
+    key = override.get_key_element()
+    if not (override.is_choice_sweep() or override.is_range_sweep()) or isinstance(override.value(), Glob):
+        raise UserError(f"cannot sweep {key} that way; list its values with commas, or use range()")
+    values = list(itertools.islice(override.sweep_string_iterator(), MOST_POINTS + 1))
+    if not values:
+        raise UserError(f"the sweep of {key} has no values")
+    return [f"{key}={value}" for value in values]
 
 
 def _read_primary(folder: Path, name: str, base: str) -> dict[str, Any]:

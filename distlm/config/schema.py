@@ -1,11 +1,15 @@
 """Every setting, with its type, default and limits. `docs/configuration.md` says what each does."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from distlm.errors import UserError
+
+SOFTMAXES = ("exact", "sampled")
+BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel")
 
 
 def _limited(default: Any, holds: Callable[[Any], bool], rule: str) -> Any:
@@ -26,6 +30,11 @@ def _fraction(default: float) -> Any:
 
 def _one_of(*choices: str) -> Any:
     return _limited(choices[0], lambda value: value in choices, " or ".join(choices))
+
+
+def _each(holds: Callable[[Any], Any], rule: str, *default: Any) -> Any:
+    metadata = {"holds": lambda values: all(map(holds, values)), "rule": f"a list of {rule}"}
+    return field(default_factory=lambda: list(default), metadata=metadata)
 
 
 @dataclass
@@ -80,14 +89,16 @@ class ModelConfig:
 
 @dataclass
 class SoftmaxConfig:
-    name: str = _one_of("exact")
-    scratch_mb: float = _positive(512.0)
+    name: str = _one_of(*SOFTMAXES)
+    samples: int = _at_least(1, 512)
+    precision: str = _one_of("float32", "bfloat16")
+    scratch_mb: float | None = _positive(None)
 
 
 @dataclass
 class OptimizerConfig:
     name: str = _one_of("adamw", "sgd")
-    lr: float = _positive(3e-3)
+    lr: float | None = _positive(None)
     weight_decay: float | None = _at_least(0, None)
     warmup_steps: int = _at_least(0, 100)
     schedule: str = _one_of("linear", "inverse")
@@ -97,8 +108,10 @@ class OptimizerConfig:
 @dataclass
 class ParallelConfig:
     vocab: int | None = _at_least(1, None)
-    data: int = _at_least(1, 1)
+    data: int | None = _at_least(1, None)
     threads: int | None = _at_least(1, None)
+    shard_features: bool = False
+    placement: str = _one_of("packed", "spread")
 
 
 @dataclass
@@ -144,6 +157,7 @@ class TrainConfig:
     data: str | None = None
     run: str | None = None
     seed: int = 0
+    device: str = _one_of("cpu", "cuda")
     model: ModelConfig = field(default_factory=ModelConfig)
     softmax: SoftmaxConfig = field(default_factory=SoftmaxConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -153,6 +167,38 @@ class TrainConfig:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     ray: RayConfig = field(default_factory=RayConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
+
+
+@dataclass
+class GridConfig:
+    layouts: list[str] = _each(
+        re.compile(r"[1-9]\d*(x[1-9]\d*){1,2}").fullmatch, "VOCABxDATA or VOCABxDATAxTHREADS"
+    )
+    vocab_sizes: list[int] = _each(lambda size: size >= 3, "sizes of at least 3")
+    batch_sizes: list[int] = _each(lambda size: size >= 1, "sizes of at least 1")
+    softmaxes: list[str] = _each(SOFTMAXES.__contains__, ", ".join(SOFTMAXES))
+    baselines: list[str] = _each(BASELINES.__contains__, ", ".join(BASELINES), *BASELINES)
+    scaling: str = _one_of("strong", "vocab", "batch")
+    repeats: int = _at_least(1, 3)
+    seconds: float = _positive(5.0)
+
+
+@dataclass
+class BenchConfig(TrainConfig):
+    bench: GridConfig = field(default_factory=GridConfig)
+
+
+@dataclass
+class ClusterConfig:
+    nodes: int = _at_least(1, 1)
+    cores: int | None = _at_least(1, None)
+    memory_gb: float | None = _positive(None)
+    link_gbps: float = _positive(10.0)
+
+
+@dataclass
+class PlanConfig(TrainConfig):
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
 
 
 def check(config: Any, prefix: str = "") -> None:

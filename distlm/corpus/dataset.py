@@ -4,7 +4,9 @@ A shard's row groups are its blocks. All but the last hold exactly `block_tokens
 alone says where any token is.
 """
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -14,14 +16,18 @@ import pyarrow.parquet as pq
 
 from distlm.config.schema import TokenizerConfig
 from distlm.corpus.examples import Examples, concatenate, examples_at
-from distlm.corpus.vocabulary import END, Vocabulary
+from distlm.corpus.vocabulary import END, UNKNOWN, Vocabulary
 from distlm.errors import DamagedError, UserError
 from distlm.storage import MANIFEST, Folder
 
 KIND, FORMAT = "data", 1
 SPLITS = ("train", "valid", "test")
 
+BLOCK_TOKENS, SHARD_BLOCKS = 2**14, 2**9
 _SAMPLED_BLOCKS = 128
+
+Streams = Mapping[str, Callable[[], Iterable[np.ndarray]]]
+"""For each split, a way to go through its ids a shard at a time. Only the last may end within a block."""
 
 
 class Dataset:
@@ -105,6 +111,42 @@ class Split:
             path = self._folder / self._files[shard]
             raise DamagedError(f"{path} is missing or damaged; prepare the data again") from error
         return table["token"].to_numpy()
+
+
+def write_dataset(folder: Folder, vocabulary: Vocabulary, streams: Streams, **notes: Any) -> Dataset:
+    vocabulary.save(folder)
+    splits = {}
+    for name, stream in streams.items():
+        split: dict[str, Any] = {"records": 0, "tokens": 0, "oov": 0, "shards": []}
+        for index, ids in enumerate(stream()):
+            split["records"] += int((ids == END).sum())
+            split["tokens"] += len(ids)
+            split["oov"] += int((ids == UNKNOWN).sum())
+            split["shards"].append(write_shard(folder, f"{name}-{index:05}.parquet", ids, BLOCK_TOKENS))
+        splits[name] = split
+    manifest = {
+        "kind": KIND,
+        "format": FORMAT,
+        "fingerprint": fingerprint(vocabulary, streams),
+        "vocab_size": len(vocabulary),
+        "vocab_fingerprint": vocabulary.fingerprint,
+        **notes,
+        "tokenizer": asdict(vocabulary.tokenizer),
+        "block_tokens": BLOCK_TOKENS,
+        "splits": splits,
+    }
+    folder.put_json(MANIFEST, manifest)
+    return Dataset(folder)
+
+
+def fingerprint(vocabulary: Vocabulary, streams: Streams) -> str:
+    """Of the vocabulary and every token, however they are cut into shards."""
+    digest = hashlib.sha256(vocabulary.fingerprint.encode())
+    for name, stream in streams.items():
+        digest.update(name.encode())
+        for ids in stream():
+            digest.update(ids.astype("<i4").tobytes())
+    return digest.hexdigest()[:16]
 
 
 def write_shard(folder: Folder, name: str, ids: np.ndarray, block_tokens: int) -> dict[str, Any]:

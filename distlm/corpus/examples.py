@@ -23,8 +23,12 @@ class Examples(NamedTuple):
 
 def examples_at(tokens: np.ndarray, positions: np.ndarray, order: int, vocab_size: int) -> Examples:
     """The examples that predict `tokens[positions]`. Each position has `order - 1` tokens before it."""
-    contexts = tokens[positions[:, None] - np.arange(1, order)].astype(np.int64)
-    contexts[np.logical_or.accumulate(contexts == END, axis=1)] = vocab_size
+    contexts = np.empty((len(positions), order - 1), np.int64)
+    before_start = np.zeros(len(positions), bool)
+    for back in range(1, order):
+        words = tokens[positions - back]
+        before_start |= words == END
+        contexts[:, back - 1] = np.where(before_start, vocab_size, words)
     return Examples(contexts, tokens[positions].astype(np.int64))
 
 

@@ -13,21 +13,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import IO, Any
+from functools import partial
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
 
 from distlm.config.schema import PrepareConfig
-from distlm.corpus.dataset import FORMAT, KIND, SPLITS, Dataset, write_shard
+from distlm.corpus import dataset
+from distlm.corpus.dataset import SPLITS, Dataset, fingerprint, write_dataset
 from distlm.corpus.readers import check_readable, read_records
 from distlm.corpus.tokenizers import tokenize
 from distlm.corpus.vocabulary import END, MARKS, SPECIAL_WORDS, UNKNOWN, Vocabulary
 from distlm.errors import UserError
 from distlm.storage import MANIFEST, Folder
 
-BLOCK_TOKENS = 2**14
-SHARD_BLOCKS = 2**9
 _REPORT_TOKENS = 100_000
 
 log = logging.getLogger(__name__)
@@ -47,8 +47,11 @@ class _Spill:
 
     def chunks(self) -> Iterator[np.ndarray]:
         self._file.seek(0)
-        while content := self._file.read(BLOCK_TOKENS * SHARD_BLOCKS * 4):
+        while content := self._file.read(dataset.BLOCK_TOKENS * dataset.SHARD_BLOCKS * 4):
             yield np.frombuffer(content, np.int32)
+
+    def final_chunks(self, final_ids: np.ndarray) -> Iterator[np.ndarray]:
+        return (final_ids[chunk] for chunk in self.chunks())
 
     def counts(self, distinct: int) -> np.ndarray:
         counts = np.zeros(distinct, np.int64)
@@ -92,38 +95,14 @@ def prepare(
         words = [*SPECIAL_WORDS, *itertools.islice(provisional, len(MARKS), None)]
         counts = {name: spill.counts(len(words)) for name, spill in spills.items()}
         vocabulary, final_ids = _choose_vocabulary(words, counts, config)
-        fingerprint = _fingerprint(vocabulary, spills, final_ids)
-        if earlier and earlier.fingerprint != fingerprint:
+        streams = {name: partial(spill.final_chunks, final_ids) for name, spill in spills.items()}
+        if earlier and earlier.fingerprint != fingerprint(vocabulary, streams):
             raise UserError(f"{out} already holds other prepared data; delete it, or choose another --out")
-
-        vocabulary.save(out)
-        splits: dict[str, Any] = {}
-        for name, spill in spills.items():
-            splits[name] = {
-                "records": spill.records,
-                "tokens": int(counts[name].sum()),
-                "oov": int(counts[name][final_ids == UNKNOWN].sum()),
-                "shards": [
-                    write_shard(out, f"{name}-{index:05}.parquet", final_ids[chunk], BLOCK_TOKENS)
-                    for index, chunk in enumerate(spill.chunks())
-                ],
-            }
-    manifest = {
-        "kind": KIND,
-        "format": FORMAT,
-        "fingerprint": fingerprint,
-        "vocab_size": len(vocabulary),
-        "vocab_fingerprint": vocabulary.fingerprint,
-        "vocab": asdict(config.vocab),
-        "tokenizer": asdict(config.tokenizer),
-        "block_tokens": BLOCK_TOKENS,
-        "splits": splits,
-    }
-    out.put_json(MANIFEST, manifest)
+        data = write_dataset(out, vocabulary, streams, vocab=asdict(config.vocab))
     for name, fraction in fractions.items():
         if fraction and not spills[name].records:
             log.warning("no record fell in the %s split; raise split.%s, or give --%s", name, name, name)
-    return Dataset(out)
+    return data
 
 
 def _split_of(tokens: list[str], fractions: dict[str, float]) -> str:
@@ -170,12 +149,3 @@ def _choose_vocabulary(
     kept_counts[UNKNOWN] = training[final_ids == UNKNOWN].sum()
     kept_words = pa.array([words[index] for index in kept], pa.large_string())
     return Vocabulary(kept_words, kept_counts, config.tokenizer), final_ids
-
-
-def _fingerprint(vocabulary: Vocabulary, spills: dict[str, _Spill], final_ids: np.ndarray) -> str:
-    digest = hashlib.sha256(vocabulary.fingerprint.encode())
-    for name, spill in spills.items():
-        digest.update(name.encode())
-        for chunk in spill.chunks():
-            digest.update(final_ids[chunk].astype("<i4").tobytes())
-    return digest.hexdigest()[:16]

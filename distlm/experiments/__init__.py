@@ -1,1 +1,1 @@
-"""Measuring the trainer against plain PyTorch."""
+"""Sweeps and their reports, benchmarks and their baselines, and planning."""

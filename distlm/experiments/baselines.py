@@ -1,9 +1,12 @@
 """What a careful user would write in plain PyTorch, as workers that take the trainer's `train` call.
 
-They train the same network on the same batches with fused AdamW, and flush denormals as the trainer does.
+They train the same network on the same batches with fused AdamW, flush denormals as the trainer does, and
+time their own chunk sizes to use the best.
 """
 
 import time
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,56 +17,156 @@ from torch.nn import functional
 from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import Batches
 from distlm.corpus.dataset import Dataset
+from distlm.corpus.examples import Examples
+from distlm.model.devices import to_device
 from distlm.model.network import Network
 from distlm.parallel.board import TIMEOUT, BoardStore
 from distlm.parallel.layout import share
 from distlm.parallel.mesh import Seat
 from distlm.storage import Folder
-from distlm.training.worker import Stretch
+from distlm.training.schedule import adamw_rate
+from distlm.training.worker import Stretch, denormals_flushed
+
+_CHUNKS = (64, 128, 256, 512, 1024)
+_TRIALS = 3
 
 
 class _Loss(nn.Module):
-    def __init__(self, network: Network, chunk: int | None) -> None:
+    def __init__(self, config: TrainConfig, vocab_size: int) -> None:
         super().__init__()
-        self.network, self._chunk = network, chunk
+        self.network, self._dropout = Network(config.model, vocab_size), config.model.dropout
+        self.chunk: int | None = None
 
     def forward(self, contexts: Tensor, targets: Tensor) -> Tensor:
-        if self._chunk is None:
-            return functional.cross_entropy(self.network(contexts), targets)
-        output, options = self.network.output, nn.LinearCrossEntropyOptions(batch_chunk_size=self._chunk)
-        states = self.network.states(contexts)
+        states = self.network.states(contexts, lambda name, values: functional.dropout(values, self._dropout))
+        output = self.network.output
+        if self.chunk is None:
+            return functional.cross_entropy(output(states), targets, reduction="sum")
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=self.chunk)
         return functional.linear_cross_entropy(
-            states, output.weight, targets, linear_bias=output.bias, options=options
+            states, output.weight, targets, linear_bias=output.bias, reduction="sum", options=options
         )
 
 
-class Ddp:
-    def __init__(self, seat: Seat, config: TrainConfig, data: Folder, chunk: int | None) -> None:
-        assert seat.board is not None
+class CrossEntropy:
+    """One process, with `F.cross_entropy`."""
+
+    def __init__(self, seat: Seat, config: TrainConfig, data: Folder) -> None:
         torch.set_num_threads(seat.layout.threads)
-        torch.set_flush_denormal(True)
-        self._seat, self._store, dataset = seat, BoardStore(seat.board, "baseline/"), Dataset(data)
-        dist.init_process_group(
-            "gloo", store=self._store, rank=seat.rank, world_size=seat.layout.workers, timeout=TIMEOUT
+        torch.manual_seed(config.seed)
+        self._seat, self._config, self._device, dataset = (
+            seat,
+            config,
+            torch.device(config.device),
+            Dataset(data),
         )
         self._batches = Batches(
             dataset.split("train", config.model.order), config.train.batch_size, config.seed
         )
-        loss = _Loss(Network(config.model, dataset.vocab_size), chunk)
-        self._loss: Any = nn.parallel.DistributedDataParallel(
-            loss, gradient_as_bucket_view=True, static_graph=True
+        self._steps = 0
+        self.loss = _Loss(config, dataset.vocab_size).to(self._device)
+        self._call: Any = self.loss
+        self._adapt()
+        lower, output = self.loss.network.features, self.loss.network.output
+        groups = [[*lower.parameters(), *self.loss.network.hidden.parameters()], list(output.parameters())]
+        self._optimizer = torch.optim.AdamW(
+            [{"params": each} for each in groups],
+            config.optimizer.lr or adamw_rate(config.train.batch_size),
+            fused=True,
         )
-        self._optimizer = torch.optim.AdamW(loss.parameters(), config.optimizer.lr, fused=True)
 
     def train(self, steps: range) -> Stretch:
         losses, seconds = [], []
-        for step in steps:
-            start, batch = time.perf_counter(), self._batches[step]
-            contexts, targets = batch.take(share(batch.size, self._seat.layout.workers, self._seat.rank))
-            self._optimizer.zero_grad()
-            loss = self._loss(torch.from_numpy(contexts), torch.from_numpy(targets))
-            loss.backward()
-            self._optimizer.step()
-            losses.append(loss.item() * len(targets))
-            seconds.append(time.perf_counter() - start)
-        return Stretch(losses, seconds)
+        with denormals_flushed():
+            for step in steps:
+                start = time.perf_counter()
+                self._optimizer.zero_grad()
+                losses.append(self._backward(self._batches[step]))
+                self._optimizer.step()
+                seconds.append(time.perf_counter() - start)
+        self._steps += len(steps)
+        return Stretch([float(loss) for loss in losses], seconds)
+
+    def traffic(self) -> tuple[int | None, float | None]:
+        """Bytes put into collectives so far and seconds spent in them, where torch lets them be known."""
+        return 0, 0.0
+
+    def _adapt(self) -> None:
+        """Turn the plain model into this baseline's."""
+
+    def _context(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _backward(self, batch: Examples) -> Tensor:
+        layout = self._seat.layout
+        mine = batch.take(share(batch.size, layout.data, self._seat.rank // layout.vocab))
+        narrow = self._config.softmax.precision == "bfloat16"
+        with self._context():
+            with torch.autocast(self._device.type, torch.bfloat16, enabled=narrow):
+                loss = self._call(*(to_device(each, self._device) for each in mine))
+            (loss * (layout.data / self._config.train.batch_size)).backward()
+        return loss.detach()
+
+    def _use_fastest_chunk(self, *others: None) -> None:
+        examples = -(-self._config.train.batch_size // self._seat.layout.data)
+        seconds: dict[int | None, float] = {}
+        for chunk in dict.fromkeys([*others, *(min(each, examples) for each in _CHUNKS)]):
+            self.loss.chunk, trials = chunk, []
+            for _ in range(_TRIALS):
+                start = time.perf_counter()
+                self.loss.zero_grad()
+                float(self._backward(self._batches[1]))
+                trials.append(time.perf_counter() - start)
+            seconds[chunk] = min(trials)
+        self.loss.chunk = min(seconds, key=seconds.__getitem__)
+        self.loss.zero_grad()
+        with suppress(OSError):  # the rejected sizes do not count towards peak memory
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def _join(self) -> None:
+        assert self._seat.board is not None
+        self._store = BoardStore(self._seat.board, "baseline/")
+        backend, size = "nccl" if self._device.type == "cuda" else "gloo", self._seat.layout.workers
+        dist.init_process_group(
+            backend, store=self._store, rank=self._seat.rank, world_size=size, timeout=TIMEOUT
+        )
+
+
+class Chunked(CrossEntropy):
+    """One process, with `F.linear_cross_entropy` in chunks of examples."""
+
+    def _adapt(self) -> None:
+        self._use_fastest_chunk()
+
+
+class Ddp(CrossEntropy):
+    """`DistributedDataParallel`, with the faster of the two losses above."""
+
+    def _adapt(self) -> None:
+        self._join()
+        self._use_fastest_chunk(None)
+        self._call = nn.parallel.DistributedDataParallel(
+            self.loss, gradient_as_bucket_view=True, static_graph=True
+        )
+
+    def traffic(self) -> tuple[int | None, float | None]:
+        return self._steps * sum(each.nbytes for each in self.loss.parameters()), None
+
+
+class LossParallel(CrossEntropy):
+    """The output layer split by rows with `DTensor`, under `loss_parallel`."""
+
+    def _adapt(self) -> None:
+        from torch.distributed.tensor import Shard, init_device_mesh, parallel  # slow to import
+
+        self._join()
+        mesh = init_device_mesh(self._device.type, (self._seat.layout.workers,))
+        style = parallel.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
+        parallel.parallelize_module(self.loss.network, mesh, {"output": style})
+        self._context = parallel.loss_parallel  # type: ignore[method-assign]
+
+    def traffic(self) -> tuple[int | None, float | None]:
+        return None, None
+
+
+BASELINES = {"cross_entropy": CrossEntropy, "chunked": Chunked, "ddp": Ddp, "loss_parallel": LossParallel}

@@ -4,7 +4,7 @@
     a = tanh(d + H x)
     y = b + U a + W x
 
-The sharded trainer uses `Hidden` as it is. `Network` is what that trainer must agree with.
+`Network` is what the sharded trainer must agree with, and what the baselines train.
 """
 
 from collections.abc import Callable
@@ -22,6 +22,11 @@ def keep_all(name: str, activation: Tensor) -> Tensor:
     return activation
 
 
+def state_width(config: ModelConfig) -> int:
+    """How many numbers the output layer reads."""
+    return config.hidden + (config.order - 1) * config.features * config.direct
+
+
 class Hidden(nn.Module):
     """From a context's features x to the state that the output layer reads: a, x or both."""
 
@@ -30,15 +35,19 @@ class Hidden(nn.Module):
         inputs = (config.order - 1) * config.features
         self.layer = nn.Linear(inputs, config.hidden) if config.hidden else None
         self.direct = config.direct
-        self.width = config.hidden + inputs * config.direct
+        self.width = state_width(config)
 
     def forward(self, x: Tensor, dropout: Dropout = keep_all) -> Tensor:
         """(examples, (order - 1) * features) -> (examples, width)"""
         x = dropout("x", x)
         if self.layer is None:
             return x
-        a = dropout("a", torch.tanh(self.layer(x)))
+        a = dropout("a", self.activate(x))
         return torch.cat([a, x], dim=1) if self.direct else a
+
+    def activate(self, x: Tensor) -> Tensor:
+        assert self.layer is not None
+        return torch.tanh(self.layer(x))
 
 
 class Network(nn.Module):

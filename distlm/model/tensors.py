@@ -33,7 +33,7 @@ def write_rows(
     for offset in range(0, len(rows), step):
         part, values = rows[offset : offset + step], read(slice(offset, offset + step))
         if not torch.isfinite(values).all():
-            raise NotFiniteError(f"{name} is no longer finite")
+            raise NotFiniteError(f"the weights ({name}) are not finite")
         content = safetensors.torch.save({name: values.detach().cpu().contiguous()})
         file = f"{prefix}{name}-{part.start:09}.safetensors"
         folder.put(file, content)

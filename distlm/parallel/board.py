@@ -40,6 +40,12 @@ class BoardStore(dist.Store):
         for key in keys:
             self.get(key)
 
+    def check(self, keys: list[str]) -> bool:
+        return all(self._board.read(self._prefix + key) is not None for key in keys)
+
+    def clone(self) -> "BoardStore":
+        return self
+
     def exchange(self, key: str, value: str, rank: int, size: int) -> list[str]:
         """Every member's value, once all have given theirs."""
         self.set(f"{key}/{rank}", value)

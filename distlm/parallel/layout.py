@@ -10,10 +10,15 @@ class Layout:
     vocab: int = 1
     data: int = 1
     threads: int = 1
+    device: str = "cpu"
 
     @property
     def workers(self) -> int:
         return self.vocab * self.data
+
+    @property
+    def cores(self) -> int:
+        return self.workers * self.threads
 
     def __str__(self) -> str:
         return f"{self.vocab} vocabulary x {self.data} data shards"

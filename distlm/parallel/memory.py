@@ -12,7 +12,7 @@ import os
 import platform
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,12 +55,14 @@ class MemoryLink:
                 path.unlink()  # the memory lasts while it is mapped, so even a kill leaves nothing
         return cls(memory, rank, size) if memory and len(set(files)) == 1 else None
 
-    def sum(self, tensor: Tensor) -> None:
+    def start_sum(self, tensor: Tensor) -> Callable[[], object]:
+        """It is done on return: there is no transfer to overlap with, only copies by this same core."""
         for part, slots in self._rounds(tensor):
             total = tensor.view(-1)[part]
             torch.add(slots[0], slots[1], out=total)
             for slot in slots[2:]:
                 total += slot
+        return lambda: None
 
     def gather(self, tensor: Tensor, stacked: Tensor) -> None:
         for part, slots in self._rounds(tensor):

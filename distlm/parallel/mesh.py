@@ -1,7 +1,7 @@
 """A worker's two lines of communication. There is no global process group."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,7 +17,7 @@ from distlm.parallel.network import NetworkLink
 class Link(Protocol):
     """Collectives on contiguous tensors. Every member gets the same bits."""
 
-    def sum(self, tensor: Tensor) -> None: ...
+    def start_sum(self, tensor: Tensor) -> Callable[[], object]: ...
 
     def gather(self, tensor: Tensor, stacked: Tensor) -> None: ...
 
@@ -43,27 +43,39 @@ class Axis:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` with its sum over the axis. One collective."""
-        if self.link:
-            with self._counted(tensor):
-                self.link.sum(tensor)
+        self.start_sum(tensor)()
         return tensor
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+        """As `sum`, but `tensor` is not to be touched until the returned function has been called."""
+        if not self.link:
+            return lambda: None
+        with self._timed(sent=tensor):
+            wait = self.link.start_sum(tensor)
+
+        def finish() -> None:
+            with self._timed():
+                wait()
+
+        return finish
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every member's `tensor`, stacked in rank order. One collective."""
         if not self.link:
             return tensor[None]
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        with self._counted(tensor):
+        with self._timed(sent=tensor):
             self.link.gather(tensor, stacked)
         return stacked
 
     @contextmanager
-    def _counted(self, tensor: Tensor) -> Iterator[None]:
+    def _timed(self, sent: Tensor | None = None) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.traffic.collectives += 1
-        self.traffic.bytes += tensor.nbytes
         self.traffic.seconds += time.perf_counter() - start
+        if sent is not None:
+            self.traffic.collectives += 1
+            self.traffic.bytes += sent.nbytes
 
 
 @dataclass(frozen=True)
@@ -91,6 +103,6 @@ def _connect(seat: Seat, name: str, rank: int, size: int) -> Axis:
         return Axis()
     assert seat.board is not None
     store = BoardStore(seat.board, name)
-    return Axis(
-        rank, size, MemoryLink.connect(store, rank, size, seat.node) or NetworkLink(store, rank, size)
-    )
+    device = seat.layout.device
+    in_memory = MemoryLink.connect(store, rank, size, seat.node) if device == "cpu" else None
+    return Axis(rank, size, in_memory or NetworkLink(store, rank, size, device))

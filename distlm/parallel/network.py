@@ -1,5 +1,6 @@
-"""Collectives between nodes, through gloo."""
+"""Collectives through torch.distributed: gloo between nodes, and NCCL between GPUs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -7,14 +8,16 @@ from torch import Tensor
 
 from distlm.parallel.board import TIMEOUT, BoardStore
 
+_BACKENDS = {"cpu": "ProcessGroupGloo", "cuda": "ProcessGroupNCCL"}
+
 
 class NetworkLink:
-    def __init__(self, store: BoardStore, rank: int, size: int) -> None:
+    def __init__(self, store: BoardStore, rank: int, size: int, device: str) -> None:
         self._store = store  # the group keeps only the C++ half of it alive
-        self._group: Any = dist.ProcessGroupGloo(store, rank, size, TIMEOUT)
+        self._group: Any = getattr(dist, _BACKENDS[device])(store, rank, size, timeout=TIMEOUT)
 
-    def sum(self, tensor: Tensor) -> None:
-        self._group.allreduce([tensor]).wait()
+    def start_sum(self, tensor: Tensor) -> Callable[[], object]:
+        return self._group.allreduce([tensor]).wait
 
     def gather(self, tensor: Tensor, stacked: Tensor) -> None:
         self._group.allgather([list(stacked)], [tensor]).wait()

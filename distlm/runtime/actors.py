@@ -14,13 +14,14 @@ from ray.exceptions import RayError, RayTaskError
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from distlm.errors import DistlmError, Interrupted, UserError
+from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Seat
 from distlm.runtime.cluster import REAL_HOME
 
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 1.0
+_STRATEGIES = {"packed": "PACK", "spread": "SPREAD"}
 
 
 class _RayBoard:
@@ -45,12 +46,13 @@ class _Host:
     def locate(self) -> dict[str, Any]:
         if REAL_HOME in os.environ:
             os.environ["HOME"] = os.environ[REAL_HOME]  # where credentials for storage are
-        address = ray.util.get_node_ip_address()
+        address, node_id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
         # Left alone, gloo binds whatever the host's name resolves to.
         for name, addresses in psutil.net_if_addrs().items():
             if any(each.address == address for each in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-        return {"node": socket.gethostname(), "address": address, "pid": os.getpid()}
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+        return {"node": socket.gethostname(), "node_id": node_id, "address": address, "pid": os.getpid()}
 
     def build(self, make: Callable[[Seat], Any], seat: Seat) -> None:
         self._worker = make(replace(seat, node=ray.get_runtime_context().get_node_id()))
@@ -90,29 +92,44 @@ class RayCrew:
             try:
                 if call in ready:
                     ray.get(call)
-            except RayTaskError as error:
-                if isinstance(error.cause, DistlmError):
-                    causes.append((0, rank, error.cause))
-                else:
-                    what = str(error.cause).strip().partition("\n")[0]
-                    failure = DistlmError(f"{who} failed with {type(error.cause).__name__}: {what}")
-                    causes.append((3 if isinstance(error.cause, RuntimeError) else 2, rank, failure))
             except RayError as error:
-                cure = "run the same command again to go on from the last checkpoint"
-                causes.append((1, rank, DistlmError(f"{who} died ({type(error).__name__}); {cure}")))
+                precedence, cause = _explained(error, who)
+                causes.append((precedence, rank, cause))
         return min(causes)[2]
+
+
+def _explained(error: RayError, who: str) -> tuple[int, Exception]:
+    """The error to show for a failed call, after how likely it is to be an echo of another's."""
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    what = f"{type(cause).__name__}: {str(cause).strip()}"
+    if isinstance(cause, DistlmError):
+        return 0, cause
+    if shortage := OutOfMemory.behind(cause, who):
+        return 0, shortage
+    if cause is error:
+        cure = "run the same command again to go on from the last checkpoint"
+        return 1, DistlmError(f"{who} died ({type(error).__name__}); {cure}")
+    return 3 if isinstance(cause, RuntimeError) else 2, DistlmError(
+        f"{who} failed with {what.splitlines()[0]}"
+    )
 
 
 @contextmanager
 def ray_crew(
-    layout: Layout, make: Callable[[Seat], Any], wait_seconds: float, signalled: Callable[[], bool]
+    layout: Layout,
+    placement: str,
+    make: Callable[[Seat], Any],
+    wait_seconds: float,
+    signalled: Callable[[], bool],
 ) -> Iterator[RayCrew]:
-    """Place the workers, on as few nodes as will hold them, and build one in each seat."""
-    group = ray.util.placement_group([{"CPU": layout.threads}] * layout.workers, strategy="PACK")
+    """Place the workers, on as few nodes as will hold them or on as many, and build one in each seat."""
+    gpus = int(layout.device == "cuda")
+    bundles = [{"CPU": layout.threads, "GPU": gpus}] * layout.workers
+    group = ray.util.placement_group(bundles, strategy=_STRATEGIES[placement])
     board, actors = _RayBoard(group.id.hex()), []
     try:
         _await_placement(group, layout, wait_seconds, signalled)
-        host = ray.remote(num_cpus=layout.threads)(_Host)
+        host = ray.remote(num_cpus=layout.threads, num_gpus=gpus)(_Host)
         for rank in range(layout.workers):
             bundle = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank)
             actors.append(host.options(scheduling_strategy=bundle).remote())
@@ -132,11 +149,10 @@ def _await_placement(group: Any, layout: Layout, wait_seconds: float, signalled:
         if signalled():
             raise Interrupted("interrupted while waiting for the cluster")
         if time.monotonic() > deadline:
-            free, total = (
-                each.get("CPU", 0) for each in (ray.available_resources(), ray.cluster_resources())
-            )
+            kind = "GPU" if layout.device == "cuda" else "CPU"
+            free, total = (each.get(kind, 0) for each in (ray.available_resources(), ray.cluster_resources()))
             raise UserError(
                 f"the run needs {layout.workers} workers of {layout.threads} CPUs each, and after "
-                f"{wait_seconds:g} s the cluster has {free:g} of {total:g} CPUs free; "
+                f"{wait_seconds:g} s the cluster has {free:g} of {total:g} {kind}s free; "
                 "use a smaller layout, or raise ray.wait_seconds"
             )

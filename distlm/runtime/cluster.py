@@ -22,7 +22,7 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
 @contextmanager
-def embedded(cpus: int) -> Iterator[None]:
+def embedded(cpus: int, gpus: int) -> Iterator[None]:
     """A Ray that listens on loopback, talks to nobody, and leaves no process or file behind."""
     parent = tempfile.gettempdir()
     scratch = Path(
@@ -43,12 +43,13 @@ def embedded(cpus: int) -> Iterator[None]:
         import ray  # reads some of the guards as it is imported
 
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # in case it was imported earlier
+        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # and has seen another token
         try:
             with _environment(private_home):
                 ray.init(
                     address="local",
                     num_cpus=cpus,
-                    num_gpus=0,
+                    num_gpus=gpus,
                     include_dashboard=False,
                     object_store_memory=100 * 2**20,  # tensors do not pass through it
                     _temp_dir=str(scratch),
@@ -62,18 +63,21 @@ def embedded(cpus: int) -> Iterator[None]:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[int]:
-    """A connection to a running cluster. Yields the number of its CPUs that are free."""
+def joined(address: str) -> Iterator[tuple[int, int, int]]:
+    """A connection to a running cluster. Yields how many nodes have CPUs, and the free CPUs and GPUs."""
     _check_reachable(address)
     import ray
 
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # of an embedded Ray's token
     try:
         ray.init(address=address, **_QUIET)
     except (ConnectionError, ValueError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"cannot join the Ray cluster at ray.address={address}: {reason}") from error
     try:
-        yield int(ray.available_resources().get("CPU", 0))
+        free = ray.available_resources()
+        nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+        yield nodes, int(free.get("CPU", 0)), int(free.get("GPU", 0))
     finally:
         ray.shutdown()
 

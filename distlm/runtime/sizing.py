@@ -1,15 +1,17 @@
 """The layout for a run, where the user has not fixed it."""
 
+import itertools
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from distlm.config.schema import ParallelConfig
+from distlm.config.schema import ParallelConfig, TrainConfig
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
+from distlm.runtime.costs import Hardware, Job, Speeds
 
-# With fewer rows, the work that every shard repeats and the exchange outweigh its share of the softmax.
-_FEWEST_ROWS = 4096
+_WORTHWHILE = 1.1  # more workers have to be this much faster to be worth starting
 
 
 def local_cores() -> int:
@@ -26,9 +28,36 @@ def check_layout(config: ParallelConfig, vocab_size: int) -> None:
         raise UserError(f"parallel.vocab={config.vocab} is more shards than the {vocab_size} words; lower it")
 
 
-def choose_layout(config: ParallelConfig, vocab_size: int, cores: int, local: bool) -> Layout:
-    """Cores go to vocabulary shards first. On one machine, those left over become threads."""
-    room = cores // (config.data * (config.threads or 1))
-    vocab = config.vocab or max(1, min(room, vocab_size // _FEWEST_ROWS))
-    spare = max(1, min(cores // (vocab * config.data), 4)) if local else 1
-    return Layout(vocab, config.data, config.threads or spare)
+def candidates(config: ParallelConfig, vocab_size: int, hardware: Hardware) -> list[Layout]:
+    """The layouts worth weighing that keep what the user fixed. If none fits, the smallest of them."""
+    total = hardware.nodes * hardware.cores
+
+    def choices(fixed: int | None, most: int) -> list[int]:
+        sizes = {*(2**power for power in range(total.bit_length())), hardware.nodes, hardware.cores, total}
+        return [fixed] if fixed else sorted({1} | {size for size in sizes if 1 <= size <= most})
+
+    shapes = itertools.product(
+        choices(config.vocab, vocab_size),
+        choices(config.data, total),
+        choices(config.threads, hardware.cores),
+    )
+    layouts = [Layout(*shape) for shape in shapes]
+    fitting = [each for each in layouts if each.workers <= hardware.nodes * (hardware.cores // each.threads)]
+    return fitting or layouts[:1]
+
+
+def fastest(job: Job, layouts: Sequence[Layout], hardware: Hardware, speeds: Speeds) -> Layout:
+    """Of the layouts that are nearly the fastest, the one with the fewest workers and then cores."""
+    seconds = {layout: job.estimate(layout, hardware, speeds).seconds for layout in layouts}
+    near = [layout for layout in layouts if seconds[layout] <= _WORTHWHILE * min(seconds.values())]
+    return min(near, key=lambda layout: (layout.workers, layout.cores, seconds[layout]))
+
+
+def default_layout(job: Job, hardware: Hardware, gpus: int) -> Layout:
+    """From typical speeds rather than measured ones, so that the same command gets the same layout."""
+    config: TrainConfig = job.config
+    if config.device == "cuda":
+        data = config.parallel.data or 1
+        vocab = config.parallel.vocab or max(1, min(gpus // data, job.vocab_size))
+        return Layout(vocab, data, config.parallel.threads or 1, "cuda")
+    return fastest(job, candidates(config.parallel, job.vocab_size, hardware), hardware, Speeds())

@@ -26,7 +26,7 @@ class NeuralModel:
         table = Parameter(
             "output", stored.read("output", size, self._hidden.width + 1), range(size), size, NONE
         )
-        self._output = ExactSoftmax(SoftmaxConfig(), table, Axis())
+        self._output = ExactSoftmax(SoftmaxConfig(), table, Axis(), self.vocabulary.counts)
         self._rows = np.argsort(stored.read("output.words", size, dtype=torch.int64).numpy())
 
     def log_probs(self, examples: Examples) -> np.ndarray:

@@ -2,5 +2,6 @@
 
 from distlm.softmax.exact import ExactSoftmax
 from distlm.softmax.layer import OutputLayer
+from distlm.softmax.sampled import SampledSoftmax
 
-LAYERS: dict[str, type[OutputLayer]] = {"exact": ExactSoftmax}
+LAYERS: dict[str, type[OutputLayer]] = {"exact": ExactSoftmax, "sampled": SampledSoftmax}

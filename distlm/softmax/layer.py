@@ -3,14 +3,22 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from distlm.config.schema import SoftmaxConfig
+from distlm.model.devices import to_device
 from distlm.model.parameter import Gradients, Parameter
+from distlm.model.products import PRODUCTS
 from distlm.parallel.layout import share
 from distlm.parallel.mesh import Axis
+from distlm.randomness import Key
+
+LOG2_E = math.log2(math.e)
+"""Logits are kept in base 2, as `exp2` is much faster than `exp`."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ class RowOrder:
 
     size: int
 
-    @property
+    @cached_property
     def _stride(self) -> int:
         stride = round(self.size * (math.sqrt(5) - 1) / 2)
         while math.gcd(stride, self.size) != 1:
@@ -40,29 +48,45 @@ class RowOrder:
         return share(self.size, shards, index)
 
 
+class Targets(NamedTuple):
+    """What a training step is to predict."""
+
+    rows: np.ndarray
+    """The global batch's targets, as global rows."""
+    mine: slice
+    """The examples that this data shard has states for."""
+    weight: float
+    """What each example's loss is multiplied by in the gradient."""
+    key: Key
+    """For anything random: the same on every worker, and new at each step."""
+
+
 class OutputLayer(ABC):
     """One shard of the output layer. Its table T has a row (U, W, b) for each of its words.
 
-    `states` is (examples, width), and `targets` is (examples,) in global rows. Every shard on the axis
-    gives the same of both, and gets the same result.
+    Every shard on the axis is given the same states, (examples, width), and gets the same result.
     """
 
-    def __init__(self, config: SoftmaxConfig, table: Parameter, axis: Axis) -> None:
+    def __init__(self, config: SoftmaxConfig, table: Parameter, axis: Axis, counts: np.ndarray) -> None:
+        """`counts` has every word's training count, by id."""
         self.config, self.table, self.axis = config, table, axis
+        self.product = PRODUCTS[config.precision]
 
     @staticmethod
     def row_order(counts: np.ndarray) -> RowOrder:
         return RowOrder(len(counts))
 
     @abstractmethod
-    def train(
-        self, states: Tensor, targets: np.ndarray, weight: float, gradients: Gradients
-    ) -> tuple[Tensor, Tensor]:
-        """Each example's loss, and the gradient on `states` of `weight` times their sum.
-
-        The gradient on the table goes to `gradients`.
-        """
+    def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
+        """Each example's loss, and the gradient on `states`. The one on the table goes to `gradients`."""
 
     @abstractmethod
-    def log_probs(self, states: Tensor, targets: np.ndarray) -> Tensor:
-        """Each target's exactly normalised log probability, in nats. It changes nothing."""
+    def log_probs(self, states: Tensor, rows: np.ndarray) -> Tensor:
+        """The exactly normalised log probability of each global row, in nats. It changes nothing."""
+
+    def _owned(self, rows: np.ndarray) -> np.ndarray:
+        """Where in `rows` this shard's own are."""
+        return np.flatnonzero((rows >= self.table.rows.start) & (rows < self.table.rows.stop))
+
+    def _index(self, positions: np.ndarray) -> Tensor:
+        return to_device(positions, self.table.value.device)

@@ -10,8 +10,10 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from distlm.config.schema import TrackingConfig
 from distlm.errors import DamagedError
@@ -19,21 +21,21 @@ from distlm.storage import Folder, redact
 from distlm.tracking.run_folder import MIRRORS
 
 SQLITE = "sqlite:///"
+PARENT_TAG = "mlflow.parentRunId"
 _SERVER_WAIT_SECONDS = 10
 _LOCAL_WAIT_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
 
-class Mirror:
-    def __init__(self, run: Folder, config: TrackingConfig, attempt: str) -> None:
-        self.uri = tracking_uri(run, config)
-        request = {
-            "run": run.location,
-            "attempt": attempt,
+class _Sender:
+    def __init__(self, folder: Folder, config: TrackingConfig, **request: Any) -> None:
+        self.uri = tracking_uri(folder, config)
+        request |= {
+            "folder": folder.location,
             "uri": self.uri,
             "experiment": config.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "distlm",
-            "name": config.run_name or Path(redact(run.location).partition("?")[0]).name,
+            "name": config.run_name or Path(redact(folder.location).partition("?")[0]).name,
             "tags": dict(config.tags),
         }
         patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
@@ -44,19 +46,14 @@ class Mirror:
             stderr=subprocess.DEVNULL,
             env={**patience, **os.environ, "MLFLOW_DISABLE_TELEMETRY": "true"},
             start_new_session=True,  # out of reach of Ctrl-C
-            bufsize=0,
         )
-        self._tell(json.dumps(request))
+        self.request = json.dumps(request)
 
-    def follow(self) -> None:
-        """From now on the metrics file only grows."""
-        self._tell("follow")
-
-    def close(self) -> None:
-        """Give the process a bounded time to send the rest, and the run's end state."""
+    def close(self, last_words: str = "") -> None:
+        """Give the process a bounded time to send the rest."""
         wait = _LOCAL_WAIT_SECONDS if self.uri.startswith(SQLITE) else _SERVER_WAIT_SECONDS
         try:
-            fault = self._process.communicate(timeout=wait)[0].decode(errors="replace")
+            fault = self._process.communicate(last_words.encode(), timeout=wait)[0].decode(errors="replace")
         except subprocess.TimeoutExpired:
             fault = f"no answer in {wait} s"
         finally:
@@ -64,12 +61,43 @@ class Mirror:
             self._process.wait()
         if self._process.returncode:
             reason = redact(" ".join(fault.split()))[:200]
-            log.warning("MLflow at %s is not up to date (%s); the run folder is", redact(self.uri), reason)
+            log.warning("MLflow at %s is not up to date (%s); the files are", redact(self.uri), reason)
 
     def _tell(self, line: str) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError):
             self._process.stdin.write(line.encode() + b"\n")
+            self._process.stdin.flush()
+
+
+class Mirror(_Sender):
+    """Follows a training run until it is closed, and then sends its end state."""
+
+    def __init__(self, run: Folder, config: TrackingConfig, attempt: str) -> None:
+        super().__init__(run, config, attempt=attempt)
+        self._tell(self.request)
+
+    def follow(self) -> None:
+        """From now on the metrics file only grows."""
+        self._tell("follow")
+
+
+def publish_group(
+    folder: Folder,
+    config: TrackingConfig,
+    state: str,
+    settings: dict[str, Any],
+    results: Sequence[dict[str, Any]] = (),
+) -> str | None:
+    """Record a sweep or a benchmark as a parent run, and return its id if the store has it.
+
+    Each result becomes a run under it, from its `key`, `name`, `state`, `settings` and `metrics`.
+    """
+    if not config.enabled:
+        return None
+    sender = _Sender(folder, config, state=state, settings=settings, results=results)
+    sender.close(sender.request)
+    return mirrored_ids(folder).get(redact(sender.uri))
 
 
 def tracking_uri(run: Folder, config: TrackingConfig) -> str:

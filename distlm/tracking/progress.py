@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from collections import deque
 
@@ -20,7 +21,8 @@ class Meter:
     def __init__(self, total: int | None = None) -> None:
         self._shown_at = time.monotonic()
         self._bar: Progress | None = None
-        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        alone = threading.current_thread() is threading.main_thread()  # a sweep's runs share the terminal
+        if alone and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             columns = (
                 BarColumn(bar_width=None),
                 TaskProgressColumn(),

@@ -12,8 +12,8 @@ log = logging.getLogger(__name__)
 
 
 class Record:
-    def __init__(self, lease: Lease, mirror: Mirror | None, max_steps: int | None) -> None:
-        self.lease, self._mirror, self._max_steps = lease, mirror, max_steps
+    def __init__(self, lease: Lease, mirror: Mirror | None) -> None:
+        self.lease, self._mirror = lease, mirror
         self._meter: TrainingMeter | None = None
 
     def begin(self, step: int, validated_step: int, total_steps: int) -> None:
@@ -26,7 +26,9 @@ class Record:
         self.lease.report(step=step, total_steps=total_steps, best=_best(*min(scores)) if scores else None)
         if self._mirror:
             self._mirror.follow()
-        self._meter = TrainingMeter(total_steps, min(total_steps, self._max_steps or total_steps))
+
+    def show_progress(self, total_steps: int, max_steps: int | None) -> None:
+        self._meter = TrainingMeter(total_steps, min(total_steps, max_steps or total_steps))
 
     def add(self, rows: list[dict[str, Any]]) -> None:
         if rows:

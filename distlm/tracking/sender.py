@@ -1,48 +1,43 @@
-"""The process that copies a run folder to MLflow. `mirror` starts it and talks to it on stdin."""
+"""The process that writes to MLflow. `mirror` starts it and talks to it on stdin."""
 
 import json
 import os
 import sys
 import threading
 import time
-import uuid
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import yaml
-from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
-from mlflow.exceptions import MlflowException
+from mlflow.entities import Metric
 
-from distlm import __version__
 from distlm.config.schema import dotted
-from distlm.storage import MANIFEST, Folder, redact
-from distlm.tracking.mirror import SQLITE, mirrored_ids
-from distlm.tracking.run_folder import CONFIG, MIRRORS, STATUS, read_metrics
+from distlm.storage import MANIFEST, Folder
+from distlm.tracking.mirror import PARENT_TAG
+from distlm.tracking.run_folder import CONFIG, STATUS, read_metrics
+from distlm.tracking.store import Store
 
 _POLL_SECONDS = 5.0
 _ORPHAN_SECONDS = 60.0
 _BATCH = 1000
-_END_STATES = {"finished": "FINISHED", "paused": "KILLED", "failed": "FAILED"}
 _ROW_KINDS = ("loss", "valid_perplexity")
 
 
-class Sender:
+class RunSender:
+    """Copies a run folder as it grows."""
+
     def __init__(self, request: dict[str, Any]) -> None:
-        self._request, self._run, self._offset = request, Folder(request["run"]), 0
-        uri = request["uri"]
-        self._database = Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
-        if self._database:
-            _create_database(self._database)
-        self._client = MlflowClient(uri)
-        self._id = self._find_or_create()
-        self._client.update_run(self._id, status="RUNNING")
-        self._send_settings()
-        history = {kind: self._client.get_metric_history(self._id, kind) for kind in _ROW_KINDS}
+        self._attempt, self._run, self._offset = request["attempt"], Folder(request["folder"]), 0
+        self._store = Store(request["uri"], request["experiment"])
+        self._id = self._store.run_of(self._run, request["name"])
+        self._store.set_state(self._id, "running")
+        config = yaml.safe_load(self._run.get(CONFIG))
+        del config["tracking"]
+        fingerprint = self._run.get_json(MANIFEST)["data_fingerprint"]
+        self._store.describe(self._id, dotted(config) | {"data.fingerprint": fingerprint}, request["tags"])
+        history = {kind: self._store.client.get_metric_history(self._id, kind) for kind in _ROW_KINDS}
         self._sent = {(kind, metric.step) for kind, metrics in history.items() for metric in metrics}
 
-    def send_metrics(self) -> None:
+    def send_news(self) -> None:
         """Send the rows that MLflow lacks."""
         rows, offset = read_metrics(self._run, self._offset)
         keyed = {(kind, row["step"]): row for row in rows for kind in _ROW_KINDS if kind in row}
@@ -56,78 +51,54 @@ class Sender:
                 for name, value in keyed[key].items()
                 if name != "step"
             ]
-            self._client.log_batch(self._id, metrics=metrics)
+            self._store.client.log_batch(self._id, metrics=metrics)
             self._sent.update(keys)
         self._offset = offset
 
     def send_ending(self) -> None:
         status = self._run.get_json(STATUS)
-        if status["writer"]["attempt"] != self._request["attempt"]:
+        if status["writer"]["attempt"] != self._attempt:
             return  # a later writer's mirror speaks for the run now
-        state = "failed" if status["state"] == "running" else status["state"]
         if best := status.get("best"):
-            self._client.log_metric(
-                self._id, "best_valid_perplexity", best["valid_perplexity"], step=best["step"]
-            )
-        self._client.set_tag(self._id, "distlm.state", state)
-        self._client.set_terminated(self._id, _END_STATES[state])
-
-    def _find_or_create(self) -> str:
-        ids, store = mirrored_ids(self._run), redact(self._request["uri"])
-        if store in ids:
-            try:
-                if self._client.get_run(ids[store]).info.lifecycle_stage == "active":
-                    return ids[store]
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-        created = self._client.create_run(self._experiment(), run_name=self._request["name"])
-        self._run.put_json(MIRRORS, ids | {store: created.info.run_id})
-        return str(created.info.run_id)
-
-    def _experiment(self) -> str:
-        name = self._request["experiment"]
-        if self._client.get_experiment_by_name(name) is None:
-            artifacts = self._database.with_name("mlartifacts").as_uri() if self._database else None
-            try:
-                self._client.create_experiment(name, artifact_location=artifacts)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run got there first
-                    raise
-        return str(self._client.get_experiment_by_name(name).experiment_id)
-
-    def _send_settings(self) -> None:
-        """MLflow's parameters cannot change, so a setting that a resume changed becomes a tag."""
-        config = yaml.safe_load(self._run.get(CONFIG))
-        del config["tracking"]
-        fingerprint = self._run.get_json(MANIFEST)["data_fingerprint"]
-        settings = {key: str(value) for key, value in dotted(config).items()} | {
-            "data.fingerprint": fingerprint
-        }
-        logged = self._client.get_run(self._id).data
-        tags = {
-            f"resumed.{key}": value
-            for key, value in settings.items()
-            if logged.params.get(key, value) != value or f"resumed.{key}" in logged.tags
-        }
-        tags |= {"distlm.version": __version__, "distlm.state": "running"}
-        tags |= {key: redact(value) for key, value in self._request["tags"].items()}
-        params = [Param(key, value) for key, value in settings.items() if key not in logged.params]
-        self._client.log_batch(self._id, params=params, tags=[RunTag(*tag) for tag in tags.items()])
+            score = best["valid_perplexity"]
+            self._store.client.log_metric(self._id, "best_valid_perplexity", score, step=best["step"])
+        self._store.set_state(self._id, "failed" if status["state"] == "running" else status["state"])
 
 
-def _create_database(path: Path) -> None:
-    """Build a new store aside and link it into place, as runs that build the same one at once corrupt it."""
-    if path.exists():
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        MlflowClient(f"{SQLITE}{draft}").search_experiments()
-        with suppress(FileExistsError):
-            os.link(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+def send_group(request: dict[str, Any]) -> None:
+    """A parent run, with a run under it for each of its results."""
+    store, folder = Store(request["uri"], request["experiment"]), Folder(request["folder"])
+    parent, now = store.run_of(folder, request["name"]), int(time.time() * 1000)
+    store.describe(parent, request["settings"], request["tags"])
+    for result in request["results"]:
+        child = store.run_of(folder, result["name"], result["key"])
+        store.describe(child, result["settings"], request["tags"] | {PARENT_TAG: parent})
+        logged = store.client.get_run(child).data.metrics
+        changed = [
+            Metric(key, value, now, 0) for key, value in result["metrics"].items() if logged.get(key) != value
+        ]
+        store.client.log_batch(child, metrics=changed)
+        store.set_state(child, result["state"])
+    store.set_state(parent, request["state"])
+
+
+def follow_run(request: dict[str, Any]) -> None:
+    """Keep sending until stdin closes. A fault counts only if it lasts until then."""
+    following, ended = threading.Event(), threading.Event()
+    threading.Thread(target=_listen, args=(following, ended), daemon=True).start()
+    sender = None
+    while True:
+        last = ended.is_set()
+        try:
+            sender = sender or RunSender(request)
+            if following.is_set():
+                sender.send_news()
+            if last:
+                return sender.send_ending()
+        except Exception:
+            if last:
+                raise
+        ended.wait(_POLL_SECONDS)
 
 
 def _listen(following: threading.Event, ended: threading.Event) -> None:
@@ -140,25 +111,13 @@ def _listen(following: threading.Event, ended: threading.Event) -> None:
 
 def main() -> int:
     request = json.loads(sys.stdin.readline())
-    following, ended = threading.Event(), threading.Event()
-    threading.Thread(target=_listen, args=(following, ended), daemon=True).start()
-    # Only the last fault goes to the trainer. MLflow's own prints would fill the pipe.
-    faults, sys.stdout = sys.stdout, sys.stderr
-    sender = None
-    while True:
-        last = ended.is_set()
-        try:
-            sender = sender or Sender(request)
-            if following.is_set():
-                sender.send_metrics()
-            if last:
-                sender.send_ending()
-                return 0
-        except Exception as error:
-            if last:
-                print(error, file=faults, flush=True)
-                return 1
-        ended.wait(_POLL_SECONDS)
+    faults, sys.stdout = sys.stdout, sys.stderr  # MLflow's own prints would fill the pipe
+    try:
+        (send_group if "results" in request else follow_run)(request)
+    except Exception as error:
+        print(error, file=faults, flush=True)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
+from distlm.errors import OutOfMemory
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Seat
 
@@ -27,10 +29,22 @@ class SoloCrew:
     def __init__(self, layout: Layout, make: Callable[[Seat], Any]) -> None:
         self.layout = layout
         self.members = [{"rank": 0, "node": socket.gethostname(), "pid": os.getpid()}]
-        self._worker = make(Seat(layout))
+        with _shortage_explained():
+            self._worker = make(Seat(layout))
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
-        return [getattr(self._worker, method)(*arguments)]
+        with _shortage_explained():
+            return [getattr(self._worker, method)(*arguments)]
+
+
+@contextmanager
+def _shortage_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if shortage := OutOfMemory.behind(error, "the worker"):
+            raise shortage from error
+        raise
 
 
 class Pacer:

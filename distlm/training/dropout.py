@@ -1,10 +1,10 @@
 """Dropout that depends on the seed, the step and an example's place in the global batch."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from distlm import randomness
+from distlm.model.devices import to_device
 from distlm.model.network import Dropout, keep_all
 
 _LEVELS = 2**16
@@ -15,7 +15,7 @@ def seeded_dropout(rate: float, seed: int, step: int, examples: range) -> Dropou
 
     def drop(name: str, activation: Tensor) -> Tensor:
         draws = randomness.bits((seed, "dropout", step, name), examples, activation.shape[1], np.uint16)
-        kept = torch.from_numpy(draws >= threshold).to(activation)
+        kept = to_device(draws >= threshold, activation.device).to(activation.dtype)
         return activation * kept.mul_(_LEVELS / (_LEVELS - threshold))
 
     return drop if threshold else keep_all

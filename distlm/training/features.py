@@ -1,27 +1,51 @@
 """The word features C: rows looked up for a batch, and their gradients handed back."""
 
+from typing import NamedTuple
+
 import numpy as np
-import torch
 from torch import Tensor
 
+from distlm.model.devices import to_device
 from distlm.model.parameter import Gradients, Parameter
+from distlm.parallel.mesh import Axis
+
+
+class Lookup(NamedTuple):
+    x: Tensor
+    """(examples, (order - 1) * features)"""
+    places: Tensor
+    """Of each of this data shard's context words, among the distinct words of the global batch."""
+    words: int
+    """How many of those there are."""
+    own: slice
+    """The ones whose rows this worker holds,"""
+    rows: Tensor
+    """and where they are in its table."""
 
 
 class Features:
-    """Every worker holds the whole table, as in the paper."""
+    """A range of rows, shared out over `axis`. On an axis of one, every worker has the whole table."""
 
-    def __init__(self, table: Parameter) -> None:
-        self.table = table
+    def __init__(self, table: Parameter, axis: Axis) -> None:
+        self.table, self._axis = table, axis
 
-    def look_up(self, contexts: np.ndarray) -> Tensor:
-        """(examples, order - 1) -> x: (examples, (order - 1) * features)"""
-        rows = self.table.read(torch.from_numpy(contexts.ravel()))
-        return rows.view(len(contexts), contexts.shape[1] * rows.shape[1])
+    def look_up(self, contexts: np.ndarray, mine: slice) -> Lookup:
+        """The features of the examples `mine` of a global batch. One collective, if the table is sharded."""
+        rows, device = self.table.rows, self.table.value.device
+        words, places = np.unique(contexts, return_inverse=True)
+        own = slice(*np.searchsorted(words, [rows.start, rows.stop]).tolist())
+        index = to_device(words[own] - rows.start, device)
+        found = self.table.read(index)
+        if self._axis.size > 1:
+            every = found.new_zeros(len(words), found.shape[1])
+            every[own] = found
+            found = self._axis.sum(every)
+        my_places = to_device(places.reshape(contexts.shape)[mine].ravel(), device)
+        x = found.index_select(0, my_places).view(-1, contexts.shape[1] * found.shape[1])
+        return Lookup(x, my_places, len(words), own, index)
 
-    def backward(self, contexts: np.ndarray, mine: range, gradient: Tensor, gradients: Gradients) -> None:
-        """Hand back the gradient on x for the examples `mine` of the global batch's `contexts`."""
-        touched, position = np.unique(contexts, return_inverse=True)
-        own = torch.from_numpy(position.reshape(contexts.shape)[mine.start : mine.stop].ravel())
+    def backward(self, lookup: Lookup, on_x: Tensor, gradients: Gradients) -> None:
+        """No collective: every worker on the axis has the same gradient on x, and keeps its own rows."""
         width = self.table.value.shape[1]
-        summed = gradient.new_zeros(len(touched), width).index_add_(0, own, gradient.reshape(-1, width))
-        gradients.add_rows(self.table, torch.from_numpy(touched), summed)
+        summed = on_x.new_zeros(lookup.words, width).index_add_(0, lookup.places, on_x.reshape(-1, width))
+        gradients.add_rows(self.table, lookup.rows, summed[lookup.own])

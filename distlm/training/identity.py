@@ -14,6 +14,7 @@ from distlm.tracking import run_folder
 _FREE_TO_CHANGE = (
     "data",  # its place may change, and its fingerprint may not
     "run",
+    "device",
     "parallel.",
     "checkpoint.",
     "ray.",
@@ -44,7 +45,7 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
 
     if manifest["data_fingerprint"] != data.fingerprint:
         raise UserError(f"data differs from what {run} was trained on; {_NEW_RUN}{run}")
-    now = _fixed_settings(config)
+    now = fixed_settings(config)
     for key, before in manifest["settings"].items():
         if now[key] != before:
             raise UserError(
@@ -64,8 +65,9 @@ def describe_run(run: Folder, config: TrainConfig, data: Dataset) -> None:
         "kind": run_folder.KIND,
         "format": run_folder.FORMAT,
         "data_fingerprint": data.fingerprint,
+        "vocab_size": data.vocab_size,
         "epochs": config.train.epochs,
-        "settings": _fixed_settings(config),
+        "settings": fixed_settings(config),
     }
     run.put_json(MANIFEST, manifest)
     run.put(run_folder.CONFIG, to_yaml(asdict(config)).encode())
@@ -85,7 +87,8 @@ def find_initial(config: TrainConfig, data: Dataset) -> StoredModel | None:
     return stored
 
 
-def _fixed_settings(config: TrainConfig) -> dict[str, Any]:
+def fixed_settings(config: TrainConfig) -> dict[str, Any]:
+    """The settings that decide the result, by dotted key."""
     settings = dotted(without_credentials(asdict(config)))
     return {key: value for key, value in settings.items() if not key.startswith(_FREE_TO_CHANGE)}
 

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NoReturn
+from typing import Literal
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
@@ -18,7 +18,8 @@ from distlm.tracking.record import Record
 from distlm.training.checkpoints import Checkpoints, Position
 from distlm.training.crew import Crew, Pacer
 from distlm.training.schedule import Schedule, next_multiple
-from distlm.training.worker import VALIDATION_BATCH, Stretch
+from distlm.training.stepper import Stepper
+from distlm.training.worker import VALIDATION_BATCH
 
 Ending = Literal["finished", "paused", "interrupted"]
 
@@ -44,9 +45,10 @@ class Loop:
         self._schedule = Schedule(config, data.tokens("train"))
         self._validates = data.tokens("valid") > 0
         self._checkpoints = Checkpoints(record.lease, crew, config.model, data)
-        self._training, self._validation = Pacer(crew, "train"), Pacer(crew, "validate")
+        self._stepper = Stepper(crew, self._schedule, record, config.train.log_every)
+        self._validation = Pacer(crew, "validate")
         self.position = Position()
-        self._clock = self._saved_at = time.monotonic()
+        self._saved_at = time.monotonic()
 
     def start(self, initial: StoredModel | None) -> None:
         """Go to the last checkpoint, or else to the initial weights."""
@@ -61,7 +63,9 @@ class Loop:
         if not self._validates:
             log.warning("the data has no validation split, so there is no early stopping and no best weights")
         self._record.begin(self.position.step, self.position.validated_step, self._schedule.total_steps)
-        self._clock = self._saved_at = time.monotonic()
+        self._record.show_progress(self._schedule.total_steps, self._config.train.max_steps)
+        self._stepper.restart_clock()
+        self._saved_at = time.monotonic()
 
     def run(self) -> Ending:
         try:
@@ -69,7 +73,9 @@ class Loop:
             if self.position.step:
                 self._checkpoints.save(self.position)
         except NotFiniteError as error:
-            self._diverged(str(error), self.position.step)
+            saved = self._checkpoints.step
+            kept = f"the checkpoint of step {saved} is kept" if saved else "nothing was saved"
+            raise DistlmError(f"{error}, and {kept}; start a new run with a lower optimizer.lr") from error
         return ending
 
     def _run(self) -> Ending:
@@ -87,7 +93,7 @@ class Loop:
             if position.step > first_step and (improved or self._checkpoint_is_due()):
                 self._checkpoints.save(position)
                 self._saved_at = time.monotonic()
-            self._train(range(position.step + 1, self._next_stop() + 1))
+            self._stepper.advance(position, self._next_stop())
 
     def _next_stop(self) -> int:
         step, every = self.position.step, self._config.checkpoint.every_steps
@@ -114,41 +120,6 @@ class Loop:
             return True
         return position.step >= self._schedule.total_steps
 
-    def _train(self, steps: range) -> None:
-        stretches: list[Stretch]
-        steps, stretches = self._training.run(steps)
-        now, seconds = time.monotonic(), stretches[0].seconds
-        seconds[0] += max(0.0, now - self._clock - sum(seconds))  # calls, logging and saving count too
-        self._clock, position = now, self.position
-        rows: list[dict[str, float]] = []
-        losses = [sum(parts) for parts in zip(*(stretch.losses for stretch in stretches), strict=True)]
-        for step, loss, elapsed in zip(steps, losses, seconds, strict=True):
-            if not math.isfinite(loss):
-                self._record.add(rows)
-                self._diverged("the loss is not finite", step)
-            position.step = step
-            position.train_seconds += elapsed
-            position.row_loss += loss
-            position.row_tokens += self._schedule.tokens_at(step)
-            position.row_seconds += elapsed
-            if step % self._config.train.log_every == 0 or step == self._schedule.total_steps:
-                rows.append(self._close_row())
-        self._record.add(rows)
-        tokens = self._schedule.tokens_through(steps[-1]) - self._schedule.tokens_through(steps[0] - 1)
-        self._record.trained(steps, sum(losses), tokens, sum(seconds))
-
-    def _close_row(self) -> dict[str, float]:
-        position = self.position
-        row = {
-            "step": position.step,
-            "loss": position.row_loss / position.row_tokens,
-            "tokens_per_second": position.row_tokens / position.row_seconds,
-            "train_seconds": position.train_seconds,
-            "tokens": self._schedule.tokens_through(position.step),
-        }
-        position.row_loss, position.row_tokens, position.row_seconds = 0.0, 0, 0.0
-        return row
-
     def _validate(self) -> bool:
         """Whether the weights are the best so far. A signal leaves the validation for the next call."""
         position, losses = self.position, []
@@ -161,7 +132,7 @@ class Loop:
             losses += [loss for shard in sums for loss in shard]
             batches = batches[len(done) :]
         if not sum(losses) / examples < _LARGEST_LOSS:
-            self._diverged("the validation perplexity is not finite", position.step)
+            raise NotFiniteError(f"the validation perplexity at step {position.step} is not finite")
         perplexity = math.exp(math.fsum(losses) / examples)
 
         position.validated_step = position.step
@@ -173,10 +144,5 @@ class Loop:
         self._record.validated(
             position.step, position.step / self._schedule.epoch_steps, perplexity, improved
         )
-        self._clock = time.monotonic()
+        self._stepper.restart_clock()
         return improved
-
-    def _diverged(self, what: str, step: int) -> NoReturn:
-        saved = self._checkpoints.step
-        kept = f"the checkpoint of step {saved} is kept" if saved else "nothing was saved"
-        raise DistlmError(f"{what} at step {step}, and {kept}; start a new run with a lower optimizer.lr")

@@ -7,6 +7,7 @@ from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import steps_per_epoch
 from distlm.errors import UserError
 
+_SGD_RATE = 1e-3
 _SHORTEST_DECAY_STEPS = 100
 _TOKENS_BETWEEN_VALIDATIONS = 2_000_000
 _MOST_VALIDATIONS_AN_EPOCH = 20
@@ -29,8 +30,12 @@ class Schedule:
         self.total_steps = self.epoch_steps * config.train.epochs
         self._validate_every = config.validation.every_steps
         self._warmup = min(self._optimizer.warmup_steps, self.total_steps // 10)
-        # SGD's rate is per example, and the gradient is a mean over the batch.
-        self._peak = self._optimizer.lr * (self._batch_size if self._optimizer.name == "sgd" else 1)
+        if (
+            self._optimizer.name == "sgd"
+        ):  # its rate is per example, and the gradient is a mean over the batch
+            self._peak = (self._optimizer.lr or _SGD_RATE) * self._batch_size
+        else:
+            self._peak = self._optimizer.lr or adamw_rate(self._batch_size)
         decay = self._optimizer.weight_decay
         # By default a weight that gets no gradient fades over one epoch, however long an epoch is.
         fading = 1 / (self._peak * max(self.epoch_steps, _SHORTEST_DECAY_STEPS))
@@ -71,3 +76,8 @@ class Schedule:
 
 def next_multiple(after: int, every: int) -> int:
     return (after // every + 1) * every
+
+
+def adamw_rate(batch_size: int) -> float:
+    """The default peak rate. A larger batch has less noise and fewer steps, so it takes longer ones."""
+    return 3e-3 * math.sqrt(min(batch_size, 4096) / 256)

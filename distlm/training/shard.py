@@ -8,10 +8,11 @@ from distlm.config.schema import TrainConfig
 from distlm.corpus.examples import Examples
 from distlm.corpus.vocabulary import log_unigram
 from distlm.model.initial import uniform_rows
-from distlm.model.network import Hidden
 from distlm.model.parameter import ALL, ALL_BUT_LAST, NONE, Gradients, Parameter
-from distlm.parallel.mesh import Mesh
+from distlm.model.tuned import TunedHidden
+from distlm.parallel.mesh import Axis, Mesh
 from distlm.softmax import LAYERS
+from distlm.softmax.layer import Targets
 from distlm.training.dropout import seeded_dropout
 from distlm.training.features import Features
 
@@ -19,19 +20,20 @@ _FEATURE_BOUND = 0.1
 
 
 class Shard:
-    """A range of output rows, with a copy of the small layers below them. Its methods take global batches."""
+    """A range of output rows, with the layers below them. Its methods take global batches."""
 
     def __init__(
         self, config: TrainConfig, counts: np.ndarray, mesh: Mesh, dtype: torch.dtype = torch.float32
     ) -> None:
         self._config, self._mesh = config, mesh
-        seed, vocab_size = config.seed, len(counts)
+        seed, device, size = config.seed, config.device, len(counts)
 
-        rows = range(vocab_size + 1)
-        features = uniform_rows(seed, "features", rows, config.model.features, _FEATURE_BOUND, dtype)
-        self.features = Features(Parameter("features", features, rows, len(rows), ALL).update_by_row())
+        axis = mesh.vocab if config.parallel.shard_features else Axis()
+        rows = axis.share(size + 1)
+        table = uniform_rows(seed, "features", rows, config.model.features, _FEATURE_BOUND, dtype).to(device)
+        self.features = Features(Parameter("features", table, rows, size + 1, ALL).update_by_row(), axis)
 
-        self.hidden = Hidden(config.model).to(dtype)
+        self.hidden = TunedHidden(config.model).to(device, dtype)
         self._lower = [_seeded(f"hidden.{name}", each, seed) for name, each in self.hidden.named_parameters()]
 
         layer = LAYERS[config.softmax.name]
@@ -39,33 +41,34 @@ class Shard:
         rows = self.order.shard(mesh.vocab.size, mesh.vocab.rank)
         table = uniform_rows(seed, "output", rows, self.hidden.width + 1, self.hidden.width**-0.5, dtype)
         table[:, -1] = torch.from_numpy(log_unigram(counts)[self.order.words_of(rows)])
-        self.output = layer(
-            config.softmax, Parameter("output", table, rows, vocab_size, ALL_BUT_LAST), mesh.vocab
-        )
+        output = Parameter("output", table.to(device), rows, size, ALL_BUT_LAST)
+        self.output = layer(config.softmax, output, mesh.vocab, counts)
 
-        self.parameters = [self.features.table, *self._lower, self.output.table]
+        self.parameters = [self.features.table, *self._lower, output]
+        """From the bottom up: their gradients arrive in the reverse order."""
 
     def step(self, step: int, batch: Examples, gradients: Gradients) -> Tensor:
         """Hand over the gradient of the summed loss over the batch size. Returns this data shard's sum."""
-        config, mine = self._config, self._mesh.data.share(batch.size)
-        contexts, targets = batch.take(mine)
+        config, examples = self._config, self._mesh.data.share(batch.size)
+        mine, key = slice(examples.start, examples.stop), (config.seed, step)
 
-        x = self.features.look_up(contexts).requires_grad_()
-        states = self.hidden(x, seeded_dropout(config.model.dropout, config.seed, step, mine))
-        weight = 1 / config.train.batch_size
-        losses, on_states = self.output.train(states.detach(), self.order.rows_of(targets), weight, gradients)
+        lookup = self.features.look_up(batch.contexts, mine)
+        x = lookup.x.requires_grad_()
+        states = self.hidden(x, seeded_dropout(config.model.dropout, config.seed, step, examples))
+        targets = Targets(self.order.rows_of(batch.targets), mine, 1 / config.train.batch_size, key)
+        losses, on_states = self.output.train(states.detach(), targets, gradients)
 
         on_x, *on_lower = torch.autograd.grad(states, [x, *self.hidden.parameters()], on_states)
         for parameter, gradient in zip(self._lower, on_lower, strict=True):
             gradients.add_block(parameter, ALL, gradient)
-        self.features.backward(batch.contexts, mine, on_x, gradients)
+        self.features.backward(lookup, on_x, gradients)
         return losses.sum(dtype=torch.float64)
 
     @torch.no_grad()
     def loss(self, batch: Examples) -> Tensor:
-        """This data shard's summed loss, without dropout. It changes nothing."""
+        """This data shard's summed loss, exactly and without dropout. It changes nothing."""
         contexts, targets = batch.take(self._mesh.data.share(batch.size))
-        states = self.hidden(self.features.look_up(contexts))
+        states = self.hidden(self.features.look_up(contexts, ALL).x)
         return -self.output.log_probs(states, self.order.rows_of(targets)).sum(dtype=torch.float64)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from distlm.model.parameter import ALL, Parameter
 from distlm.parallel.mesh import Axis
+from distlm.training.buckets import Buckets
 from distlm.training.optimizers import Optimizer
 from distlm.training.schedule import Rate
 
@@ -20,25 +21,21 @@ class Updater:
         for parameter in parameters:
             parameter.moments = {name: torch.zeros_like(parameter.value) for name in optimizer.moments}
         # A dense gradient that is whole when it arrives is applied there and then, while its rows are
-        # in the cache. The others wait in one buffer, so that one collective sums them.
+        # in the cache. The others wait for the end of the step.
         waiting = [each for each in parameters if each.marker is None and (each.tied or axis.size > 1)]
-        sizes = [each.value.numel() for each in waiting]
-        self._buffer = parameters[0].value.new_zeros(sum(sizes))
-        parts = zip(waiting, self._buffer.split_with_sizes(sizes), strict=True)
-        self._dense = {each: part.view_as(each.value) for each, part in parts}
+        self._dense = Buckets(waiting[::-1], parameters[0].value, axis)
         self._sparse: dict[Parameter, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._rate = Rate(0, 0.0, 1.0)
 
     @contextmanager
     def step(self, rate: Rate) -> Iterator["Updater"]:
-        """Takes gradients, and updates on the way out: a collective for the dense ones, and one a table."""
+        """Takes gradients, and updates on the way out: a collective a dense bucket, and one a table."""
         self._rate = rate
         yield self
-        if self._dense:
-            self._axis.sum(self._buffer)
-            for parameter, gradient in self._dense.items():
-                self._update_block(parameter, ALL, gradient)
-            self._buffer.zero_()
+        self._dense.finish()
+        for parameter, gradient in self._dense.gradients.items():
+            self._update_block(parameter, ALL, gradient)
+        self._dense.clear()
         for parameter in self._parameters:
             parameter.log_decay += math.log(rate.shrink)
             if uses := self._sparse.pop(parameter, None):
@@ -46,14 +43,14 @@ class Updater:
                 self._update_rows(parameter, index, self._axis.sum(gradient))
 
     def add_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
-        if parameter in self._dense:
-            self._dense[parameter][block].add_(gradient)
+        if parameter in self._dense.gradients:
+            self._dense.add(parameter, block, gradient)
         else:
             self._update_block(parameter, block, gradient.contiguous())
 
     def add_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
         if parameter.marker is None:
-            self._dense[parameter].index_add_(0, index, gradient)
+            self._dense.gradients[parameter].index_add_(0, index, gradient)
         elif len(index):
             self._sparse[parameter].append((index, gradient))
 

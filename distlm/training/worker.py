@@ -1,5 +1,6 @@
 """What one worker does when the loop asks. Every worker gets the same calls in the same order."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from distlm.corpus.examples import Examples
 from distlm.corpus.vocabulary import load_counts
 from distlm.model.folder import StoredModel
 from distlm.model.tensors import Piece
+from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, Seat
 from distlm.storage import Folder
 from distlm.training import state
@@ -36,7 +38,7 @@ class Stretch(NamedTuple):
 
 class Worker:
     def __init__(self, seat: Seat, config: TrainConfig, data: Folder) -> None:
-        torch.set_num_threads(seat.layout.threads)
+        set_up_torch(seat.layout)
         self._config, self._mesh, self._data = config, Mesh(seat), Dataset(data)
         split = self._data.split("train", config.model.order)
         self._batches = Batches(split, config.train.batch_size, config.seed)
@@ -46,7 +48,7 @@ class Worker:
 
     def train(self, steps: range) -> Stretch:
         losses, seconds = [], []
-        with _denormals_flushed():
+        with denormals_flushed():
             for step in steps:
                 start = time.perf_counter()
                 with self._updater.step(self._schedule.rate(step)) as gradients:
@@ -60,8 +62,14 @@ class Worker:
     def validate(self, batches: range) -> list[float]:
         """This data shard's summed loss on each of the given batches of the validation examples."""
         parts = (range(number * VALIDATION_BATCH, (number + 1) * VALIDATION_BATCH) for number in batches)
-        with _denormals_flushed():
+        with denormals_flushed():
             return torch.stack([self._shard.loss(self._validation.take(part)) for part in parts]).tolist()
+
+    def traffic(self) -> tuple[int | None, float | None]:
+        """Bytes put into collectives so far, and seconds spent in them."""
+        axes = self._mesh.vocab.traffic, self._mesh.data.traffic
+        on_host = self._config.device == "cpu"  # a GPU's collectives are only queued
+        return sum(each.bytes for each in axes), sum(each.seconds for each in axes) if on_host else None
 
     def save(self, folder: Folder, prefix: str, resumable: bool) -> list[Piece]:
         return state.save(self._shard, self._mesh, folder, prefix, resumable)
@@ -74,8 +82,16 @@ class Worker:
         return self._data.split("valid", self._config.model.order).sample(self._config.validation.max_tokens)
 
 
+def set_up_torch(layout: Layout) -> None:
+    torch.set_num_threads(layout.threads)
+    if layout.device == "cuda":
+        # Atomic additions would round differently from run to run, and between copies of the lower layers.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
 @contextmanager
-def _denormals_flushed() -> Iterator[None]:
+def denormals_flushed() -> Iterator[None]:
     """Very unlikely words give denormal probabilities, on which many processors are 100 times slower."""
     torch.set_flush_denormal(True)
     try:

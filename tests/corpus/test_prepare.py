@@ -4,7 +4,7 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
-from distlm.corpus import prepare
+from distlm.corpus import dataset
 
 from support import distlm, files, made_up_text, rows, shared_data, train
 
@@ -49,8 +49,8 @@ def test_brown_has_the_protocols_counts(tmp_path):
 
 
 def test_text_survives_across_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "BLOCK_TOKENS", 16)
-    monkeypatch.setattr(prepare, "SHARD_BLOCKS", 4)
+    monkeypatch.setattr(dataset, "BLOCK_TOKENS", 16)
+    monkeypatch.setattr(dataset, "SHARD_BLOCKS", 4)
     text = made_up_text(60)
     data = prepared(
         tmp_path, text.replace("\n", "\n \n"), "vocab.min_count=1", "split.valid=0", "split.test=0"

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import ENDLESS, SMALL, Command, checkpoints, rows, status, tensors, wait_until
+from support import ENDLESS, SMALL, Command, checkpoints, rows, status, tensors, train, wait_until
 
 _TWO_NODES = """
 import sys
@@ -40,13 +40,15 @@ def on_cluster(data):
     ):
         address = next(line for line in cluster.stdout if line.startswith("address")).split()[1]
 
-        def train(run, vocab, shards, *overrides):
+        def train_there(run, vocab, shards, *overrides):
             layout = [f"parallel.vocab={vocab}", f"parallel.data={shards}", f"ray.address={address}"]
-            arguments = ["train", data, "--run", run.name, *SMALL, *layout, *overrides]
-            with Command(*arguments, env=env, cwd=run.parent) as command:
-                return command.finish()
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("RAY_AUTH_MODE", "token")
+                patch.setenv("RAY_AUTH_TOKEN", env["RAY_AUTH_TOKEN"])
+                patch.chdir(run.parent)  # which is not the workers' working folder
+                return train(data, run.name, *layout, *overrides)
 
-        yield train
+        yield train_there
 
 
 def assert_close(run, unbroken, steps=None):
@@ -78,12 +80,30 @@ def test_a_mesh_resumes_bit_for_bit(on_cluster, two_by_two, tmp_path):
     assert tensors(checkpoints(tmp_path / "run")[-1]) == tensors(checkpoints(two_by_two)[-1])
 
 
-@pytest.mark.parametrize(("first", "then"), [((3, 1), (1, 2)), ((1, 2), (3, 1))])
-def test_layouts_agree_and_resume_one_another(on_cluster, unbroken, tmp_path, first, then):
-    on_cluster(tmp_path / "run", *first, "train.max_steps=100").ok()
+def test_data_shards_agree_and_vocabulary_shards_resume_them(on_cluster, unbroken, tmp_path):
+    on_cluster(tmp_path / "run", 1, 2, "train.max_steps=100").ok()
     assert_close(tmp_path / "run", unbroken, 100)
-    on_cluster(tmp_path / "run", *then).ok()
+    on_cluster(tmp_path / "run", 3, 1).ok()
     assert_close(tmp_path / "run", unbroken)
+
+
+def test_uneven_vocabulary_shards_agree_and_one_worker_resumes_them(on_cluster, data, unbroken, tmp_path):
+    on_cluster(tmp_path / "run", 3, 1, "train.max_steps=100").ok()
+    assert_close(tmp_path / "run", unbroken, 100)
+    train(data, tmp_path / "run").ok()
+    assert_close(tmp_path / "run", unbroken)
+
+
+def test_sampling_with_sharded_features_keeps_the_guarantees(on_cluster, data, tmp_path):
+    sampled, run = ["softmax=sampled", "softmax.samples=20"], tmp_path / "run"
+    train(data, tmp_path / "alone", *sampled).ok()
+    train(data, run, *sampled, "train.max_steps=30").ok()
+    spread = ["parallel.shard_features=true", "parallel.placement=spread"]
+    on_cluster(run, 2, 1, *sampled, *spread, "train.max_steps=100").ok()
+    assert len({worker["node_id"] for worker in status(run)["workers"]}) == 2
+    assert len(list(checkpoints(run)[-1].glob("features-*"))) == 2
+    train(data, run, *sampled).ok()
+    assert_close(run, tmp_path / "alone")
 
 
 def test_a_cluster_that_is_too_small_says_so(on_cluster, tmp_path):

@@ -1,21 +1,36 @@
+import numpy as np
 import pytest
 
-from distlm.config.schema import ParallelConfig
 from distlm.parallel.layout import Layout
-from distlm.runtime.sizing import choose_layout
+from distlm.runtime.costs import Hardware, Job
+from distlm.runtime.sizing import default_layout
+
+from support import train_config
+
+
+def chosen(vocab_size, hardware, *overrides, gpus=0):
+    job = Job(train_config("model=mlp9", *overrides), 10**7 // np.arange(1, vocab_size + 1))
+    return default_layout(job, hardware, gpus)
 
 
 @pytest.mark.parametrize(
-    ("config", "vocab_size", "cores", "local", "layout"),
+    ("vocab_size", "hardware", "overrides", "layout"),
     [
-        (ParallelConfig(), 17_906, 2, True, Layout(2, 1, 1)),
-        (ParallelConfig(), 500, 2, True, Layout(1, 1, 2)),
-        (ParallelConfig(), 17_906, 8, True, Layout(4, 1, 2)),
-        (ParallelConfig(data=2), 1_000_000, 8, True, Layout(4, 2, 1)),
-        (ParallelConfig(threads=4), 1_000_000, 64, False, Layout(16, 1, 4)),
-        (ParallelConfig(), 17_906, 0, False, Layout(1, 1, 1)),
-        (ParallelConfig(vocab=3), 500, 2, True, Layout(3, 1, 1)),
+        (17_906, Hardware(1, 2), [], Layout(2, 1, 1)),
+        (17_906, Hardware(1, 1), [], Layout(1, 1, 1)),
+        (100, Hardware(1, 2), ["train.batch_size=32"], Layout(1, 1, 1)),
+        (500, Hardware(1, 2), ["parallel.vocab=3"], Layout(3, 1, 1)),
+        (1_000_000, Hardware(1, 8), ["parallel.data=2"], Layout(4, 2, 1)),
+        (1_000_000, Hardware(4, 4), ["parallel.threads=4"], Layout(4, 1, 4)),
     ],
 )
-def test_the_default_layout_suits_the_cores(config, vocab_size, cores, local, layout):
-    assert choose_layout(config, vocab_size, cores, local) == layout
+def test_the_default_layout_suits_the_job_and_the_cores(vocab_size, hardware, overrides, layout):
+    assert chosen(vocab_size, hardware, *overrides) == layout
+
+
+def test_a_slow_link_keeps_a_small_job_on_one_node():
+    assert chosen(17_906, Hardware(8, 8, link_gbps=0.1)).cores <= 8
+
+
+def test_each_gpu_is_a_vocabulary_shard():
+    assert chosen(17_906, Hardware(1, 32), "device=cuda", gpus=4) == Layout(4, 1, 1, "cuda")

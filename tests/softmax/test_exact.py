@@ -7,11 +7,10 @@ from torch.nn.functional import cross_entropy
 
 from distlm.config.schema import SoftmaxConfig
 from distlm.model.parameter import NONE, Parameter
+from distlm.model.products import PRODUCTS, product
 from distlm.parallel.layout import share
-from distlm.softmax import exact
 from distlm.softmax.exact import ExactSoftmax
-from distlm.softmax.layer import RowOrder
-from distlm.softmax.products import product
+from distlm.softmax.layer import RowOrder, Targets
 
 from support import on_mesh
 
@@ -37,10 +36,13 @@ def sharded(table, states, targets, shards, scratch_mb=512.0):
     def work(mesh):
         rows = mesh.vocab.share(len(table))
         mine = Parameter("output", table[rows.start : rows.stop].clone(), rows, len(table), NONE)
-        layer, blocks = ExactSoftmax(SoftmaxConfig(scratch_mb=scratch_mb), mine, mesh.vocab), Blocks()
+        layer, blocks = (
+            ExactSoftmax(SoftmaxConfig(scratch_mb=scratch_mb), mine, mesh.vocab, np.ones(len(table))),
+            Blocks(),
+        )
         log_probs = layer.log_probs(states, targets)
         mesh.vocab.traffic.__init__()
-        losses, on_states = layer.train(states, targets, 0.25, blocks)
+        losses, on_states = layer.train(states, Targets(targets, slice(None), 0.25, ()), blocks)
         torch.testing.assert_close(log_probs, -losses)
         return losses, on_states, torch.cat(blocks), mesh.vocab.traffic
 
@@ -109,7 +111,7 @@ def test_scratch_memory_is_capped(monkeypatch):
             peaks.append(sum(each().nbytes for each in alive if each() is not None))
         return result
 
-    monkeypatch.setattr(exact, "product", watched)
+    monkeypatch.setitem(PRODUCTS, "float32", watched)
     sharded(*problem(100_000, 64, torch.float32), 1, scratch_mb=5)
     assert 3 * 2**20 < max(peaks) <= 5 * 2**20
 

@@ -1,9 +1,7 @@
 import json
-import shutil
 import signal
 import socket
 
-import pytest
 from mlflow import MlflowClient
 
 from distlm.tracking import mirror
@@ -11,24 +9,6 @@ from distlm.tracking import mirror
 from support import ENDLESS, SMALL, Command, files, rows, train, wait_until
 
 ON = "tracking.enabled=true"
-
-
-@pytest.fixture(scope="module")
-def first_run(data, tmp_path_factory):
-    """A paused run, tracked with nothing configured."""
-    folder = tmp_path_factory.mktemp("tracked")
-    (folder / "cwd").mkdir()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_DATA_HOME", str(folder))
-        patch.chdir(folder / "cwd")
-        result = train(data, folder / "run", ON, "train.max_steps=30", "tracking.tags={team:nlp}").ok()
-    return folder, result
-
-
-@pytest.fixture
-def store(first_run, tmp_path):
-    """Copying a store is much quicker than making one."""
-    return f"sqlite:///{shutil.copy(first_run[0] / 'distlm/mlflow.db', tmp_path / 'copy.db')}"
 
 
 def only_run(uri, experiment):

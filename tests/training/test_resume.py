@@ -27,6 +27,22 @@ def test_pauses_change_nothing_even_when_the_folders_move(data, unbroken, tmp_pa
     assert_same_run(moved, unbroken)
 
 
+@pytest.mark.parametrize(
+    "mode",
+    ["softmax=sampled softmax.samples=20", "optimizer=sgd optimizer.lr=0.003", "softmax.precision=bfloat16"],
+)
+def test_every_mode_learns_and_resumes_bit_for_bit(data, unbroken, tmp_path, mode):
+    train(data, tmp_path / "whole", *mode.split()).ok()
+    for limit in (33, "null"):
+        train(data, tmp_path / "paused", *mode.split(), f"train.max_steps={limit}").ok()
+    assert_same_run(tmp_path / "paused", tmp_path / "whole")
+    best, plain = (status(run)["best"]["valid_perplexity"] for run in (tmp_path / "whole", unbroken))
+    assert best != plain
+    assert best == pytest.approx(plain, rel=0.5 if "sgd" in mode else 0.05)
+    scored = distlm("eval", tmp_path / "whole", data, "--split", "valid", "--json").json()
+    assert scored["perplexity"] == pytest.approx(best, rel=1e-3 if "bfloat16" in mode else 1e-5)
+
+
 def test_tensors_may_span_many_pieces(data, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(stored_tensors, "PIECE_BYTES", 1000)
     train(data, tmp_path, "train.max_steps=20").ok()

@@ -8,6 +8,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from distlm.corpus.examples import Examples
+from distlm.softmax.layer import RowOrder
+from distlm.softmax.sampled import Proposal
+from distlm.training import buckets
 from distlm.training.dropout import seeded_dropout
 from distlm.training.optimizers import OPTIMIZERS
 from distlm.training.schedule import Schedule
@@ -22,6 +25,9 @@ SHAPES = {
     "hidden": ["model.hidden=7"],
     "direct": ["model.hidden=7", "model.direct=true"],
     "linear": ["model.hidden=0", "model.direct=true"],
+    "sharded-features": ["model.hidden=7", "parallel.shard_features=true"],
+    "sampled": ["model.hidden=7", "model.direct=true", "softmax=sampled", "softmax.samples=40"],
+    "few-samples": ["model.hidden=7", "softmax=sampled", "softmax.samples=1", "parallel.shard_features=true"],
 }
 
 
@@ -35,18 +41,19 @@ def batch(size, step=0):
 
 
 def whole(config, workers):
-    """The plain network with the values that `workers` give: {name: tensor} each, with their `words`."""
+    """The plain network with the workers' values: {name: tensor} each, with its `words` and `ids`."""
     first = workers[0]
     output = torch.zeros(V, first["output"].shape[1], dtype=torch.float64)
+    features = torch.zeros(V + 1, first["features"].shape[1], dtype=torch.float64)
     for worker in workers:
-        output[worker["words"]] = worker["output"]
+        output[worker["words"]], features[list(worker["ids"])] = worker["output"], worker["features"]
     hidden = {name: value for name, value in first.items() if name.startswith("hidden")}
-    return plain_network(config.model, first["features"], hidden, output)
+    return plain_network(config.model, features, hidden, output)
 
 
 def weights(shard):
     values = {each.name: each.read(slice(None)).clone() for each in shard.parameters}
-    return values | {"words": shard.order.words_of(shard.output.table.rows)}
+    return values | {"words": shard.order.words_of(shard.output.table.rows), "ids": shard.features.table.rows}
 
 
 def initial_network(config):
@@ -56,7 +63,15 @@ def initial_network(config):
 def summed_loss(network, config, step, examples):
     dropout = seeded_dropout(config.model.dropout, config.seed, step, range(examples.size))
     contexts, targets = map(torch.from_numpy, examples)
-    return cross_entropy(network(contexts, dropout), targets, reduction="sum")
+    logits = network(contexts, dropout)
+    if config.softmax.name == "exact":
+        return cross_entropy(logits, targets, reduction="sum")
+    word_of_row = RowOrder(V).words_of(range(V))
+    drawn, factors = Proposal(COUNTS[word_of_row]).draw((config.seed, step), config.softmax.samples)
+    weights = torch.zeros_like(logits)
+    weights[:, word_of_row[drawn]] = torch.from_numpy(factors)
+    weights[range(len(targets)), targets] = 1
+    return ((weights * logits.exp()).sum(1).log() - logits[range(len(targets)), targets]).sum()
 
 
 class Recorder:
@@ -80,7 +95,10 @@ def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
         shard = Shard(config, COUNTS, mesh, torch.float64)
         recorder = Recorder(shard.parameters)
         loss = mesh.data.sum(shard.step(9, examples, recorder)[None])
-        assert mesh.vocab.traffic.collectives <= 1
+        assert (
+            mesh.vocab.traffic.collectives
+            <= 1 + (config.softmax.name == "sampled") + config.parallel.shard_features
+        )
         summed = {name: mesh.data.sum(gradient) for name, gradient in recorder.sums.items()}
         return weights(shard) | summed | {"loss": loss.item()}
 
@@ -101,13 +119,15 @@ def trained(config, vocab, data, steps):
                 shard.step(step, batch(10, step), gradients)
         return weights(shard)
 
-    return whole(config, on_mesh(vocab, data, work, one_node=True)).state_dict()
+    return whole(config, on_mesh(vocab, data, work)).state_dict()
 
 
+@pytest.mark.parametrize("shape", ["direct", "sampled", "few-samples"])
 @pytest.mark.parametrize(("vocab", "data"), [(1, 1), (3, 2)])
-def test_sgd_is_the_papers(vocab, data):
+def test_sgd_is_the_papers_also_where_rows_get_their_decay_late(monkeypatch, shape, vocab, data):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 1000)
     settings = ["optimizer=sgd", "optimizer.lr=0.02", "optimizer.weight_decay=0.1", "optimizer.slowdown=0.01"]
-    config = configured(*SHAPES["direct"], *settings, "train.batch_size=10")
+    config = configured(*SHAPES[shape], *settings, "train.batch_size=10")
     network = initial_network(config)
     for step in range(1, 21):
         penalty = sum(each.square().sum() for name, each in network.named_parameters() if "bias" not in name)
@@ -142,9 +162,10 @@ def test_adamw_is_torchs_with_untouched_features_only_decaying(vocab, data):
     torch.testing.assert_close(trained(config, vocab, data, 30), network.state_dict(), rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.parametrize("shape", ["hidden", "few-samples"])
 @pytest.mark.parametrize("size", [1003, 2])
-def test_validation_scores_each_example_once_on_three_data_shards(size):
-    config, examples = configured(), batch(size)
+def test_validation_is_exact_and_scores_each_example_once_on_three_data_shards(shape, size):
+    config, examples = configured(*SHAPES[shape]), batch(size)
     sums = on_mesh(2, 3, lambda mesh: Shard(config, COUNTS, mesh, torch.float64).loss(examples).item())
     contexts, targets = map(torch.from_numpy, examples)
     expected = cross_entropy(initial_network(config)(contexts), targets, reduction="sum").item()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from distlm.model.parameter import ALL, Parameter
-from distlm.training.optimizers import AdamW
+from distlm.training.optimizers import AdamW, Sgd
 from distlm.training.schedule import Rate
 from distlm.training.updater import Updater
 
@@ -26,3 +26,19 @@ def test_a_weight_with_two_uses_is_updated_once(data, by_row):
     for value, mean in on_mesh(1, data, work):
         assert value == pytest.approx([-0.5, 0.5, 0, 0.5])  # Adam's first step is the gradient's sign
         assert mean == pytest.approx([0.1 * data * gradient for gradient in (1, -2, 0, -3)])
+
+
+def test_a_dense_sum_starts_while_later_blocks_are_still_to_come(monkeypatch):
+    monkeypatch.setattr("distlm.training.buckets.BUCKET_BYTES", 4 * 25)
+
+    def work(mesh):
+        parameter, started = Parameter("output", torch.zeros(100, 1), range(100), 100, ALL), []
+        with Updater([parameter], Sgd(), mesh.data).step(Rate(1, 1.0, 1.0)) as gradients:
+            rows = (20, 50)[mesh.data.rank]  # data shards need not cut the same tiles
+            for start in range(0, 100, rows):
+                gradients.add_block(parameter, slice(start, start + rows), torch.ones(rows, 1))
+                started.append(mesh.data.traffic.collectives)
+        assert (parameter.value == -2).all()
+        return started
+
+    assert on_mesh(1, 2, work) == [[0, 1, 2, 3, 4], [2, 4]]

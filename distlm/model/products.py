@@ -24,5 +24,17 @@ def _prefers_onednn() -> bool:
 def product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right, as a new contiguous tensor."""
     if left.dtype == torch.float32 and left.is_cpu and _prefers_onednn() and left.numel() and right.numel():
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+        # With gaps between its rows, the right factor would go to a reference kernel, 1,000 times slower.
+        weight = right.T if right.is_contiguous() else right.T.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
     return left @ right
+
+
+def bfloat16_product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right from factors rounded to bfloat16, summed in float32. It is faster on a GPU only."""
+    if left.is_cuda:
+        return torch.mm(left.bfloat16(), right.bfloat16(), out_dtype=torch.float32)
+    return product(left.bfloat16().float(), right.bfloat16().float())
+
+
+PRODUCTS = {"float32": product, "bfloat16": bfloat16_product}

@@ -1,0 +1,69 @@
+import json
+from typing import Annotated
+
+import typer
+
+from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Json, Resolve, load_or_show, split_arguments
+from distlm.errors import UserError
+
+
+def command(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="DATA [KEY=VALUE]...", help="Prepared data, settings as for train, and cluster.*."
+        ),
+    ] = None,
+    as_json: Json = False,
+    config_dir: ConfigDir = None,
+    config_name: ConfigName = None,
+    cfg: Cfg = None,
+    resolve: Resolve = False,
+) -> None:
+    """Predict a run's speed and memory, and recommend settings.
+
+    \b
+    Example:
+      distlm plan data/corpus model=mlp9 cluster.nodes=4 cluster.cores=16 cluster.link_gbps=10
+    """
+    from distlm.config.compose import Settings
+    from distlm.config.schema import PlanConfig
+
+    paths, overrides = split_arguments(arguments)
+    literals = {"data": paths[0] if paths else None}
+    config = load_or_show(Settings(PlanConfig, overrides, config_dir, config_name, literals), cfg, resolve)
+    if config.data is None or len(paths) > 1:
+        raise UserError("give one folder of prepared data: distlm plan DATA")
+    if config.device != "cpu":
+        raise UserError("plan has a model of CPUs only; measure GPUs with distlm bench")
+
+    import psutil
+
+    from distlm.corpus.dataset import Dataset
+    from distlm.corpus.vocabulary import load_counts
+    from distlm.experiments.calibration import calibrate
+    from distlm.experiments.plan import COLUMNS, Planner
+    from distlm.experiments.tables import as_text
+    from distlm.runtime.costs import Hardware
+    from distlm.runtime.sizing import check_layout, local_cores
+    from distlm.storage import Folder
+
+    data, cluster = Dataset(Folder(config.data)), config.cluster
+    check_layout(config.parallel, data.vocab_size)
+    counts = load_counts(data.folder)
+    hardware = Hardware(cluster.nodes, cluster.cores or local_cores(), cluster.link_gbps)
+    memory = cluster.memory_gb * 2**30 if cluster.memory_gb else psutil.virtual_memory().total
+    rows, best = Planner(config, counts, hardware, memory, calibrate(config, counts)).plan()
+
+    if as_json:
+        print(json.dumps({"predictions": rows, "recommended": best}))
+        return
+    work = f"{config.train.epochs} epochs of {data.tokens('train'):,} tokens, V={data.vocab_size:,}"
+    nodes = f"{hardware.nodes} x {hardware.cores} cores like this machine's, {memory / 2**30:.0f} GiB a node"
+    print(f"Predicted for {work}, on {nodes}")
+    note = ", ".join(filter(None, ("recommended", best["note"])))
+    print(as_text([*rows, best | {"note": note}], COLUMNS))
+    print("A layout is vocabulary shards x data shards x threads. Hours leave validation out.")
+    if any("extrapolated" in row["note"] for row in (*rows, best)):
+        print("Extrapolated rows go beyond the two cores on which these predictions were checked.")
+    print("Recommended:", *best["overrides"])

@@ -1,0 +1,24 @@
+"""Made-up data with any size of vocabulary, for timing. Its words follow Zipf's law and nothing else."""
+
+import numpy as np
+import pyarrow as pa
+
+from distlm import randomness
+from distlm.config.schema import TokenizerConfig
+from distlm.corpus.dataset import Dataset, write_dataset
+from distlm.corpus.vocabulary import END, SPECIAL_WORDS, Vocabulary
+from distlm.storage import MANIFEST, Folder
+
+TOKENS = 2**21
+
+
+def zipf_dataset(folder: Folder, vocab_size: int) -> Dataset:
+    if folder.exists(MANIFEST):
+        return Dataset(folder)
+    mass = 1 / np.arange(1, vocab_size + 1)
+    shares = mass / mass.sum()
+    ids = np.searchsorted(np.cumsum(shares)[:-1], randomness.generator(("zipf",)).random_sample(TOKENS))
+    ids[-1] = END
+    words = pa.array([*SPECIAL_WORDS, *(f"w{rank}" for rank in range(2, vocab_size))], pa.large_string())
+    vocabulary = Vocabulary(words, np.bincount(ids, minlength=vocab_size), TokenizerConfig("whitespace"))
+    return write_dataset(folder, vocabulary, {"train": lambda: [ids], "valid": list, "test": list})

@@ -1,0 +1,133 @@
+"""Measures each point of a grid with the trainer's own workers, stepper and metrics file."""
+
+import json
+import logging
+import time
+from functools import partial
+from typing import Any
+
+from distlm.config.schema import BenchConfig
+from distlm.corpus.dataset import Dataset
+from distlm.corpus.synthetic import zipf_dataset
+from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
+from distlm.experiments.baselines import BASELINES
+from distlm.experiments.grid import Point
+from distlm.experiments.probe import Probe
+from distlm.model.network import state_width
+from distlm.runtime.site import Site
+from distlm.storage import Folder
+from distlm.tracking.lease import Lease
+from distlm.tracking.record import Record
+from distlm.training.checkpoints import Position
+from distlm.training.crew import Crew
+from distlm.training.schedule import Schedule
+from distlm.training.stepper import Stepper
+from distlm.training.worker import Worker
+
+MEASUREMENTS = "measurements.jsonl"
+OUT_OF_MEMORY = "out of memory"
+
+_FEWEST_STEPS = 3
+_WARM_UP_SHARE = 0.3
+
+Measurement = dict[str, Any]
+
+log = logging.getLogger(__name__)
+
+
+def run_bench(
+    config: BenchConfig, points: list[Point], site: Site, out: Folder
+) -> dict[Point, list[Measurement]]:
+    """Go round the points `bench.repeats` times, skipping what `out` already holds."""
+    lease = Lease(out / "scratch", layout=None)
+    try:
+        stored = (
+            [json.loads(line) for line in out.get(MEASUREMENTS).splitlines()]
+            if out.exists(MEASUREMENTS)
+            else []
+        )
+        found = {point: [each for each in stored if each["key"] == point.key(config)] for point in points}
+        for repeat in range(config.bench.repeats):
+            for point, done in found.items():
+                if len(done) > repeat or any("failure" in each for each in done):
+                    continue
+                site.start_ray([each.layout for each in points])
+                measurement = _attempt(config, point, site, out, lease)
+                done.append(measurement)
+                outcome = measurement.get("failure") or f"{measurement['tokens_per_second']:,.0f} tokens/s"
+                log.info("round %d of %d: %s: %s", repeat + 1, config.bench.repeats, point, outcome)
+                if (
+                    measurement.get("failure", OUT_OF_MEMORY) == OUT_OF_MEMORY
+                ):  # others are tried again next time
+                    stored.append({"key": point.key(config), "point": str(point), **measurement})
+                    out.put(MEASUREMENTS, "".join(json.dumps(each) + "\n" for each in stored).encode())
+    finally:
+        lease.release("finished")
+    out.delete("scratch")
+    return {point: done[: config.bench.repeats] for point, done in found.items()}
+
+
+def _attempt(base: BenchConfig, point: Point, site: Site, out: Folder, lease: Lease) -> Measurement:
+    config = point.config(base)
+    data = (
+        Dataset(Folder(point.data))
+        if point.data
+        else zipf_dataset(out / f"zipf-{point.vocab_size}", point.vocab_size)
+    )
+    worker = partial(BASELINES.get(point.method, Worker), config=config, data=data.folder)
+    schedule, record = Schedule(config, data.tokens("train")), Record(lease, None)
+    record.begin(0, 0, schedule.total_steps)
+    try:
+        with site.crew(point.layout, config.parallel.placement, partial(Probe, make=worker)) as crew:
+            stepper = Stepper(crew, schedule, record, config.train.log_every)
+            measurement = _measure(crew, stepper, schedule, base.bench.seconds, site)
+            fastest, plain = map(sum, zip(*crew.call("product_rates", config.softmax.precision), strict=True))
+            operations = 6 * point.vocab_size * state_width(config.model)
+            machines = [
+                json.loads(each) for each in sorted({json.dumps(each) for each in crew.call("machine")})
+            ]
+            nodes = len({member["node_id"] for member in crew.members})
+    except OutOfMemory:
+        return {"failure": OUT_OF_MEMORY}
+    except (Interrupted, UserError):
+        raise
+    except DistlmError as error:
+        return {"failure": str(error)}
+    limits = {"limit": fastest / operations, "mm_limit": plain / operations}
+    return measurement | limits | {"nodes": nodes, "machines": machines}
+
+
+def _measure(crew: Crew, stepper: Stepper, schedule: Schedule, seconds: float, site: Site) -> Measurement:
+    position = Position()
+
+    def train_for(seconds: float) -> None:
+        first, end = position.step, time.monotonic() + seconds
+        stepper.restart_clock()
+        while time.monotonic() < end or position.step < first + _FEWEST_STEPS:
+            if site.stop():
+                raise Interrupted("what was measured is kept; run the same command again to go on")
+            stepper.advance(position, schedule.total_steps)
+
+    train_for(_WARM_UP_SHARE * seconds)
+    first, started, before = position.step, position.train_seconds, crew.call("traffic")
+    train_for(seconds)
+    steps, wall, after = position.step - first, position.train_seconds - started, crew.call("traffic")
+
+    def mean_growth(column: int) -> float | None:
+        if after[0][column] is None:
+            return None
+        return float(
+            sum(new[column] - old[column] for old, new in zip(before, after, strict=True))
+            / len(after)
+            / steps
+        )
+
+    peak, idle = max(crew.call("memory"))
+    return {
+        "tokens_per_second": (schedule.tokens_through(position.step) - schedule.tokens_through(first)) / wall,
+        "step_seconds": wall / steps,
+        "sent_bytes": mean_growth(0),
+        "waiting_seconds": mean_growth(1),
+        "peak_bytes": peak,
+        "idle_bytes": idle,
+    }

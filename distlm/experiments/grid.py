@@ -1,0 +1,122 @@
+"""The points that a benchmark measures."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+
+from distlm.config.schema import SOFTMAXES, BenchConfig, TrainConfig
+from distlm.corpus.dataset import Dataset
+from distlm.errors import UserError
+from distlm.parallel.layout import Layout
+from distlm.runtime.driver import with_layout
+from distlm.training.identity import fixed_settings
+
+ONE_PROCESS, DISTRIBUTED = ("cross_entropy", "chunked"), ("ddp", "loss_parallel")
+
+_DEFAULT_VOCAB_SIZE = 20_000
+_ENDLESS_EPOCHS = 10**6
+
+
+@dataclass(frozen=True)
+class Point:
+    method: str
+    """One of distlm's softmaxes, or a baseline."""
+    layout: Layout
+    data: str | None
+    """The location of prepared data, or none for made-up words."""
+    vocab_size: int
+    batch_size: int
+    series: str
+    """Names the problem whose scaling this point is part of."""
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.method not in SOFTMAXES
+
+    @property
+    def shape(self) -> str:
+        return f"{self.layout.vocab}x{self.layout.data}x{self.layout.threads}"
+
+    @property
+    def name(self) -> str:
+        return self.method if self.is_baseline else f"distlm {self.method}"
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.shape}, V={self.vocab_size:,}, batch {self.batch_size:,}"
+
+    def config(self, base: BenchConfig) -> TrainConfig:
+        settings = {name: getattr(base, name) for name in TrainConfig.__annotations__}
+        settings["softmax"] = replace(base.softmax, name="exact" if self.is_baseline else self.method)
+        settings["train"] = replace(base.train, batch_size=self.batch_size, epochs=_ENDLESS_EPOCHS)
+        return with_layout(TrainConfig(**settings), self.layout)
+
+    def key(self, base: BenchConfig) -> str:
+        """Equal for measurements that are repeats of one another."""
+        config = self.config(base)
+        about: list[object] = [self.method, self.data, self.vocab_size, base.bench.seconds, config.device]
+        about += [
+            fixed_settings(config),
+            asdict(config.parallel),
+            asdict(config.softmax),
+            config.train.log_every,
+        ]
+        return hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_cores: int) -> list[Point]:
+    """In the order of measuring, in which distlm and the baselines on the same problem are neighbours."""
+    grid, found = config.bench, dict[tuple[object, ...], Point]()
+    if grid.scaling == "vocab" and datasets:
+        raise UserError(
+            "bench.scaling=vocab makes up its own words; leave DATA out, and set bench.vocab_sizes"
+        )
+    layouts = [_parsed(text, config) for text in grid.layouts] or _default_layouts(config, cores)
+    softmaxes = grid.softmaxes or [config.softmax.name]
+    sources: list[tuple[str | None, int]] = [(data.folder.location, data.vocab_size) for data in datasets]
+    sources += [(None, size) for size in grid.vocab_sizes or ([] if datasets else [_DEFAULT_VOCAB_SIZE])]
+    fewest = min(layout.cores for layout in layouts)
+
+    for (data, size), batch, layout in itertools.product(
+        sources, grid.batch_sizes or [config.train.batch_size], layouts
+    ):
+        grown = {"vocab": size, "batch": batch}
+        if grid.scaling in grown:
+            grown[grid.scaling] = grown[grid.scaling] * layout.cores // fewest
+        if layout.vocab > grown["vocab"]:
+            raise UserError(f"bench.layouts has {layout.vocab} shards for {grown['vocab']} words; use fewer")
+        marks = {name: "+" * (name == grid.scaling) for name in grown}
+        source = data.partition("?")[0].rstrip("/").rpartition("/")[2] if data else "Zipf"
+        series = f"{source}, V={size:,}{marks['vocab']}, batch {batch:,}{marks['batch']}"
+        rivals = _rivals(layout, grid.baselines if "exact" in softmaxes else [], node_cores)
+        for method, shape in (*((softmax, layout) for softmax in softmaxes), *rivals):
+            point = Point(method, shape, data, grown["vocab"], grown["batch"], series)
+            found[method, shape, data, series] = point
+    return list(found.values())
+
+
+def _rivals(layout: Layout, baselines: Sequence[str], node_cores: int) -> Iterator[tuple[str, Layout]]:
+    """Each baseline on the layout's cores. One process cannot have more than a node's."""
+    shapes = dict.fromkeys(
+        ONE_PROCESS, replace(layout, vocab=1, data=1, threads=min(layout.cores, node_cores))
+    )
+    if layout.workers > 1:
+        shapes["ddp"] = replace(layout, vocab=1, data=layout.workers)
+        shapes["loss_parallel"] = replace(layout, vocab=layout.workers, data=1)
+    return ((name, shapes[name]) for name in baselines if name in shapes)
+
+
+def _parsed(text: str, config: BenchConfig) -> Layout:
+    vocab, data, threads = [*map(int, text.split("x")), config.parallel.threads or 1][:3]
+    return Layout(vocab, data, threads, config.device)
+
+
+def _default_layouts(config: BenchConfig, cores: int) -> list[Layout]:
+    """The layout that `parallel` fixes; or one vocabulary shard, two, four and so on."""
+    data, threads = config.parallel.data or 1, config.parallel.threads or 1
+    most = max(cores // (data * threads), 1)
+    shards = (
+        [config.parallel.vocab] if config.parallel.vocab else [2**power for power in range(most.bit_length())]
+    )
+    return [Layout(vocab, data, threads, config.device) for vocab in shards]

@@ -1,0 +1,68 @@
+"""A worker that also reports on the machine under it."""
+
+import os
+import platform
+import re
+import resource
+import sys
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from distlm import __version__
+from distlm.model.products import PRODUCTS
+from distlm.parallel.mesh import Seat
+
+_SIDES = {"cpu": 1024, "cuda": 8192}
+_PRODUCT_SECONDS = 0.3
+
+
+class Probe:
+    def __init__(self, seat: Seat, make: Callable[[Seat], Any]) -> None:
+        self._device, self._idle_bytes = seat.layout.device, psutil.Process().memory_info().rss
+        self._worker = make(seat)
+        self.train, self.traffic = self._worker.train, self._worker.traffic
+
+    def memory(self) -> tuple[int, int]:
+        """Bytes at the peak so far, and before the worker was built."""
+        if self._device == "cuda":
+            return torch.cuda.max_memory_allocated(), 0
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak * (1 if sys.platform == "darwin" else 1024), self._idle_bytes
+
+    def product_rates(self, precision: str) -> tuple[float, float]:
+        """Operations a second on square matrices: by the faster of the trainer's product and `torch.mm`, and
+        by `torch.mm`."""
+        own, plain = self._rate(PRODUCTS[precision]), self._rate(torch.mm)
+        return max(own, plain), plain
+
+    def machine(self) -> dict[str, Any]:
+        info = Path("/proc/cpuinfo")
+        name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        return {
+            "processor": name[1] if name else platform.processor(),
+            "vector_unit": torch.backends.cpu.get_cpu_capability(),
+            "cores": os.cpu_count(),
+            "memory_gib": round(psutil.virtual_memory().total / 2**30),
+            **({"gpu": torch.cuda.get_device_name()} if self._device == "cuda" else {}),
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "ray": metadata.version("ray"),
+            "distlm": __version__,
+        }
+
+    def _rate(self, product: Callable[[Tensor, Tensor], Tensor]) -> float:
+        side = _SIDES[self._device]
+        square = torch.rand(side, side, device=self._device)
+        product(square, square)[0, 0].item()
+        start, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < _PRODUCT_SECONDS:
+            product(square, square)[0, 0].item()
+            count += 1
+        return 2 * side**3 * count / elapsed

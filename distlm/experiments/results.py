@@ -1,0 +1,135 @@
+"""A benchmark's measurements as one row a point: in a table, a CSV file, plots and MLflow."""
+
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+from distlm.config.compose import without_credentials
+from distlm.config.schema import BenchConfig, dotted
+from distlm.experiments.bench import Measurement
+from distlm.experiments.grid import DISTRIBUTED, ONE_PROCESS, Point
+from distlm.experiments.plots import plot_bench
+from distlm.experiments.tables import Column, Row, as_csv, as_text
+from distlm.storage import Folder
+from distlm.tracking.mirror import publish_group
+
+_MIB = 2**20
+
+COLUMNS = [
+    Column("method", "method"),
+    Column("layout", "layout"),
+    Column("vocab_size", "V", ",d"),
+    Column("batch_size", "batch", ",d"),
+    Column("tokens_per_second", "tokens/s", ",.0f"),
+    Column("spread", "spread", ".0%"),
+    Column("speed_up", "speed-up", ".2f"),
+    Column("efficiency", "efficiency", ".0%"),
+    Column("vs_one_process", "vs 1 process", ".2f"),
+    Column("vs_distributed", "vs distributed", ".2f"),
+    Column("share_of_limit", "of limit", ".0%"),
+    Column("share_of_mm_limit", "of mm limit", ".0%"),
+    Column("waiting_share", "waiting", ".1%"),
+    Column("sent_bytes", "bytes/step", ",.0f"),
+    Column("peak_mib", "peak MiB", ",.0f"),
+    Column("failure", "failure"),
+]
+
+
+def publish(config: BenchConfig, measured: dict[Point, list[Measurement]], out: Folder) -> str:
+    """Write the results everywhere that they go, and return them as text."""
+    rows = summarise(measured)
+    out.put("results.csv", as_csv(rows))
+    written = ["results.csv", *plot_bench(rows, out)]
+    results = [_for_mlflow(config, point, row) for point, row in zip(measured, rows, strict=True)]
+    publish_group(out, config.tracking, "finished", dotted({"bench": asdict(config.bench)}), results)
+
+    parts = [
+        f"{series}\n{as_text([row for row in rows if row['series'] == series], COLUMNS)}\n"
+        for series in dict.fromkeys(row["series"] for row in rows)
+    ]
+    parts.append("A layout is vocabulary shards x data shards x threads.")
+    parts += dict.fromkeys(f"Measured on: {row['machine']}" for row in rows if "machine" in row)
+    return "\n".join([*parts, f"In {out}: {', '.join(written)}"])
+
+
+def _for_mlflow(config: BenchConfig, point: Point, row: Row) -> dict[str, Any]:
+    settings = dotted(without_credentials(asdict(point.config(config))))
+    settings = {key: value for key, value in settings.items() if not key.startswith("tracking.")}
+    return {
+        "key": point.key(config),
+        "name": str(point),
+        "state": "failed" if "failure" in row else "finished",
+        "settings": settings | {key: value for key, value in row.items() if isinstance(value, str | int)},
+        "metrics": {key: value for key, value in row.items() if isinstance(value, float)},
+    }
+
+
+def summarise(measured: dict[Point, list[Measurement]]) -> list[Row]:
+    rows = {point: _row(point, repeats) for point, repeats in measured.items()}
+    rates = {point: row["tokens_per_second"] for point, row in rows.items() if "failure" not in row}
+    for point, rate in rates.items():
+        # Work, not tokens, so that a vocabulary that grows with the cores counts.
+        peers = [other for other in rates if (other.series, other.method) == (point.series, point.method)]
+        first = min(peers, key=lambda other: (other.layout.cores, other.layout.workers))
+        if len(peers) > 1:
+            growth = 1 if point.method == "sampled" else point.vocab_size / first.vocab_size
+            rows[point]["speed_up"] = speed_up = rate * growth / rates[first]
+            rows[point]["efficiency"] = speed_up * first.layout.cores / point.layout.cores
+        for name, methods in (("vs_one_process", ONE_PROCESS), ("vs_distributed", DISTRIBUTED)):
+            rivals = [rates[other] for other in rates if other.method in methods and _is_rival(point, other)]
+            if point.method == "exact" and rivals:
+                rows[point][name] = rate / max(rivals)
+    return list(rows.values())
+
+
+def _is_rival(point: Point, other: Point) -> bool:
+    """On the same problem, with no more cores. One process counts even where it cannot use as many."""
+    problem = ("series", "vocab_size", "batch_size")
+    same = all(getattr(point, name) == getattr(other, name) for name in problem)
+    return same and other.layout.cores <= point.layout.cores
+
+
+def _row(point: Point, repeats: list[Measurement]) -> Row:
+    row: Row = {
+        "series": point.series,
+        "method": point.name,
+        "layout": point.shape,
+        "cores": point.layout.cores,
+        "vocab_size": point.vocab_size,
+        "batch_size": point.batch_size,
+    }
+    if failures := [each["failure"] for each in repeats if "failure" in each]:
+        return row | {"failure": failures[0]}
+
+    def middle(name: str) -> Any:
+        return None if repeats[0][name] is None else median(each[name] for each in repeats)
+
+    rates, rate = [each["tokens_per_second"] for each in repeats], middle("tokens_per_second")
+    step, waiting = middle("step_seconds"), middle("waiting_seconds")
+    row |= {
+        "nodes": repeats[0]["nodes"],
+        "tokens_per_second": rate,
+        "slowest": min(rates),
+        "fastest": max(rates),
+        "spread": (max(rates) - min(rates)) / rate if len(rates) > 1 else None,
+        "repeats": " ".join(f"{each:.0f}" for each in rates),
+        "step_ms": 1000 * step,
+        "sent_bytes": middle("sent_bytes"),
+        "peak_mib": middle("peak_bytes") / _MIB,
+        "peak_above_idle_mib": (middle("peak_bytes") - middle("idle_bytes")) / _MIB,
+        "machine": "; ".join(dict.fromkeys(_described(one) for each in repeats for one in each["machines"])),
+    }
+    if waiting is not None:
+        row |= {
+            "computing_ms": 1000 * (step - waiting),
+            "waiting_ms": 1000 * waiting,
+            "waiting_share": waiting / step,
+        }
+    if point.method != "sampled":
+        row |= {"limit": middle("limit"), "share_of_limit": rate / middle("limit")}
+        row |= {"share_of_mm_limit": rate / middle("mm_limit")}
+    return row
+
+
+def _described(machine: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in machine.items())

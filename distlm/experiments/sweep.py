@@ -1,0 +1,160 @@
+"""Many runs from one command, as many at a time as there is room for."""
+
+import itertools
+import logging
+import re
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import asdict, replace
+from typing import Any
+
+from distlm.config.compose import without_credentials
+from distlm.config.schema import TrainConfig, dotted
+from distlm.corpus.dataset import Dataset
+from distlm.errors import DistlmError, Interrupted, UserError
+from distlm.parallel.layout import Layout
+from distlm.runtime.costs import Hardware
+from distlm.runtime.driver import Training
+from distlm.runtime.site import Site
+from distlm.storage import MANIFEST, Folder, redact
+from distlm.tracking.mirror import PARENT_TAG, publish_group, tracking_uri
+from distlm.tracking.run_folder import read_status
+from distlm.training.identity import fixed_settings
+
+KIND, FORMAT = "sweep", 1
+
+_LONGEST_NAME = 80
+
+log = logging.getLogger(__name__)
+
+
+class Sweep:
+    """Making one checks every point, and writes nothing."""
+
+    def __init__(self, points: Sequence[tuple[list[str], TrainConfig]]) -> None:
+        self._first = first = points[0][1]
+        if first.run is None or first.data is None:
+            raise UserError("give prepared data and a folder for the runs: distlm train -m DATA --run FOLDER")
+        shared = ("run", "ray", "device", "tracking")
+        if varied := [
+            key for key in shared if any(getattr(each, key) != getattr(first, key) for _, each in points)
+        ]:
+            raise UserError(f"{varied[0]} must be the same for every point of a sweep")
+        self.folder = Folder(first.run)
+        if self.folder.is_file():
+            raise UserError(f"{self.folder} is a file; give --run a folder")
+        empty: dict[str, Any] = {"kind": KIND, "format": FORMAT, "varied": [], "points": {}}
+        self._manifest: dict[str, Any] = (
+            self.folder.manifest(KIND, FORMAT) if self.folder.exists(MANIFEST) else empty
+        )
+
+        settings = [_settings(config) for _, config in points]
+        varied = [key for key in settings[0] if any(each[key] != settings[0][key] for each in settings)]
+        self._manifest["varied"] = sorted({*self._manifest["varied"], *varied})
+        self.trainings: dict[str, Training] = {}
+        for (choices, config), own in zip(points, settings, strict=True):
+            name = self._name(choices, own, [*fixed_settings(config), "data", *self._manifest["varied"]])
+            self._manifest["points"][name] = own
+            try:
+                self.trainings[name] = Training(replace(config, run=(self.folder / name).location))
+            except UserError as error:
+                raise UserError(f"at {' '.join(choices) or name}: {error}") from error
+
+    def carry_out(self) -> dict[str, str]:
+        """Train the points that have not finished. Returns the causes of those that failed."""
+        waiting = {name: each for name, each in self.trainings.items() if not each.finished}
+        log.info(
+            "%d points, of which %d have finished", len(self.trainings), len(self.trainings) - len(waiting)
+        )
+        if not waiting:
+            return {}
+        with Site(self._first) as site:
+            layouts = _layouts(waiting, site)
+            self.folder.put_json(MANIFEST, self._manifest)
+            self._nest(waiting)
+            state, failures = "failed", {}
+            try:
+                site.start_ray(list(layouts.values()))
+                failures = _run_all(waiting, layouts, site)
+                finished = all(
+                    read_status(each.run)["state"] == "finished"
+                    for each in waiting.values()
+                    if each.run.exists()
+                )
+                state = (
+                    "paused"
+                    if site.stop()
+                    else "failed"
+                    if failures
+                    else "finished"
+                    if finished
+                    else "paused"
+                )
+            finally:
+                publish_group(self.folder, self._first.tracking, state, {})
+            if site.stop():
+                raise Interrupted("the running points are saved; run the same command again to go on")
+        return failures
+
+    def _name(self, choices: list[str], settings: dict[str, Any], keys: list[str]) -> str:
+        """A point's folder: the one whose settings agree on `keys`, or a new one named for its choices."""
+        known = self._manifest["points"]
+        for name, stored in known.items():
+            if all(stored[key] == settings[key] for key in keys if key in stored):
+                return str(name)
+        stem = re.sub(r"[^\w.,=-]+", "_", redact(",".join(choices)))[:_LONGEST_NAME].lstrip("._-") or "point"
+        names = (stem if number == 1 else f"{stem},{number}" for number in itertools.count(1))
+        return next(name for name in names if name not in known and not self.folder.exists(name))
+
+    def _nest(self, trainings: dict[str, Training]) -> None:
+        tracking = self._first.tracking
+        parent = publish_group(self.folder, tracking, "running", {})
+        tags = tracking.tags | ({PARENT_TAG: parent} if parent else {})
+        nested = replace(tracking, uri=tracking_uri(self.folder, tracking), run_name=None, tags=tags)
+        for training in trainings.values():
+            training.config = replace(training.config, tracking=nested)
+
+
+def _settings(config: TrainConfig) -> dict[str, Any]:
+    """With the data known by its content."""
+    data = Dataset(Folder(str(config.data)))
+    return dotted(without_credentials(asdict(config))) | {"data": data.fingerprint}
+
+
+def _layouts(trainings: dict[str, Training], site: Site) -> dict[str, Layout]:
+    """Runs side by side lose nothing to exchanges, so each gets only its share of the cores."""
+    cores = max(1, site.cores // len(trainings))
+    nodes = max(1, cores // site.hardware.cores)
+    share = Hardware(nodes, min(cores, site.hardware.cores))
+    layouts = {name: each.layout(share, site.gpus // len(trainings)) for name, each in trainings.items()}
+    for layout in set(layouts.values()):
+        site.check(layout)
+    return layouts
+
+
+def _run_all(waiting: dict[str, Training], layouts: dict[str, Layout], site: Site) -> dict[str, str]:
+    def run(name: str) -> None:
+        threading.current_thread().name = name  # which labels its messages
+        waiting[name].carry_out(site, layouts[name], time.monotonic())
+
+    def fits(names: list[str]) -> bool:
+        gpus = sum(layouts[name].workers for name in names if layouts[name].device == "cuda")
+        return len(names) == 1 or (
+            sum(layouts[name].cores for name in names) <= site.cores and gpus <= site.gpus
+        )
+
+    queue, running, failures = list(waiting), dict[Future[None], str](), {}
+    with ThreadPoolExecutor(len(queue)) as threads:
+        while running or (queue and not site.stop()):
+            for name in list(queue):
+                if not site.stop() and fits([*running.values(), name]):
+                    running[threads.submit(run, name)] = name
+                    queue.remove(name)
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                name, error = running.pop(future), future.exception()
+                if error and not isinstance(error, Interrupted):
+                    failures[name] = redact(str(error) if isinstance(error, DistlmError) else repr(error))
+                    log.warning("%s failed: %s", name, failures[name])
+    return failures

@@ -1,0 +1,15 @@
+"""Index arithmetic stays on the host, in NumPy, and only its results go to the device.
+
+So a step never has to read anything back, which would stall a GPU.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()  # a copy from pageable memory waits for the device
+    return tensor.to(device, non_blocking=True)

@@ -1,0 +1,30 @@
+"""The hidden layer on the fastest kernels. Under the sampled softmax it is a third of a step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distlm.model.network import Hidden
+from distlm.model.products import product
+
+
+class _TanhLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        # tanh(u) = 2 sigmoid(2 u) - 1, and torch's sigmoid is several times as fast as its tanh.
+        a = product(x, (2 * weight).T).add_(bias, alpha=2).sigmoid_().mul_(2).sub_(1)
+        context.save_for_backward(x, weight, a)
+        return a
+
+    @staticmethod
+    def backward(context: Any, *on_outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, weight, a = context.saved_tensors
+        on_u = torch.ops.aten.tanh_backward(on_outputs[0].contiguous(), a)
+        return product(on_u, weight), product(on_u.T, x), on_u.sum(0)
+
+
+class TunedHidden(Hidden):
+    def activate(self, x: Tensor) -> Tensor:
+        assert self.layer is not None
+        return _TanhLayer.apply(x, self.layer.weight, self.layer.bias)

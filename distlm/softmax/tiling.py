@@ -1,0 +1,26 @@
+"""How the exact softmax cuts its rows into tiles, within the cap on scratch memory."""
+
+import torch
+from torch import Tensor
+
+CPU_SCRATCH_MB = 512.0
+
+_CPU_TILE_BYTES = 2**20  # of logits: a core's second-level cache
+_CPU_TILE_ROWS = 256, 4096  # fewer make a poor matrix product, and more push T out of the cache
+_GPU_TILE_BYTES = 2**27  # enough to hide the launch of its kernels
+_GPU_SCRATCH_SHARE = 0.25
+
+
+def tiling(rows: int, z: Tensor, scratch_mb: float | None) -> tuple[int, int]:
+    """Rows in a tile, for z of (D, B), and how many tiles may be kept beside the two being worked on."""
+    row_bytes = max(z.shape[1], 1) * z.element_size()
+    if z.is_cuda:
+        scratch = _GPU_SCRATCH_SHARE * torch.cuda.get_device_properties(z.device).total_memory
+        most = _GPU_TILE_BYTES // row_bytes
+    else:
+        scratch = CPU_SCRATCH_MB * 2**20
+        most = min(max(_CPU_TILE_BYTES // row_bytes, _CPU_TILE_ROWS[0]), _CPU_TILE_ROWS[1])
+    scratch_rows = int(scratch if scratch_mb is None else scratch_mb * 2**20) // row_bytes
+    tiles = -(-rows // max(1, min(most, scratch_rows // 2)))
+    tile_rows = -(-rows // tiles)
+    return tile_rows, scratch_rows // tile_rows - 2

@@ -1,0 +1,61 @@
+"""Runs stretches of steps on the workers, and turns their losses and times into rows of metrics."""
+
+import math
+import time
+
+from distlm.model.tensors import NotFiniteError
+from distlm.tracking.record import Record
+from distlm.training.checkpoints import Position
+from distlm.training.crew import Crew, Pacer
+from distlm.training.schedule import Schedule
+from distlm.training.worker import Stretch
+
+
+class Stepper:
+    def __init__(self, crew: Crew, schedule: Schedule, record: Record, log_every: int) -> None:
+        self._pacer, self._schedule, self._record, self._log_every = (
+            Pacer(crew, "train"),
+            schedule,
+            record,
+            log_every,
+        )
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """All the time between stretches counts as training, saving included, unless this is called."""
+        self._clock = time.monotonic()
+
+    def advance(self, position: Position, stop: int) -> None:
+        """Move `position` on by one stretch, to step `stop` at most."""
+        stretches: list[Stretch]
+        steps, stretches = self._pacer.run(range(position.step + 1, stop + 1))
+        started, self._clock = self._clock, time.monotonic()
+        wall, busy = self._clock - started, stretches[0].seconds
+        losses = [sum(parts) for parts in zip(*(stretch.losses for stretch in stretches), strict=True)]
+        scale, rows = wall / sum(busy), []
+        try:
+            for step, loss, seconds in zip(steps, losses, busy, strict=True):
+                if not math.isfinite(loss):
+                    raise NotFiniteError(f"the loss of step {step} is not finite")
+                position.step = step
+                position.train_seconds += seconds * scale
+                position.row_loss += loss
+                position.row_tokens += self._schedule.tokens_at(step)
+                position.row_seconds += seconds * scale
+                if step % self._log_every == 0 or step == self._schedule.total_steps:
+                    rows.append(self._close_row(position))
+        finally:
+            self._record.add(rows)
+        tokens = self._schedule.tokens_through(steps[-1]) - self._schedule.tokens_through(steps[0] - 1)
+        self._record.trained(steps, sum(losses), tokens, wall)
+
+    def _close_row(self, position: Position) -> dict[str, float]:
+        row = {
+            "step": position.step,
+            "loss": position.row_loss / position.row_tokens,
+            "tokens_per_second": position.row_tokens / position.row_seconds,
+            "train_seconds": position.train_seconds,
+            "tokens": self._schedule.tokens_through(position.step),
+        }
+        position.row_loss, position.row_tokens, position.row_seconds = 0.0, 0, 0.0
+        return row

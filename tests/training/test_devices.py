@@ -1,0 +1,85 @@
+"""The path that a GPU takes. Without one, torch's `meta` device stands in: it holds no values, so it fails
+on any read back to the host, and on any tensor that was left there."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from distlm.corpus.examples import Examples
+from distlm.training.optimizers import AdamW
+from distlm.training.schedule import Rate
+from distlm.training.shard import Shard
+from distlm.training.updater import Updater
+
+from support import on_mesh, rows, train, train_config
+
+SOFTMAXES = ["softmax=exact", "softmax=sampled"]
+
+
+def needs_gpus(count):
+    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs CUDA GPUs: {count}")
+
+
+def stepper(device, *overrides):
+    config = replace(train_config("softmax.scratch_mb=0.05", *overrides), device=device)
+    (mesh,) = on_mesh(1, 1, lambda mesh: mesh)
+    shard = Shard(config, np.arange(1000), mesh)
+    updater = Updater(shard.parameters, AdamW(), mesh.data)
+    words = np.random.RandomState(0).randint(0, 1000, (32, 5))
+
+    def step(number):
+        with updater.step(Rate(number, 0.01, 0.99)) as gradients:
+            return shard.step(number, Examples(words[:, 1:], words[:, 0]), gradients)
+
+    return step
+
+
+@pytest.mark.parametrize("softmax", SOFTMAXES)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_step_reads_nothing_back_from_the_device(softmax, precision):
+    assert stepper("meta", softmax, f"softmax.precision={precision}")(1).is_meta
+
+
+def test_the_gpus_always_shifted_softmax_gives_the_same_losses(monkeypatch):
+    expected = [float(loss) for loss in map(stepper("cpu"), range(1, 6))]
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert [float(loss) for loss in map(stepper("cpu"), range(1, 6))] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_missing_gpu_gets_one_line(data, tmp_path):
+    train(data, tmp_path / "run", "device=cuda").refused("device=cuda", "device=cpu")
+    assert not (tmp_path / "run").exists()
+
+
+@needs_gpus(1)
+@pytest.mark.parametrize("softmax", SOFTMAXES)
+def test_a_cuda_step_does_not_synchronise(softmax):
+    step = stepper("cuda", softmax, "softmax.precision=bfloat16")
+    step(1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = step(2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.mark.parametrize("softmax", SOFTMAXES)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param("parallel.vocab=1", marks=needs_gpus(1)),
+        pytest.param("parallel.vocab=2", marks=needs_gpus(2)),
+        pytest.param("parallel.data=2", marks=needs_gpus(2)),
+    ],
+)
+def test_cuda_gives_the_cpus_run_and_resumes_it(data, tmp_path, softmax, layout):
+    train(data, tmp_path / "cpu", softmax, "train.max_steps=100").ok()
+    for limit in (40, 100):
+        train(data, tmp_path / "cuda", softmax, "device=cuda", layout, f"train.max_steps={limit}").ok()
+    assert dict(rows(tmp_path / "cuda", "loss")) == pytest.approx(
+        dict(rows(tmp_path / "cpu", "loss")), rel=1e-4
+    )
