@@ -56,8 +56,9 @@ def calibrate(config: TrainConfig, counts: np.ndarray) -> Speeds:
     prices, work = fit_prices([probe.work for probe in probes], seconds), probes[-1].work
     threaded = work.product * prices.product + work.update * prices.update
     gain = threaded / max(with_two - (seconds[-1] - threaded), 1e-9) - 1
+    typical = Speeds().thread_gain  # counts for half, as a small difference of two timings is noisy
     return Speeds(
-        prices, float(np.clip(gain, 0, 1)) if local_cores() > 1 else Speeds().thread_gain, copy_rate
+        prices, (float(np.clip(gain, 0, 1)) + typical) / 2 if local_cores() > 1 else typical, copy_rate
     )
 
 

@@ -16,7 +16,7 @@ from distlm.softmax.sampled import PROPOSAL_POWER
 from distlm.softmax.tiling import CPU_SCRATCH_MB
 from distlm.training.buckets import BUCKET_BYTES
 
-IDLE_WORKER_BYTES = 400 * 2**20
+IDLE_WORKER_BYTES = 460 * 2**20
 _FLOAT = 4
 _PASS = 60  # one pass over an activation costs about as much as this many weights of a product
 _LOCKSTEP = 1.1  # workers wait at every step for the slowest, and share the memory's bandwidth
@@ -42,10 +42,10 @@ class Work(NamedTuple):
 class Speeds:
     """The defaults are of a recent x86 server core. `distlm plan` measures its own."""
 
-    seconds: Work = Work(step=7e-4, lower=1e-10, product=4.5e-11, update=1.3e-9, rows=6e-9)
+    seconds: Work = Work(step=1.2e-3, lower=7e-11, product=5e-11, update=1.7e-9, rows=1.5e-8)
     thread_gain: float = 0.4
     """What each further thread adds to the speed of the output layer."""
-    copy_bytes_per_second: float = 8e9
+    copy_bytes_per_second: float = 12e9
 
 
 @dataclass(frozen=True)
