@@ -128,7 +128,7 @@ class LoopConfig:
 @dataclass
 class ValidationConfig:
     every_steps: int | None = _at_least(1, None)
-    max_tokens: int = _at_least(1, 250_000)
+    max_tokens: int | None = _at_least(1, None)
 
 
 @dataclass

@@ -37,11 +37,9 @@ class Sweep:
         self._first = first = points[0][1]
         if first.run is None or first.data is None:
             raise UserError("give prepared data and a folder for the runs: distlm train -m DATA --run FOLDER")
-        shared = ("run", "ray", "device", "tracking")
-        if varied := [
-            key for key in shared if any(getattr(each, key) != getattr(first, key) for _, each in points)
-        ]:
-            raise UserError(f"{varied[0]} must be the same for every point of a sweep")
+        for key in ("run", "ray", "device", "tracking"):
+            if any(getattr(each, key) != getattr(first, key) for _, each in points):
+                raise UserError(f"{key} must be the same for every point of a sweep")
         self.folder = Folder(first.run)
         if self.folder.is_file():
             raise UserError(f"{self.folder} is a file; give --run a folder")
@@ -78,20 +76,11 @@ class Sweep:
             try:
                 site.start_ray(list(layouts.values()))
                 failures = _run_all(waiting, layouts, site)
-                finished = all(
-                    read_status(each.run)["state"] == "finished"
-                    for each in waiting.values()
-                    if each.run.exists()
-                )
-                state = (
-                    "paused"
-                    if site.stop()
-                    else "failed"
-                    if failures
-                    else "finished"
-                    if finished
-                    else "paused"
-                )
+                if site.stop():
+                    state = "paused"
+                elif not failures:
+                    states = {read_status(each.run)["state"] for each in waiting.values()}
+                    state = "finished" if states == {"finished"} else "paused"
             finally:
                 publish_group(self.folder, self._first.tracking, state, {})
             if site.stop():

@@ -81,3 +81,8 @@ def next_multiple(after: int, every: int) -> int:
 def adamw_rate(batch_size: int) -> float:
     """The default peak rate. A larger batch has less noise and fewer steps, so it takes longer ones."""
     return 3e-3 * math.sqrt(min(batch_size, 4096) / 256)
+
+
+def validation_tokens(vocab_size: int) -> int:
+    """The default size of a validation. Each token costs V logits, even where training samples them."""
+    return min(max(4 * 10**9 // vocab_size, 10_000), 250_000)

@@ -21,7 +21,7 @@ from distlm.parallel.mesh import Mesh, Seat
 from distlm.storage import Folder
 from distlm.training import state
 from distlm.training.optimizers import OPTIMIZERS
-from distlm.training.schedule import Schedule
+from distlm.training.schedule import Schedule, validation_tokens
 from distlm.training.shard import Shard
 from distlm.training.updater import Updater
 
@@ -79,7 +79,8 @@ class Worker:
 
     @cached_property
     def _validation(self) -> Examples:
-        return self._data.split("valid", self._config.model.order).sample(self._config.validation.max_tokens)
+        size = self._config.validation.max_tokens or validation_tokens(self._data.vocab_size)
+        return self._data.split("valid", self._config.model.order).sample(size)
 
 
 def set_up_torch(layout: Layout) -> None:
