@@ -122,7 +122,7 @@ class Command:
     def __exit__(self, *exception):
         for process in self.descendants():
             process.kill()
-        self.process.communicate()
+        self.process.__exit__(*exception)
 
     def finish(self):
         out, err = self.process.communicate(timeout=180)

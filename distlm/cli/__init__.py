@@ -1,6 +1,7 @@
 """The command line. A command imports what it needs when it runs, so that `--help` is quick."""
 
 import logging
+import os
 import sys
 from typing import Annotated
 
@@ -49,7 +50,15 @@ class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
         point = "" if record.threadName == "MainThread" else f"[{record.threadName}] "
-        print(f"{label}{point}{record.getMessage()}\n", end="", file=sys.stderr, flush=True)
+        _say(f"{label}{point}{record.getMessage()}")
+
+
+def _say(line: str) -> None:
+    """A closed pipe or terminal must not cost a run its checkpoint, or a command its exit code."""
+    try:
+        print(f"{line}\n", end="", file=sys.stderr, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -80,5 +89,5 @@ def _fail(error: DistlmError) -> None:
     from distlm.storage import redact
 
     label = "interrupted" if isinstance(error, Interrupted) else "error"
-    print(f"{label}: {redact(' '.join(str(error).splitlines()))}", file=sys.stderr)
+    _say(f"{label}: {redact(' '.join(str(error).splitlines()))}")
     sys.exit(error.exit_code)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Json, Resolve, load_or_show, split_arguments
-from distlm.errors import UserError
+from distlm.errors import DamagedError, UserError
 
 if TYPE_CHECKING:
     from distlm.corpus.examples import Examples
@@ -53,17 +53,24 @@ def command(
     from distlm.storage import Folder
 
     stored, source = find_model(Folder(paths[0])), Folder(paths[1])
+
+    def load() -> NeuralModel:
+        try:
+            return NeuralModel(stored)
+        except DamagedError as error:
+            raise DamagedError(f"{error}; restore it, or name another of the run's checkpoints") from error
+
     if source.is_folder():
         data = Dataset(source)
         stored.check_vocabulary(data, "give eval the text file instead")
         examples = data.split(split or "test", stored.config.order)
-        result = evaluate(NeuralModel(stored), _metered(examples, examples.tokens))
+        result = evaluate(load(), _metered(examples, examples.tokens))
         empty = f"the {split or 'test'} split of {source} is empty; choose another with --split"
     else:
         check_readable(paths[1], config.encoding)
         if split:
             raise UserError(f"--split is for prepared data, and {source} is a file")
-        model = NeuralModel(stored)
+        model = load()
         result = evaluate(model, _metered(examples_in_file(model, paths[1], config.encoding), None))
         empty = f"there is no text in {source}"
     if result is None:

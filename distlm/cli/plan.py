@@ -62,7 +62,7 @@ def command(
     nodes = f"{hardware.nodes} x {hardware.cores} cores like this machine's, {memory / 2**30:.0f} GiB a node"
     print(f"Predicted for {work}, on {nodes}")
     note = ", ".join(filter(None, ("recommended", best["note"])))
-    print(as_text([*rows, best | {"note": note}], COLUMNS))
+    print(as_text([*(row for row in rows if row != best), best | {"note": note}], COLUMNS))
     print("A layout is vocabulary shards x data shards x threads. Hours leave validation out.")
     if any("extrapolated" in row["note"] for row in (*rows, best)):
         print("Extrapolated rows go beyond the two cores on which these predictions were checked.")

@@ -92,10 +92,8 @@ class Settings(Generic[Config]):
     def _compose(self) -> DictConfig:
         for override in self.overrides:
             if (parsed := _parse(override)).is_sweep_override():
-                key = parsed.key_or_group
-                raise UserError(
-                    f"""{key} has several values; sweep with train -m, or quote: "{key}='a,b'\""""
-                )
+                cure = "sweep with train -m (without --cfg), make a list with [a,b], or quote text as 'a,b'"
+                raise UserError(f"{parsed.key_or_group} has several values; {cure}")
         # Tags have no fixed keys, so setting one needs no "+".
         overrides = [re.sub(r"^tracking\.tags\b", r"++\g<0>", override) for override in self.overrides]
         store = ConfigStore.instance()
@@ -134,6 +132,8 @@ class Settings(Generic[Config]):
         if isinstance(error, MissingConfigException) and error.options:
             group, _, choice = (error.missing_cfg_file or "").rpartition("/")
             return f"there is no {group}={choice}; choose from {', '.join(error.options)}"
+        if "HydraConfig was not set" in str(error):
+            return "${hydra:...} is not supported; the working folder does not change, so use relative paths"
         cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
         key = getattr(cause, "full_key", None)
         if not key and (quoted := re.match(r"Could not override '(.+?)'", str(error))):
@@ -143,7 +143,9 @@ class Settings(Generic[Config]):
             key = next((each for each in typed if f".{key}." in f".{each}."), key)
         known = [*dotted(asdict(cast(Any, self.schema()))), *self.schema.__annotations__]
         if key and key not in known and not key.startswith("tracking.tags"):
-            close = difflib.get_close_matches(key, known, n=1)
+            close = [each for each in known if each.endswith(f".{key}")] or difflib.get_close_matches(
+                key, known, n=1
+            )
             cure = f"did you mean {close[0]}?" if close else "--cfg job lists the settings"
             return f"unknown setting {key}; {cure}"
         reason = re.split(r"\n\s*(?:full_key|Config search path)", str(cause))[0]
@@ -193,6 +195,11 @@ def _read_primary(folder: Path, name: str, base: str) -> dict[str, Any]:
         primary = OmegaConf.to_container(OmegaConf.load(file))
     if not isinstance(primary, dict):
         raise UserError(f"{path} must hold `key: value` settings")
+    for group in _GROUPS:
+        if isinstance(choice := primary.get(group), str):
+            raise UserError(
+                f"{path}: choose a {group} in the defaults list, as `- override {group}: {choice}`"
+            )
     if "hydra" in primary:
         raise UserError(f"{path}: the hydra section is not supported; use --config-dir, --run or --out")
     return cast(dict[str, Any], primary)

@@ -151,6 +151,13 @@ class TrackingConfig:
     run_name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
 
+    def check(self) -> None:
+        for key in self.tags:
+            if not re.fullmatch(r"\w[\w. -]{0,249}", key):
+                raise UserError(
+                    f"MLflow refuses the key {key!r} of tracking.tags; use letters, digits, _, . and -"
+                )
+
 
 @dataclass
 class TrainConfig:

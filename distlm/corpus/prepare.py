@@ -7,6 +7,7 @@ counts have settled the vocabulary, so memory holds the distinct words and never
 import hashlib
 import itertools
 import logging
+import os
 import tempfile
 from array import array
 from collections import defaultdict
@@ -72,6 +73,9 @@ def prepare(
     given = {name: path for name, path in (("valid", valid), ("test", test)) if path is not None}
     for path in (*inputs, *given.values()):
         check_readable(path, config.encoding)
+    for name, path in given.items():
+        if _resolved(path) in map(_resolved, inputs):
+            raise UserError(f"{Folder(path)} is both training text and --{name}; leave it out of the inputs")
     if out.is_file():
         raise UserError(f"{out} is a file; give --out a folder")
     earlier = Dataset(out) if out.exists(MANIFEST) else None
@@ -103,6 +107,10 @@ def prepare(
         if fraction and not spills[name].records:
             log.warning("no record fell in the %s split; raise split.%s, or give --%s", name, name, name)
     return data
+
+
+def _resolved(path: str) -> str:
+    return os.path.realpath(Folder(path).location)
 
 
 def _split_of(tokens: list[str], fractions: dict[str, float]) -> str:

@@ -75,6 +75,8 @@ def _suffixes(path: str) -> tuple[str, str]:
 
 
 def _fault(record: str, encoding: str) -> str | None:
+    if record.startswith(f"\x1f{_UNDECODABLE}"):
+        return "the file is compressed with gzip; end its name in .gz"
     if _UNDECODABLE in record:
         return f"not valid {encoding}; name the file's encoding with encoding=, such as cp1252 or utf-16"
     if "\0" in record:

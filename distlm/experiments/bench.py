@@ -27,6 +27,7 @@ from distlm.training.worker import Worker
 MEASUREMENTS = "measurements.jsonl"
 OUT_OF_MEMORY = "out of memory"
 
+_SCRATCH = ".distlm-bench"
 _FEWEST_STEPS = 3
 _WARM_UP_SHARE = 0.3
 
@@ -39,7 +40,7 @@ def run_bench(
     config: BenchConfig, points: list[Point], site: Site, out: Folder
 ) -> dict[Point, list[Measurement]]:
     """Go round the points `bench.repeats` times, skipping what `out` already holds."""
-    lease = Lease(out / "scratch", layout=None)
+    lease = Lease(out / _SCRATCH, layout=None)
     try:
         stored = (
             [json.loads(line) for line in out.get(MEASUREMENTS).splitlines()]
@@ -63,7 +64,7 @@ def run_bench(
                     out.put(MEASUREMENTS, "".join(json.dumps(each) + "\n" for each in stored).encode())
     finally:
         lease.release("finished")
-    out.delete("scratch")
+    out.delete(_SCRATCH)
     return {point: done[: config.bench.repeats] for point, done in found.items()}
 
 
@@ -94,7 +95,7 @@ def _attempt(base: BenchConfig, point: Point, site: Site, out: Folder, lease: Le
     except DistlmError as error:
         return {"failure": str(error)}
     limits = {"limit": fastest / operations, "mm_limit": plain / operations}
-    return measurement | limits | {"nodes": nodes, "machines": machines}
+    return measurement | limits | {"call": lease.attempt, "nodes": nodes, "machines": machines}
 
 
 def _measure(crew: Crew, stepper: Stepper, schedule: Schedule, seconds: float, site: Site) -> Measurement:

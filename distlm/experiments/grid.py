@@ -67,13 +67,15 @@ class Point:
 
 def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_cores: int) -> list[Point]:
     """In the order of measuring, in which distlm and the baselines on the same problem are neighbours."""
-    grid, found = config.bench, dict[tuple[object, ...], Point]()
+    grid, found = config.bench, list[Point]()
     if grid.scaling == "vocab" and datasets:
         raise UserError(
             "bench.scaling=vocab makes up its own words; leave DATA out, and set bench.vocab_sizes"
         )
     layouts = [_parsed(text, config) for text in grid.layouts] or _default_layouts(config, cores)
     softmaxes = grid.softmaxes or [config.softmax.name]
+    if config.optimizer.name != "adamw" and grid.baselines and "exact" in softmaxes:
+        raise UserError("the baselines use AdamW; to time another optimizer, set 'bench.baselines=[]'")
     sources: list[tuple[str | None, int]] = [(data.folder.location, data.vocab_size) for data in datasets]
     sources += [(None, size) for size in grid.vocab_sizes or ([] if datasets else [_DEFAULT_VOCAB_SIZE])]
     fewest = min(layout.cores for layout in layouts)
@@ -91,9 +93,8 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
         series = f"{source}, V={size:,}{marks['vocab']}, batch {batch:,}{marks['batch']}"
         rivals = _rivals(layout, grid.baselines if "exact" in softmaxes else [], node_cores)
         for method, shape in (*((softmax, layout) for softmax in softmaxes), *rivals):
-            point = Point(method, shape, data, grown["vocab"], grown["batch"], series)
-            found[method, shape, data, series] = point
-    return list(found.values())
+            found.append(Point(method, shape, data, grown["vocab"], grown["batch"], series))
+    return list(dict.fromkeys(found))
 
 
 def _rivals(layout: Layout, baselines: Sequence[str], node_cores: int) -> Iterator[tuple[str, Layout]]:

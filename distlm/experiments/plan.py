@@ -43,6 +43,10 @@ class Planner:
         """The settings as given on their most promising layouts, and the recommendation."""
         given = Job(self.config, self.counts)
         layouts = candidates(self.config.parallel, len(self.counts), self.hardware)
+        if layouts[0].workers > self.hardware.seats(layouts[0].threads):
+            raise UserError(
+                f"parallel.* needs {layouts[0].cores} cores; raise cluster.nodes or cluster.cores"
+            )
         rows = sorted(
             (self._row(given, layout) for layout in layouts), key=lambda row: (not row["fits"], row["hours"])
         )

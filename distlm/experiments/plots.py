@@ -85,7 +85,11 @@ def _bars(axes: Axes, rows: list[Row]) -> None:
             textcoords="offset points",
             va="center",
         )
-    axes.set_yticks(range(len(rows)), [f"{row['method']}  {row['layout']}" for row in rows])
+    labels = [f"{row['method']}  {row['layout']}" for row in rows]
+    for key, name in (("vocab_size", "V="), ("batch_size", "batch ")):
+        if len(_grouped(rows, key)) > 1:
+            labels = [f"{label}, {name}{row[key]:,}" for label, row in zip(labels, rows, strict=True)]
+    axes.set_yticks(range(len(rows)), labels)
     axes.set(xlabel="tokens/s", ylim=(len(rows) - 0.4, -0.6))
     axes.set_xlim(0, 1.18 * max(1, *(row.get("fastest", 0) for row in rows)))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -52,7 +52,8 @@ class Comparison:
 class _Run:
     def __init__(self, folder: Folder) -> None:
         manifest = folder.manifest(run_folder.KIND, run_folder.FORMAT)
-        config = dotted(yaml.safe_load(folder.get(run_folder.CONFIG)))
+        # A layout that was left to distlm is no difference between two runs.
+        config = dotted(yaml.safe_load(folder.get(run_folder.CONFIG)) | {"parallel": manifest["parallel"]})
         self.name, self.data = str(folder), str(config["data"])
         self.task = manifest["data_fingerprint"], manifest["vocab_size"]
         self.settings = {key: value for key, value in config.items() if not key.startswith(_BESIDE_THE_POINT)}

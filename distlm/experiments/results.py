@@ -48,6 +48,10 @@ def publish(config: BenchConfig, measured: dict[Point, list[Measurement]], out: 
         for series in dict.fromkeys(row["series"] for row in rows)
     ]
     parts.append("A layout is vocabulary shards x data shards x threads.")
+    if len({each["call"] for repeats in measured.values() for each in repeats if "call" in each}) > 1:
+        parts.append(
+            "The points come from several calls, so ratios include any change in the machine's load."
+        )
     parts += dict.fromkeys(f"Measured on: {row['machine']}" for row in rows if "machine" in row)
     return "\n".join([*parts, f"In {out}: {', '.join(written)}"])
 

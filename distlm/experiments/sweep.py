@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, replace
+from fractions import Fraction
 from typing import Any
 
 from distlm.config.compose import without_credentials
@@ -63,9 +64,7 @@ class Sweep:
     def carry_out(self) -> dict[str, str]:
         """Train the points that have not finished. Returns the causes of those that failed."""
         waiting = {name: each for name, each in self.trainings.items() if not each.finished}
-        log.info(
-            "%d points, of which %d have finished", len(self.trainings), len(self.trainings) - len(waiting)
-        )
+        log.info("points to train: %d of %d", len(waiting), len(self.trainings))
         if not waiting:
             return {}
         with Site(self._first) as site:
@@ -130,9 +129,11 @@ def _run_all(waiting: dict[str, Training], layouts: dict[str, Layout], site: Sit
 
     def fits(names: list[str]) -> bool:
         gpus = sum(layouts[name].workers for name in names if layouts[name].device == "cuda")
-        return len(names) == 1 or (
-            sum(layouts[name].cores for name in names) <= site.cores and gpus <= site.gpus
+        taken = sum(
+            Fraction(layouts[name].workers, max(site.hardware.seats(layouts[name].threads), 1))
+            for name in names
         )
+        return len(names) == 1 or (taken <= 1 and gpus <= site.gpus)
 
     queue, running, failures = list(waiting), dict[Future[None], str](), {}
     with ThreadPoolExecutor(len(queue)) as threads:

@@ -6,9 +6,11 @@ import secrets
 import site
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from distlm.errors import UserError
@@ -39,13 +41,19 @@ def embedded(cpus: int, gpus: int) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
-    with janitor(scratch) as adopt, _environment(guards):
+    with janitor(scratch) as adopt, patch.dict(os.environ, guards):
         import ray  # reads some of the guards as it is imported
 
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # in case it was imported earlier
         ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # and has seen another token
         try:
-            with _environment(private_home):
+            # In sessions of their own, Ray's processes miss a signal that is sent to the whole process
+            # group, and so last for as long as the save takes.
+            detached = partial(ray._private.services.ConsolePopen, start_new_session=True)
+            with (
+                patch.dict(os.environ, private_home),
+                patch.object(ray._private.services, "ConsolePopen", detached),
+            ):
                 ray.init(
                     address="local",
                     num_cpus=cpus,
@@ -96,17 +104,3 @@ def _check_reachable(address: str) -> None:
         socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
     except (OSError, ValueError) as error:
         raise UserError(f"cannot reach ray.address={address} ({error}); {cure}") from error
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -55,6 +55,10 @@ class Hardware:
     """On each node."""
     link_gbps: float = 10.0
 
+    def seats(self, threads: int) -> int:
+        """How many workers of that many threads it holds."""
+        return self.nodes * (self.cores // threads)
+
 
 class Estimate(NamedTuple):
     compute_seconds: float

@@ -67,7 +67,7 @@ class Training:
         mirror, state, error = None, "failed", None
         try:
             check_run(run, config, data)  # the last writer may have moved it on
-            describe_run(run, config, data)
+            describe_run(run, config, self.config.parallel, data)
             mirror = Mirror(run, config.tracking, lease.attempt) if config.tracking.enabled else None
             worker = partial(Worker, config=config, data=data.folder)
             with (

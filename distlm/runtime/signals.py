@@ -1,11 +1,11 @@
-"""Ctrl-C and SIGTERM as a request to save and stop."""
+"""Ctrl-C, SIGTERM and a closed terminal as a request to save and stop."""
 
 import signal
 import threading
 from types import FrameType
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopSignal:
@@ -14,6 +14,8 @@ class StopSignal:
     def __init__(self) -> None:
         self._received = False
         self._before = {number: signal.getsignal(number) for number in _SIGNALS}
+        if self._before[signal.SIGHUP] == signal.SIG_IGN:  # under nohup
+            del self._before[signal.SIGHUP]
 
     def __call__(self) -> bool:
         return self._received
@@ -27,7 +29,7 @@ class StopSignal:
 
     def install(self) -> None:
         """Needed again after `ray.init`, which replaces the handler for SIGTERM."""
-        _set_handlers(dict.fromkeys(_SIGNALS, self._handle))
+        _set_handlers(dict.fromkeys(self._before, self._handle))
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._received and number == signal.SIGINT:

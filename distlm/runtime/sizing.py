@@ -42,7 +42,7 @@ def candidates(config: ParallelConfig, vocab_size: int, hardware: Hardware) -> l
         choices(config.threads, hardware.cores),
     )
     layouts = [Layout(*shape) for shape in shapes]
-    fitting = [each for each in layouts if each.workers <= hardware.nodes * (hardware.cores // each.threads)]
+    fitting = [each for each in layouts if each.workers <= hardware.seats(each.threads)]
     return fitting or layouts[:1]
 
 
@@ -60,4 +60,8 @@ def default_layout(job: Job, hardware: Hardware, gpus: int) -> Layout:
         data = config.parallel.data or 1
         vocab = config.parallel.vocab or max(1, min(gpus // data, job.vocab_size))
         return Layout(vocab, data, config.parallel.threads or 1, "cuda")
-    return fastest(job, candidates(config.parallel, job.vocab_size, hardware), hardware, Speeds())
+    layouts = candidates(config.parallel, job.vocab_size, hardware)
+    if config.parallel.shard_features:  # the user is short of memory, which only vocabulary shards save
+        most = max(layout.vocab for layout in layouts)
+        layouts = [layout for layout in layouts if layout.vocab == most]
+    return fastest(job, layouts, hardware, Speeds())

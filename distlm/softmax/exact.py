@@ -20,6 +20,7 @@ from torch.nn.functional import pad
 
 from distlm.config.schema import SoftmaxConfig
 from distlm.model.parameter import Gradients, Parameter
+from distlm.model.products import product
 from distlm.parallel.mesh import Axis
 from distlm.softmax.layer import LOG2_E, OutputLayer, Targets
 from distlm.softmax.tiling import tiling
@@ -108,7 +109,7 @@ class ExactSoftmax(OutputLayer):
         for number, start in enumerate(range(0, len(self.table.rows), tile_rows)):
             block = slice(start, min(start + tile_rows, len(self.table.rows)))
             rows = self.table.read(block)  # (rows, D)
-            p = self.product(rows, z2)  # (rows, B)
+            p = (self.product if training else product)(rows, z2)  # (rows, B); evaluation is never rounded
             if shifted:
                 highest = p.amax(0)
                 if shift is not None:

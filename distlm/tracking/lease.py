@@ -28,6 +28,7 @@ class Lease:
             "step": before.get("step", 0),
             "restarts": before.get("restarts", 0) + (before.get("state") in ("running", "failed")),
             "best": before.get("best"),
+            "checkpoint": before.get("checkpoint"),
             "workers": [],
             **status,
             "writer": {"attempt": self.attempt, "node": socket.gethostname(), "pid": os.getpid()},

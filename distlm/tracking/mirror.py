@@ -10,6 +10,7 @@ import os
 import shlex
 import subprocess
 import sys
+import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -60,8 +61,8 @@ class _Sender:
             self._process.kill()
             self._process.wait()
         if self._process.returncode:
-            reason = redact(" ".join(fault.split()))[:200]
-            log.warning("MLflow at %s is not up to date (%s); the files are", redact(self.uri), reason)
+            reason = textwrap.shorten(redact(fault), 200)
+            log.warning("MLflow at %s is not up to date: %s", redact(self.uri), reason)
 
     def _tell(self, line: str) -> None:
         assert self._process.stdin

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -42,7 +43,8 @@ class Meter:
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):  # the terminal may have gone
+                self._bar.stop()
 
 
 class TrainingMeter(Meter):

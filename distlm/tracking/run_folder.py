@@ -4,8 +4,8 @@ import json
 import time
 from typing import Any
 
-from distlm.errors import UserError
-from distlm.storage import MANIFEST, Folder
+from distlm.errors import DamagedError, UserError
+from distlm.storage import Folder
 
 KIND, FORMAT = "run", 1
 CONFIG, METRICS, STATUS, MIRRORS = "config.yaml", "metrics.jsonl", "status.json", "mlflow.json"
@@ -16,19 +16,23 @@ LAPSE_SECONDS = 10.0
 
 def read_status(run: Folder) -> dict[str, Any]:
     """The run's state as last written, or as failed if its writer has fallen silent."""
-    if not run.is_file(STATUS):
-        reason = f"it has no {STATUS}" if run.exists() else "it does not exist"
-        if run.is_file(MANIFEST) and run.kind() == KIND:
+    try:
+        status: dict[str, Any] = run.get_json(STATUS)
+    except (FileNotFoundError, NotADirectoryError, DamagedError) as error:
+        kind = run.kind() if run.is_folder() else None
+        if kind == KIND:  # a power cut may take the status, which is not flushed at each heartbeat
             return {
                 "state": "failed",
-                "error": reason,
+                "error": f"its {STATUS} is lost",
                 "step": 0,
                 "restarts": 0,
                 "layout": None,
                 "workers": [],
             }
-        raise UserError(f"{run} is not a run folder: {reason}")
-    status: dict[str, Any] = run.get_json(STATUS)
+        if kind == "sweep":
+            raise UserError(f"{run} is a sweep; give one of the runs in it, or use distlm report") from error
+        reason = f"it has no {STATUS}" if run.exists() else "it does not exist"
+        raise UserError(f"{run} is not a run folder: {reason}") from error
     if status["state"] == "running" and time.time() - status["heartbeat"] > LAPSE_SECONDS:
         status |= {"state": "failed", "error": "its process stopped without saving"}
     return status

@@ -20,6 +20,8 @@ class Position:
     """All that the loop knows of a run, beyond the workers' tensors."""
 
     step: int = 0
+    epochs: int = 0
+    """`train.epochs` when the step was taken."""
     train_seconds: float = 0.0
     validated_step: int = 0
     best_perplexity: float | None = None
@@ -78,6 +80,7 @@ class Checkpoints:
             step=position.step,
             training=asdict(position),
         )
+        self._lease.report(checkpoint={"step": position.step, "epochs": position.epochs})
         kept = {name, self._latest[0] if self._latest else name}
         self._latest = name, Position(**asdict(position))
         for old in set(self._folder.names()) - kept:

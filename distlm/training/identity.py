@@ -1,10 +1,11 @@
 """What makes a run the same run, so that a resume cannot quietly become another experiment."""
 
+import posixpath
 from dataclasses import asdict
 from typing import Any
 
 from distlm.config.compose import to_yaml, without_credentials
-from distlm.config.schema import TrainConfig, dotted
+from distlm.config.schema import ParallelConfig, TrainConfig, dotted
 from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
 from distlm.model.folder import BEST, CHECKPOINTS, StoredModel, committed_checkpoints, find_model
@@ -39,9 +40,13 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
             raise UserError(f"{run} is not a run folder, and already holds {taken[0]}; choose another --run")
         return False
     manifest = run.manifest(run_folder.KIND, run_folder.FORMAT)
-    resumable = bool(committed_checkpoints(run))
-    if not resumable and not run.exists(f"{BEST}/{MANIFEST}"):
-        return False  # nothing was saved, so there is nothing to contradict
+    status = run_folder.read_status(run)
+    finished = status["state"] == "finished" and config.train.epochs == manifest["epochs"]
+    if not committed_checkpoints(run):
+        if not status.get("checkpoint") and not run.exists(f"{BEST}/{MANIFEST}"):
+            return False  # nothing was saved, so there is nothing to contradict
+        if status.get("checkpoint") and not finished:
+            raise UserError(f"{run} has lost its checkpoints; restore them or, {_NEW_RUN}{run}")
 
     if manifest["data_fingerprint"] != data.fingerprint:
         raise UserError(f"data differs from what {run} was trained on; {_NEW_RUN}{run}")
@@ -51,22 +56,21 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
             raise UserError(
                 f"{key} was {_shown(before)} in {run} and cannot become {_shown(now[key])}; {_NEW_RUN}{run}"
             )
-    if config.train.epochs < manifest["epochs"]:
-        raise UserError(f"train.epochs was {manifest['epochs']} in {run} and can only rise; {_NEW_RUN}{run}")
-
-    finished = run_folder.read_status(run)["state"] == "finished"
-    if finished and not resumable and config.train.epochs > manifest["epochs"]:
-        raise UserError(f"{run} has no checkpoint left to go on from; {_NEW_RUN}{run}")
-    return finished and config.train.epochs == manifest["epochs"]
+    epochs = (status.get("checkpoint") or manifest)["epochs"]
+    if config.train.epochs < epochs:
+        raise UserError(f"train.epochs was {epochs} in {run} and can only rise; {_NEW_RUN}{run}")
+    return finished
 
 
-def describe_run(run: Folder, config: TrainConfig, data: Dataset) -> None:
+def describe_run(run: Folder, config: TrainConfig, asked: ParallelConfig, data: Dataset) -> None:
+    """`config` has the layout that the run got, and `asked` what the user set of it."""
     manifest = {
         "kind": run_folder.KIND,
         "format": run_folder.FORMAT,
         "data_fingerprint": data.fingerprint,
         "vocab_size": data.vocab_size,
         "epochs": config.train.epochs,
+        "parallel": asdict(asked),
         "settings": fixed_settings(config),
     }
     run.put_json(MANIFEST, manifest)
@@ -90,6 +94,8 @@ def find_initial(config: TrainConfig, data: Dataset) -> StoredModel | None:
 def fixed_settings(config: TrainConfig) -> dict[str, Any]:
     """The settings that decide the result, by dotted key."""
     settings = dotted(without_credentials(asdict(config)))
+    if config.train.init_from:
+        settings["train.init_from"] = posixpath.normpath(settings["train.init_from"])
     return {key: value for key, value in settings.items() if not key.startswith(_FREE_TO_CHANGE)}
 
 

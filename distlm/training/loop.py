@@ -93,6 +93,7 @@ class Loop:
             if position.step > first_step and (improved or self._checkpoint_is_due()):
                 self._checkpoints.save(position)
                 self._saved_at = time.monotonic()
+            position.epochs = settings.epochs
             self._stepper.advance(position, self._next_stop())
 
     def _next_stop(self) -> int:

@@ -1,3 +1,4 @@
+import gzip
 import json
 from collections import Counter
 
@@ -117,6 +118,7 @@ def test_held_out_text_reaches_training_only_through_membership(tmp_path, count_
         (b"a a\n", ["vocab.mincount=1"], ["vocab.min_count"]),
         (b"a a\n", ["split.valid=0.5", "split.test=0.5"], ["nothing to train on"]),
         (b"a a\n", ["split.valid=0.99", "split.test=0"], ["held out"]),
+        (gzip.compress(b"a a\n", mtime=0), [], ["gzip", ".gz"]),
         (b"a b\n", [], ["vocab.min_count"]),
         (b"a a\n", ["--valid", "absent.txt"], ["absent.txt", "does not exist"]),
         (b"a a\n", ["absent.txt"], ["absent.txt", "does not exist"]),
@@ -141,3 +143,9 @@ def test_a_path_that_looks_like_a_setting(tmp_path, monkeypatch):
     (tmp_path / "year=2003 é.txt").write_text(made_up_text(100))
     distlm("prepare", "year=2003 é.txt", "--out", "a=b").ok()
     assert records(tmp_path / "a=b", "train")
+
+
+def test_a_held_out_file_cannot_also_be_trained_on(tmp_path):
+    (tmp_path / "text").write_text(made_up_text(10))
+    held_out = ["--valid", f"{tmp_path}/./text"]
+    distlm("prepare", tmp_path / "text", *held_out, "--out", tmp_path / "data").refused("both", "--valid")

@@ -51,6 +51,11 @@ def test_scaling(scaling, sizes, rates, efficiency):
     assert [row["efficiency"] for row in rows] == efficiency
 
 
+def test_every_size_of_a_weak_scaling_has_its_one_process_baseline():
+    found = grid("bench.scaling=vocab", "bench.vocab_sizes=[100]", "bench.baselines=[chunked]")
+    assert [point.vocab_size for point in found if point.is_baseline] == [100, 200, 400]
+
+
 def measurement(rate):
     sizes = dict.fromkeys(["sent_bytes", "peak_bytes", "idle_bytes", "nodes"], 1)
     times = {"step_seconds": 2.0, "waiting_seconds": 0.5, "limit": 100, "mm_limit": 50}

@@ -77,6 +77,8 @@ def test_recommendations():
     assert "extrapolated" in huge["note"]
     with pytest.raises(UserError, match="fits no layout"):
         recommended(3_000_000, Hardware(1, 4), 1)
+    with pytest.raises(UserError, match="needs 16 cores"):
+        recommended(200, Hardware(1, 4), 16, "parallel.vocab=16")
 
 
 def test_the_command_recommends_settings_that_train_takes(data, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 
 from distlm.experiments.report import compare
 from distlm.experiments.tables import as_csv
+from distlm.parallel.layout import Layout
 from distlm.storage import Folder
 
 from support import distlm, made_up_text, rows, train
@@ -34,6 +35,14 @@ def test_a_curve_is_validation_against_tokens_and_seconds(unbroken):
     assert curve.perplexities == list(perplexities)
     assert curve.tokens == [dict(rows(unbroken, "tokens"))[step] for step in steps]
     assert curve.seconds == pytest.approx([dict(rows(unbroken, "train_seconds"))[step] for step in steps])
+
+
+def test_seeds_are_averaged_whatever_layout_they_were_given(data, tmp_path, monkeypatch):
+    for seed, layout in enumerate([Layout(threads=2), Layout()]):
+        monkeypatch.setattr("distlm.runtime.driver.default_layout", lambda *job, layout=layout: layout)
+        train(data, tmp_path / str(seed), f"seed={seed}", "parallel.threads=null", "train.epochs=1").ok()
+    (comparison,) = compare([Folder(tmp_path)])
+    assert (comparison.keys, [row["runs"] for row in comparison.rows]) == ([], [2])
 
 
 def test_text_stays_text_in_a_spreadsheet():

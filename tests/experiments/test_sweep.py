@@ -58,7 +58,7 @@ def test_a_sweep_goes_past_a_failure_nests_its_runs_and_knows_them_again(data, s
     # The same points in other words, at other positions, with a setting changed that is free to.
     before = [files(folder / name) for name in good]
     again = sweep(data, folder, "seed=1,0", *sgd, "optimizer.lr=2e-3", "checkpoint.every_steps=5").ok()
-    assert "2 points, of which 2 have finished" in again.err
+    assert "points to train: 0 of 2" in again.err
     assert ([files(folder / name) for name in good], len(points(folder))) == (before, 4)
 
 

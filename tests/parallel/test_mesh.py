@@ -8,7 +8,7 @@ from distlm.parallel import memory
 from distlm.parallel.memory import MemoryLink
 from distlm.parallel.network import NetworkLink
 
-from support import on_mesh
+from support import on_mesh, wait_until
 
 SHARES_MEMORY = platform.machine() == "x86_64" and Path("/dev/shm").is_dir()
 
@@ -23,7 +23,7 @@ def test_collectives_stay_on_their_axis(one_node):
     assert on_mesh(3, 2, work, one_node) == [
         ([10 * data, 10 * data + 1, 10 * data + 2], 10 + 2 * vocab) for data in range(2) for vocab in range(3)
     ]
-    assert not list(Path("/dev/shm").glob("distlm-*"))
+    wait_until(lambda: not list(Path("/dev/shm").glob("distlm-*")), 10)  # another test may be connecting
 
 
 @pytest.mark.parametrize("one_node", [False, True])

@@ -111,7 +111,7 @@ def test_a_cluster_that_is_too_small_says_so(on_cluster, tmp_path):
     result.refused("5 workers", "of 4 CPUs")
 
 
-def test_ctrl_c_saves_and_a_dead_worker_is_named_and_nothing_is_left(data, tmp_path):
+def test_a_signal_saves_and_a_dead_worker_is_named_and_nothing_is_left(data, tmp_path):
     run = tmp_path / "run"
     arguments = ["train", data, "--run", run, *SMALL, *ENDLESS, "parallel.vocab=2"]
     with Command(*arguments) as command:
@@ -120,7 +120,8 @@ def test_ctrl_c_saves_and_a_dead_worker_is_named_and_nothing_is_left(data, tmp_p
         scratch = Path(
             next(each for each in command.descendants() if each.name() == "raylet").environ()["HOME"]
         )
-        os.killpg(command.process.pid, signal.SIGINT)  # as a terminal does
+        for number in (signal.SIGINT, signal.SIGTERM):  # to the whole group, as a terminal and `timeout` do
+            os.killpg(command.process.pid, number)
         result = command.finish()
         assert (result.code, command.descendants(), scratch.exists()) == (75, [], False), result.err
     step = rows(run, "loss")[-1][0]

@@ -21,6 +21,7 @@ def chosen(vocab_size, hardware, *overrides, gpus=0):
         (100, Hardware(1, 2), ["train.batch_size=32"], Layout(1, 1, 1)),
         (500, Hardware(1, 2), ["parallel.vocab=3"], Layout(3, 1, 1)),
         (1_000_000, Hardware(1, 8), ["parallel.data=2"], Layout(4, 2, 1)),
+        (1_000_000, Hardware(1, 8), ["softmax=sampled", "parallel.shard_features=true"], Layout(8, 1, 1)),
         (1_000_000, Hardware(4, 4), ["parallel.threads=4"], Layout(4, 1, 4)),
     ],
 )

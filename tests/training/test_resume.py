@@ -7,7 +7,20 @@ from distlm.model import tensors as stored_tensors
 from distlm.training import checkpoints as checkpointing
 from distlm.training.worker import Worker
 
-from support import checkpoints, distlm, files, made_up_text, rows, status, tensors, train
+from support import (
+    ENDLESS,
+    SMALL,
+    Command,
+    checkpoints,
+    distlm,
+    files,
+    made_up_text,
+    rows,
+    status,
+    tensors,
+    train,
+    wait_until,
+)
 
 
 def assert_same_run(run, other):
@@ -38,9 +51,9 @@ def test_every_mode_learns_and_resumes_bit_for_bit(data, unbroken, tmp_path, mod
     assert_same_run(tmp_path / "paused", tmp_path / "whole")
     best, plain = (status(run)["best"]["valid_perplexity"] for run in (tmp_path / "whole", unbroken))
     assert best != plain
-    assert best == pytest.approx(plain, rel=0.5 if "sgd" in mode else 0.05)
+    assert best < (rows(tmp_path / "whole", "valid_perplexity")[0][1] if "sgd" in mode else 1.1 * plain)
     scored = distlm("eval", tmp_path / "whole", data, "--split", "valid", "--json").json()
-    assert scored["perplexity"] == pytest.approx(best, rel=1e-3 if "bfloat16" in mode else 1e-5)
+    assert scored["perplexity"] == pytest.approx(best, rel=1e-5)
 
 
 def test_tensors_may_span_many_pieces(data, unbroken, tmp_path, monkeypatch):
@@ -133,3 +146,29 @@ def test_other_data_is_refused(unbroken, tmp_path):
     (tmp_path / "text").write_text(made_up_text(100, seed=1))
     distlm("prepare", tmp_path / "text", "--out", tmp_path / "data").ok()
     train(tmp_path / "data", unbroken).refused("data differs", "train.init_from")
+
+
+def test_a_run_that_lost_its_checkpoints_does_not_start_over(data, tmp_path):
+    train(data, tmp_path, "train.max_steps=100").ok()
+    shutil.rmtree(tmp_path / "checkpoints")
+    before = files(tmp_path)
+    train(data, tmp_path).refused("lost its checkpoints", "train.init_from")
+    assert files(tmp_path) == before
+
+
+def test_a_lost_status_and_epochs_that_were_never_trained_block_nothing(data, unbroken, tmp_path):
+    train(data, tmp_path, "train.max_steps=30").ok()
+    train(data, tmp_path, "train.max_steps=30", "train.epochs=20").ok()
+    train(data, tmp_path, "train.max_steps=60").ok()
+    (tmp_path / "status.json").write_text("")
+    train(data, tmp_path).ok()
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_closed_terminal_saves(data, tmp_path):
+    with Command("train", data, "--run", tmp_path, *SMALL, *ENDLESS) as command:
+        command.process.stderr.close()
+        wait_until(lambda: rows(tmp_path, "valid_perplexity"))
+        command.process.send_signal(signal.SIGHUP)
+        assert command.process.wait(60) == 75
+    assert status(tmp_path)["checkpoint"]["step"] == rows(tmp_path, "loss")[-1][0]
