@@ -26,7 +26,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if left.dtype == torch.float32 and left.is_cpu and _prefers_onednn() and left.numel() and right.numel():
         # With gaps between its rows, the right factor would go to a reference kernel, 1,000 times slower.
         weight = right.T if right.is_contiguous() else right.T.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, None, "none", [], "")
     return left @ right
 
 

@@ -119,9 +119,9 @@ class ExactSoftmax(OutputLayer):
                 p -= shift
             p.exp2_()
             if training:
-                turned = rows.T.clone(memory_format=torch.contiguous_format)
-                turned[-1] = 1  # in place of the biases
-                part += self.product(turned, p)
+                rows = rows.clone()
+                rows[:, -1] = 1  # in place of the biases
+                part += self.product(rows.T, p)
                 if number < kept_tiles:
                     self._kept[number] = p
             else:
