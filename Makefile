@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
+
+.PHONY: setup demo test test-cluster soak bench-cluster lint
 
 setup: .venv/.installed
 
@@ -15,7 +17,16 @@ demo: setup
 	$(BIN)/distlm demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
+
+test-cluster: setup
+	$(ON_HOSTS) --durations 5 tests/cluster
+
+soak: setup
+	$(ON_HOSTS) tests/cluster/soak.py
+
+bench-cluster: setup
+	$(ON_HOSTS) --capture no tests/cluster/benchmarks.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """Failures that are reported in one line, without a traceback."""
 
+from collections.abc import Sequence
+
 
 class DistlmError(Exception):
     """A failure with a known cause that is not the user's doing."""
@@ -17,10 +19,31 @@ class DamagedError(UserError):
     """A stored file is missing, cut short or altered."""
 
 
+class Unfit(UserError):
+    """The cluster, as it is, cannot take the run."""
+
+    def __init__(self, message: str, nodes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.nodes = nodes
+        """Ray's ids of those to blame."""
+
+
+class NoRoom(Unfit):
+    """It has too few CPUs or GPUs."""
+
+
 class Interrupted(DistlmError):
     """A signal stopped the work. The same command carries on from where it got to."""
 
     exit_code = 75
+
+
+class WorkerLost(DistlmError):
+    """The mesh broke for a reason that a new mesh may not meet."""
+
+
+class Unreachable(DistlmError):
+    """Storage that used to answer no longer does."""
 
 
 class OutOfMemory(DistlmError):

@@ -1,19 +1,27 @@
 """Folders of whole objects, at a path or a URI."""
 
+import errno
+import io
 import json
 import os
 import re
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
 
-from distlm.errors import DamagedError, UserError
+from distlm.errors import DamagedError, DistlmError, UserError
+from distlm.filesystems import PatientReader, Result, locate
 
 MANIFEST = "manifest.json"
 
+_READ_BYTES = 8 * 2**20
+_TORN_READS = 3
+_EVICTABLE = re.compile(r"/runtime_resources/(working_dir|py_modules)_files/")
 _USER_INFO = re.compile(r"(?<=://)[^\s?/][^\s?]*@")
 _SECRET_PARAMETER = re.compile(r"(?i)([?&;][\w-]*(?:pass|pwd|secret|token|key|sig)[\w-]*=)[^&;\s]*")
 
@@ -29,16 +37,23 @@ class Folder:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         location = os.fspath(location)
         self._shown = redact(location)
-        if "://" in location:
-            try:
-                self._fs, self._path = fs.FileSystem.from_uri(location)
-            except (ValueError, OSError) as error:
-                raise UserError(f"cannot open {self}: {error}") from error
-        else:
-            self._fs, self._path = fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(location))
-        self._local = isinstance(self._fs, fs.LocalFileSystem)
-        self.location = self._path if self._local else location
+        try:
+            self._volume, self._path = locate(location)
+        except (ValueError, OSError) as error:
+            raise UserError(f"cannot open {self}: {error}") from error
+        self.location = self._path if self._volume.is_local else location
         """Names this folder from any working directory. It may hold credentials; `str()` does not."""
+
+    @classmethod
+    def for_output(cls, location: str | os.PathLike[str]) -> "Folder":
+        """A folder in which what is written will last."""
+        folder = cls(location)
+        if folder._volume.is_local and _EVICTABLE.search(os.path.realpath(folder.location) + "/"):
+            raise UserError(
+                f"{folder} is inside the job's working folder, which Ray deletes; "
+                "give an absolute path on shared storage, or a URI"
+            )
+        return folder
 
     def __str__(self) -> str:
         return self._shown
@@ -53,79 +68,110 @@ class Folder:
     def _at(self, name: str) -> str:
         return f"{self._path.rstrip('/')}/{name}" if name else self._path
 
+    def patiently(self, action: Callable[[], Result]) -> Result:
+        """Do something with this folder's storage, again and again if that is out for a while."""
+        return self._volume.patiently(action, self._shown)
+
+    def _type(self, name: str) -> fs.FileType:
+        return self.patiently(lambda: self._volume.files.get_file_info(self._at(name)).type)
+
     def is_file(self, name: str = "") -> bool:
-        return bool(self._fs.get_file_info(self._at(name)).type == fs.FileType.File)
+        return bool(self._type(name) == fs.FileType.File)
 
     def is_folder(self, name: str = "") -> bool:
-        return bool(self._fs.get_file_info(self._at(name)).type == fs.FileType.Directory)
+        return bool(self._type(name) == fs.FileType.Directory)
 
     def exists(self, name: str = "") -> bool:
-        return bool(self._fs.get_file_info(self._at(name)).type != fs.FileType.NotFound)
+        return bool(self._type(name) != fs.FileType.NotFound)
 
     def names(self) -> list[str]:
         """The objects and folders directly inside, sorted."""
         selector = fs.FileSelector(self._path, allow_not_found=True)
-        return sorted(info.base_name for info in self._fs.get_file_info(selector))
+        return sorted(
+            info.base_name for info in self.patiently(lambda: self._volume.files.get_file_info(selector))
+        )
 
     def open(self, name: str) -> pa.NativeFile:
-        """A seekable reader."""
-        return self._fs.open_input_file(self._at(name))
+        """A seekable reader, to be read `patiently`."""
+        return self.patiently(lambda: self._volume.files.open_input_file(self._at(name)))
 
     def stream(self, name: str = "") -> pa.NativeFile:
         """A reader that goes from start to end, and so also takes a pipe."""
-        if self._local:
+        if self._volume.is_local:
             return pa.PythonFile(Path(self._at(name)).open("rb"), mode="r")
-        return self._fs.open_input_stream(self._at(name), compression=None)
+        reader = PatientReader(self.open(name), self.patiently)
+        return pa.PythonFile(io.BufferedReader(reader, _READ_BYTES), mode="r")
 
-    def get(self, name: str) -> bytes:
-        with self.open(name) as source:
-            return bytes(source.read())
+    def get(self, name: str, offset: int = 0) -> bytes:
+        def read() -> bytes:
+            with self._volume.files.open_input_file(self._at(name)) as source:
+                source.seek(min(offset, source.size()))
+                return bytes(source.read())
+
+        return self.patiently(read)
 
     def put(self, name: str, content: bytes, *, durable: bool = True) -> None:
         """Store an object. A reader sees the old one or the new one, never a part.
 
         `durable=False` does not wait for the disk, for what may be lost in a power cut.
         """
-        if not self._local:
-            with self._fs.open_output_stream(self._at(name), compression=None) as sink:
-                sink.write(content)
-            return
+        if not self._volume.is_local:
+            return self.patiently(lambda: self._upload(name, content))
         target = Path(self._at(name))
-        target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
+        with self._full_disk_explained(name):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("wb") as file:
+                    file.write(content)
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def _upload(self, name: str, content: bytes) -> None:
+        with self._volume.files.open_output_stream(self._at(name), compression=None) as sink:
+            sink.write(content)
+
+    @contextmanager
+    def _full_disk_explained(self, name: str) -> Iterator[None]:
         try:
-            with draft.open("wb") as file:
-                file.write(content)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            cure = "free some space, and run the same command again"
+            raise DistlmError(f"the disk is full, so {self / name} cannot be written; {cure}") from error
 
     def append(self, name: str, content: bytes) -> None:
         """Lengthen an object: in place on a disk, and by storing it again elsewhere."""
-        if self._local:
-            with Path(self._at(name)).open("ab") as file:
+        if self._volume.is_local:
+            with self._full_disk_explained(name), Path(self._at(name)).open("ab") as file:
                 file.write(content)
         else:
             self.put(name, self.get(name) + content)
 
     def delete(self, name: str) -> None:
         """Remove an object, or a folder with all that it holds."""
-        if self.is_file(name):
-            self._fs.delete_file(self._at(name))
-        elif self.exists(name):
-            self._fs.delete_dir(self._at(name))
+
+        def remove() -> None:
+            if self.is_file(name):
+                self._volume.files.delete_file(self._at(name))
+            elif self.exists(name):
+                self._volume.files.delete_dir(self._at(name))
+
+        self.patiently(remove)
 
     def put_json(self, name: str, value: Any, *, durable: bool = True) -> None:
         self.put(name, json.dumps(value, indent=1).encode() + b"\n", durable=durable)
 
     def get_json(self, name: str) -> Any:
-        try:
-            return json.loads(self.get(name))
-        except ValueError as error:
-            raise DamagedError(f"{self / name} is damaged: it is not valid JSON") from error
+        for _ in range(_TORN_READS):  # an object store gives the length and the content in two requests
+            with suppress(ValueError):
+                return json.loads(self.get(name))
+        raise DamagedError(f"{self / name} is damaged: it is not valid JSON")
 
     def kind(self) -> str | None:
         """What the manifest says that this folder holds, if there is one."""

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from distlm import __version__
-from distlm.cli import bench, demo, evaluate, plan, prepare, report, status, train
+from distlm.cli import bench, demo, doctor, evaluate, plan, prepare, report, status, submit, sync, train
 from distlm.errors import DistlmError, Interrupted, UserError
 
 app = typer.Typer(
@@ -27,6 +27,9 @@ app.command("status")(status.command)
 app.command("report")(report.command)
 app.command("plan")(plan.command)
 app.command("bench")(bench.command)
+app.command("doctor")(doctor.command)
+app.command("submit")(submit.command)
+app.command("sync")(sync.command)
 
 
 def _print_version(asked: bool) -> None:

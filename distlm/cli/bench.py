@@ -42,7 +42,7 @@ def command(
     from distlm.storage import Folder
     from distlm.tracking.mirror import how_to_open
 
-    folder = Folder(out)
+    folder = Folder.for_output(out)
     if folder.is_file():
         raise UserError(f"{folder} is a file; give --out a folder")
     datasets = [Dataset(Folder(path)) for path in paths or filter(None, [config.data])]

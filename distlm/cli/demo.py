@@ -36,7 +36,7 @@ def command(
     paths, overrides = split_arguments(arguments)
     if paths:
         raise UserError(f"{paths[0]} is not a KEY=VALUE setting; name the demo's folder with --out")
-    folder = Folder(out)
+    folder = Folder.for_output(out)
     text, prepared, run = folder / "python-docs.txt", folder / "data", folder / "run"
     literals: dict[str, str | None] = {"data": prepared.location, "run": run.location}
     settings = Settings(TrainConfig, ["recipe=demo", *overrides], config_dir, config_name, literals)

@@ -45,7 +45,12 @@ def command(
         raise UserError("give text files and a folder to write: distlm prepare INPUT... --out DATA")
     with closing(Meter()) as meter:
         data = prepare(
-            inputs, Folder(out), config, valid, test, lambda done: meter.show(done, f"read {done:,} tokens")
+            inputs,
+            Folder.for_output(out),
+            config,
+            valid,
+            test,
+            lambda done: meter.show(done, f"read {done:,} tokens"),
         )
     print(summary(data))
 

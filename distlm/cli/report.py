@@ -21,7 +21,7 @@ def command(
     """
     from distlm.storage import Folder
 
-    report([Folder(run) for run in runs], Folder(out))
+    report([Folder(run) for run in runs], Folder.for_output(out))
 
 
 def report(runs: Sequence["Folder"], out: "Folder") -> None:

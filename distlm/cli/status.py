@@ -32,6 +32,8 @@ def command(
     print(f"restarts: {status['restarts']}")
     for worker in status["workers"] if status["state"] == "running" else ():
         print(f"worker {worker['rank']}: process {worker['pid']} on {worker['node']}")
+    if failure := status.get("last_failure"):
+        print(f"last restarted because: {failure}")
     if error := status.get("error"):
         print(f"cause: {error}")
 

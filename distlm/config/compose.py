@@ -6,8 +6,9 @@ import math
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from importlib import resources
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
@@ -25,6 +26,7 @@ from distlm.config.schema import (
     EvalConfig,
     PlanConfig,
     PrepareConfig,
+    SyncConfig,
     TrainConfig,
     check,
     dotted,
@@ -36,7 +38,12 @@ Config = TypeVar("Config")
 
 MOST_POINTS = 1000
 
-_PRIMARY: dict[type, str] = {PrepareConfig: "prepare", TrainConfig: "train", EvalConfig: "eval"}
+_PRIMARY: dict[type, str] = {
+    PrepareConfig: "prepare",
+    TrainConfig: "train",
+    EvalConfig: "eval",
+    SyncConfig: "sync",
+}
 _PRIMARY |= {BenchConfig: "train", PlanConfig: "train"}  # which add a section to its settings
 _GROUPS = {"tokenizer", "model", "softmax", "optimizer", "recipe"}
 _HYDRA_ALTERNATIVES = {
@@ -110,7 +117,7 @@ class Settings(Generic[Config]):
     def _primary(self) -> dict[str, Any]:
         """The user's primary config, if any, laid over the command's own whether or not it says so."""
         base = _PRIMARY[self.schema]
-        folder = Path(self.config_dir or ".").expanduser().resolve()
+        folder = _config_folder(self.config_dir or ".")
         if not folder.is_dir():
             raise UserError(f"--config-dir {self.config_dir} is not a folder")
         primary = _read_primary(folder, self.config_name, base) if self.config_name else {}
@@ -183,6 +190,14 @@ def _choices(override: Override) -> list[str]:
     if not values:
         raise UserError(f"the sweep of {key} has no values")
     return [f"{key}={value}" for value in values]
+
+
+def _config_folder(location: str) -> Path:
+    """A path, or an importable package as in Hydra's search path, which is how a job gets its configs."""
+    if location.startswith("pkg://"):
+        with suppress(ImportError, ValueError, TypeError):
+            return Path(str(resources.files(location.removeprefix("pkg://"))))
+    return Path(location).expanduser().resolve()
 
 
 def _read_primary(folder: Path, name: str, base: str) -> dict[str, Any]:

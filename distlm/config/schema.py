@@ -8,6 +8,7 @@ from typing import Any
 
 from distlm.errors import UserError
 
+MOST_WORKERS = 1024
 SOFTMAXES = ("exact", "sampled")
 BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel")
 
@@ -112,6 +113,31 @@ class ParallelConfig:
     threads: int | None = _at_least(1, None)
     shard_features: bool = False
     placement: str = _one_of("packed", "spread")
+    min_workers: int | None = _at_least(1, None)
+    max_workers: int | None = _limited(None, lambda value: 1 <= value <= MOST_WORKERS, "from 1 to 1024")
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.max_workers is not None
+
+    def worker_counts(self) -> list[int]:
+        """Those that an elastic run may have, from the least."""
+        counts = range(self.min_workers or 1, (self.max_workers or 0) + 1)
+        return [count for count in counts if count % (self.vocab or self.data or 1) == 0]
+
+    def check(self) -> None:
+        if self.min_workers and not self.is_elastic:
+            raise UserError("parallel.min_workers needs parallel.max_workers; set both for an elastic layout")
+        if self.is_elastic and self.vocab and self.data:
+            raise UserError(
+                "parallel.vocab and parallel.data leave an elastic layout nothing to change; "
+                "drop one of them, or parallel.max_workers"
+            )
+        if self.is_elastic and not self.worker_counts():
+            raise UserError(
+                f"no layout has from {self.min_workers or 1} to {self.max_workers} workers; "
+                "raise parallel.max_workers, or lower parallel.min_workers, parallel.vocab or parallel.data"
+            )
 
 
 @dataclass
@@ -135,6 +161,13 @@ class ValidationConfig:
 class CheckpointConfig:
     every_steps: int | None = _at_least(1, None)
     every_seconds: float | None = _positive(300.0)
+    buffer_mb: float = _at_least(0, 1024.0)
+
+
+@dataclass
+class RecoveryConfig:
+    max_restarts: int = _at_least(0, 3)
+    silence_seconds: float = _at_least(1, 20.0)
 
 
 @dataclass
@@ -172,7 +205,13 @@ class TrainConfig:
     train: LoopConfig = field(default_factory=LoopConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
     ray: RayConfig = field(default_factory=RayConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
+
+
+@dataclass
+class SyncConfig:
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
 
 

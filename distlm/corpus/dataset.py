@@ -103,8 +103,11 @@ class Split:
 
     def _read_block(self, block: int) -> np.ndarray:
         shard = int(np.searchsorted(self._first_blocks, block, side="right")) - 1
+        group = block - self._first_blocks[shard]
         try:
-            table = self._shard(shard).read_row_group(block - self._first_blocks[shard], use_threads=False)
+            table = self._folder.patiently(
+                lambda: self._shard(shard).read_row_group(group, use_threads=False)
+            )
             if len(table) != self.block_sizes[block]:
                 raise OSError("the manifest gives another length")
         except (OSError, pa.ArrowException) as error:

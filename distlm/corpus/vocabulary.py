@@ -72,8 +72,11 @@ def log_unigram(counts: np.ndarray) -> np.ndarray:
 
 
 def _read(folder: Folder, columns: list[str]) -> pa.Table:
-    try:
+    def read() -> pa.Table:
         with folder.open(FILE) as source:
             return pq.ParquetFile(source, page_checksum_verification=True).read(columns, use_threads=False)
+
+    try:
+        return folder.patiently(read)
     except (OSError, pa.ArrowInvalid) as error:
         raise DamagedError(f"{folder / FILE} is missing or damaged; restore it from a copy") from error

@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from distlm.experiments.baselines import BASELINES
 from distlm.experiments.grid import Point
 from distlm.experiments.probe import Probe
 from distlm.model.network import state_width
+from distlm.runtime.checks import Needs
 from distlm.runtime.site import Site
 from distlm.storage import Folder
 from distlm.tracking.lease import Lease
@@ -79,7 +81,8 @@ def _attempt(base: BenchConfig, point: Point, site: Site, out: Folder, lease: Le
     schedule, record = Schedule(config, data.tokens("train")), Record(lease, None)
     record.begin(0, 0, schedule.total_steps)
     try:
-        with site.crew(point.layout, config.parallel.placement, partial(Probe, make=worker)) as crew:
+        with closing(record), site.crew(point.layout, config.parallel.placement, Needs(data)) as crew:
+            crew.build(partial(Probe, make=worker))
             stepper = Stepper(crew, schedule, record, config.train.log_every)
             measurement = _measure(crew, stepper, schedule, base.bench.seconds, site)
             fastest, plain = map(sum, zip(*crew.call("product_rates", config.softmax.precision), strict=True))

@@ -41,7 +41,11 @@ class Sweep:
         for key in ("run", "ray", "device", "tracking"):
             if any(getattr(each, key) != getattr(first, key) for _, each in points):
                 raise UserError(f"{key} must be the same for every point of a sweep")
-        self.folder = Folder(first.run)
+        if any(each.parallel.is_elastic for _, each in points):
+            raise UserError(
+                "a sweep shares out the cluster itself; drop parallel.min_workers and max_workers"
+            )
+        self.folder = Folder.for_output(first.run)
         if self.folder.is_file():
             raise UserError(f"{self.folder} is a file; give --run a folder")
         empty: dict[str, Any] = {"kind": KIND, "format": FORMAT, "varied": [], "points": {}}

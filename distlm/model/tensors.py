@@ -1,7 +1,7 @@
 """Named tensors, stored as checksummed safetensors pieces in global row coordinates."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypedDict
 
 import safetensors.torch
@@ -24,24 +24,22 @@ class Piece(TypedDict):
     sha256: str
 
 
-def write_rows(
-    folder: Folder, prefix: str, name: str, rows: range, read: Callable[[slice], Tensor]
-) -> list[Piece]:
-    """Store `rows` of a tensor. `read` gives them a piece at a time, counting from the first of them."""
-    pieces: list[Piece] = []
+def cut_rows(name: str, rows: range, read: Callable[[slice], Tensor]) -> Iterator[tuple[range, Tensor]]:
+    """`rows` of a tensor, a piece at a time. `read` gives them, counting from the first of them."""
     step = max(1, PIECE_BYTES // read(slice(1)).nbytes)
     for offset in range(0, len(rows), step):
-        part, values = rows[offset : offset + step], read(slice(offset, offset + step))
-        if not torch.isfinite(values).all():
+        values = read(slice(offset, offset + step)).detach()
+        if not torch.isfinite(torch.stack(values.aminmax())).all():
             raise NotFiniteError(f"the weights ({name}) are not finite")
-        content = safetensors.torch.save({name: values.detach().cpu().contiguous()})
-        file = f"{prefix}{name}-{part.start:09}.safetensors"
-        folder.put(file, content)
-        digest = hashlib.sha256(content).hexdigest()
-        pieces.append(
-            {"tensor": name, "start": part.start, "stop": part.stop, "file": file, "sha256": digest}
-        )
-    return pieces
+        yield rows[offset : offset + step], values
+
+
+def write_piece(folder: Folder, prefix: str, name: str, rows: range, values: Tensor) -> Piece:
+    content = safetensors.torch.save({name: values.contiguous()})
+    file = f"{prefix}{name}-{rows.start:09}.safetensors"
+    folder.put(file, content)
+    digest = hashlib.sha256(content).hexdigest()
+    return {"tensor": name, "start": rows.start, "stop": rows.stop, "file": file, "sha256": digest}
 
 
 def read_rows(folder: Folder, pieces: Iterable[Piece], name: str, rows: range, out: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The shape of the mesh, and each worker's share of the rows and of the batch."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -27,3 +29,17 @@ class Layout:
 def share(total: int, parts: int, index: int) -> range:
     """One of `parts` consecutive ranges that cover `total`. Their lengths differ by one at most."""
     return range(total * index // parts, total * (index + 1) // parts)
+
+
+def rank_order(nodes: Sequence[str], vocab: int) -> list[int]:
+    """Given each seat's node, the seat for each rank, so that a vocabulary group spans few nodes."""
+    free, order = defaultdict(list), list[int]()
+    for seat, node in enumerate(nodes):
+        free[node].append(seat)
+    while len(order) < len(nodes):
+        wanted = vocab - len(order) % vocab
+        enough = [seats for seats in free.values() if len(seats) >= wanted]
+        seats = min(enough, key=len) if enough else max(free.values(), key=len)
+        order += seats[:wanted]
+        del seats[:wanted]
+    return order

@@ -1,5 +1,6 @@
 """A worker's two lines of communication. There is no global process group."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ class Axis:
     def __init__(self, rank: int = 0, size: int = 1, link: Link | None = None) -> None:
         self.rank, self.size, self.link = rank, size, link
         self.traffic = Traffic()
+        self._entered = math.inf
 
     def share(self, total: int) -> range:
         return share(total, self.size, self.rank)
@@ -68,11 +70,16 @@ class Axis:
             self.link.gather(tensor, stacked)
         return stacked
 
+    def waited_seconds(self) -> float:
+        """In the collective that is under way, or 0."""
+        return max(0.0, time.perf_counter() - self._entered)
+
     @contextmanager
     def _timed(self, sent: Tensor | None = None) -> Iterator[None]:
-        start = time.perf_counter()
+        self._entered = time.perf_counter()
         yield
-        self.traffic.seconds += time.perf_counter() - start
+        self.traffic.seconds += self.waited_seconds()
+        self._entered = math.inf
         if sent is not None:
             self.traffic.collectives += 1
             self.traffic.bytes += sent.nbytes

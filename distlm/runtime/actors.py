@@ -1,158 +1,157 @@
-"""Workers as Ray actors in one placement group."""
+"""Workers as Ray actors: calling them, watching them, and finding which one failed first."""
 
-import os
-import socket
+import math
+import re
 import time
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
-import psutil
 import ray
-from ray.exceptions import RayError, RayTaskError
-from ray.experimental import internal_kv
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
+from distlm.errors import DistlmError, Interrupted, OutOfMemory, Unfit, Unreachable, WorkerLost
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Seat
-from distlm.runtime.cluster import REAL_HOME
+from distlm.runtime.host import Host, RayBoard
+from distlm.runtime.placement import Place
 
-_POLL_SECONDS = 0.2
-_GRACE_SECONDS = 1.0
-_STRATEGIES = {"packed": "PACK", "spread": "SPREAD"}
-
-
-class _RayBoard:
-    """Ray's own key-value store, so that finding one another takes no extra process or port."""
-
-    def __init__(self, name: str) -> None:
-        self._namespace = f"distlm-{name}"
-
-    def post(self, key: str, value: bytes) -> None:
-        internal_kv._internal_kv_put(key, value, namespace=self._namespace)
-
-    def read(self, key: str) -> bytes | None:
-        return internal_kv._internal_kv_get(key, namespace=self._namespace)
-
-    def clear(self) -> None:
-        internal_kv._internal_kv_del(b"", del_by_prefix=True, namespace=self._namespace)
-
-
-class _Host:
-    """The actor. It builds its worker in a call, since an error in a constructor would lose its type."""
-
-    def locate(self) -> dict[str, Any]:
-        if REAL_HOME in os.environ:
-            os.environ["HOME"] = os.environ[REAL_HOME]  # where credentials for storage are
-        address, node_id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
-        # Left alone, gloo binds whatever the host's name resolves to.
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(each.address == address for each in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
-        return {"node": socket.gethostname(), "node_id": node_id, "address": address, "pid": os.getpid()}
-
-    def build(self, make: Callable[[Seat], Any], seat: Seat) -> None:
-        self._worker = make(replace(seat, node=ray.get_runtime_context().get_node_id()))
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._worker, method)(*arguments)
+_TICK_SECONDS = 1.0
+_START_SECONDS = 300.0  # a node may have a runtime environment to fetch, and torch to read from a cold disk
+_IMPORT_FAULT = re.compile(r"(?:ModuleNotFound|Import)Error: .*")
+_WATCH = "watch"
 
 
 class RayCrew:
-    def __init__(self, layout: Layout, actors: list[Any]) -> None:
-        self.layout, self._actors = layout, actors
-        self.members: list[dict[str, Any]] = []
-        places = self._results([actor.locate.remote() for actor in actors])
-        self.members = [{"rank": rank, **place} for rank, place in enumerate(places)]
+    def __init__(self, layout: Layout, places: Sequence[Place], silence_seconds: float) -> None:
+        self.layout, self._silence_seconds = layout, silence_seconds
+        nodes = {node["NodeID"]: node for node in ray.nodes()}
+        self.members: list[dict[str, Any]] = [
+            {
+                "rank": rank,
+                "node": nodes[place.node_id]["NodeManagerHostname"],
+                "node_id": place.node_id,
+                "address": nodes[place.node_id]["NodeManagerAddress"],
+            }
+            for rank, place in enumerate(places)
+        ]
+        host = ray.remote(concurrency_groups={_WATCH: 1})(Host)
+        self._actors = [host.options(**place.options).remote() for place in places]
 
-    def build(self, make: Callable[[Seat], Any], board: _RayBoard) -> None:
+    def start(self, signalled: Callable[[], bool]) -> None:
+        calls, deadline = (
+            [actor.settle_in.remote() for actor in self._actors],
+            time.monotonic() + _START_SECONDS,
+        )
+        while (pids := self._within_a_tick(calls)) is None:
+            if signalled():
+                raise Interrupted("stopped while the workers started; run the same command again")
+            if time.monotonic() > deadline:
+                raise WorkerLost(f"{self.who(_unfinished(calls)[0])} did not start in {_START_SECONDS:g} s")
+        for member, pid in zip(self.members, pids, strict=True):
+            member["pid"] = pid
+
+    def build(self, make: Callable[[Seat], Any]) -> None:
+        board = RayBoard(uuid.uuid4().hex)
         seats = (Seat(self.layout, rank, board) for rank in range(self.layout.workers))
         self._results(
             [actor.build.remote(make, seat) for actor, seat in zip(self._actors, seats, strict=True)]
         )
+        board.clear()
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        return self._results([actor.call.remote(method, *arguments) for actor in self._actors])
+    def call(self, method: str, *arguments: Any, seconds: float = math.inf) -> list[Any]:
+        return self._results([actor.call.remote(method, *arguments) for actor in self._actors], seconds)
 
-    def _results(self, calls: list[Any]) -> list[Any]:
+    def end(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def node_of(self, rank: int) -> str:
+        return "{node} ({address})".format(**self.members[rank])
+
+    def who(self, rank: int) -> str:
+        return f"worker {rank} on {self.node_of(rank)}"
+
+    def _results(self, calls: list[Any], seconds: float = math.inf) -> list[Any]:
+        deadline = time.monotonic() + seconds
+        while (results := self._within_a_tick(calls)) is None:
+            waited, busy = self._roll_call(), _unfinished(calls)
+            if busy and time.monotonic() > deadline:
+                raise WorkerLost(f"{self.who(busy[0])} has not finished after {seconds:g} s")
+            if busy and min(waited[rank] for rank in busy) > self._silence_seconds:
+                nodes = " and ".join(dict.fromkeys(map(self.node_of, range(len(calls)))))
+                raise WorkerLost(
+                    f"{self.who(busy[0])} has heard nothing from the others for {self._silence_seconds:g} s, "
+                    f"though all are alive: a link between {nodes} is down"
+                )
+        return results
+
+    def _within_a_tick(self, calls: list[Any]) -> list[Any] | None:
         try:
-            return list(ray.get(calls))  # fails as soon as any of them does
+            return list(ray.get(calls, timeout=_TICK_SECONDS))  # fails as soon as any of them does
+        except GetTimeoutError:
+            return None
         except RayError as error:
             raise self._first_cause(calls) from error
 
+    def _roll_call(self) -> list[float]:
+        """How long each has waited for the others. It counts ticks, so a suspended driver blames nobody."""
+        pulses = [actor.pulse.options(concurrency_group=_WATCH).remote() for actor in self._actors]
+        for _ in range(math.ceil(self._silence_seconds / _TICK_SECONDS)):
+            if (waited := self._within_a_tick(pulses)) is not None:
+                return waited
+        if silent := _unfinished(pulses):
+            raise WorkerLost(f"{self.who(silent[0])} has not answered for {self._silence_seconds:g} s")
+        return self._roll_call()
+
     def _first_cause(self, calls: list[Any]) -> Exception:
         """One worker's failure breaks the others' collectives, so look past those errors."""
-        ready, _ = ray.wait(calls, num_returns=len(calls), timeout=_GRACE_SECONDS)
+        ready, _ = ray.wait(calls, num_returns=len(calls), timeout=_TICK_SECONDS)
         causes: list[tuple[int, int, Exception]] = []
         for rank, call in enumerate(calls):
-            who = f"worker {rank}" + (f" on {self.members[rank]['node']}" if self.members else "")
             try:
                 if call in ready:
                     ray.get(call)
             except RayError as error:
-                precedence, cause = _explained(error, who)
+                precedence, cause = self._explained(error, rank)
                 causes.append((precedence, rank, cause))
-        return min(causes)[2]
+        precedence, _, cause = min(causes)
+        if precedence > 1 and len(ready) < len(calls):
+            self._roll_call()  # Ray is slower to notice a lost node than gloo is
+        return cause
+
+    def _explained(self, error: RayError, rank: int) -> tuple[int, Exception]:
+        """The error to show for a failed call, after how likely it is to be an echo of another's."""
+        cause, who = error.cause if isinstance(error, RayTaskError) else error, self.who(rank)
+        if isinstance(cause, Unreachable):
+            return 0, WorkerLost(f"{who}: {cause}")
+        if isinstance(cause, DistlmError):
+            return 0, cause
+        if shortage := OutOfMemory.behind(cause, who):
+            return 0, shortage
+        if found := _IMPORT_FAULT.search(str(error)):
+            cure = "install the same distlm on every node, or use distlm submit"
+            fault = f"{self.node_of(rank)} cannot run distlm ({found[0]}); {cure}"
+            return 0, Unfit(fault, [self.members[rank]["node_id"]])
+        if cause is error:
+            return 1, WorkerLost(f"{who} died")
+        what = f"{type(cause).__name__}: {str(cause).strip()}".splitlines()[0]
+        return 3 if isinstance(cause, RuntimeError) else 2, WorkerLost(f"{who} failed with {what}")
 
 
-def _explained(error: RayError, who: str) -> tuple[int, Exception]:
-    """The error to show for a failed call, after how likely it is to be an echo of another's."""
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    what = f"{type(cause).__name__}: {str(cause).strip()}"
-    if isinstance(cause, DistlmError):
-        return 0, cause
-    if shortage := OutOfMemory.behind(cause, who):
-        return 0, shortage
-    if cause is error:
-        cure = "run the same command again to go on from the last checkpoint"
-        return 1, DistlmError(f"{who} died ({type(error).__name__}); {cure}")
-    return 3 if isinstance(cause, RuntimeError) else 2, DistlmError(
-        f"{who} failed with {what.splitlines()[0]}"
-    )
+def _unfinished(calls: list[Any]) -> list[int]:
+    _, waiting = ray.wait(calls, num_returns=len(calls), timeout=0)
+    return sorted(map(calls.index, waiting))
 
 
 @contextmanager
 def ray_crew(
-    layout: Layout,
-    placement: str,
-    make: Callable[[Seat], Any],
-    wait_seconds: float,
-    signalled: Callable[[], bool],
+    layout: Layout, places: Sequence[Place], silence_seconds: float, signalled: Callable[[], bool]
 ) -> Iterator[RayCrew]:
-    """Place the workers, on as few nodes as will hold them or on as many, and build one in each seat."""
-    gpus = int(layout.device == "cuda")
-    bundles = [{"CPU": layout.threads, "GPU": gpus}] * layout.workers
-    group = ray.util.placement_group(bundles, strategy=_STRATEGIES[placement])
-    board, actors = _RayBoard(group.id.hex()), []
+    crew = RayCrew(layout, places, silence_seconds)
     try:
-        _await_placement(group, layout, wait_seconds, signalled)
-        host = ray.remote(num_cpus=layout.threads, num_gpus=gpus)(_Host)
-        for rank in range(layout.workers):
-            bundle = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank)
-            actors.append(host.options(scheduling_strategy=bundle).remote())
-        crew = RayCrew(layout, actors)
-        crew.build(make, board)
-        board.clear()
+        crew.start(signalled)
         yield crew
     finally:
-        for actor in actors:
-            ray.kill(actor)
-        ray.util.remove_placement_group(group)
-
-
-def _await_placement(group: Any, layout: Layout, wait_seconds: float, signalled: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + wait_seconds
-    while not group.wait(_POLL_SECONDS):
-        if signalled():
-            raise Interrupted("interrupted while waiting for the cluster")
-        if time.monotonic() > deadline:
-            kind = "GPU" if layout.device == "cuda" else "CPU"
-            free, total = (each.get(kind, 0) for each in (ray.available_resources(), ray.cluster_resources()))
-            raise UserError(
-                f"the run needs {layout.workers} workers of {layout.threads} CPUs each, and after "
-                f"{wait_seconds:g} s the cluster has {free:g} of {total:g} {kind}s free; "
-                "use a smaller layout, or raise ray.wait_seconds"
-            )
+        crew.end()

@@ -38,6 +38,8 @@ def embedded(cpus: int, gpus: int) -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_enable_metrics_collection": "0",
+        "RAY_task_events_report_interval_ms": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
@@ -47,13 +49,7 @@ def embedded(cpus: int, gpus: int) -> Iterator[None]:
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # in case it was imported earlier
         ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # and has seen another token
         try:
-            # In sessions of their own, Ray's processes miss a signal that is sent to the whole process
-            # group, and so last for as long as the save takes.
-            detached = partial(ray._private.services.ConsolePopen, start_new_session=True)
-            with (
-                patch.dict(os.environ, private_home),
-                patch.object(ray._private.services, "ConsolePopen", detached),
-            ):
+            with patch.dict(os.environ, private_home), _lean_start():
                 ray.init(
                     address="local",
                     num_cpus=cpus,
@@ -68,6 +64,23 @@ def embedded(cpus: int, gpus: int) -> Iterator[None]:
         finally:
             adopt()
             ray.shutdown(wait_for_processes=True)
+
+
+@contextmanager
+def _lean_start() -> Iterator[None]:
+    """Leaves out the services that a private Ray has no use for. Whenever one runs, every worker waits."""
+    from ray._private import node, services, utils
+
+    # In sessions of their own, Ray's processes miss a signal that is sent to the whole process group,
+    # and so last for as long as the save takes.
+    detached = partial(services.ConsolePopen, start_new_session=True)
+    with (
+        patch.object(services, "ConsolePopen", detached),
+        patch.object(node.Node, "start_monitor", create=True),
+        patch.object(node.Node, "start_log_monitor", create=True),
+        patch.object(utils, "get_dashboard_dependency_error", ImportError, create=True),  # no metrics ports
+    ):
+        yield
 
 
 @contextmanager

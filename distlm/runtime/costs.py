@@ -126,7 +126,7 @@ class Job:
                 rings = min(on_node, layout.vocab) if span == layout.cores and members == layout.data else 1
                 wire = 2 * (members - 1) / members * size * rings / (hardware.link_gbps * 1e9 / 8)
                 exchange += wire + rounds * _NETWORK_ROUND_SECONDS * (1 + members / 8)
-        return Estimate(compute, exchange, sent, self._memory_bytes(layout))
+        return Estimate(compute, exchange, sent, self.memory_bytes(layout))
 
     def _vocab_traffic(self, layout: Layout) -> tuple[float, float]:
         """Collectives, and bytes."""
@@ -142,7 +142,7 @@ class Job:
         size = (output + features + (self._inputs + 1) * model.hidden) * _FLOAT
         return 2 + (1 if self._sampled else size // BUCKET_BYTES), size
 
-    def _memory_bytes(self, layout: Layout) -> float:
+    def memory_bytes(self, layout: Layout) -> float:
         copies, rows = 3 if self.config.optimizer.name == "adamw" else 1, self.vocab_size / layout.vocab
         features = self.vocab_size / self._feature_shards(layout) * (self.config.model.features * copies + 2)
         dense = not self._sampled

@@ -1,8 +1,9 @@
-"""One call of `train`: check, take the run folder, start the workers, run the loop, and record the end."""
+"""One call of `train`: check, take the run folder, run the loop under the supervisor, and record the end."""
 
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,19 +12,22 @@ from typing import Any
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.vocabulary import load_counts
-from distlm.errors import Interrupted, UserError
+from distlm.errors import DistlmError, Interrupted, UserError
 from distlm.model.folder import committed_checkpoints
 from distlm.parallel.layout import Layout
+from distlm.runtime.checks import Needs
 from distlm.runtime.costs import Hardware, Job
 from distlm.runtime.site import Site
 from distlm.runtime.sizing import check_layout, default_layout
+from distlm.runtime.supervisor import Supervisor
 from distlm.storage import Folder, redact
 from distlm.tracking.lease import Lease
 from distlm.tracking.mirror import Mirror
 from distlm.tracking.record import Record
 from distlm.tracking.run_folder import read_status
+from distlm.training.crew import Crew
 from distlm.training.identity import check_run, describe_run, find_initial
-from distlm.training.loop import Limits, Loop
+from distlm.training.loop import Ending, Limits, Loop
 from distlm.training.schedule import Schedule
 from distlm.training.worker import Worker
 
@@ -49,7 +53,7 @@ class Training:
     def __init__(self, config: TrainConfig) -> None:
         if config.data is None or config.run is None:
             raise UserError("give prepared data and a run folder: distlm train DATA --run RUN")
-        self.config, self.data, self.run = config, Dataset(Folder(config.data)), Folder(config.run)
+        self.config, self.data, self.run = config, Dataset(Folder(config.data)), Folder.for_output(config.run)
         check_layout(config.parallel, self.data.vocab_size)
         self._schedule = Schedule(config, self.data.tokens("train"))
         self.finished = check_run(self.run, config, self.data)
@@ -57,31 +61,33 @@ class Training:
         self._initial = find_initial(config, self.data) if is_new else None
 
     def layout(self, hardware: Hardware, gpus: int) -> Layout:
-        return default_layout(Job(self.config, load_counts(self.data.folder)), hardware, gpus)
+        return default_layout(self._job(), hardware, gpus)
+
+    def _job(self) -> Job:
+        return Job(self.config, load_counts(self.data.folder))
 
     def carry_out(self, site: Site, layout: Layout, started: float) -> None:
         """`train.max_time` counts from `started`, by `time.monotonic`."""
-        config, run, data = with_layout(self.config, layout), self.run, self.data
-        limits = Limits(started + (config.train.max_time or math.inf), site.stop)
+        config = self.config if self.config.parallel.is_elastic else with_layout(self.config, layout)
+        run, data, deadline = self.run, self.data, started + (config.train.max_time or math.inf)
         lease = Lease(run, layout=asdict(layout), total_steps=self._schedule.total_steps)
         mirror, state, error = None, "failed", None
+
+        def attempt(crew: Crew, outgrown: Callable[[], bool]) -> Ending:
+            crew.build(partial(Worker, config=config, data=data.folder))
+            with closing(Record(lease, mirror)) as record:
+                loop = Loop(config, data, crew, record, Limits(deadline, site.stop, outgrown))
+                loop.start(self._initial)
+                return loop.run()
+
         try:
             check_run(run, config, data)  # the last writer may have moved it on
             describe_run(run, config, self.config.parallel, data)
             mirror = Mirror(run, config.tracking, lease.attempt) if config.tracking.enabled else None
-            worker = partial(Worker, config=config, data=data.folder)
-            with (
-                site.crew(layout, config.parallel.placement, worker) as crew,
-                closing(Record(lease, mirror)) as record,
-            ):
-                lease.report(workers=crew.members)
-                loop = Loop(config, data, crew, record, limits)
-                loop.start(self._initial)
-                ending = loop.run()
+            ending = Supervisor(site, self._job(), layout, Needs(data, run), lease).run(attempt)
             if ending == "interrupted":
-                raise Interrupted(
-                    f"stopped at step {loop.position.step:,}; run the same command again to go on"
-                )
+                step = lease.status["step"]
+                raise Interrupted(f"stopped at step {step:,}; run the same command again to go on")
             state = ending
         except Interrupted:
             state = "paused"
@@ -92,6 +98,9 @@ class Training:
         finally:
             try:
                 lease.release(state, error)
+            except (OSError, DistlmError):
+                if not error:  # otherwise the first fault is the one to show, and the lease lapses
+                    raise
             finally:
                 if mirror:
                     mirror.close()

@@ -1,11 +1,11 @@
-"""Ctrl-C, SIGTERM and a closed terminal as a request to save and stop."""
+"""Ctrl-C, SIGTERM, a closed terminal and a scheduler's warning as a request to save and stop."""
 
 import signal
 import threading
 from types import FrameType
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class StopSignal:

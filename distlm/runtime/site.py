@@ -2,21 +2,26 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from distlm.config.schema import TrainConfig
-from distlm.errors import UserError
+from distlm.errors import UserError, WorkerLost
 from distlm.parallel.layout import Layout
-from distlm.parallel.mesh import Seat
 from distlm.runtime import cluster
+from distlm.runtime.checks import Needs, require
 from distlm.runtime.costs import Hardware
 from distlm.runtime.signals import StopSignal
 from distlm.runtime.sizing import local_cores
 from distlm.training.crew import Crew, SoloCrew
+
+if TYPE_CHECKING:  # these import Ray, which must come after its guards
+    from distlm.runtime.actors import RayCrew
+    from distlm.runtime.placement import Place, Placer
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +31,14 @@ class Site:
 
     def __init__(self, config: TrainConfig) -> None:
         self._address = config.ray.address or os.environ.get("RAY_ADDRESS") or "local"
-        self._local, self._wait_seconds = self._address == "local", config.ray.wait_seconds
-        self._needs_gpus, self._has_ray = config.device == "cuda", not self._local
-        self._stack = ExitStack()
+        self.is_local, self._wait_seconds = self._address == "local", config.ray.wait_seconds
+        self._needs_gpus, self._has_ray = config.device == "cuda", not self.is_local
+        self._silence_seconds, self._stack = config.recovery.silence_seconds, ExitStack()
 
     def __enter__(self) -> "Site":
         with ExitStack() as stack:
             self.stop = stack.enter_context(StopSignal())
-            if self._local:
+            if self.is_local:
                 nodes, cores, self.gpus = (
                     1,
                     local_cores(),
@@ -53,12 +58,12 @@ class Site:
 
     def check(self, layout: Layout) -> None:
         """A cluster may still grow or empty, so only this machine's limits are known in advance."""
-        if self._local and layout.device == "cuda" and layout.workers > self.gpus:
+        if self.is_local and layout.device == "cuda" and layout.workers > self.gpus:
             raise UserError(
                 f"device=cuda needs a GPU for each of {layout.workers} workers, and torch finds {self.gpus}; "
                 "use a smaller layout, a CUDA build of torch, or device=cpu"
             )
-        if self._local and layout.cores > self.cores:
+        if self.is_local and layout.cores > self.cores:
             log.warning(
                 "the layout asks for %d cores and this machine has %d, so it will be slow",
                 layout.cores,
@@ -73,13 +78,30 @@ class Site:
             self.stop.install()
             self._has_ray = True
 
+    @cached_property
+    def placer(self) -> "Placer":
+        from distlm.runtime.placement import Placer
+
+        return Placer(self._wait_seconds, self.stop)
+
+    def actors(self, layout: Layout, places: Sequence["Place"]) -> AbstractContextManager["RayCrew"]:
+        from distlm.runtime.actors import ray_crew
+
+        return ray_crew(layout, places, self._silence_seconds, self.stop)
+
     @contextmanager
-    def crew(self, layout: Layout, placement: str, make: Callable[[Seat], Any]) -> Iterator[Crew]:
+    def crew(self, layout: Layout, placement: str, needs: Needs) -> Iterator[Crew]:
+        """Seats for workers, on nodes that have what they need."""
         if layout.workers == 1 and not self._has_ray:
-            yield SoloCrew(layout, make)
+            yield SoloCrew(layout)
             return
         self.start_ray([layout])
-        from distlm.runtime.actors import ray_crew  # imports Ray, which must come after its guards
-
-        with ray_crew(layout, placement, make, self._wait_seconds, self.stop) as crew:
-            yield crew
+        with self.placer.places(layout, placement) as places:
+            try:
+                with self.actors(layout, places) as crew:
+                    if not self.is_local:
+                        require(crew, needs)
+                    yield crew
+            except WorkerLost:
+                self.placer.await_verdicts({place.node_id for place in places})
+                raise

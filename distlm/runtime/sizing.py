@@ -56,6 +56,9 @@ def fastest(job: Job, layouts: Sequence[Layout], hardware: Hardware, speeds: Spe
 def default_layout(job: Job, hardware: Hardware, gpus: int) -> Layout:
     """From typical speeds rather than measured ones, so that the same command gets the same layout."""
     config: TrainConfig = job.config
+    if config.parallel.is_elastic:
+        seats = gpus if config.device == "cuda" else hardware.seats(config.parallel.threads or 1)
+        return elastic_layout(job, seats, hardware)
     if config.device == "cuda":
         data = config.parallel.data or 1
         vocab = config.parallel.vocab or max(1, min(gpus // data, job.vocab_size))
@@ -65,3 +68,26 @@ def default_layout(job: Job, hardware: Hardware, gpus: int) -> Layout:
         most = max(layout.vocab for layout in layouts)
         layouts = [layout for layout in layouts if layout.vocab == most]
     return fastest(job, layouts, hardware, Speeds())
+
+
+def elastic_layout(job: Job, seats: int, hardware: Hardware) -> Layout:
+    """As many workers as are allowed and have a seat, or else the fewest allowed, in the fastest shape."""
+    config, counts = job.config.parallel, job.config.parallel.worker_counts()
+    workers = max([counts[0], *(count for count in counts if count <= seats)])
+    layouts = [
+        Layout(vocab, workers // vocab, config.threads or 1, job.config.device)
+        for vocab in range(1, min(workers, job.vocab_size) + 1)
+        if workers % vocab == 0 and config.vocab in (None, vocab) and config.data in (None, workers // vocab)
+    ]
+    if not layouts:
+        raise UserError(
+            f"{workers} workers make more shards than there are words; lower parallel.max_workers"
+        )
+    if config.shard_features or job.config.device == "cuda":
+        return layouts[-1]
+    return fastest(job, layouts, hardware, Speeds())
+
+
+def worker_bytes(job: Job, layout: Layout) -> float:
+    """The main memory that a worker will take, or 0 where that is not known."""
+    return job.memory_bytes(layout) if layout.device == "cpu" else 0

@@ -14,6 +14,7 @@ from distlm.tracking.run_folder import LAPSE_SECONDS, STATUS
 
 HEARTBEAT_SECONDS = 1.0
 _SETTLE_SECONDS = 0.1
+_WATCH_SECONDS = 3.0  # even a heartbeat that looks old is watched, as clocks differ and storage has outages
 
 
 class Lease:
@@ -22,8 +23,9 @@ class Lease:
         self.run = run
         self.attempt = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
         """Unique to this writer, and later in sort order than an earlier writer's."""
+        self._changing, self._storing = threading.Lock(), threading.Lock()
         before = self._wait_until_free()
-        self._status = {
+        self.status: dict[str, Any] = {
             "state": "running",
             "step": before.get("step", 0),
             "restarts": before.get("restarts", 0) + (before.get("state") in ("running", "failed")),
@@ -33,8 +35,10 @@ class Lease:
             **status,
             "writer": {"attempt": self.attempt, "node": socket.gethostname(), "pid": os.getpid()},
         }
+        started = time.monotonic()
         self._write()
-        time.sleep(_SETTLE_SECONDS)  # of two that start together, the one that wrote last keeps it
+        # Of two that start together, the one that wrote last keeps it.
+        time.sleep(min(_SETTLE_SECONDS + 3 * (time.monotonic() - started), _WATCH_SECONDS))
         if not self._is_mine(current := self._read()):
             raise self._taken(current)
         self._superseded, self._released = False, threading.Event()
@@ -45,7 +49,8 @@ class Lease:
         """Set what the next heartbeat says."""
         if self._superseded:
             raise DistlmError(f"another process has taken over {self.run}, so this one stops")
-        self._status = self._status | status
+        with self._changing:
+            self.status = self.status | status
 
     def confirm(self) -> None:
         """Check with the storage that the lease is still held."""
@@ -56,7 +61,7 @@ class Lease:
         self._released.set()
         self._heart.join()
         if not self._superseded and self._is_mine(self._read()):
-            self._status |= {"state": state} | ({"error": error} if error else {})
+            self.status |= {"state": state} | ({"error": error} if error else {})
             self._write(durable=True)
 
     def _beat(self) -> None:
@@ -66,12 +71,13 @@ class Lease:
                 self._write()
 
     def _wait_until_free(self) -> dict[str, Any]:
-        first, deadline = self._read(), time.monotonic() + LAPSE_SECONDS
+        first, started = self._read(), time.monotonic()
         current = first
         while current.get("state") == "running":
             if current["heartbeat"] != first["heartbeat"]:
                 raise self._taken(current)
-            if time.time() - current["heartbeat"] > LAPSE_SECONDS or time.monotonic() > deadline:
+            looks_old = time.time() - current["heartbeat"] > LAPSE_SECONDS
+            if time.monotonic() - started > (_WATCH_SECONDS if looks_old else LAPSE_SECONDS):
                 break
             time.sleep(_SETTLE_SECONDS)
             current = self._read()
@@ -87,9 +93,11 @@ class Lease:
 
     def _read(self) -> dict[str, Any]:
         try:
-            return dict(self.run.get_json(STATUS))
+            with self._storing:
+                return dict(self.run.get_json(STATUS))
         except (FileNotFoundError, DamagedError):
             return {}
 
     def _write(self, durable: bool = False) -> None:
-        self.run.put_json(STATUS, self._status | {"heartbeat": time.time()}, durable=durable)
+        with self._storing:
+            self.run.put_json(STATUS, self.status | {"heartbeat": time.time()}, durable=durable)

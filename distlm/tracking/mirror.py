@@ -13,18 +13,28 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from distlm.config.schema import TrackingConfig
-from distlm.errors import DamagedError
+from distlm.errors import DamagedError, DistlmError
 from distlm.storage import Folder, redact
 from distlm.tracking.run_folder import MIRRORS
 
 SQLITE = "sqlite:///"
 PARENT_TAG = "mlflow.parentRunId"
-_SERVER_WAIT_SECONDS = 10
+_SERVER_WAIT_SECONDS = 9
 _LOCAL_WAIT_SECONDS = 60
+# A scheduler signals every process of a job, and this one has to outlast the trainer's save.
+_START = """
+import runpy, signal
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    signal.signal(number, signal.SIG_IGN)
+runpy.run_module("distlm.tracking.sender", run_name="__main__")
+"""
+_IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +42,8 @@ log = logging.getLogger(__name__)
 class _Sender:
     def __init__(self, folder: Folder, config: TrackingConfig, **request: Any) -> None:
         self.uri = tracking_uri(folder, config)
+        if _IN_A_JOB in os.environ:
+            _warn_if_on_this_node(redact(self.uri))
         request |= {
             "folder": folder.location,
             "uri": self.uri,
@@ -41,28 +53,40 @@ class _Sender:
         }
         patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "distlm.tracking.sender"],
+            [sys.executable, "-P", "-c", _START],
             stdin=subprocess.PIPE,  # not arguments, which any user of the machine can read
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env={**patience, **os.environ, "MLFLOW_DISABLE_TELEMETRY": "true"},
             start_new_session=True,  # out of reach of Ctrl-C
         )
-        self.request = json.dumps(request)
+        self._cure = (
+            "the same command sends the rest"
+            if request.get("results")
+            else f"`distlm sync {folder}` sends the rest"
+        )
+        self._tell(json.dumps(request))
 
-    def close(self, last_words: str = "") -> None:
-        """Give the process a bounded time to send the rest."""
-        wait = _LOCAL_WAIT_SECONDS if self.uri.startswith(SQLITE) else _SERVER_WAIT_SECONDS
+    def close(self) -> None:
+        """Give the process a bounded time to send the rest. Its failure is only worth a warning."""
         try:
-            fault = self._process.communicate(last_words.encode(), timeout=wait)[0].decode(errors="replace")
+            self.finish(_LOCAL_WAIT_SECONDS if self.uri.startswith(SQLITE) else _SERVER_WAIT_SECONDS)
+        except DistlmError as error:
+            log.warning("%s; %s", error, self._cure)
+
+    def finish(self, seconds: float | None) -> str:
+        """The process's answer."""
+        try:
+            answer = self._process.communicate(timeout=seconds)[0].decode(errors="replace")
         except subprocess.TimeoutExpired:
-            fault = f"no answer in {wait} s"
+            answer = f"no answer in {seconds} s"
         finally:
             self._process.kill()
             self._process.wait()
         if self._process.returncode:
-            reason = textwrap.shorten(redact(fault), 200)
-            log.warning("MLflow at %s is not up to date: %s", redact(self.uri), reason)
+            reason = textwrap.shorten(redact(answer), 200)
+            raise DistlmError(f"MLflow at {redact(self.uri)} is not up to date: {reason}")
+        return answer
 
     def _tell(self, line: str) -> None:
         assert self._process.stdin
@@ -76,11 +100,15 @@ class Mirror(_Sender):
 
     def __init__(self, run: Folder, config: TrackingConfig, attempt: str) -> None:
         super().__init__(run, config, attempt=attempt)
-        self._tell(self.request)
 
     def follow(self) -> None:
-        """From now on the metrics file only grows."""
+        """The metrics file has been cut back to a checkpoint, and from now on only grows."""
         self._tell("follow")
+
+
+def send_run(run: Folder, config: TrackingConfig) -> int:
+    """Send what MLflow lacks of a run that has stopped, however long it takes. Returns the rows sent."""
+    return int(_Sender(run, config).finish(None))
 
 
 def publish_group(
@@ -89,6 +117,7 @@ def publish_group(
     state: str,
     settings: dict[str, Any],
     results: Sequence[dict[str, Any]] = (),
+    patient: bool = False,
 ) -> str | None:
     """Record a sweep or a benchmark as a parent run, and return its id if the store has it.
 
@@ -97,7 +126,10 @@ def publish_group(
     if not config.enabled:
         return None
     sender = _Sender(folder, config, state=state, settings=settings, results=results)
-    sender.close(sender.request)
+    if patient:
+        sender.finish(None)
+    else:
+        sender.close()
     return mirrored_ids(folder).get(redact(sender.uri))
 
 
@@ -110,6 +142,17 @@ def tracking_uri(run: Folder, config: TrackingConfig) -> str:
             return uri
     data_home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
     return f"{SQLITE}{data_home.absolute() / 'distlm/mlflow.db'}"
+
+
+@cache
+def _warn_if_on_this_node(uri: str) -> None:
+    parts = urlsplit(uri)
+    if parts.scheme in ("", "file", "sqlite") or parts.hostname in ("localhost", "127.0.0.1", "::1"):
+        log.warning(
+            "this job tracks to %s, on its own head, which is lost with the cluster; "
+            "set tracking.uri to an MLflow server elsewhere, or use distlm sync afterwards",
+            uri,
+        )
 
 
 def mirrored_ids(run: Folder) -> dict[str, str]:

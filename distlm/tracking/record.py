@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from distlm.tracking.journal import Journal
 from distlm.tracking.lease import Lease
 from distlm.tracking.mirror import Mirror
 from distlm.tracking.progress import TrainingMeter
@@ -15,6 +16,7 @@ class Record:
     def __init__(self, lease: Lease, mirror: Mirror | None) -> None:
         self.lease, self._mirror = lease, mirror
         self._meter: TrainingMeter | None = None
+        self._journal = Journal(lease)
 
     def begin(self, step: int, validated_step: int, total_steps: int) -> None:
         """Start from a checkpoint's position. Rows written after it are dropped, as they will come again."""
@@ -31,9 +33,11 @@ class Record:
         self._meter = TrainingMeter(total_steps, min(total_steps, max_steps or total_steps))
 
     def add(self, rows: list[dict[str, Any]]) -> None:
-        if rows:
-            self.lease.confirm()
-            self.lease.run.append(METRICS, as_lines(rows))
+        self._journal.add(rows)
+
+    def flush(self) -> None:
+        """Return once every row so far is stored."""
+        self._journal.flush()
 
     def trained(self, steps: range, loss: float, tokens: int, seconds: float) -> None:
         self.lease.report(step=steps[-1])
@@ -50,6 +54,7 @@ class Record:
     def close(self) -> None:
         if self._meter:
             self._meter.close()
+        self._journal.close()
 
 
 def _best(perplexity: float, step: int) -> dict[str, Any]:

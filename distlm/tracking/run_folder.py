@@ -42,9 +42,7 @@ def read_metrics(run: Folder, offset: int = 0) -> tuple[list[dict[str, Any]], in
     """The whole rows from a byte offset on, and the offset after them."""
     if not run.is_file(METRICS):
         return [], offset
-    with run.open(METRICS) as source:
-        source.seek(offset)
-        content = source.read()
+    content = run.get(METRICS, offset)
     whole = content[: content.rfind(b"\n") + 1]
     rows = []
     for line in whole.splitlines():

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -19,6 +20,7 @@ from distlm.tracking.store import Store
 _POLL_SECONDS = 5.0
 _ORPHAN_SECONDS = 60.0
 _BATCH = 1000
+_BEST = "best_valid_perplexity"
 _ROW_KINDS = ("loss", "valid_perplexity")
 
 
@@ -26,10 +28,11 @@ class RunSender:
     """Copies a run folder as it grows."""
 
     def __init__(self, request: dict[str, Any]) -> None:
-        self._attempt, self._run, self._offset = request["attempt"], Folder(request["folder"]), 0
+        self._attempt, self._run, self.offset = request.get("attempt"), Folder(request["folder"]), 0
         self._store = Store(request["uri"], request["experiment"])
         self._id = self._store.run_of(self._run, request["name"])
-        self._store.set_state(self._id, "running")
+        if self._attempt:
+            self._store.set_state(self._id, "running")
         config = yaml.safe_load(self._run.get(CONFIG))
         del config["tracking"]
         fingerprint = self._run.get_json(MANIFEST)["data_fingerprint"]
@@ -37,9 +40,9 @@ class RunSender:
         history = {kind: self._store.client.get_metric_history(self._id, kind) for kind in _ROW_KINDS}
         self._sent = {(kind, metric.step) for kind, metrics in history.items() for metric in metrics}
 
-    def send_news(self) -> None:
-        """Send the rows that MLflow lacks."""
-        rows, offset = read_metrics(self._run, self._offset)
+    def send_news(self) -> int:
+        """Send the rows that MLflow lacks, and return how many."""
+        rows, offset = read_metrics(self._run, self.offset)
         keyed = {(kind, row["step"]): row for row in rows for kind in _ROW_KINDS if kind in row}
         missing, now = [key for key in keyed if key not in self._sent], int(time.time() * 1000)
         step = _BATCH // max(map(len, rows), default=1)
@@ -53,15 +56,16 @@ class RunSender:
             ]
             self._store.client.log_batch(self._id, metrics=metrics)
             self._sent.update(keys)
-        self._offset = offset
+        self.offset = offset
+        return len(missing)
 
     def send_ending(self) -> None:
         status = self._run.get_json(STATUS)
-        if status["writer"]["attempt"] != self._attempt:
+        if self._attempt not in (None, status["writer"]["attempt"]):
             return  # a later writer's mirror speaks for the run now
-        if best := status.get("best"):
-            score = best["valid_perplexity"]
-            self._store.client.log_metric(self._id, "best_valid_perplexity", score, step=best["step"])
+        logged, best = self._store.client.get_run(self._id).data, status.get("best")
+        if best and logged.metrics.get(_BEST) != best["valid_perplexity"]:
+            self._store.client.log_metric(self._id, _BEST, best["valid_perplexity"], step=best["step"])
         self._store.set_state(self._id, "failed" if status["state"] == "running" else status["state"])
 
 
@@ -82,28 +86,38 @@ def send_group(request: dict[str, Any]) -> None:
     store.set_state(parent, request["state"])
 
 
+def send_run(request: dict[str, Any]) -> int:
+    sender = RunSender(request)
+    sent = sender.send_news()
+    sender.send_ending()
+    return sent
+
+
 def follow_run(request: dict[str, Any]) -> None:
     """Keep sending until stdin closes. A fault counts only if it lasts until then."""
-    following, ended = threading.Event(), threading.Event()
-    threading.Thread(target=_listen, args=(following, ended), daemon=True).start()
-    sender = None
+    cuts, ended = list[str](), threading.Event()
+    threading.Thread(target=_listen, args=(cuts, ended), daemon=True).start()
+    sender, known_cuts = None, 0
     while True:
         last = ended.is_set()
         try:
             sender = sender or RunSender(request)
-            if following.is_set():
+            if known_cuts < len(cuts):
+                known_cuts, sender.offset = len(cuts), 0
+            if known_cuts:
                 sender.send_news()
             if last:
                 return sender.send_ending()
         except Exception:
             if last:
                 raise
+            sender = None  # a call that failed may still have arrived, so ask again what is there
         ended.wait(_POLL_SECONDS)
 
 
-def _listen(following: threading.Event, ended: threading.Event) -> None:
-    for _ in sys.stdin:
-        following.set()
+def _listen(cuts: list[str], ended: threading.Event) -> None:
+    for line in sys.stdin:
+        cuts.append(line)
     ended.set()
     time.sleep(_ORPHAN_SECONDS)  # with the trainer gone, nobody else would end a call that hangs
     os._exit(1)
@@ -111,12 +125,15 @@ def _listen(following: threading.Event, ended: threading.Event) -> None:
 
 def main() -> int:
     request = json.loads(sys.stdin.readline())
-    faults, sys.stdout = sys.stdout, sys.stderr  # MLflow's own prints would fill the pipe
+    answers, sys.stdout = sys.stdout, sys.stderr  # MLflow's own prints would fill the pipe
     try:
-        (send_group if "results" in request else follow_run)(request)
+        send = send_group if "results" in request else follow_run if "attempt" in request else send_run
+        sent = send(request)
     except Exception as error:
-        print(error, file=faults, flush=True)
+        print(error, file=answers, flush=True)
         return 1
+    with suppress(BrokenPipeError):
+        print(sent, file=answers, flush=True)
     return 0
 
 

@@ -56,6 +56,9 @@ class Store:
         self.client.log_batch(run_id, params=params, tags=[RunTag(*tag) for tag in tags.items()])
 
     def set_state(self, run_id: str, state: str) -> None:
+        run = self.client.get_run(run_id)
+        if (run.info.status, run.data.tags.get("distlm.state")) == (_STATES[state], state):
+            return
         self.client.set_tag(run_id, "distlm.state", state)
         if state == "running":
             self.client.update_run(run_id, status=_STATES[state])

@@ -1,16 +1,28 @@
-"""Checkpoints and best weights: every shard writes its pieces, and then one manifest commits them."""
+"""Checkpoints and best weights: every shard writes its pieces, and then one manifest commits them.
 
+Both happen while training goes on, in the order in which they were asked for.
+"""
+
+import itertools
 import logging
-from dataclasses import asdict, dataclass
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
-from distlm.config.schema import ModelConfig
+from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
-from distlm.errors import DamagedError
+from distlm.errors import DamagedError, DistlmError
 from distlm.model.folder import BEST, CHECKPOINTS, StoredModel, commit_model, committed_checkpoints
-from distlm.model.tensors import Piece
+from distlm.model.tensors import NotFiniteError, Piece
 from distlm.storage import Folder
-from distlm.tracking.lease import Lease
+from distlm.tracking.record import Record
 from distlm.training.crew import Crew
+
+_SERIAL = itertools.count()
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +47,22 @@ class Position:
     row_seconds: float = 0.0
 
 
+class _Save(NamedTuple):
+    folder: Folder
+    prefix: str
+    commit: Callable[[list[Piece]], None]
+
+
 class Checkpoints:
-    def __init__(self, lease: Lease, crew: Crew, model: ModelConfig, data: Dataset) -> None:
-        self._lease, self._crew, self._model, self._data = lease, crew, model, data
-        self._folder = lease.run / CHECKPOINTS
+    def __init__(self, record: Record, crew: Crew, config: TrainConfig, data: Dataset) -> None:
+        self._record, self._lease, self._crew = record, record.lease, crew
+        self._model, self._data, self._folder = config.model, data, record.lease.run / CHECKPOINTS
+        most_on_a_node = max(Counter(member["node"] for member in crew.members[: crew.layout.vocab]).values())
+        self._buffer_bytes = int(config.checkpoint.buffer_mb * 2**20 / most_on_a_node)
         self._latest: tuple[str, Position] | None = None
+        self._writing, self._committing = deque[_Save](), deque[Future[None]]()
+        self._committer = ThreadPoolExecutor(1, thread_name_prefix="commit")
+        self._best_step: int | None = None
 
     @property
     def step(self) -> int:
@@ -48,15 +71,16 @@ class Checkpoints:
 
     def restore(self) -> Position | None:
         """Load the newest whole checkpoint, if the run has any."""
-        faults = []
-        for name in committed_checkpoints(self._lease.run):
+        faults, committed = [], committed_checkpoints(self._lease.run)
+        _prune(self._folder, set(committed))
+        for name in committed:
             try:
                 stored = StoredModel(self._folder / name)
                 self._crew.call("load", stored, True)
             except DamagedError as error:
                 faults.append(error)
                 continue
-            self._latest = name, Position(**stored.manifest["training"])
+            self._adopt(name, Position(**stored.manifest["training"]))
             for fault in faults:
                 log.warning("%s; falling back to the checkpoint of step %d", fault, self.step)
             return Position(**stored.manifest["training"])
@@ -67,47 +91,82 @@ class Checkpoints:
         return None
 
     def save(self, position: Position) -> None:
-        """Commit a checkpoint, and only then delete all but it and the one before."""
-        if self._latest and self._latest[1] == position:
-            return
-        name = self._name(position)
-        pieces = self._write(self._folder / name, "", resumable=True)
-        commit_model(
-            self._folder / name,
-            self._model,
-            self._data,
-            pieces,
-            step=position.step,
-            training=asdict(position),
-        )
-        self._lease.report(checkpoint={"step": position.step, "epochs": position.epochs})
-        kept = {name, self._latest[0] if self._latest else name}
-        self._latest = name, Position(**asdict(position))
-        for old in set(self._folder.names()) - kept:
-            if old.startswith("step-"):
-                self._folder.delete(old)
+        """Start a checkpoint, once the one before is whole."""
+        if self._best_step != position.step:
+            self.collect(wait=True)
+        self._best_step = None
+        if not self._latest or self._latest[1] != position:
+            name = self._name(position)
+            self._start(_Save(self._folder / name, "", partial(self._commit, name, replace(position))), True)
 
     def save_best(self, position: Position) -> None:
-        folder, name = self._lease.run / BEST, self._name(position)
-        pieces = self._write(folder, f"{name}/", resumable=False)
-        commit_model(
-            folder,
-            self._model,
-            self._data,
-            pieces,
-            step=position.step,
-            valid_perplexity=position.best_perplexity,
-        )
-        for old in folder.names():
-            if old.startswith("step-") and old != name:
-                folder.delete(old)
+        self.collect(wait=True)
+        self._best_step, name = position.step, self._name(position)
+        commit = partial(self._commit_best, name, replace(position))
+        self._start(_Save(self._lease.run / BEST, f"{name}/", commit), False)
+
+    def collect(self, wait: bool) -> None:
+        """Commit what the workers have written, and raise what went wrong in saving."""
+        while self._writing:
+            save = self._writing[0]
+            written = self._crew.call("saved", save.folder, save.prefix, wait)
+            if None in written:
+                break
+            pieces = [piece for each in written for piece in each]
+            self._committing.append(
+                self._committer.submit(self._in_turn, save, pieces, list(self._committing))
+            )
+            self._writing.popleft()
+        while self._committing and (wait or self._committing[0].done()):
+            self._committing.popleft().result()
+
+    def close(self) -> None:
+        """Let a commit end, and give back the space of what will now never be whole."""
+        self._committer.shutdown()
+        for save in self._writing:
+            with suppress(OSError, DistlmError):
+                save.folder.delete(save.prefix)
 
     def _name(self, position: Position) -> str:
-        return f"step-{position.step:010}-{self._lease.attempt}"
+        """Never used twice, as a lost worker may live on and still write under an earlier one."""
+        return f"step-{position.step:010}-{self._lease.attempt}-{next(_SERIAL):07}"
 
-    def _write(self, folder: Folder, prefix: str, resumable: bool) -> list[Piece]:
-        pieces = [
-            piece for written in self._crew.call("save", folder, prefix, resumable) for piece in written
-        ]
+    def _start(self, save: _Save, resumable: bool) -> None:
+        self._writing.append(save)
+        try:
+            self._crew.call("start_saving", save.folder, save.prefix, resumable, self._buffer_bytes)
+        except NotFiniteError:
+            self._writing.pop()
+            raise
+
+    def _in_turn(self, save: _Save, pieces: list[Piece], earlier: list[Future[None]]) -> None:
+        for each in earlier:
+            each.result()  # a checkpoint must not speak of best weights that are not there
+        self._record.flush()
         self._lease.confirm()
-        return pieces
+        save.commit(pieces)
+
+    def _commit(self, name: str, position: Position, pieces: list[Piece]) -> None:
+        """Only when it is whole are all but it and the one before deleted."""
+        self._commit_model(self._folder / name, pieces, position, training=asdict(position))
+        kept = {name, self._latest[0] if self._latest else name}
+        self._adopt(name, position)
+        _prune(self._folder, kept)
+
+    def _commit_best(self, name: str, position: Position, pieces: list[Piece]) -> None:
+        folder = self._lease.run / BEST
+        self._commit_model(folder, pieces, position, valid_perplexity=position.best_perplexity)
+        _prune(folder, {name})
+
+    def _commit_model(self, folder: Folder, pieces: list[Piece], position: Position, **sections: Any) -> None:
+        commit_model(folder, self._model, self._data, pieces, step=position.step, **sections)
+
+    def _adopt(self, name: str, position: Position) -> None:
+        self._latest = name, position
+        self._lease.report(checkpoint={"step": position.step, "epochs": position.epochs})
+
+
+def _prune(folder: Folder, kept: set[str]) -> None:
+    for name in set(folder.names()) - kept:
+        if name.startswith("step-"):
+            folder.delete(name)

@@ -19,6 +19,9 @@ class Crew(Protocol):
     members: list[dict[str, Any]]
     """Each worker's rank, node and pid."""
 
+    def build(self, make: Callable[[Seat], Any]) -> None:
+        """Put a worker in each seat."""
+
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Call a method on every worker at once. Returns their results in rank order."""
 
@@ -26,11 +29,13 @@ class Crew(Protocol):
 class SoloCrew:
     """One worker in this process."""
 
-    def __init__(self, layout: Layout, make: Callable[[Seat], Any]) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.members = [{"rank": 0, "node": socket.gethostname(), "pid": os.getpid()}]
+
+    def build(self, make: Callable[[Seat], Any]) -> None:
         with _shortage_explained():
-            self._worker = make(Seat(layout))
+            self._worker = make(Seat(self.layout))
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         with _shortage_explained():

@@ -18,6 +18,7 @@ _FREE_TO_CHANGE = (
     "device",
     "parallel.",
     "checkpoint.",
+    "recovery.",
     "ray.",
     "tracking.",
     "softmax.scratch_mb",

@@ -21,7 +21,7 @@ from distlm.training.schedule import Schedule, next_multiple
 from distlm.training.stepper import Stepper
 from distlm.training.worker import VALIDATION_BATCH
 
-Ending = Literal["finished", "paused", "interrupted"]
+Ending = Literal["finished", "paused", "interrupted", "outgrown"]
 
 _LARGEST_LOSS = 700  # the perplexity of a higher one overflows
 
@@ -35,6 +35,8 @@ class Limits:
     deadline: float
     """By `time.monotonic`."""
     signalled: Callable[[], bool]
+    outgrown: Callable[[], bool]
+    """Whether a larger mesh could be had. It is asked when a checkpoint is due."""
 
 
 class Loop:
@@ -44,7 +46,7 @@ class Loop:
         self._config, self._crew, self._record, self._limits = config, crew, record, limits
         self._schedule = Schedule(config, data.tokens("train"))
         self._validates = data.tokens("valid") > 0
-        self._checkpoints = Checkpoints(record.lease, crew, config.model, data)
+        self._checkpoints = Checkpoints(record, crew, config, data)
         self._stepper = Stepper(crew, self._schedule, record, config.train.log_every)
         self._validation = Pacer(crew, "validate")
         self.position = Position()
@@ -72,10 +74,14 @@ class Loop:
             ending = self._run()
             if self.position.step:
                 self._checkpoints.save(self.position)
+            self._checkpoints.collect(wait=True)
         except NotFiniteError as error:
+            self._checkpoints.collect(wait=True)
             saved = self._checkpoints.step
             kept = f"the checkpoint of step {saved} is kept" if saved else "nothing was saved"
             raise DistlmError(f"{error}, and {kept}; start a new run with a lower optimizer.lr") from error
+        finally:
+            self._checkpoints.close()
         return ending
 
     def _run(self) -> Ending:
@@ -91,10 +97,13 @@ class Loop:
             if out_of_time or position.step >= (settings.max_steps or math.inf):
                 return "paused"
             if position.step > first_step and (improved or self._checkpoint_is_due()):
+                if self._limits.outgrown():
+                    return "outgrown"
                 self._checkpoints.save(position)
                 self._saved_at = time.monotonic()
             position.epochs = settings.epochs
             self._stepper.advance(position, self._next_stop())
+            self._checkpoints.collect(wait=False)
 
     def _next_stop(self) -> int:
         step, every = self.position.step, self._config.checkpoint.every_steps
@@ -132,6 +141,7 @@ class Loop:
             done, sums = self._validation.run(batches)
             losses += [loss for shard in sums for loss in shard]
             batches = batches[len(done) :]
+            self._checkpoints.collect(wait=False)
         if not sum(losses) / examples < _LARGEST_LOSS:
             raise NotFiniteError(f"the validation perplexity at step {position.step} is not finite")
         perplexity = math.exp(math.fsum(losses) / examples)

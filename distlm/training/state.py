@@ -1,43 +1,42 @@
 """A shard's tensors to and from storage, in coordinates that any layout can read."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from distlm.model.folder import StoredModel
 from distlm.model.parameter import Parameter
-from distlm.model.tensors import Piece, write_rows
+from distlm.model.tensors import cut_rows, write_piece
 from distlm.parallel.mesh import Mesh
 from distlm.storage import Folder
 from distlm.training.shard import Shard
+from distlm.training.writer import Part
 
 _LOG_DECAY = "training.log_decay"
 
 
-def save(shard: Shard, mesh: Mesh, folder: Folder, prefix: str, resumable: bool) -> list[Piece]:
-    """Write this worker's part of the weights and, if `resumable`, of all that training keeps beside them."""
-    pieces: list[Piece] = []
+def parts(shard: Shard, mesh: Mesh, folder: Folder, prefix: str, resumable: bool) -> Iterator[Part]:
+    """This worker's share of the weights and, if `resumable`, of all that training keeps beside them."""
+    for name, rows, read in _tensors(shard, mesh, resumable) if mesh.data.rank == 0 else ():
+        for piece, values in cut_rows(name, rows, read):
+            yield values, partial(write_piece, folder, prefix, name, piece)
 
-    def write(name: str, rows: range, read: Callable[[slice], Tensor]) -> None:
-        pieces.extend(write_rows(folder, prefix, name, rows, read))
 
-    if mesh.data.rank > 0:
-        return pieces
+def _tensors(
+    shard: Shard, mesh: Mesh, resumable: bool
+) -> Iterator[tuple[str, range, Callable[[slice], Tensor]]]:
     for parameter in shard.parameters:
         if mesh.vocab.rank == 0 or len(parameter.rows) < parameter.total_rows:
-            write(parameter.name, parameter.rows, parameter.read)
+            yield parameter.name, parameter.rows, parameter.read
             for name, tensor in _training_tensors(parameter) if resumable else ():
-                write(name, parameter.rows, tensor.__getitem__)
+                yield name, parameter.rows, tensor.__getitem__
     rows = shard.output.table.rows
-    write("output.words", rows, torch.from_numpy(shard.order.words_of(rows)).__getitem__)
+    yield "output.words", rows, torch.from_numpy(shard.order.words_of(rows)).__getitem__
     if resumable and mesh.vocab.rank == 0:
-        write(
-            _LOG_DECAY,
-            range(1),
-            torch.tensor([shard.parameters[0].log_decay], dtype=torch.float64).__getitem__,
-        )
-    return pieces
+        log_decay = torch.tensor([shard.parameters[0].log_decay], dtype=torch.float64)
+        yield _LOG_DECAY, range(1), log_decay.__getitem__
 
 
 def load(shard: Shard, stored: StoredModel, resume: bool) -> None:

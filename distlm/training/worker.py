@@ -24,6 +24,7 @@ from distlm.training.optimizers import OPTIMIZERS
 from distlm.training.schedule import Schedule, validation_tokens
 from distlm.training.shard import Shard
 from distlm.training.updater import Updater
+from distlm.training.writer import Writer
 
 VALIDATION_BATCH = 512
 
@@ -45,6 +46,7 @@ class Worker:
         self._schedule = Schedule(config, split.tokens)
         self._shard = Shard(config, load_counts(data), self._mesh)
         self._updater = Updater(self._shard.parameters, OPTIMIZERS[config.optimizer.name](), self._mesh.data)
+        self._writer = Writer()
 
     def train(self, steps: range) -> Stretch:
         losses, seconds = [], []
@@ -71,8 +73,16 @@ class Worker:
         on_host = self._config.device == "cpu"  # a GPU's collectives are only queued
         return sum(each.bytes for each in axes), sum(each.seconds for each in axes) if on_host else None
 
-    def save(self, folder: Folder, prefix: str, resumable: bool) -> list[Piece]:
-        return state.save(self._shard, self._mesh, folder, prefix, resumable)
+    def waited_seconds(self) -> float:
+        """How long it has been inside the collective that it is in. Any thread may ask."""
+        return max(self._mesh.vocab.waited_seconds(), self._mesh.data.waited_seconds())
+
+    def start_saving(self, folder: Folder, prefix: str, resumable: bool, buffer_bytes: int) -> None:
+        parts = state.parts(self._shard, self._mesh, folder, prefix, resumable)
+        self._writer.start((folder / prefix).location, parts, buffer_bytes)
+
+    def saved(self, folder: Folder, prefix: str, wait: bool) -> list[Piece] | None:
+        return self._writer.pieces((folder / prefix).location, wait)
 
     def load(self, stored: StoredModel, resume: bool) -> None:
         state.load(self._shard, stored, resume)

@@ -128,7 +128,7 @@ def test_a_signal_saves_and_a_dead_worker_is_named_and_nothing_is_left(data, tmp
     assert (status(run)["state"], status(run)["step"]) == ("paused", step)
     assert checkpoints(run)[-1].name.startswith(f"step-{step:010}")
 
-    with Command(*arguments) as command:
+    with Command(*arguments, "recovery.max_restarts=0") as command:
         workers = wait_until(lambda: len(rows(run, "loss")) > step and status(run)["workers"])
         os.kill(workers[1]["pid"], signal.SIGKILL)
         result = command.finish()

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.runtime.costs import Hardware, Job
 from distlm.runtime.sizing import default_layout
@@ -35,3 +36,22 @@ def test_a_slow_link_keeps_a_small_job_on_one_node():
 
 def test_each_gpu_is_a_vocabulary_shard():
     assert chosen(17_906, Hardware(1, 32), "device=cuda", gpus=4) == Layout(4, 1, 1, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("fixed", "seats", "shape"),
+    [("parallel.vocab=2", 7, (2, 3)), ("parallel.data=3", 99, (2, 3)), ("parallel.data=1", 1, (3, 1))],
+)
+def test_an_elastic_layout_is_the_largest_within_its_bounds(fixed, seats, shape):
+    job = Job(train_config(fixed, "parallel.min_workers=3", "parallel.max_workers=8"), np.ones(1000))
+    layout = default_layout(job, Hardware(1, seats), 0)
+    assert (layout.vocab, layout.data) == shape
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["min_workers=2", "max_workers=4 vocab=2 data=2", "max_workers=3 vocab=4", "max_workers=1 min_workers=2"],
+)
+def test_elastic_bounds_that_make_no_sense_are_refused(settings):
+    with pytest.raises(UserError, match="max_workers"):
+        train_config(*(f"parallel.{each}" for each in settings.split()))

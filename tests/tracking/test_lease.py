@@ -33,6 +33,7 @@ def test_a_lapsed_lease_reads_as_failed(tmp_path):
 @pytest.mark.parametrize("clock_ahead", [0, 3600])
 def test_a_dead_writers_lease_lapses_whatever_its_clock_said(tmp_path, monkeypatch, clock_ahead):
     monkeypatch.setattr(lease, "LAPSE_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "_WATCH_SECONDS", 0.3)
     leave_running(Folder(tmp_path), time.time() + clock_ahead)
     Lease(Folder(tmp_path)).release("paused")
     assert status(tmp_path)["restarts"] == 1

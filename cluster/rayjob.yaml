@@ -1,0 +1,50 @@
+# A KubeRay job. A retry gets a new cluster and runs the same command, which resumes from the bucket.
+# Replace YOUR_IMAGE (built from docker/Dockerfile) and YOUR_BUCKET. The secret distlm holds the environment:
+# MLFLOW_TRACKING_URI, and the AWS_* variables unless the pods have a role.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: distlm
+spec:
+  entrypoint: >-
+    distlm train s3://YOUR_BUCKET/data --run s3://YOUR_BUCKET/runs/first
+    parallel.min_workers=8 parallel.max_workers=32 ray.wait_seconds=900
+  runtimeEnvYAML: |
+    env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "120"}
+  backoffLimit: 3
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: 2.61.0
+    enableInTreeAutoscaling: true
+    authOptions:
+      mode: token
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+        disable-usage-stats: "true"
+      template:
+        spec:
+          securityContext: {runAsNonRoot: true}
+          containers:
+            - name: ray
+              image: YOUR_IMAGE
+              envFrom: [{secretRef: {name: distlm}}]
+              resources:
+                requests: {cpu: "2", memory: 8Gi}
+                limits: {cpu: "2", memory: 8Gi}
+    workerGroupSpecs:
+      - groupName: workers
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            securityContext: {runAsNonRoot: true}
+            containers:
+              - name: ray
+                image: YOUR_IMAGE
+                envFrom: [{secretRef: {name: distlm}}]
+                resources:
+                  requests: {cpu: "8", memory: 16Gi}
+                  limits: {cpu: "8", memory: 16Gi}

@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Starts Ray on the job's nodes and trains. Three minutes before the time limit it saves and requeues itself.
+# Submit it with distlm on the PATH, and DATA and RUN on shared storage:
+#   sbatch --nodes=4 cluster/train.sbatch /shared/data --run /shared/runs/first model=mlp9
+#SBATCH --job-name=distlm
+#SBATCH --time=04:00:00
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --signal=B:USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+warned='' driver=''
+trap 'warned=1; [[ -z $driver ]] || kill -USR1 "$driver" || true' USR1
+trap '[[ -z $driver ]] || kill -TERM "$driver" || true' TERM
+trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
+
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+head=$(python -c 'import ray; print(ray.util.get_node_ip_address())')
+port=$((20000 + SLURM_JOB_ID % 10000))
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_ADDRESS=$head:$port
+
+ray start --head --block --node-ip-address="$head" --port="$port" --num-cpus="$SLURM_CPUS_ON_NODE" \
+    --include-dashboard=false --disable-usage-stats >/dev/null &
+for _ in $(seq 120); do
+    ray health-check --address="$RAY_ADDRESS" &>/dev/null && break
+    sleep 1 || true
+done
+if ((others = SLURM_JOB_NUM_NODES - 1)); then
+    srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --whole \
+        bash -c 'exec ray start --block --address="$RAY_ADDRESS" --num-cpus="$SLURM_CPUS_ON_NODE"' >/dev/null &
+fi
+# The default layout follows the cores that have joined.
+timeout 600 python - <<'PYTHON'
+import os, time, ray
+ray.init(logging_level="error")
+while len(ray.nodes()) < int(os.environ["SLURM_JOB_NUM_NODES"]):
+    time.sleep(1)
+PYTHON
+
+code=75
+if [[ -z $warned ]]; then
+    distlm train "$@" &
+    driver=$!
+    while kill -0 "$driver" 2>/dev/null; do wait "$driver" || true; done # a signal ends `wait` early
+    wait "$driver" && code=0 || code=$?
+fi
+if [[ -n $warned ]] && ((code > 2)); then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$code"

@@ -1,0 +1,3 @@
+defaults:
+  - sync_schema
+  - _self_

@@ -1,0 +1,152 @@
+"""What is checked on a cluster before step 1, and by `distlm doctor`."""
+
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from distlm.corpus.dataset import Dataset
+from distlm.errors import Unfit, WorkerLost
+from distlm.runtime.inspector import MARK, Inspector, eventually, versions
+from distlm.storage import Folder
+
+if TYPE_CHECKING:
+    from distlm.runtime.actors import RayCrew
+
+_CHECK_SECONDS = 60.0
+_SHARE = "put it on a file system that every node mounts at that path, or use an s3:// or gs:// URI"
+
+
+@dataclass(frozen=True)
+class Needs:
+    data: Dataset | None = None
+    run: Folder | None = None
+    worker_bytes: float = 0
+    """The memory that a worker is expected to take."""
+
+
+class Fault(NamedTuple):
+    node_id: str
+    text: str
+    """Names the node and the cure."""
+
+
+def require(crew: "RayCrew", needs: Needs) -> None:
+    for _, faults in Checks(crew, needs):
+        if faults:
+            others = len({each.node_id for each in faults}) - 1
+            note = f" (and {others} more; distlm doctor lists them)" if others else ""
+            raise Unfit(faults[0].text + note, [each.node_id for each in faults])
+
+
+class Checks:
+    """Gives each check's name and faults in turn."""
+
+    def __init__(self, crew: "RayCrew", needs: Needs) -> None:
+        self._crew, self._needs = crew, needs
+        self._nodes = [member["node_id"] for member in crew.members]
+        self._firsts = sorted(self._nodes.index(node) for node in set(self._nodes))
+        """The first rank on each node."""
+
+    def __iter__(self) -> Iterator[tuple[str, list[Fault]]]:
+        self._crew.build(Inspector)
+        checks: dict[str, Callable[[], Iterator[tuple[int, str]]] | None] = {
+            "versions": self._versions,
+            "memory": self._memory if self._needs.worker_bytes else None,
+            "data": self._data if self._needs.data else None,
+            "run storage": self._run if self._needs.run else None,
+            "collectives": self._collectives,
+        }
+        for name, check in checks.items():
+            if check:
+                found = (
+                    Fault(self._nodes[rank], f"{self._crew.node_of(rank)} {text}") for rank, text in check()
+                )
+                yield name, list(dict.fromkeys(found))
+
+    def _ask(self, what: str, method: str, *arguments: Any) -> list[Any]:
+        try:
+            return self._crew.call(method, *arguments, seconds=_CHECK_SECONDS)
+        except WorkerLost as error:
+            raise WorkerLost(f"{error}, in the check of {what}") from error
+
+    def _versions(self) -> Iterator[tuple[int, str]]:
+        for rank, theirs in enumerate(self._ask("versions", "versions")):
+            for name, mine in versions().items():
+                if theirs[name] != mine:
+                    yield (
+                        rank,
+                        f"has {name} {theirs[name]}, and the driver {mine}; install the same on both",
+                    )
+
+    def _memory(self) -> Iterator[tuple[int, str]]:
+        workers = Counter(self._nodes)
+        for rank, supply in enumerate(self._ask("memory", "memory_bytes")):
+            need = workers[self._nodes[rank]] * self._needs.worker_bytes
+            if need > supply:
+                cure = "spread more vocabulary shards over more nodes, or set parallel.shard_features=true"
+                yield (
+                    rank,
+                    f"has {supply / 2**30:.1f} GiB of memory, and the run needs {need / 2**30:.1f}; {cure}",
+                )
+
+    def _data(self) -> Iterator[tuple[int, str]]:
+        data = self._needs.data
+        assert data
+        for rank, fault in enumerate(self._ask(str(data.folder), "read_data", data.folder, data.fingerprint)):
+            if fault:
+                yield rank, f"cannot read the data: {fault}; copy {data.folder} there, or {_SHARE}"
+
+    def _run(self) -> Iterator[tuple[int, str]]:
+        """That a node can write to a path does not show that it is the same folder."""
+        run, name = self._needs.run, f".check-{uuid.uuid4().hex}"
+        assert run
+        folder = run / name
+        folder.put(MARK, b"\n")
+        try:
+            faults = self._ask(str(run), "answer_mark", folder)
+            expected = {str(rank) for rank, fault in enumerate(faults) if not fault}
+            eventually(lambda: expected <= set(folder.names()))
+            seen = folder.names()
+        finally:
+            run.delete(name)
+        for rank, fault in enumerate(faults):
+            if str(rank) not in seen:
+                yield (
+                    rank,
+                    f"does not share {run}: {fault or 'the driver does not see what it wrote'}; {_SHARE}",
+                )
+
+    def _collectives(self) -> Iterator[tuple[int, str]]:
+        """Plain connections first, as gloo's own errors do not say between whom."""
+        faults = list(self._links()) if len(self._firsts) > 1 else []
+        yield from faults
+        if not faults:
+            self._ask("the collectives", "connect")
+
+    def _links(self) -> Iterator[tuple[int, str]]:
+        cure = "set GLOO_SOCKET_IFNAME on that node to the interface that the others reach, or unset it"
+        endpoints = self._ask("the links", "listen")
+        if deaf := [rank for rank in self._firsts if isinstance(endpoints[rank], str)]:
+            yield from ((rank, f"cannot listen for gloo: {endpoints[rank]}; {cure}") for rank in deaf)
+            return
+        reached = self._ask("the links", "reach", [endpoints[rank] for rank in self._firsts])
+        cut = [
+            (source, target)
+            for source in self._firsts
+            for target, success in zip(self._firsts, reached[source], strict=True)
+            if not success and source != target
+        ]
+        while cut:  # blame as few nodes as explain it all
+            blame = Counter(target for _, target in cut)
+            worst = max(blame, key=lambda rank: (blame[rank], rank))
+            source = next(source for source, target in cut if target == worst)
+            yield (
+                worst,
+                (
+                    f"cannot be reached at {endpoints[worst][0]} from {self._crew.node_of(source)}; "
+                    f"open every TCP port between the nodes, and {cure}"
+                ),
+            )
+            cut = [pair for pair in cut if worst not in pair]

@@ -1,0 +1,58 @@
+"""What runs inside a Ray actor."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import ray
+from ray.experimental import internal_kv
+
+from distlm.parallel.mesh import Seat
+from distlm.runtime.cluster import REAL_HOME
+
+
+class RayBoard:
+    """Ray's own key-value store, so that finding one another takes no extra process or port."""
+
+    def __init__(self, name: str) -> None:
+        self._namespace = f"distlm-{name}"
+
+    def post(self, key: str, value: bytes) -> None:
+        internal_kv._internal_kv_put(key, value, namespace=self._namespace)
+
+    def read(self, key: str) -> bytes | None:
+        return internal_kv._internal_kv_get(key, namespace=self._namespace)
+
+    def clear(self) -> None:
+        internal_kv._internal_kv_del(b"", del_by_prefix=True, namespace=self._namespace)
+
+
+class Host:
+    """The actor. It builds its worker in a call, since an error in a constructor would lose its type."""
+
+    _worker: Any = None
+
+    def settle_in(self) -> int:
+        """Returns its process id."""
+        if REAL_HOME in os.environ:
+            os.environ["HOME"] = os.environ[REAL_HOME]  # where credentials for storage are
+        # Left alone, gloo binds whatever the host's name resolves to.
+        address = ray.util.get_node_ip_address()
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(each.address == address for each in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+        return os.getpid()
+
+    def build(self, make: Callable[[Seat], Any], seat: Seat) -> None:
+        self._worker = None
+        self._worker = make(replace(seat, node=ray.get_runtime_context().get_node_id()))
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._worker, method)(*arguments)
+
+    def pulse(self) -> float:
+        """Answered by a thread of its own: how long the worker has been waiting for others."""
+        return float(getattr(self._worker, "waited_seconds", float)())

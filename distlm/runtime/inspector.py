@@ -1,0 +1,135 @@
+"""A stand-in for a worker, which reports on what a worker would need of its node."""
+
+import hashlib
+import os
+import platform
+import socket
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+
+import distlm
+from distlm.corpus.dataset import Dataset
+from distlm.corpus.vocabulary import load_counts
+from distlm.errors import DistlmError
+from distlm.parallel.mesh import Mesh, Seat
+from distlm.storage import Folder
+
+MARK = "driver"
+_CONNECT_SECONDS = 5.0
+_VISIBLE_SECONDS = 5.0  # a network file system may be slow to show another node's file
+
+Endpoint = tuple[str, int]
+
+
+class Inspector:
+    """A method that looks for a fault returns it as text, or None."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+
+    def versions(self) -> dict[str, str]:
+        return versions()
+
+    def memory_bytes(self) -> int:
+        """The node's, or its container's."""
+        total = psutil.virtual_memory().total
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return total
+
+    def read_data(self, folder: Folder, fingerprint: str) -> str | None:
+        try:
+            data = Dataset(folder)
+            if data.fingerprint != fingerprint:
+                return "it finds other data there"
+            names = set(folder.names())
+            for split in data.manifest["splits"].values():
+                if missing := [shard["file"] for shard in split["shards"] if shard["file"] not in names]:
+                    return f"{missing[0]} is missing there"
+            load_counts(folder)
+        except (OSError, DistlmError) as error:
+            return _reason(error)
+        return None
+
+    def answer_mark(self, folder: Folder) -> str | None:
+        """Write beside the driver's mark, if it can be seen."""
+        try:
+            if not eventually(lambda: MARK in folder.names()):
+                return "it does not see what the driver wrote there"
+            folder.put(str(self._seat.rank), b"\n")
+        except (OSError, DistlmError) as error:
+            return _reason(error)
+        return None
+
+    def listen(self) -> Endpoint | str:
+        """Where gloo would, or why it cannot."""
+        try:
+            address = _gloo_address()
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            self._server = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            return str(error)
+        return address, self._server.getsockname()[1]
+
+    def reach(self, endpoints: Sequence[Endpoint]) -> list[bool]:
+        with ThreadPoolExecutor(min(len(endpoints), 256)) as threads:
+            return list(threads.map(_accepts, endpoints))
+
+    def connect(self) -> None:
+        """One real collective along each axis."""
+        mesh = Mesh(self._seat)
+        total = mesh.data.sum(mesh.vocab.sum(torch.ones(1, device=self._seat.layout.device))).item()
+        if total != self._seat.layout.workers:
+            raise RuntimeError(f"a sum over {self._seat.layout.workers} workers came to {total}")
+
+
+@cache
+def versions() -> dict[str, str]:
+    """What must agree on all nodes. Ray sees to its own version. Builds of one torch release may differ."""
+    root, digest = Path(distlm.__file__).parent, hashlib.sha256()
+    for path in sorted(root.rglob("*.py")):
+        if path.parent.name != "conf":
+            digest.update(path.read_bytes())
+    libraries = {name: metadata.version(name).partition("+")[0] for name in ("torch", "numpy", "pyarrow")}
+    python = ".".join(platform.python_version_tuple()[:2])
+    return {"distlm": f"{distlm.__version__} (code {digest.hexdigest()[:8]})", "Python": python, **libraries}
+
+
+def eventually(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
+    return True
+
+
+def _gloo_address() -> str:
+    if not (name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]):
+        return socket.gethostbyname(socket.gethostname())
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for each in psutil.net_if_addrs().get(name, []):
+            if each.family == family:
+                return str(each.address)
+    raise OSError(f"there is no interface {name} with an address")
+
+
+def _accepts(endpoint: Endpoint) -> bool:
+    try:
+        socket.create_connection(endpoint, _CONNECT_SECONDS).close()
+    except OSError:
+        return False
+    return True
+
+
+def _reason(error: Exception) -> str:
+    """Without its cure, which is written for one machine."""
+    return str(error).rpartition("; ")[0] or str(error)

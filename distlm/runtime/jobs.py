@@ -1,0 +1,164 @@
+"""A distlm command as a job, through the Ray Jobs API."""
+
+import asyncio
+import logging
+import os
+import shlex
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import yaml
+from aiohttp import ClientError
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+from distlm.errors import DistlmError, Interrupted, UserError
+from distlm.storage import redact
+
+_CONFIGS = "distlm_job_configs"
+_CONFIG_DIR, _CONFIG_NAME = ("--config-dir", "-cd"), ("--config-name", "-cn")
+_STOP_WAIT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}  # Ray's own 3 s may not be enough to save
+_TIMEOUT_SECONDS = 10, 60  # to connect, and to answer
+_PYTHON_CURE = "the cluster's `python` must be the one that has Ray, with distlm's dependencies"
+
+
+class _Client(JobSubmissionClient):
+    def _do_request(self, *arguments: Any, **options: Any) -> Any:
+        seconds = _TIMEOUT_SECONDS if self._server_ray_version else _TIMEOUT_SECONDS[0]
+        return super()._do_request(*arguments, **{"timeout": seconds} | options)
+
+
+class Jobs:
+    def __init__(self, address: str) -> None:
+        self._address = address if "://" in address else f"http://{address}"
+        if not self._address.startswith(("http://", "https://")):
+            raise UserError(f"--address {redact(address)} is not a dashboard's URL; use http://HEAD:8265")
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        for name in (
+            "dashboard.modules.dashboard_sdk",
+            "dashboard.modules.job.sdk",
+            "_private.runtime_env.packaging",
+        ):
+            logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
+        with (
+            self._explained(
+                UserError, "check --address, which is the dashboard's URL, as in http://HEAD:8265"
+            ),
+            patch.dict(os.environ),
+        ):
+            for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # Ray would prefer them to the argument
+                os.environ.pop(name, None)
+            self._client = _Client(self._address)
+
+    def submit(self, command: Sequence[str], environment: dict[str, Any], name: str | None) -> str:
+        """Returns the job's submission id."""
+        with tempfile.TemporaryDirectory() as staging:
+            modules = [_staged_package(Path(staging))]
+            command, configs = _with_configs_staged(command, Path(staging), "working_dir" in environment)
+            environment = environment | {
+                "py_modules": [*map(str, modules + configs), *environment.get("py_modules", [])],
+                "env_vars": _STOP_WAIT | environment.get("env_vars", {}),
+            }
+            entrypoint = shlex.join(["exec", "python", "-P", "-m", "distlm", *command])
+            with self._explained(UserError, "check --runtime-env, and that --submission-id is new"):
+                return str(
+                    self._client.submit_job(
+                        entrypoint=entrypoint, runtime_env=environment, submission_id=name
+                    )
+                )
+
+    def follow(self, name: str, show: Callable[[str], None]) -> int:
+        """Show the job's log until it ends. Returns its exit code."""
+
+        async def tail() -> None:
+            async for text in self._client.tail_job_logs(name):
+                show(text)
+
+        still = f"job {name} may still be running: see `ray job status {name}`"
+        try:
+            with self._explained(DistlmError, still):
+                asyncio.run(tail())
+                while not (job := self._client.get_job_info(name)).status.is_terminal():
+                    time.sleep(1)
+        except KeyboardInterrupt:
+            stop = shlex.join(["ray", "job", "stop", "--address", redact(self._address), name])
+            raise Interrupted(f"job {name} is still running; `{stop}` saves and stops it") from None
+        if job.status == JobStatus.STOPPED:
+            raise Interrupted(f"job {name} was stopped; submit the same command again to go on")
+        if job.status == JobStatus.SUCCEEDED:
+            return 0
+        if job.driver_exit_code == 127 or "ModuleNotFoundError" in (job.message or ""):
+            raise UserError(f"job {name} could not start distlm; {_PYTHON_CURE}, or use --runtime-env")
+        if job.driver_exit_code is None or job.driver_exit_code <= 0:
+            reason = (job.message or "no reason given").strip().splitlines()
+            raise DistlmError(f"job {name} failed: {' ... '.join(dict.fromkeys([reason[0], reason[-1]]))}")
+        return int(job.driver_exit_code)
+
+    @contextmanager
+    def _explained(self, kind: type[DistlmError], cure: str) -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError as error:
+            cure = "set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the cluster's token"
+            raise UserError(f"{self._address} refused the token; {cure}") from error
+        except (OSError, RuntimeError, ValueError, TypeError, KeyError, ClientError) as error:
+            reason = [line for line in str(error).splitlines() if line.strip(". ")][-1:] or [
+                type(error).__name__
+            ]
+            raise kind(f"the job server at {self._address}: {reason[0].strip('. ')}; {cure}") from error
+
+
+def read_environment(path: str) -> dict[str, Any]:
+    """A Ray runtime environment from YAML or JSON."""
+    try:
+        found = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"--runtime-env {path} is not valid YAML: {error}") from error
+    if not isinstance(found, dict) or not isinstance(found.get("env_vars", {}), dict):
+        raise UserError(f"--runtime-env {path} must hold `key: value` settings, as must its env_vars")
+    if not isinstance(found.get("py_modules", []), list):
+        raise UserError(f"py_modules in --runtime-env {path} must be a list")
+    return found
+
+
+def _staged_package(staging: Path) -> Path:
+    """A checkout keeps `conf` beside the package, and a job needs it inside."""
+    for package in ("distlm", "distlm.conf"):
+        source, target = str(resources.files(package)), staging.joinpath(*package.split("."))
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+    return staging / "distlm"
+
+
+def _with_configs_staged(
+    command: Sequence[str], staging: Path, has_folder: bool
+) -> tuple[list[str], list[Path]]:
+    """A --config-dir that exists here travels as a package. Any other is taken to be on the cluster."""
+    words = [
+        part for word in command for part in (word.split("=", 1) if word.startswith("--config-") else [word])
+    ]
+    places = [place + 1 for place, word in enumerate(words[:-1]) if word in _CONFIG_DIR]
+    if not places and not has_folder and any(word in _CONFIG_NAME for word in words):
+        raise UserError("a job does not see this working folder; add --config-dir to say what to send")
+    if not places or not (source := Path(words[places[-1]]).expanduser()).is_dir():
+        return words, []
+    package = staging / _CONFIGS
+    package.mkdir()
+    (package / "__init__.py").touch()
+    for file in source.rglob("*"):
+        name = file.relative_to(source)
+        if (
+            file.suffix in (".yaml", ".yml")
+            and file.is_file()
+            and not any(part.startswith(".") for part in name.parts)
+        ):
+            (package / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, package / name)
+    words[places[-1]] = f"pkg://{_CONFIGS}"
+    return words, [package]

@@ -1,0 +1,56 @@
+# A head, two workers and MLflow on one machine. Only loopback reaches the dashboard and MLflow.
+#   export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$(openssl rand -hex 32)
+#   docker compose --file docker/compose.yaml up --build --detach
+#   distlm submit --address http://127.0.0.1:8265 -- demo --out /shared/demo
+name: distlm
+
+x-node: &node
+  image: distlm
+  init: true
+  shm_size: 1gb
+  volumes: [shared:/shared]
+  environment:
+    RAY_AUTH_MODE: token
+    RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set RAY_AUTH_TOKEN to a random secret}
+    MLFLOW_TRACKING_URI: http://mlflow:5000
+
+services:
+  head:
+    <<: *node
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args:
+        TORCH_INDEX: ${TORCH_INDEX:-}
+    command: >-
+      ray start --head --block --port=6379 --num-cpus=0 --dashboard-host=0.0.0.0
+      --object-store-memory=100000000 --disable-usage-stats
+    ports: ["127.0.0.1:8265:8265"]
+    healthcheck:
+      test: [CMD, ray, health-check, --address=127.0.0.1:6379]
+      interval: 10s
+      retries: 12
+
+  worker:
+    <<: *node
+    pull_policy: never
+    command: ray start --block --address=head:6379 --num-cpus=${WORKER_CPUS:-2} --object-store-memory=100000000
+    depends_on:
+      head: {condition: service_healthy}
+    deploy:
+      replicas: ${WORKERS:-2}
+
+  mlflow:
+    image: distlm
+    pull_policy: never
+    init: true
+    command: >-
+      mlflow server --host=0.0.0.0 --port=5000 --workers=1 --backend-store-uri=sqlite:////mlflow/mlflow.db
+      --allowed-hosts=mlflow:5000,localhost:5000,127.0.0.1:5000
+    ports: ["127.0.0.1:5000:5000"]
+    volumes: [mlflow:/mlflow]
+    depends_on: [head]
+
+volumes:
+  shared:
+  mlflow:

@@ -1,0 +1,93 @@
+"""A real S3 server and a real MLflow server."""
+
+import json
+import os
+import shutil
+import socket
+import sys
+import urllib.request
+from contextlib import suppress
+
+import psutil
+import pytest
+from pyarrow import fs
+
+from hosts import Running
+
+KEY, SECRET = "distlm-test", "not-a-real-secret"
+
+
+class Server:
+    def stop(self):
+        with suppress(psutil.NoSuchProcess):
+            root = psutil.Process(self.running.process.pid)
+            for process in [root, *root.children(recursive=True)]:
+                process.kill()
+        self.running.process.wait()
+
+
+class S3(Server):
+    """SeaweedFS, with the bucket `corpora`."""
+
+    def __init__(self, folder, address="127.0.0.1"):
+        if not shutil.which("weed"):
+            pytest.skip("needs SeaweedFS's `weed` on the PATH; conda-forge has it")
+        self._folder, self._address = folder, address
+        self.env = {
+            "AWS_ENDPOINT_URL": f"http://{address}:8333",
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+        }
+        user = {
+            "name": "test",
+            "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+            "actions": ["Admin"],
+        }
+        (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+        self.files = fs.S3FileSystem(
+            access_key=KEY,
+            secret_key=SECRET,
+            region="us-east-1",
+            endpoint_override=self.env["AWS_ENDPOINT_URL"],
+            allow_bucket_creation=True,
+        )
+        self.start()
+
+    def start(self):
+        # Left alone, it binds the machine's own address, and opens a catalogue port and sockets in /tmp.
+        options = f"""
+            -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none
+            -master.volumeSizeLimitMB=64 -volume.max=64 -volume.minFreeSpace=10MiB -volume.preStopSeconds=0
+            -filer -filer.localSocket=/run/filer.sock
+            -s3 -s3.ip.bind={self._address} -s3.port.iceberg=0 -s3.localSocket=/run/s3.sock
+            -s3.config=users.json
+        """
+        self.running = Running(["weed", "server", "-dir=.", *options.split()], cwd=self._folder)
+        self.running.until(self._takes_objects)
+
+    def stop(self):
+        self.running.process.terminate()
+        self.running.process.wait()
+
+    def _takes_objects(self):
+        with suppress(OSError):
+            socket.create_connection((self._address, 8333)).close()
+            self.files.create_dir("corpora")
+            with self.files.open_output_stream("corpora/ready") as sink:
+                sink.write(b"ready")
+            return True
+
+
+class Mlflow(Server):
+    def __init__(self, store, port=5000):
+        self.uri = f"http://127.0.0.1:{port}"
+        options = f"--host 127.0.0.1 --port {port} --workers 1 --no-serve-artifacts --backend-store-uri"
+        command = [sys.executable, "-m", "mlflow", "server", *options.split(), store]
+        env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        self.running = Running(command, env, cwd=os.environ["HOME"])
+        self.running.until(self._answers)
+
+    def _answers(self):
+        with suppress(OSError), urllib.request.urlopen(f"{self.uri}/health"):
+            return True

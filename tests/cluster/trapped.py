@@ -1,0 +1,56 @@
+"""`python trapped.py FOLDER COMMAND...` is distlm, with workers that halt where a test has set a trap.
+
+A trap is a file named PLACE-STEP-RANK. The worker renames it to `sprung`, and waits until that is gone.
+"""
+
+import json
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+from distlm.cli import main
+from distlm.runtime import driver
+from distlm.training import state
+from distlm.training.worker import Stretch, Worker
+
+FOLDER = Path(sys.argv[1])
+
+
+class TrappedWorker(Worker):
+    def __init__(self, seat, **arguments):
+        super().__init__(seat, **arguments)
+        self._rank, self._step, honest = seat.rank, 0, state.write_piece
+
+        def write_piece(folder, prefix, name, *rest):
+            piece = honest(folder, prefix, name, *rest)
+            if not prefix and name == "output":
+                self._halt_at("save", int(Path(folder.location).name.split("-")[1]))
+            return piece
+
+        state.write_piece = write_piece
+
+    def train(self, steps):
+        whole = Stretch([], [])
+        for self._step in steps:
+            self._halt_at("step", self._step)
+            for column, part in zip(whole, super().train(range(self._step, self._step + 1)), strict=True):
+                column += part
+        return whole
+
+    def validate(self, batches):
+        self._halt_at("validation", self._step)
+        return super().validate(batches)
+
+    def _halt_at(self, place, step):
+        trap, sprung = FOLDER / f"{place}-{step}-{self._rank}", FOLDER / "sprung"
+        if trap.exists():
+            trap.write_text(json.dumps({"host": socket.gethostname(), "pid": os.getpid()}))
+            trap.rename(sprung)
+            while sprung.exists():
+                time.sleep(0.02)
+
+
+driver.Worker = TrappedWorker
+main(sys.argv[2:])
