@@ -20,6 +20,7 @@ from distlm.runtime.placement import Place
 _TICK_SECONDS = 1.0
 _START_SECONDS = 300.0  # a node may have a runtime environment to fetch, and torch to read from a cold disk
 _IMPORT_FAULT = re.compile(r"(?:ModuleNotFound|Import)Error: .*")
+_ORPHAN_SILENCES = 3
 _WATCH = "watch"
 
 
@@ -40,10 +41,8 @@ class RayCrew:
         self._actors = [host.options(**place.options).remote() for place in places]
 
     def start(self, signalled: Callable[[], bool]) -> None:
-        calls, deadline = (
-            [actor.settle_in.remote() for actor in self._actors],
-            time.monotonic() + _START_SECONDS,
-        )
+        calls = [actor.settle_in.remote(_ORPHAN_SILENCES * self._silence_seconds) for actor in self._actors]
+        deadline = time.monotonic() + _START_SECONDS
         while (pids := self._within_a_tick(calls)) is None:
             if signalled():
                 raise Interrupted("stopped while the workers started; run the same command again")

@@ -1,9 +1,13 @@
 """What runs inside a Ray actor."""
 
 import os
+import socket
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 import ray
@@ -11,6 +15,8 @@ from ray.experimental import internal_kv
 
 from distlm.parallel.mesh import Seat
 from distlm.runtime.cluster import REAL_HOME
+
+_LOOK_SECONDS = 5.0
 
 
 class RayBoard:
@@ -34,8 +40,12 @@ class Host:
 
     _worker: Any = None
 
-    def settle_in(self) -> int:
+    def settle_in(self, orphan_seconds: float) -> int:
         """Returns its process id."""
+        head = urlsplit(f"//{ray.get_runtime_context().gcs_address}")
+        threading.Thread(
+            target=_end_without, args=((head.hostname, head.port), orphan_seconds), daemon=True
+        ).start()
         if REAL_HOME in os.environ:
             os.environ["HOME"] = os.environ[REAL_HOME]  # where credentials for storage are
         # Left alone, gloo binds whatever the host's name resolves to.
@@ -56,3 +66,17 @@ class Host:
     def pulse(self) -> float:
         """Answered by a thread of its own: how long the worker has been waiting for others."""
         return float(getattr(self._worker, "waited_seconds", float)())
+
+
+def _end_without(head: tuple[str, int], seconds: float) -> None:
+    """Where the head vanishes without closing its connections, Ray keeps actors alive for minutes."""
+    missed = 0
+    while missed * _LOOK_SECONDS < seconds:
+        started = time.monotonic()
+        try:
+            socket.create_connection(head, _LOOK_SECONDS).close()
+            missed = 0
+        except OSError:
+            missed += 1
+        time.sleep(max(0, started + _LOOK_SECONDS - time.monotonic()))
+    os._exit(1)

@@ -107,7 +107,7 @@ class Jobs:
             yield
         except AuthenticationError as error:
             cure = "set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the cluster's token"
-            raise UserError(f"{self._address} refused the token; {cure}") from error
+            raise UserError(f"there is no token for {self._address}, or it was refused; {cure}") from error
         except (OSError, RuntimeError, ValueError, TypeError, KeyError, ClientError) as error:
             reason = [line for line in str(error).splitlines() if line.strip(". ")][-1:] or [
                 type(error).__name__

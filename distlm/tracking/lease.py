@@ -48,7 +48,9 @@ class Lease:
     def report(self, **status: Any) -> None:
         """Set what the next heartbeat says."""
         if self._superseded:
-            raise DistlmError(f"another process has taken over {self.run}, so this one stops")
+            raise DistlmError(
+                f"{self.run} has been taken over by another process, or deleted, so this one stops"
+            )
         with self._changing:
             self.status = self.status | status
 

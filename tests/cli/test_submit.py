@@ -14,7 +14,7 @@ def test_bad_jobs_are_refused(tmp_path):
     distlm("submit", *NOWHERE, "--runtime-env", tmp_path / "env.yaml", "--", "status", "x").refused(
         "env.yaml"
     )
-    distlm("submit", *NOWHERE, "--", "status", "x").refused("127.0.0.1:9", "--address")
+    distlm("submit", "--address", "ray://head:10001", "--", "status", "x").refused("http://HEAD:8265")
 
 
 def test_an_output_that_ray_would_evict_is_refused(data, tmp_path, monkeypatch):

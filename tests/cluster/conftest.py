@@ -65,8 +65,12 @@ def on_two_hosts(hosts, data, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def without_distlm(tmp_path_factory):
-    """An environment in which Python does not find the editable install."""
+    """An environment in which Python does not find the editable install, unless INSTALLED is set."""
     folder = tmp_path_factory.mktemp("bare")
-    hide = "import sys\nsys.meta_path[:] = [each for each in sys.meta_path if 'distlm' not in repr(each)]\n"
+    hide = """
+import os, sys
+if "INSTALLED" not in os.environ:
+    sys.meta_path[:] = [each for each in sys.meta_path if "distlm" not in repr(each)]
+"""
     (folder / "sitecustomize.py").write_text(hide)
     return {"PYTHONPATH": str(folder)}

@@ -84,7 +84,8 @@ class Host:
         self.name, self.env, self._folder = name, env, folder
         self.address, self._port = f"10.77.0.{number}", f"port{number}"
         isolate = "unshare --net --uts --mount --pid --fork --kill-child --mount-proc bash -c"
-        self._holder = subprocess.Popen([*isolate.split(), _BOOT.format(name=name)], stdout=subprocess.PIPE)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._holder = subprocess.Popen([*isolate.split(), _BOOT.format(name=name)], **pipes)
         assert self._holder.stdout.readline() == b"up\n"
         (self._init,) = psutil.Process(self._holder.pid).children()
         shell(f"ip link add {self._port} master bridge0 up type veth peer name eth0 netns {self._init.pid}")
@@ -181,7 +182,10 @@ class Cluster:
 
     def await_free_cpus(self, free, of):
         def says():
-            return f"{of - free:.1f} reserved in placement groups" in (out := self.head.run("ray", "status").out) and f"/{of:.1f} CPU" in out
+            return (
+                f"{of - free:.1f} reserved in placement groups" in (out := self.head.run("ray", "status").out)
+                and f"/{of:.1f} CPU" in out
+            )
 
         wait_until(says)
 

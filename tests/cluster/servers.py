@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import socket
 import sys
@@ -33,8 +34,9 @@ class S3(Server):
         if not shutil.which("weed"):
             pytest.skip("needs SeaweedFS's `weed` on the PATH; conda-forge has it")
         self._folder, self._address = folder, address
+        self.port = random.SystemRandom().randrange(11000, 19000)  # its sockets in /tmp are named by port
         self.env = {
-            "AWS_ENDPOINT_URL": f"http://{address}:8333",
+            "AWS_ENDPOINT_URL": f"http://{address}:{self.port}",
             "AWS_ACCESS_KEY_ID": KEY,
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -55,28 +57,33 @@ class S3(Server):
         self.start()
 
     def start(self):
-        # Left alone, it binds the machine's own address, and opens a catalogue port and sockets in /tmp.
+        # Left alone, it binds the machine's own address, and opens a port for an Iceberg catalogue.
         options = f"""
             -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none
             -master.volumeSizeLimitMB=64 -volume.max=64 -volume.minFreeSpace=10MiB -volume.preStopSeconds=0
             -filer -filer.localSocket=/run/filer.sock
             -s3 -s3.ip.bind={self._address} -s3.port.iceberg=0 -s3.localSocket=/run/s3.sock
-            -s3.config=users.json
+            -s3.port={self.port} -master.port={self.port + 1} -volume.port={self.port + 2}
+            -filer.port={self.port + 3} -s3.config=users.json
         """
         self.running = Running(["weed", "server", "-dir=.", *options.split()], cwd=self._folder)
-        self.running.until(self._takes_objects)
+        self.put("corpora/ready", b"ready")
 
     def stop(self):
         self.running.process.terminate()
         self.running.process.wait()
 
-    def _takes_objects(self):
-        with suppress(OSError):
-            socket.create_connection((self._address, 8333)).close()
-            self.files.create_dir("corpora")
-            with self.files.open_output_stream("corpora/ready") as sink:
-                sink.write(b"ready")
-            return True
+    def put(self, path, content):
+        def stored():
+            with suppress(OSError):
+                socket.create_connection((self._address, self.port)).close()
+                if self.files.get_file_info("corpora").type == fs.FileType.NotFound:
+                    self.files.create_dir("corpora")
+                with self.files.open_output_stream(path, compression=None) as sink:
+                    sink.write(content)
+                return True
+
+        self.running.until(stored)
 
 
 class Mlflow(Server):

@@ -83,7 +83,7 @@ def test_a_stopped_job_saves_and_goes_on(cloud, data, tmp_path):
 def test_plain_ray_job_submit_works_but_not_into_its_working_folder(cloud, data, on_two_hosts, tmp_path):
     (tmp_path / "work").mkdir()
     (tmp_path / "work/notes.txt").write_text("sent with the job\n")
-    installed = json.dumps({"env_vars": {"PYTHONPATH": ""}})
+    installed = json.dumps({"env_vars": {"INSTALLED": "1"}})
     train = [
         "--runtime-env-json",
         installed,
@@ -106,8 +106,7 @@ def test_the_ready_jobs_run(cloud, s3, data):
     def script(name, *arguments):
         return Running([ROOT / "jobs" / name, cloud.dashboard, *arguments], cloud.env).finish(900).ok()
 
-    with s3.files.open_output_stream("corpora/text.txt") as sink:
-        sink.write((data.parent / "text.txt").read_bytes())
+    s3.put("corpora/text.txt", (data.parent / "text.txt").read_bytes())
     quick = ["model.features=8", "model.hidden=8", "train.epochs=1", "tracking.enabled=false"]
     assert (
         "perplexity" in script("prepare-train.sh", "s3://corpora/text.txt", "s3://corpora/study", *quick).out

@@ -78,7 +78,7 @@ def test_mistakes_are_refused_and_not_waited_for(s3, remote_data, data):
 
 def test_the_endpoint_may_be_in_the_uri(s3, remote_data, unbroken):
     env = {name: value for name, value in os.environ.items() if name != "AWS_ENDPOINT_URL"}
-    uri = f"{remote_data}?endpoint_override=127.0.0.1:8333&scheme=http"
+    uri = f"{remote_data}?endpoint_override=127.0.0.1:{s3.port}&scheme=http"
     assert Running([*DISTLM, "eval", unbroken, uri, "--json"], env).finish().json()["tokens"] > 0
 
 

@@ -42,7 +42,9 @@ def strict(schema):
 
 
 def test_the_rayjob_meets_kuberays_schema_and_its_retry_resumes():
-    definition = yaml.load(gzip.decompress(shared_data("kuberay-rayjob-crd.yaml.gz").read_bytes()), yaml.CSafeLoader)
+    definition = yaml.load(
+        gzip.decompress(shared_data("kuberay-rayjob-crd.yaml.gz").read_bytes()), yaml.CSafeLoader
+    )
     (version,) = (each for each in definition["spec"]["versions"] if each["name"] == "v1")
     validator, job = (
         jsonschema.Draft4Validator(strict(version["schema"]["openAPIV3Schema"])),
