@@ -1,4 +1,6 @@
 # Spot workers on AWS, from none up to 16, under an on-demand head. docs/clusters.md has the steps.
+# First make the instance profile distlm-node, with access to your bucket; and distlm-head, with that,
+# AmazonEC2FullAccess, ssm:GetParameters (to look the image up) and iam:PassRole on distlm-node's role.
 cluster_name: distlm
 max_workers: 16
 idle_timeout_minutes: 10
@@ -19,6 +21,7 @@ available_node_types:
       InstanceType: m7a.xlarge
       ImageId: &ubuntu resolve:ssm:/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 60}}]
+      IamInstanceProfile: {Name: distlm-head}
   spot:
     min_workers: 0
     max_workers: 16
@@ -28,23 +31,25 @@ available_node_types:
       ImageId: *ubuntu
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
-      # Workers read and write S3 too. This is the head's role; better, give them one for your bucket alone.
-      IamInstanceProfile: {Name: ray-autoscaler-v1}
+      IamInstanceProfile: {Name: distlm-node}
 
 file_mounts:
   ~/distlm-dist: ./dist
+  ~/distlm-pins.txt: ./requirements.txt
   ~/.ray/auth_token: ~/.ray/auth_token
 
 setup_commands:
   - sudo apt-get update -qq && sudo apt-get install -y -qq python3-venv
-  - python3 -m venv ~/distlm && ~/distlm/bin/pip install --quiet ~/distlm-dist/*.whl
+  # Pinned, so that a node that starts next week matches the head.
+  - python3 -m venv ~/distlm && ~/distlm/bin/pip install --quiet --constraint ~/distlm-pins.txt ~/distlm-dist/*.whl
+  - ~/distlm/bin/pip install --quiet --force-reinstall --no-deps ~/distlm-dist/*.whl
   - grep -q distlm/bin ~/.bashrc || echo 'export PATH=~/distlm/bin:$PATH RAY_AUTH_MODE=token' >>~/.bashrc
 head_setup_commands:
   - ~/distlm/bin/pip install --quiet boto3
 
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  - ulimit -n 65536; ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
@@ -25,7 +26,8 @@ _REFUSAL = re.compile(
     r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE|NO_SUCH_BUCKET|HTTP status (301|40[013])"
     r"|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT"
 )
-_LONGEST_PAUSE_SECONDS = 4.0
+_LONGEST_PAUSE_SECONDS = 2.0
+_REPEATING = ContextVar[tuple["Volume", ...]]("repeating", default=())
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class Volume:
     """This machine's disks, or a bucket. Each process connects with its own endpoint and credentials."""
 
     def __init__(self, uri: str) -> None:
-        self._uri, self._has_answered = uri, False
+        self._uri, self.has_answered = uri, False
         self.is_local = not uri
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,13 +47,25 @@ class Volume:
         return fs.LocalFileSystem() if self.is_local else fs.FileSystem.from_uri(self._uri)[0]
 
     def patiently(self, action: Callable[[], Result], what: str) -> Result:
-        """Repeat an action through an outage. A service that has never answered is taken for a mistake."""
+        """Repeat an action through an outage. A service that has never answered is taken for a mistake.
+
+        Of calls within calls, the outermost is the one that is repeated.
+        """
+        if self.is_local or self in _REPEATING.get():
+            return action()
+        outer = _REPEATING.set((*_REPEATING.get(), self))
+        try:
+            return self._repeat(action, what)
+        finally:
+            _REPEATING.reset(outer)
+
+    def _repeat(self, action: Callable[[], Result], what: str) -> Result:
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.25
         while True:
             try:
                 result = action()
             except OSError as error:
-                if self.is_local or isinstance(error, FileNotFoundError):
+                if isinstance(error, FileNotFoundError):
                     raise
                 self._judge(error, what, deadline)
                 if pause == 1:
@@ -59,7 +73,7 @@ class Volume:
                 time.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
                 pause *= 2
             else:
-                self._has_answered = True
+                self.has_answered = True
                 return result
 
     def _judge(self, error: OSError, what: str, deadline: float) -> None:
@@ -70,7 +84,7 @@ class Volume:
         reason = reason[found.start() :]
         if _REFUSAL.search(reason):
             raise UserError(f"{what} is refused ({reason}); check the bucket and the credentials") from error
-        if not self._has_answered:
+        if not self.has_answered:
             cure = "check the network, and for S3 AWS_ENDPOINT_URL"
             raise UserError(f"{what} cannot be reached ({reason}); {cure}") from error
         if time.monotonic() > deadline:
@@ -100,6 +114,10 @@ def locate(location: str) -> tuple[Volume, str]:
         return _volume(""), os.path.abspath(os.path.expanduser(location))
     if found := _IN_BUCKET.fullmatch(location):
         root, bucket, key, query = found.groups("")
+        if ":" in bucket:
+            raise ValueError(
+                "a bucket's name has no colon; put an endpoint or credentials in the environment"
+            )
         if root.startswith("s3"):  # a small object then takes one request, not three
             query += f"{'&' if query else '?'}allow_delayed_open=true"
         volume = _volume(root + query)

@@ -22,7 +22,7 @@ MANIFEST = "manifest.json"
 _READ_BYTES = 8 * 2**20
 _TORN_READS = 3
 _EVICTABLE = re.compile(r"/runtime_resources/(working_dir|py_modules)_files/")
-_USER_INFO = re.compile(r"(?<=://)[^\s?/][^\s?]*@")
+_USER_INFO = re.compile(r"(?<=://)(?:[^\s?/]*:[^\s?]*|[^\s?/]+)@")
 _SECRET_PARAMETER = re.compile(r"(?i)([?&;][\w-]*(?:pass|pwd|secret|token|key|sig)[\w-]*=)[^&;\s]*")
 
 
@@ -71,6 +71,10 @@ class Folder:
     def patiently(self, action: Callable[[], Result]) -> Result:
         """Do something with this folder's storage, again and again if that is out for a while."""
         return self._volume.patiently(action, self._shown)
+
+    def trust(self) -> None:
+        """Another process has reached this storage, so take silence for an outage and not for a mistake."""
+        self._volume.has_answered = True
 
     def _type(self, name: str) -> fs.FileType:
         return self.patiently(lambda: self._volume.files.get_file_info(self._at(name)).type)

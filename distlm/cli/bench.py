@@ -47,6 +47,7 @@ def command(
         raise UserError(f"{folder} is a file; give --out a folder")
     datasets = [Dataset(Folder(path)) for path in paths or filter(None, [config.data])]
     with Site(config) as site:
+        site.await_nodes()
         grid = points(
             config, datasets, site.gpus if config.device == "cuda" else site.cores, site.hardware.cores
         )

@@ -72,6 +72,7 @@ class Sweep:
         if not waiting:
             return {}
         with Site(self._first) as site:
+            site.await_nodes()
             layouts = _layouts(waiting, site)
             self.folder.put_json(MANIFEST, self._manifest)
             self._nest(waiting)

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from distlm.runtime.actors import RayCrew
 
 _CHECK_SECONDS = 60.0
-_SHARE = "put it on a file system that every node mounts at that path, or use an s3:// or gs:// URI"
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,14 @@ class Fault(NamedTuple):
 
 
 def require(crew: "RayCrew", needs: Needs) -> None:
-    for _, faults in Checks(crew, needs):
+    for name, faults in Checks(crew, needs):
         if faults:
-            others = len({each.node_id for each in faults}) - 1
+            nodes = {each.node_id for each in faults}
+            others = len(nodes) - 1
             note = f" (and {others} more; distlm doctor lists them)" if others else ""
-            raise Unfit(faults[0].text + note, [each.node_id for each in faults])
+            # Leaving nodes out cures neither a layout that is too large nor a fault that all of them have.
+            is_general = name == "memory" or nodes == {member["node_id"] for member in crew.members}
+            raise Unfit(faults[0].text + note, [] if is_general else sorted(nodes))
 
 
 class Checks:
@@ -71,6 +73,14 @@ class Checks:
         except WorkerLost as error:
             raise WorkerLost(f"{error}, in the check of {what}") from error
 
+    def _ask_about(self, folder: Folder, method: str, *arguments: Any) -> list[str | None]:
+        """The storage may be out for everyone. The driver outwaits that, and then asks again."""
+        faults = self._ask(str(folder), method, folder, *arguments)
+        if any(faults) and _is_uri(folder):
+            folder.exists()
+            faults = self._ask(str(folder), method, folder, *arguments)
+        return faults
+
     def _versions(self) -> Iterator[tuple[int, str]]:
         for rank, theirs in enumerate(self._ask("versions", "versions")):
             for name, mine in versions().items():
@@ -94,9 +104,9 @@ class Checks:
     def _data(self) -> Iterator[tuple[int, str]]:
         data = self._needs.data
         assert data
-        for rank, fault in enumerate(self._ask(str(data.folder), "read_data", data.folder, data.fingerprint)):
+        for rank, fault in enumerate(self._ask_about(data.folder, "read_data", data.fingerprint)):
             if fault:
-                yield rank, f"cannot read the data: {fault}; copy {data.folder} there, or {_SHARE}"
+                yield rank, f"cannot read the data: {fault}; {_storage_cure(data.folder)}"
 
     def _run(self) -> Iterator[tuple[int, str]]:
         """That a node can write to a path does not show that it is the same folder."""
@@ -105,7 +115,7 @@ class Checks:
         folder = run / name
         folder.put(MARK, b"\n")
         try:
-            faults = self._ask(str(run), "answer_mark", folder)
+            faults = self._ask_about(folder, "answer_mark")
             expected = {str(rank) for rank, fault in enumerate(faults) if not fault}
             eventually(lambda: expected <= set(folder.names()))
             seen = folder.names()
@@ -113,10 +123,8 @@ class Checks:
             run.delete(name)
         for rank, fault in enumerate(faults):
             if str(rank) not in seen:
-                yield (
-                    rank,
-                    f"does not share {run}: {fault or 'the driver does not see what it wrote'}; {_SHARE}",
-                )
+                reason = fault or "the driver does not see what it wrote"
+                yield rank, f"does not share {run}: {reason}; {_storage_cure(run)}"
 
     def _collectives(self) -> Iterator[tuple[int, str]]:
         """Plain connections first, as gloo's own errors do not say between whom."""
@@ -150,3 +158,13 @@ class Checks:
                 ),
             )
             cut = [pair for pair in cut if worst not in pair]
+
+
+def _is_uri(folder: Folder) -> bool:
+    return "://" in folder.location
+
+
+def _storage_cure(folder: Folder) -> str:
+    if _is_uri(folder):
+        return "give that node the credentials, and any AWS_ENDPOINT_URL, before `ray start`"
+    return "put it on a file system that every node mounts at that path, or use an s3:// or gs:// URI"

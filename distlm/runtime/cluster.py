@@ -7,7 +7,7 @@ import site
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -79,6 +79,7 @@ def _lean_start() -> Iterator[None]:
         patch.object(node.Node, "start_monitor", create=True),
         patch.object(node.Node, "start_log_monitor", create=True),
         patch.object(utils, "get_dashboard_dependency_error", ImportError, create=True),  # no metrics ports
+        _unechoed(),
     ):
         yield
 
@@ -91,7 +92,8 @@ def joined(address: str) -> Iterator[tuple[int, int, int]]:
 
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # of an embedded Ray's token
     try:
-        ray.init(address=address, **_QUIET)
+        with _unechoed():
+            ray.init(address=address, **_QUIET)
     except (ConnectionError, ValueError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"cannot join the Ray cluster at ray.address={address}: {reason}") from error
@@ -101,6 +103,11 @@ def joined(address: str) -> Iterator[tuple[int, int, int]]:
         yield nodes, int(free.get("CPU", 0)), int(free.get("GPU", 0))
     finally:
         ray.shutdown()
+
+
+def _unechoed() -> AbstractContextManager[object]:
+    """Ray would print a paragraph of its own about each dead worker, which the supervisor names in a line."""
+    return patch("ray._private.worker.listen_error_messages", create=True)
 
 
 def _check_reachable(address: str) -> None:

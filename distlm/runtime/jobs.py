@@ -108,6 +108,8 @@ class Jobs:
         except AuthenticationError as error:
             cure = "set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the cluster's token"
             raise UserError(f"there is no token for {self._address}, or it was refused; {cure}") from error
+        except ConnectionError as error:
+            raise kind(f"nothing answers at {self._address}; {cure}") from error
         except (OSError, RuntimeError, ValueError, TypeError, KeyError, ClientError) as error:
             reason = [line for line in str(error).splitlines() if line.strip(". ")][-1:] or [
                 type(error).__name__
@@ -119,6 +121,8 @@ def read_environment(path: str) -> dict[str, Any]:
     """A Ray runtime environment from YAML or JSON."""
     try:
         found = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
+    except OSError as error:
+        raise UserError(f"--runtime-env {path} cannot be read ({error.strerror}); check the path") from error
     except yaml.YAMLError as error:
         raise UserError(f"--runtime-env {path} is not valid YAML: {error}") from error
     if not isinstance(found, dict) or not isinstance(found.get("env_vars", {}), dict):

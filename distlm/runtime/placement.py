@@ -35,7 +35,7 @@ class Placer:
     """Nodes to keep off."""
 
     @contextmanager
-    def places(self, layout: Layout, placement: str) -> Iterator[list[Place]]:
+    def places(self, layout: Layout, placement: str, seconds: float | None = None) -> Iterator[list[Place]]:
         """One for each rank, in one placement group, with each vocabulary group on as few nodes as can be."""
         seats = layout.vocab if placement == "packed" and _most_on_a_node(layout) >= layout.vocab else 1
         group = self._request(layout, layout.workers // seats, seats, placement)
@@ -43,7 +43,9 @@ class Placer:
             if seats > 1 and not group.wait(_PROMPT_SECONDS):
                 ray.util.remove_placement_group(group)
                 group, seats = self._request(layout, layout.workers, 1, placement), 1
-            self._await(lambda: bool(group.wait(_POLL_SECONDS)), layout, layout.workers)
+            self._await(
+                lambda: bool(group.wait(_POLL_SECONDS)), layout, layout.workers, seconds or self.wait_seconds
+            )
             nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
             needs = {"num_cpus": layout.threads, "num_gpus": int(layout.device == "cuda")}
             found = [
@@ -80,7 +82,7 @@ class Placer:
                 time.sleep(_POLL_SECONDS)
                 return len(granted()) >= least
 
-            self._await(enough, layout, least)
+            self._await(enough, layout, least, self.wait_seconds)
             nodes = granted()
             while len(nodes) < most:
                 time.sleep(_PROMPT_SECONDS)
@@ -104,17 +106,18 @@ class Placer:
             [bundle] * bundles, _STRATEGIES[placement], bundle_label_selector=elsewhere
         )
 
-    def _await(self, granted: Callable[[], bool], layout: Layout, workers: int) -> None:
+    def _await(self, granted: Callable[[], bool], layout: Layout, workers: int, seconds: float) -> None:
         started, announced = time.monotonic(), False
+        aside = f", but {len(self.shunned)} of its nodes failed a check" if self.shunned else ""
         while not granted():
             waited = time.monotonic() - started
             if self.signalled():
                 raise Interrupted("stopped while waiting for the cluster; run the same command again")
-            if waited > self.wait_seconds:
+            if waited > seconds:
                 cure = "add nodes, use a smaller layout, or raise ray.wait_seconds"
-                raise NoRoom(f"after {self.wait_seconds:g} s, {_need_and_supply(layout, workers)}; {cure}")
+                raise NoRoom(f"after {seconds:g} s, {_need_and_supply(layout, workers)}{aside}; {cure}")
             if waited > _PROMPT_SECONDS and not announced:
-                log.info("%s; waiting up to %g s", _need_and_supply(layout, workers), self.wait_seconds)
+                log.info("%s; waiting up to %g s", _need_and_supply(layout, workers), seconds)
                 announced = True
 
 

@@ -56,6 +56,18 @@ class Site:
     def __exit__(self, *exception: Any) -> None:
         self._stack.close()
 
+    def await_nodes(self) -> None:
+        """For work that is sized by the hardware: have a cluster without CPUs add a node, and look at it."""
+        if self.is_local:
+            return
+        from distlm.runtime.placement import working_nodes
+
+        if not working_nodes():
+            self.placer.room(Layout(device="cuda" if self._needs_gpus else "cpu"), 1, 1)
+            sizes = [node["Resources"] for node in working_nodes()]
+            self.cores, self.gpus = (int(sum(each.get(kind, 0) for each in sizes)) for kind in ("CPU", "GPU"))
+            self.hardware = Hardware(len(sizes), self.cores // len(sizes))
+
     def check(self, layout: Layout) -> None:
         """A cluster may still grow or empty, so only this machine's limits are known in advance."""
         if self.is_local and layout.device == "cuda" and layout.workers > self.gpus:
@@ -90,13 +102,15 @@ class Site:
         return ray_crew(layout, places, self._silence_seconds, self.stop)
 
     @contextmanager
-    def crew(self, layout: Layout, placement: str, needs: Needs) -> Iterator[Crew]:
+    def crew(
+        self, layout: Layout, placement: str, needs: Needs, wait_seconds: float | None = None
+    ) -> Iterator[Crew]:
         """Seats for workers, on nodes that have what they need."""
         if layout.workers == 1 and not self._has_ray:
             yield SoloCrew(layout)
             return
         self.start_ray([layout])
-        with self.placer.places(layout, placement) as places:
+        with self.placer.places(layout, placement, wait_seconds) as places:
             try:
                 with self.actors(layout, places) as crew:
                     if not self.is_local:

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 
 from distlm.errors import DistlmError, Interrupted, NoRoom, Unfit, WorkerLost
@@ -20,6 +20,7 @@ from distlm.training.loop import Ending
 Attempt = Callable[[Crew, Callable[[], bool]], Ending]
 """Trains from the last checkpoint on a mesh, given a way to ask whether that could be larger."""
 
+_RECOUNTS, _CLAIM_SECONDS = 5, 5.0
 _AGAIN = "run the same command again to go on from the last checkpoint"
 
 log = logging.getLogger(__name__)
@@ -47,22 +48,33 @@ class Supervisor:
 
     @contextmanager
     def _mesh(self) -> Iterator[tuple[Crew, Callable[[], bool]]]:
-        site, counts = self._site, self._parallel.worker_counts()
-        if self._resizes:
-            seats = Counter(site.placer.room(self._layout, counts[0], counts[-1]))
-            hardware = Hardware(len(seats), max(seats.values()) * self._layout.threads)
-            self._layout = elastic_layout(self._job, seats.total(), hardware)
-        layout = self._layout
-        needs = replace(self._needs, worker_bytes=worker_bytes(self._job, layout))
-        with site.crew(layout, self._parallel.placement, needs) as crew:
+        counts = self._parallel.worker_counts()
+        with ExitStack() as stack:
+            crew = self._elastic_crew(stack, counts) if self._resizes else stack.enter_context(self._crew())
+            layout = crew.layout
             self._has_started = True
             self._lease.report(layout=asdict(layout), workers=crew.members)
             if not self._resizes or layout.workers == counts[-1]:
                 yield crew, lambda: False
                 return
             wanted = next(count for count in counts if count > layout.workers) - layout.workers
-            with site.placer.vacancies(layout, counts[-1] - layout.workers) as granted:
+            with self._site.placer.vacancies(layout, counts[-1] - layout.workers) as granted:
                 yield crew, lambda: len(granted()) >= wanted
+
+    def _elastic_crew(self, stack: ExitStack, counts: list[int]) -> Crew:
+        """Seats may be taken or lost between being counted and being claimed. Then they are counted again."""
+        for _ in range(_RECOUNTS):
+            seats = Counter(self._site.placer.room(self._layout, counts[0], counts[-1]))
+            hardware = Hardware(len(seats), max(seats.values(), default=1) * self._layout.threads)
+            self._layout = elastic_layout(self._job, seats.total(), hardware)
+            with suppress(NoRoom):
+                return stack.enter_context(self._crew(_CLAIM_SECONDS))
+        self._layout = elastic_layout(self._job, counts[0], hardware)
+        return stack.enter_context(self._crew())
+
+    def _crew(self, wait_seconds: float | None = None) -> AbstractContextManager[Crew]:
+        needs = replace(self._needs, worker_bytes=worker_bytes(self._job, self._layout))
+        return self._site.crew(self._layout, self._parallel.placement, needs, wait_seconds)
 
     def _recover(self, failure: DistlmError) -> None:
         """Return if another mesh is worth trying."""

@@ -14,7 +14,7 @@ from distlm.tracking.run_folder import LAPSE_SECONDS, STATUS
 
 HEARTBEAT_SECONDS = 1.0
 _SETTLE_SECONDS = 0.1
-_WATCH_SECONDS = 3.0  # even a heartbeat that looks old is watched, as clocks differ and storage has outages
+_WATCH_SECONDS = 5.0  # even a heartbeat that looks old is watched, as clocks differ and storage has outages
 
 
 class Lease:
@@ -69,8 +69,11 @@ class Lease:
     def _beat(self) -> None:
         while not self._superseded and not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(OSError, DistlmError):  # the loop meets and reports both for itself
-                self.confirm()
-                self._write()
+                self.run.patiently(self._renew)
+
+    def _renew(self) -> None:
+        self.confirm()
+        self._write()
 
     def _wait_until_free(self) -> dict[str, Any]:
         first, started = self._read(), time.monotonic()

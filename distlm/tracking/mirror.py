@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import textwrap
@@ -17,6 +18,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+
+import psutil
 
 from distlm.config.schema import TrackingConfig
 from distlm.errors import DamagedError, DistlmError
@@ -72,7 +75,7 @@ class _Sender:
         try:
             self.finish(_LOCAL_WAIT_SECONDS if self.uri.startswith(SQLITE) else _SERVER_WAIT_SECONDS)
         except DistlmError as error:
-            log.warning("%s; %s", error, self._cure)
+            log.warning("%s", error)
 
     def finish(self, seconds: float | None) -> str:
         """The process's answer."""
@@ -85,7 +88,9 @@ class _Sender:
             self._process.wait()
         if self._process.returncode:
             reason = textwrap.shorten(redact(answer), 200)
-            raise DistlmError(f"MLflow at {redact(self.uri)} is not up to date: {reason}")
+            raise DistlmError(
+                f"MLflow at {redact(self.uri)} is not up to date: {reason}; when it is back, {self._cure}"
+            )
         return answer
 
     def _tell(self, line: str) -> None:
@@ -147,7 +152,12 @@ def tracking_uri(run: Folder, config: TrackingConfig) -> str:
 @cache
 def _warn_if_on_this_node(uri: str) -> None:
     parts = urlsplit(uri)
-    if parts.scheme in ("", "file", "sqlite") or parts.hostname in ("localhost", "127.0.0.1", "::1"):
+    addresses = [each.address for interface in psutil.net_if_addrs().values() for each in interface]
+    if parts.scheme in ("", "file", "sqlite") or parts.hostname in (
+        "localhost",
+        socket.gethostname(),
+        *addresses,
+    ):
         log.warning(
             "this job tracks to %s, on its own head, which is lost with the cluster; "
             "set tracking.uri to an MLflow server elsewhere, or use distlm sync afterwards",

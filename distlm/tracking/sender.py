@@ -130,7 +130,10 @@ def main() -> int:
         send = send_group if "results" in request else follow_run if "attempt" in request else send_run
         sent = send(request)
     except Exception as error:
-        print(error, file=answers, flush=True)
+        cause: BaseException = error
+        while not isinstance(cause, ConnectionError | TimeoutError) and cause.__context__:
+            cause = cause.__context__  # MLflow and its HTTP libraries wrap a lost connection many times
+        print(cause if isinstance(cause, ConnectionError | TimeoutError) else error, file=answers, flush=True)
         return 1
     with suppress(BrokenPipeError):
         print(sent, file=answers, flush=True)

@@ -72,6 +72,7 @@ class Checkpoints:
     def restore(self) -> Position | None:
         """Load the newest whole checkpoint, if the run has any."""
         faults, committed = [], committed_checkpoints(self._lease.run)
+        self._lease.confirm()
         _prune(self._folder, set(committed))
         for name in committed:
             try:

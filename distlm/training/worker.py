@@ -40,6 +40,7 @@ class Stretch(NamedTuple):
 class Worker:
     def __init__(self, seat: Seat, config: TrainConfig, data: Folder) -> None:
         set_up_torch(seat.layout)
+        data.trust()
         self._config, self._mesh, self._data = config, Mesh(seat), Dataset(data)
         split = self._data.split("train", config.model.order)
         self._batches = Batches(split, config.train.batch_size, config.seed)
@@ -78,6 +79,7 @@ class Worker:
         return max(self._mesh.vocab.waited_seconds(), self._mesh.data.waited_seconds())
 
     def start_saving(self, folder: Folder, prefix: str, resumable: bool, buffer_bytes: int) -> None:
+        folder.trust()
         parts = state.parts(self._shard, self._mesh, folder, prefix, resumable)
         self._writer.start((folder / prefix).location, parts, buffer_bytes)
 
@@ -85,6 +87,7 @@ class Worker:
         return self._writer.pieces((folder / prefix).location, wait)
 
     def load(self, stored: StoredModel, resume: bool) -> None:
+        stored.folder.trust()
         state.load(self._shard, stored, resume)
 
     @cached_property

@@ -29,6 +29,7 @@ def test_a_killed_worker(drill, on_two_hosts, place, step, rank):
     host = drill.signal_worker(signal.SIGKILL)
     result = drill.driver.finish().ok()
     assert f"worker {rank} on {host.name} ({host.address}) died; restarting (1 of 3)" in result.err
+    assert "raylet" not in result.out + result.err
     assert status(drill.run)["restarts"] == 1
     assert_same(drill.run, on_two_hosts)
     assert sorted((drill.run / "checkpoints").iterdir()) == checkpoints(drill.run)

@@ -89,3 +89,16 @@ def test_an_empty_cluster_is_asked_for_room(hosts, data, tmp_path, unbroken):
     hosts.add("a", "b")
     driver.finish().ok()
     assert_close(tmp_path / "run", unbroken)
+
+
+def test_an_elastic_run_counts_again_when_a_seat_is_taken_first(drill, cluster, unbroken):
+    drill.trap("count", 0, rank=0)
+    drill.start(layout=["parallel.data=1", "parallel.max_workers=4"])
+    drill.caught()
+    rival = "import ray, time; ray.init(); ray.util.placement_group([{'CPU': 2}]).wait(); print('mine')"
+    cluster.head.start("python", "-uc", f"{rival}; time.sleep(999)").says("mine")
+    drill.release()
+    drill.driver.finish().ok()
+    assert (len(status(drill.run)["workers"]), status(drill.run)["restarts"]) == (2, 0)
+    assert_close(drill.run, unbroken)
+    cluster.power_off()

@@ -43,8 +43,10 @@ def test_a_run_outlasts_an_outage_and_equals_one_on_disk(s3, remote_data, data, 
     on_disk = Drill(None, data, tmp_path_factory.mktemp("disk"))
     on_disk.start().finish().ok()
 
-    drill = Drill(None, remote_data, tmp_path, "s3://corpora/runs/first")
-    drill.trap("save", 60)
+    drill = Drill(
+        None, remote_data, tmp_path, "s3://corpora/runs/first?region=us-east-1"
+    )  # a connection of its own
+    drill.trap("step", 15)  # so the outage meets the first checkpoint
     drill.start("train.max_steps=100")
     drill.caught()
     s3.stop()
@@ -73,6 +75,7 @@ def test_mistakes_are_refused_and_not_waited_for(s3, remote_data, data):
     refusal("status", remote_data, AWS_SECRET_ACCESS_KEY="wrong").refused("is refused", "credentials")
     refusal("status", remote_data, AWS_ENDPOINT_URL="http://127.0.0.1:9").refused("cannot be reached")
     distlm("train", "s3://corpora/nothing", "--run", "s3://corpora/run").refused("does not exist")
+    distlm("status", "s3://corpora/ann@example.org").refused("ann@example.org is not a run folder")
     distlm("status", "s3://corpora/data?colour=red").refused("cannot open", "colour")
 
 

@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 from distlm.cli import main
-from distlm.runtime import driver
+from distlm.runtime import driver, supervisor
+from distlm.runtime.sizing import elastic_layout
 from distlm.training import state
 from distlm.training.worker import Stretch, Worker
 
@@ -44,13 +45,23 @@ class TrappedWorker(Worker):
         return super().validate(batches)
 
     def _halt_at(self, place, step):
-        trap, sprung = FOLDER / f"{place}-{step}-{self._rank}", FOLDER / "sprung"
-        if trap.exists():
-            trap.write_text(json.dumps({"host": socket.gethostname(), "pid": os.getpid()}))
-            trap.rename(sprung)
-            while sprung.exists():
-                time.sleep(0.02)
+        halt_at(f"{place}-{step}-{self._rank}")
 
 
+def halt_at(name):
+    trap, sprung = FOLDER / name, FOLDER / "sprung"
+    if trap.exists():
+        trap.write_text(json.dumps({"host": socket.gethostname(), "pid": os.getpid()}))
+        trap.rename(sprung)
+        while sprung.exists():
+            time.sleep(0.02)
+
+
+def counted_layout(*arguments):
+    halt_at("count-0-0")
+    return elastic_layout(*arguments)
+
+
+supervisor.elastic_layout = counted_layout
 driver.Worker = TrappedWorker
 main(sys.argv[2:])
