@@ -94,10 +94,12 @@ class Placer:
     def await_verdicts(self, node_ids: Collection[str]) -> None:
         """Until each node has answered, or Ray has given it up and so will place no more work on it."""
         probe = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
-        probes = [probe.options(**on_node(node).options).remote() for node in node_ids]
+        probes = {probe.options(**on_node(node).options).remote(): node for node in node_ids}
         deadline = time.monotonic() + _VERDICT_SECONDS
         while probes and time.monotonic() < deadline and not self.signalled():
-            _, probes = ray.wait(probes, num_returns=len(probes), timeout=_POLL_SECONDS)
+            _, silent = ray.wait(list(probes), num_returns=len(probes), timeout=_POLL_SECONDS)
+            alive = {node["NodeID"] for node in working_nodes()}
+            probes = {each: probes[each] for each in silent if probes[each] in alive}
 
     def _request(self, layout: Layout, bundles: int, seats: int, placement: str) -> Any:
         bundle = {"CPU": layout.threads * seats, "GPU": int(layout.device == "cuda") * seats}

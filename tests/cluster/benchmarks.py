@@ -61,6 +61,7 @@ def test_two_hosts(gigabit, brown, tmp_path):
 def test_recovery(gigabit, brown, tmp_path):
     run = tmp_path / "run"
     layout = ["parallel.data=1", "parallel.max_workers=2", "train.log_every=1", "checkpoint.every_steps=50"]
+    layout.append("recovery.max_restarts=9")
     driver = gigabit.head.distlm(
         "train", brown, "--run", run, *MLP9, *layout, f"ray.address={gigabit.address}"
     )
@@ -71,7 +72,7 @@ def test_recovery(gigabit, brown, tmp_path):
         fault(status(run)["workers"][1])
         driver.until(lambda: driver.err.count("training for") > starts, 300)
         resumed = status(run)["checkpoint"]["step"]
-        driver.until(lambda: rows(run, "loss")[-1][0] > resumed)
+        driver.until(lambda: status(run)["step"] > resumed)
         return round(time.monotonic() - began, 1)
 
     def send(number):
