@@ -15,6 +15,7 @@ from distlm.storage import Folder, redact
 from distlm.tracking.mirror import SQLITE, mirrored_ids
 from distlm.tracking.run_folder import MIRRORS
 
+_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # not the pages for prompts and traces
 _STATES = {"running": "RUNNING", "finished": "FINISHED", "paused": "KILLED", "failed": "FAILED"}
 
 
@@ -69,7 +70,7 @@ class Store:
         if self.client.get_experiment_by_name(self._experiment) is None:
             artifacts = self._database.with_name("mlartifacts").as_uri() if self._database else None
             try:
-                self.client.create_experiment(self._experiment, artifact_location=artifacts)
+                self.client.create_experiment(self._experiment, artifacts, _FOR_TRAINING)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run got there first
                     raise

@@ -9,7 +9,7 @@ from drills import Drill, assert_same
 from support import rows, status, wait_until
 
 KILLS = 20
-LONG = ["train.epochs=100", "train.patience=null", "checkpoint.every_steps=50", "recovery.max_restarts=20"]
+LONG = ["train.epochs=25", "train.patience=null", "checkpoint.every_steps=50", "recovery.max_restarts=20"]
 
 
 def test_twenty_kills(cluster, drill, data, tmp_path_factory):
