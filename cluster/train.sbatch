@@ -11,20 +11,31 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
+outlast() { # a signal ends `wait` early
+    while kill -0 "$1" 2>/dev/null; do wait "$1" || true; done
+}
+stop_ray() {
+    for pid in $(jobs -p); do
+        kill "$pid" 2>/dev/null || true
+        outlast "$pid"
+    done
+}
+
 warned='' driver=''
 trap 'warned=1; [[ -z $driver ]] || kill -USR1 "$driver" || true' USR1
 trap '[[ -z $driver ]] || kill -TERM "$driver" || true' TERM
-trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
+trap stop_ray EXIT
 
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 head=$(python -c 'import ray; print(ray.util.get_node_ip_address())')
 port=$((20000 + SLURM_JOB_ID % 10000))
-export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_ADDRESS=$head:$port
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_ADDRESS=$head:$port RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0
 
 ray start --head --block --node-ip-address="$head" --port="$port" --num-cpus="$SLURM_CPUS_ON_NODE" \
     --include-dashboard=false --disable-usage-stats >/dev/null &
-for _ in $(seq 120); do
-    ray health-check --address="$RAY_ADDRESS" &>/dev/null && break
+ray=$!
+until ray health-check --address="$RAY_ADDRESS" &>/dev/null; do
+    kill -0 "$ray" 2>/dev/null || { echo "Ray's head did not start" >&2; exit 1; }
     sleep 1 || true
 done
 if ((others = SLURM_JOB_NUM_NODES - 1)); then
@@ -43,9 +54,10 @@ code=75
 if [[ -z $warned ]]; then
     distlm train "$@" &
     driver=$!
-    while kill -0 "$driver" 2>/dev/null; do wait "$driver" || true; done # a signal ends `wait` early
+    outlast "$driver"
     wait "$driver" && code=0 || code=$?
 fi
+stop_ray # before a requeue, whose job may start here at once and needs the port
 if [[ -n $warned ]] && ((code > 2)); then
     scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -35,7 +35,16 @@ slurmctld -D & slurmd -D & wait
 """
 
 
-def test_a_warned_job_saves_requeues_and_goes_on(hosts, data, tmp_path):
+@pytest.fixture
+def log(tmp_path):
+    """The job's output, which a failure shows."""
+    path = tmp_path / "log"
+    path.touch()
+    yield path
+    print(path.read_text())
+
+
+def test_a_warned_job_saves_requeues_and_goes_on(hosts, data, tmp_path, log):
     if not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))):
         pytest.skip("needs Slurm and MUNGE")
     (tmp_path / "slurm.conf").write_text(_CONFIG)
@@ -45,7 +54,7 @@ def test_a_warned_job_saves_requeues_and_goes_on(hosts, data, tmp_path):
     daemons = node.start("bash", "-c", _START)
     daemons.until(lambda: "idle" in node.run("sinfo").out)
 
-    run, log = tmp_path / "run", tmp_path / "log"
+    run = tmp_path / "run"
     settings = [*SETTINGS, *ENDLESS, "checkpoint.every_steps=null"]
     script = [
         ROOT / "cluster/train.sbatch",
@@ -62,6 +71,7 @@ def test_a_warned_job_saves_requeues_and_goes_on(hosts, data, tmp_path):
     daemons.until(lambda: "PENDING" in node.run("squeue", "--format=%T").out)
     step = rows(run, "loss")[-1][0]
     assert (status(run)["state"], status(run)["checkpoint"]["step"]) == ("paused", step)
+    assert not node.run("pgrep", "--list-name", "gcs_server|raylet").out
 
     node.run("scontrol", "update", f"JobId={job}", "StartTime=now").ok()
     daemons.until(lambda: rows(run, "loss")[-1][0] > step)
