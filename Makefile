@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
 
-.PHONY: setup demo test test-cluster soak bench-cluster lint
+.PHONY: setup demo test test-cluster soak bench-cluster bench-prepare lint
 
 setup: .venv/.installed
 
@@ -27,6 +27,9 @@ soak: setup
 
 bench-cluster: setup
 	$(ON_HOSTS) --capture no tests/cluster/benchmarks.py
+
+bench-prepare: setup
+	$(BIN)/pytest --capture no tests/preparation/benchmarks.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -93,10 +93,12 @@ class Volume:
 
 
 class PatientReader(io.RawIOBase):
-    """Reads an object from start to end, through outages."""
+    """Reads an object from an offset to its end, through outages."""
 
-    def __init__(self, file: pa.NativeFile, patiently: Callable[[Callable[[], bytes]], bytes]) -> None:
-        self._file, self._patiently, self._offset = file, patiently, 0
+    def __init__(
+        self, file: pa.NativeFile, patiently: Callable[[Callable[[], bytes]], bytes], offset: int
+    ) -> None:
+        self._file, self._patiently, self._offset = file, patiently, offset
 
     def readable(self) -> bool:
         return True

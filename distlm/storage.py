@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import fs
@@ -31,6 +31,16 @@ def redact(text: str) -> str:
     return _SECRET_PARAMETER.sub(r"\1***", _USER_INFO.sub("***@", text))
 
 
+class Entry(NamedTuple):
+    """An object or a folder, as its storage describes it."""
+
+    place: "Folder"
+    is_folder: bool
+    size: int | None
+    """None for a folder or a pipe."""
+    modified: int | None
+
+
 class Folder:
     """A place that holds objects by name. Names may contain slashes, and nothing exists until it is put."""
 
@@ -45,9 +55,11 @@ class Folder:
         """Names this folder from any working directory. It may hold credentials; `str()` does not."""
 
     @classmethod
-    def for_output(cls, location: str | os.PathLike[str]) -> "Folder":
+    def for_output(cls, location: str | os.PathLike[str], option: str = "--out") -> "Folder":
         """A folder in which what is written will last."""
         folder = cls(location)
+        if folder.is_file():
+            raise UserError(f"{folder} is a file; give {option} a folder")
         if folder._volume.is_local and _EVICTABLE.search(os.path.realpath(folder.location) + "/"):
             raise UserError(
                 f"{folder} is inside the job's working folder, which Ray deletes; "
@@ -64,6 +76,15 @@ class Folder:
         child._path = self._at(name)
         child._shown, child.location = _join(self._shown, name), _join(self.location, name)
         return child
+
+    @property
+    def name(self) -> str:
+        return self._path.rpartition("/")[2]
+
+    @property
+    def identity(self) -> str:
+        """The same for every way of naming one place."""
+        return os.path.realpath(self._path) if self._volume.is_local else self._shown.rstrip("/")
 
     def _at(self, name: str) -> str:
         return f"{self._path.rstrip('/')}/{name}" if name else self._path
@@ -88,23 +109,34 @@ class Folder:
     def exists(self, name: str = "") -> bool:
         return bool(self._type(name) != fs.FileType.NotFound)
 
-    def names(self) -> list[str]:
-        """The objects and folders directly inside, sorted."""
-        selector = fs.FileSelector(self._path, allow_not_found=True)
-        return sorted(
-            info.base_name for info in self.patiently(lambda: self._volume.files.get_file_info(selector))
-        )
+    def entry(self) -> Entry | None:
+        info = self.patiently(lambda: self._volume.files.get_file_info(self._path))
+        return None if info.type == fs.FileType.NotFound else _entry(self, info)
 
-    def open(self, name: str) -> pa.NativeFile:
+    def entries(self) -> list[Entry]:
+        """The objects and folders directly inside, by name."""
+        return [_entry(self / info.base_name, info) for info in self._listing()]
+
+    def names(self) -> list[str]:
+        return [info.base_name for info in self._listing()]
+
+    def _listing(self) -> list[fs.FileInfo]:
+        selector = fs.FileSelector(self._path, allow_not_found=True)
+        found = self.patiently(lambda: self._volume.files.get_file_info(selector))
+        return sorted(found, key=lambda info: info.base_name)
+
+    def open(self, name: str = "") -> pa.NativeFile:
         """A seekable reader, to be read `patiently`."""
         return self.patiently(lambda: self._volume.files.open_input_file(self._at(name)))
 
-    def stream(self, name: str = "") -> pa.NativeFile:
-        """A reader that goes from start to end, and so also takes a pipe."""
-        if self._volume.is_local:
-            return pa.PythonFile(Path(self._at(name)).open("rb"), mode="r")
-        reader = PatientReader(self.open(name), self.patiently)
-        return pa.PythonFile(io.BufferedReader(reader, _READ_BYTES), mode="r")
+    def stream(self, offset: int = 0) -> io.BufferedReader:
+        """A reader of this object that only goes forward, and so also takes a pipe."""
+        if not self._volume.is_local:
+            return io.BufferedReader(PatientReader(self.open(), self.patiently, offset), _READ_BYTES)
+        file = Path(self._path).open("rb")  # noqa: SIM115
+        if offset:
+            file.seek(offset)
+        return file
 
     def get(self, name: str, offset: int = 0) -> bytes:
         def read() -> bytes:
@@ -134,6 +166,10 @@ class Folder:
                 draft.replace(target)
             finally:
                 draft.unlink(missing_ok=True)
+
+    def put_all(self, files: dict[str, bytes]) -> None:
+        for name, content in files.items():
+            self.put(name, content)
 
     def _upload(self, name: str, content: bytes) -> None:
         with self._volume.files.open_output_stream(self._at(name), compression=None) as sink:
@@ -196,6 +232,10 @@ class Folder:
         if manifest["format"] > newest_format:
             raise UserError(f"{self} has format {manifest['format']}, from a newer distlm; upgrade distlm")
         return dict(manifest)
+
+
+def _entry(place: Folder, info: fs.FileInfo) -> Entry:
+    return Entry(place, info.type == fs.FileType.Directory, info.size, info.mtime_ns)
 
 
 def _join(location: str, name: str) -> str:

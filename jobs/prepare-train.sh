@@ -7,6 +7,6 @@ address=${1:?$usage} corpus=${2:?$usage} folder=${3:?$usage}
 shift 3
 job() { distlm submit --address "$address" -- "$@"; }
 
-job prepare "$corpus" --out "$folder/data"
+job prepare "$corpus" --out "$folder/data" ray.wait_seconds=900
 job train "$folder/data" --run "$folder/run" ray.wait_seconds=900 "$@"
 job eval "$folder/run" "$folder/data"

@@ -39,6 +39,11 @@ def split_arguments(arguments: Sequence[str] | None) -> tuple[list[str], list[st
     return paths, overrides
 
 
+def data_literal(paths: list[str]) -> str | list[str] | None:
+    """The setting `data` for the DATA arguments."""
+    return paths if len(paths) > 1 else next(iter(paths), None)
+
+
 def load_or_show(settings: "Settings[Config]", cfg: str | None, resolve: bool) -> Config:
     """The settings, unless `--cfg` asks to see them: then print them and exit."""
     if cfg is None:

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Resolve, load_or_show, split_arguments
-from distlm.errors import DistlmError, UserError
+from distlm.errors import DistlmError
 
 
 def command(
@@ -43,9 +43,7 @@ def command(
     from distlm.tracking.mirror import how_to_open
 
     folder = Folder.for_output(out)
-    if folder.is_file():
-        raise UserError(f"{folder} is a file; give --out a folder")
-    datasets = [Dataset(Folder(path)) for path in paths or filter(None, [config.data])]
+    datasets = [Dataset(Folder(path)) for path in paths or config.data_paths]
     with Site(config) as site:
         site.await_nodes()
         grid = points(

@@ -38,15 +38,15 @@ def command(
         raise UserError(f"{paths[0]} is not a KEY=VALUE setting; name the demo's folder with --out")
     folder = Folder.for_output(out)
     text, prepared, run = folder / "python-docs.txt", folder / "data", folder / "run"
-    literals: dict[str, str | None] = {"data": prepared.location, "run": run.location}
+    literals = {"data": prepared.location, "run": run.location}
     settings = Settings(TrainConfig, ["recipe=demo", *overrides], config_dir, config_name, literals)
     config = load_or_show(settings, cfg, resolve)
 
     from distlm.corpus.dataset import Dataset
-    from distlm.corpus.prepare import prepare
     from distlm.corpus.python_docs import paragraphs
     from distlm.model.folder import find_model
     from distlm.runtime.driver import train
+    from distlm.runtime.preparing import prepare
     from distlm.scoring.models import Unigram
     from distlm.scoring.neural import NeuralModel
     from distlm.scoring.perplexity import evaluate
@@ -56,15 +56,15 @@ def command(
         log.info("preparing Python's documentation in %s", folder)
         folder.put("python-docs.txt", "\n".join(paragraphs()).encode())
         preparation = PrepareConfig(
-            TokenizerConfig(lowercase=True, fold_digits=True), VocabConfig(min_count=3)
+            tokenizer=TokenizerConfig(lowercase=True, fold_digits=True), vocab=VocabConfig(min_count=3)
         )
-        prepare([text.location], prepared, preparation)
+        prepare([text.location], {}, prepared, preparation)
     data = Dataset(prepared)
     train(config)
 
     model = NeuralModel(find_model(run))
     print("Test perplexity (lower is better)")
-    for name, scorer in (("this model", model), ("unigram", Unigram(data.vocabulary))):
+    for name, scorer in (("this model", model), ("unigram", Unigram(model.vocabulary))):
         if result := evaluate(scorer, data.split("test", scorer.order)):
             print(f"  {name:12}{result.perplexity:8.1f}")
     print("Nearest words")

@@ -2,14 +2,22 @@ from typing import Annotated
 
 import typer
 
-from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Resolve, load_or_show, split_arguments
+from distlm.cli.arguments import (
+    Cfg,
+    ConfigDir,
+    ConfigName,
+    Resolve,
+    data_literal,
+    load_or_show,
+    split_arguments,
+)
 from distlm.errors import UserError
 
 
 def command(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[DATA] [KEY=VALUE]...", help="Prepared data, and settings as for train."),
+        typer.Argument(metavar="[DATA]... [KEY=VALUE]...", help="Prepared data, and settings as for train."),
     ] = None,
     run: Annotated[
         str | None, typer.Option("--run", metavar="RUN", help="The folder that the run will use.")
@@ -30,11 +38,7 @@ def command(
     from distlm.storage import redact
 
     paths, overrides = split_arguments(arguments)
-    if len(paths) > 1:
-        raise UserError(
-            f"doctor takes one DATA folder, and {paths[1]} is neither that nor a KEY=VALUE setting"
-        )
-    literals = {"data": paths[0] if paths else None, "run": run}
+    literals = {"data": data_literal(paths), "run": run}
     config = load_or_show(Settings(TrainConfig, overrides, config_dir, config_name, literals), cfg, resolve)
 
     from distlm.runtime.doctor import examine

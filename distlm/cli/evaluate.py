@@ -17,7 +17,7 @@ def command(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="MODEL DATA|FILE [encoding=NAME]",
+            metavar="MODEL DATA|FILE [KEY=VALUE]...",
             help="A model or run folder, then prepared data or text.",
         ),
     ] = None,
@@ -46,7 +46,7 @@ def command(
         raise UserError("give a model and what to measure it on: distlm eval MODEL DATA|FILE")
 
     from distlm.corpus.dataset import Dataset
-    from distlm.corpus.readers import check_readable
+    from distlm.corpus.readers.spans import Reading, Span
     from distlm.model.folder import find_model
     from distlm.scoring.neural import NeuralModel
     from distlm.scoring.perplexity import evaluate, examples_in_file
@@ -60,18 +60,20 @@ def command(
         except DamagedError as error:
             raise DamagedError(f"{error}; restore it, or name another of the run's checkpoints") from error
 
-    if source.is_folder():
+    if (entry := source.entry()) is None:
+        raise UserError(f"{source} does not exist; check the path")
+    if entry.is_folder:
         data = Dataset(source)
         stored.check_vocabulary(data, "give eval the text file instead")
         examples = data.split(split or "test", stored.config.order)
         result = evaluate(load(), _metered(examples, examples.tokens))
         empty = f"the {split or 'test'} split of {source} is empty; choose another with --split"
     else:
-        check_readable(paths[1], config.encoding)
+        reading = Reading(Span.of(entry, config), config)
         if split:
             raise UserError(f"--split is for prepared data, and {source} is a file")
         model = load()
-        result = evaluate(model, _metered(examples_in_file(model, paths[1], config.encoding), None))
+        result = evaluate(model, _metered(examples_in_file(model, reading), None))
         empty = f"there is no text in {source}"
     if result is None:
         raise UserError(empty)

@@ -3,7 +3,16 @@ from typing import Annotated
 
 import typer
 
-from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Json, Resolve, load_or_show, split_arguments
+from distlm.cli.arguments import (
+    Cfg,
+    ConfigDir,
+    ConfigName,
+    Json,
+    Resolve,
+    data_literal,
+    load_or_show,
+    split_arguments,
+)
 from distlm.errors import UserError
 
 
@@ -11,7 +20,7 @@ def command(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="DATA [KEY=VALUE]...", help="Prepared data, settings as for train, and cluster.*."
+            metavar="DATA... [KEY=VALUE]...", help="Prepared data, settings as for train, and cluster.*."
         ),
     ] = None,
     as_json: Json = False,
@@ -30,27 +39,26 @@ def command(
     from distlm.config.schema import PlanConfig
 
     paths, overrides = split_arguments(arguments)
-    literals = {"data": paths[0] if paths else None}
+    literals = {"data": data_literal(paths)}
     config = load_or_show(Settings(PlanConfig, overrides, config_dir, config_name, literals), cfg, resolve)
-    if config.data is None or len(paths) > 1:
-        raise UserError("give one folder of prepared data: distlm plan DATA")
+    if not config.data_paths:
+        raise UserError("give prepared data: distlm plan DATA")
     if config.device != "cpu":
         raise UserError("plan has a model of CPUs only; measure GPUs with distlm bench")
 
     import psutil
 
     from distlm.corpus.dataset import Dataset
-    from distlm.corpus.vocabulary import load_counts
     from distlm.experiments.calibration import calibrate
     from distlm.experiments.plan import COLUMNS, Planner
     from distlm.experiments.tables import as_text
     from distlm.runtime.costs import Hardware
-    from distlm.runtime.sizing import check_layout, local_cores
-    from distlm.storage import Folder
+    from distlm.runtime.machine import local_cores
+    from distlm.runtime.sizing import check_layout
 
-    data, cluster = Dataset(Folder(config.data)), config.cluster
+    data, cluster = Dataset.at(config.data_paths), config.cluster
     check_layout(config.parallel, data.vocab_size)
-    counts = load_counts(data.folder)
+    counts = data.counts()
     hardware = Hardware(cluster.nodes, cluster.cores or local_cores(), cluster.link_gbps)
     memory = cluster.memory_gb * 2**30 if cluster.memory_gb else psutil.virtual_memory().total
     rows, best = Planner(config, counts, hardware, memory, calibrate(config, counts)).plan()

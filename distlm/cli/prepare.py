@@ -1,4 +1,5 @@
-from contextlib import closing
+import tempfile
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,7 +14,10 @@ if TYPE_CHECKING:
 def command(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="INPUT... [KEY=VALUE]...", help="Text files, a record a line, and settings."),
+        typer.Argument(
+            metavar="INPUT... [KEY=VALUE]...",
+            help="Files, folders, globs or URIs of text, JSON Lines, Parquet, CSV or TSV, and settings.",
+        ),
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DATA", help="The folder to write.")] = None,
     valid: Annotated[
@@ -21,6 +25,10 @@ def command(
     ] = None,
     test: Annotated[
         str | None, typer.Option(metavar="FILE", help="Test text, in place of split.test.")
+    ] = None,
+    corpus: Annotated[
+        str | None,
+        typer.Option(metavar="brown", help="A standard corpus. INPUT is its archive, or it is downloaded."),
     ] = None,
     config_dir: ConfigDir = None,
     config_name: ConfigName = None,
@@ -32,35 +40,42 @@ def command(
     \b
     Example:
       distlm prepare corpus.txt.gz --out data/corpus vocab.min_count=3
+      distlm prepare 's3://bucket/crawl/*.jsonl.zst' --out s3://bucket/data text_field=body ray.address=auto
+      distlm prepare --corpus brown --out data/brown
     """
     from distlm.config.compose import Settings
-    from distlm.config.schema import PrepareConfig
-    from distlm.corpus.prepare import prepare
+    from distlm.config.schema import PrepareConfig, SplitConfig
+    from distlm.corpus import brown
+    from distlm.runtime.preparing import prepare
     from distlm.storage import Folder
-    from distlm.tracking.progress import Meter
 
     inputs, overrides = split_arguments(arguments)
+    held_out = {name: path for name, path in (("valid", valid), ("test", test)) if path is not None}
+    if corpus not in (None, "brown"):
+        raise UserError(f"there is no --corpus {corpus}; choose brown, or give your files as INPUT")
+    overrides = [*brown.SETTINGS, *overrides] if corpus else overrides
     config = load_or_show(Settings(PrepareConfig, overrides, config_dir, config_name), cfg, resolve)
-    if not inputs or not out:
+    if not out or not (inputs or corpus):
         raise UserError("give text files and a folder to write: distlm prepare INPUT... --out DATA")
-    with closing(Meter()) as meter:
-        data = prepare(
-            inputs,
-            Folder.for_output(out),
-            config,
-            valid,
-            test,
-            lambda done: meter.show(done, f"read {done:,} tokens"),
-        )
-    print(summary(data))
+    folder = Folder.for_output(out)
+    if not corpus:
+        return print(summary(prepare(inputs, held_out, folder, config)))
+
+    if len(inputs) > 1 or held_out or config.split != SplitConfig():
+        raise UserError("--corpus brown has its own splits; give it one archive at most, and no other text")
+    with tempfile.TemporaryDirectory() as scratch:
+        files = {name: text.encode() for name, text in brown.splits(next(iter(inputs), None)).items()}
+        Folder(scratch).put_all(files)
+        paths = {name: f"{scratch}/{name}" for name in files}
+        print(summary(prepare([paths.pop("train")], paths, folder, replace(config, workers=1))))
 
 
 def summary(data: "Dataset") -> str:
     lines = [
-        f"{data.folder}: a vocabulary of {data.vocab_size:,}",
+        f"{data}: a vocabulary of {data.vocab_size:,}",
         f"{'':6}{'records':>14}{'tokens':>16}{'unknown':>10}",
     ]
-    for name, split in data.manifest["splits"].items():
+    for name, split in data.manifests[0]["splits"].items():
         unknown = split["oov"] / max(split["tokens"], 1)
         lines.append(f"{name:6}{split['records']:>14,}{split['tokens']:>16,}{unknown:>10.2%}")
     return "\n".join(lines)

@@ -2,10 +2,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Resolve, load_or_show, split_arguments
+from distlm.cli.arguments import (
+    Cfg,
+    ConfigDir,
+    ConfigName,
+    Resolve,
+    data_literal,
+    load_or_show,
+    split_arguments,
+)
 from distlm.cli.report import report
 from distlm.cli.status import headline
-from distlm.errors import DistlmError, UserError
+from distlm.errors import DistlmError
 
 if TYPE_CHECKING:
     from distlm.config.schema import TrainConfig
@@ -13,7 +21,8 @@ if TYPE_CHECKING:
 
 def command(
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="DATA [KEY=VALUE]...", help="Prepared data, and settings.")
+        list[str] | None,
+        typer.Argument(metavar="DATA... [KEY=VALUE]...", help="Prepared data, and settings."),
     ] = None,
     run: Annotated[str | None, typer.Option("--run", metavar="RUN", help="The folder for this run.")] = None,
     multirun: Annotated[
@@ -35,11 +44,7 @@ def command(
     from distlm.config.schema import TrainConfig
 
     paths, overrides = split_arguments(arguments)
-    if len(paths) > 1:
-        raise UserError(
-            f"train takes one DATA folder, and {paths[1]} is neither that nor a KEY=VALUE setting"
-        )
-    literals = {"data": paths[0] if paths else None, "run": run}
+    literals = {"data": data_literal(paths), "run": run}
     settings = Settings(TrainConfig, overrides, config_dir, config_name, literals)
     if multirun and cfg is None:
         return _sweep(settings.sweep())

@@ -5,9 +5,10 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
@@ -64,7 +65,7 @@ class Settings(Generic[Config]):
     overrides: Sequence[str] = ()
     config_dir: str | None = None
     config_name: str | None = None
-    literals: dict[str, str | None] = field(default_factory=dict)
+    literals: Mapping[str, str | list[str] | None] = field(default_factory=dict)
     """Top-level keys given as ordinary arguments: never parsed or interpolated."""
 
     def load(self) -> Config:
@@ -109,9 +110,9 @@ class Settings(Generic[Config]):
         with hydra.initialize_config_module("distlm.conf", version_base="1.3"), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)
             config = hydra.compose("_distlm_primary", overrides)
-        for key, text in self.literals.items():
-            if text is not None:
-                config[key] = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+        for key, value in self.literals.items():
+            if value is not None:
+                config[key] = _each_text(partial(re.sub, r"(\\*)\$\{", r"\1\1\\${"), value)
         return config
 
     def _primary(self) -> dict[str, Any]:
@@ -148,7 +149,7 @@ class Settings(Generic[Config]):
         typed = [override.lstrip("+~").partition("=")[0] for override in self.overrides]
         if isinstance(cause, ConfigKeyError | ConfigAttributeError):  # these name only the part that is wrong
             key = next((each for each in typed if f".{key}." in f".{each}."), key)
-        known = [*dotted(asdict(cast(Any, self.schema()))), *self.schema.__annotations__]
+        known = [*dotted(asdict(cast(Any, self.schema()))), *asdict(cast(Any, self.schema()))]
         if key and key not in known and not key.startswith("tracking.tags"):
             close = [each for each in known if each.endswith(f".{key}")] or difflib.get_close_matches(
                 key, known, n=1
@@ -165,9 +166,15 @@ def to_yaml(settings: dict[str, Any]) -> str:
 
 
 def without_credentials(value: Any) -> Any:
+    return _each_text(redact, value)
+
+
+def _each_text(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: without_credentials(inner) for key, inner in value.items()}
-    return redact(value) if isinstance(value, str) else value
+        return {key: _each_text(change, inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_each_text(change, inner) for inner in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _parse(text: str) -> Override:

@@ -1,5 +1,6 @@
 """Every setting, with its type, default and limits. `docs/configuration.md` says what each does."""
 
+import io
 import math
 import re
 from collections.abc import Callable
@@ -39,17 +40,48 @@ def _each(holds: Callable[[Any], Any], rule: str, *default: Any) -> Any:
 
 
 @dataclass
+class RayConfig:
+    address: str | None = None
+    wait_seconds: float = _positive(60.0)
+
+
+@dataclass
+class ReadingConfig:
+    format: str = _one_of("auto", "text", "jsonl", "parquet", "csv", "tsv")
+    encoding: str = "utf-8"
+    text_field: str = "text"
+    split_lines: bool = False
+    quoting: bool = True
+    skip_bad: bool = False
+
+    def check(self) -> None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except LookupError as error:
+            cure = "try utf-8, cp1252 or utf-16"
+            raise UserError(f"encoding={self.encoding} is not a text encoding; {cure}") from error
+
+
+@dataclass
 class TokenizerConfig:
-    name: str = _one_of("words", "whitespace")
+    name: str = _one_of("words", "whitespace", "hf")
+    path: str | None = None
     lowercase: bool = False
     fold_digits: bool = False
+
+    def check(self) -> None:
+        if (self.name == "hf") != bool(self.path):
+            raise UserError(
+                "tokenizer=hf and tokenizer.path go together; the path is a tokenizer.json or a hub name"
+            )
 
 
 @dataclass
 class VocabConfig:
-    min_count: int = _at_least(1, 2)
+    min_count: int = _at_least(0, 2)
     max_size: int | None = _at_least(3, None)
     count_on: str = _one_of("train", "all")
+    source: str | None = None
 
 
 @dataclass
@@ -63,16 +95,17 @@ class SplitConfig:
 
 
 @dataclass
-class PrepareConfig:
+class PrepareConfig(ReadingConfig):
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     vocab: VocabConfig = field(default_factory=VocabConfig)
     split: SplitConfig = field(default_factory=SplitConfig)
-    encoding: str = "utf-8"
+    workers: int | None = _at_least(1, None)
+    ray: RayConfig = field(default_factory=RayConfig)
 
 
 @dataclass
-class EvalConfig:
-    encoding: str = "utf-8"
+class EvalConfig(ReadingConfig):
+    pass
 
 
 @dataclass
@@ -171,12 +204,6 @@ class RecoveryConfig:
 
 
 @dataclass
-class RayConfig:
-    address: str | None = None
-    wait_seconds: float = _positive(60.0)
-
-
-@dataclass
 class TrackingConfig:
     enabled: bool = True
     uri: str | None = None
@@ -194,7 +221,7 @@ class TrackingConfig:
 
 @dataclass
 class TrainConfig:
-    data: str | None = None
+    data: Any = _limited(None, lambda value: not isinstance(value, dict), "a path or a list of paths")
     run: str | None = None
     seed: int = 0
     device: str = _one_of("cpu", "cuda")
@@ -208,6 +235,11 @@ class TrainConfig:
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
     ray: RayConfig = field(default_factory=RayConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
+
+    @property
+    def data_paths(self) -> list[str]:
+        paths = self.data if isinstance(self.data, list) else [self.data]
+        return [str(path) for path in paths if path is not None]
 
 
 @dataclass

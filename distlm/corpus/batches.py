@@ -9,8 +9,8 @@ from functools import lru_cache
 import numpy as np
 
 from distlm import randomness
-from distlm.corpus.dataset import Split
 from distlm.corpus.examples import Examples, concatenate
+from distlm.corpus.shards import Split
 
 WINDOW_BLOCKS = 128
 

@@ -32,9 +32,9 @@ def examples_at(tokens: np.ndarray, positions: np.ndarray, order: int, vocab_siz
     return Examples(contexts, tokens[positions].astype(np.int64))
 
 
-def examples_of_records(ids: list[int], order: int, vocab_size: int) -> Examples:
+def examples_of_records(ids: np.ndarray, order: int, vocab_size: int) -> Examples:
     """Every example in whole records, given one after another with their end marks."""
-    tokens = np.array([END] * (order - 1) + ids)
+    tokens = np.concatenate([np.full(order - 1, END), ids])
     return examples_at(tokens, np.arange(order - 1, len(tokens)), order, vocab_size)
 
 

@@ -4,8 +4,9 @@ import numpy as np
 import pyarrow as pa
 
 from distlm import randomness
-from distlm.config.schema import TokenizerConfig
-from distlm.corpus.dataset import Dataset, write_dataset
+from distlm.corpus.dataset import Dataset, describe_dataset
+from distlm.corpus.shards import BLOCK_TOKENS, describe_shard, shard_name, write_shard
+from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import END, SPECIAL_WORDS, Vocabulary
 from distlm.storage import MANIFEST, Folder
 
@@ -20,5 +21,10 @@ def zipf_dataset(folder: Folder, vocab_size: int) -> Dataset:
     ids = np.searchsorted(np.cumsum(shares)[:-1], randomness.generator(("zipf",)).random_sample(TOKENS))
     ids[-1] = END
     words = pa.array([*SPECIAL_WORDS, *(f"w{rank}" for rank in range(2, vocab_size))], pa.large_string())
-    vocabulary = Vocabulary(words, np.bincount(ids, minlength=vocab_size), TokenizerConfig("whitespace"))
-    return write_dataset(folder, vocabulary, {"train": lambda: [ids], "valid": list, "test": list})
+    vocabulary = Vocabulary(words, np.bincount(ids, minlength=vocab_size), Tokenizer("whitespace")).stored()
+    name = shard_name("train", 0)
+    write_shard(folder, name, ids, BLOCK_TOKENS)
+    folder.put_all(vocabulary.files)
+    splits = {"train": [describe_shard(name, ids)], "valid": [], "test": []}
+    folder.put_json(MANIFEST, describe_dataset(vocabulary, splits))
+    return Dataset(folder)

@@ -1,39 +1,64 @@
-"""A record's text as tokens."""
+"""The tokenizer that prepared data and models carry."""
 
-import unicodedata
-from collections.abc import Callable
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-import regex
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from distlm.config.schema import TokenizerConfig
-
-_DIGIT = regex.compile(r"\d")
-# Soft hyphens and word joiners go, a zero-width space is a space, and a curly apostrophe is a straight one.
-_TYPOGRAPHY = str.maketrans({"\u00ad": None, "\u2060": None, "\ufeff": None, "\u200b": " ", "\u2019": "'"})
-_WORD = regex.compile(
-    r"""
-      <(?:unk|/?s)>                                  # marks left by other toolkits stay whole
-    | [\w--[\p{Han}\p{Hiragana}]]+                   # a word, with its combining marks,
-      (?: (?: '(?=\p{L}) | (?<=\d)[.,](?=\d) )   # and any apostrophe or decimal mark inside it
-          [\w--[\p{Han}\p{Hiragana}]]+ )*
-    | \S\p{M}*                                       # any other character stands alone
-    """,
-    regex.VERSION1 | regex.VERBOSE,
-)
+from distlm.corpus import subwords
+from distlm.corpus.tokens import Tokens
+from distlm.corpus.words import at_white_space, into_words
+from distlm.errors import DamagedError
+from distlm.storage import Folder
 
 
-def _words(text: str) -> list[str]:
-    if not text.isascii():
-        text = unicodedata.normalize("NFC", text.translate(_TYPOGRAPHY))
-    return _WORD.findall(text)
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str = "words"
+    lowercase: bool = False
+    fold_digits: bool = False
+    definition: str = field(default="", repr=False)
+    """Of an `hf` tokenizer."""
 
+    @classmethod
+    def configured(cls, config: TokenizerConfig) -> "Tokenizer":
+        definition = subwords.fetch(config.path) if config.path else ""
+        return cls(config.name, config.lowercase, config.fold_digits, definition)
 
-_SPLITTERS: dict[str, Callable[[str], list[str]]] = {"words": _words, "whitespace": str.split}
+    @classmethod
+    def load(cls, folder: Folder, description: dict[str, Any]) -> "Tokenizer":
+        is_stored = "sha256" in description and folder.is_file(subwords.FILE)
+        definition = folder.get(subwords.FILE).decode(errors="replace") if is_stored else ""
+        found = cls(description["name"], description["lowercase"], description["fold_digits"], definition)
+        if found.description != description:
+            raise DamagedError(f"{folder / subwords.FILE} is missing or damaged; restore it from a copy")
+        return found
 
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """For a manifest."""
+        stored = {"sha256": hashlib.sha256(self.definition.encode()).hexdigest()} if self.definition else {}
+        return {"name": self.name, "lowercase": self.lowercase, "fold_digits": self.fold_digits, **stored}
 
-def tokenize(text: str, config: TokenizerConfig) -> list[str]:
-    if config.lowercase:
-        text = text.lower()
-    if config.fold_digits:
-        text = _DIGIT.sub("0", text)
-    return _SPLITTERS[config.name](text)
+    def files(self) -> dict[str, bytes]:
+        return {subwords.FILE: self.definition.encode()} if self.definition else {}
+
+    def own_words(self) -> pa.Array:
+        """All that it can give, if they are a fixed set."""
+        return subwords.words_of(self.definition) if self.definition else pa.array([], pa.large_string())
+
+    def __call__(self, records: pa.Array) -> Tokens:
+        if self.definition:
+            return subwords.into_subwords(self._fold(records), self.definition)
+        return {"words": into_words, "whitespace": at_white_space}[self.name](records, self._fold)
+
+    def _fold(self, text: pa.Array) -> pa.Array:
+        if self.lowercase:  # Arrow does not know that a sigma has another form at a word's end
+            text = pc.utf8_lower(pc.replace_substring_regex(text, r"(\pL\pM*)Σ(\PL|$)", r"\1ς\2"))
+        if self.fold_digits:
+            text = pc.replace_substring_regex(text, r"\p{Nd}", "0")
+        return text

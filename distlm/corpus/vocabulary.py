@@ -2,15 +2,17 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
-from distlm.config.schema import TokenizerConfig
-from distlm.corpus.tokenizers import tokenize
+from distlm.corpus.tables import as_parquet, read_table
+from distlm.corpus.tokenizers import Tokenizer
+from distlm.corpus.tokens import spelling, with_end_marks
 from distlm.errors import DamagedError
 from distlm.storage import Folder
 
@@ -20,15 +22,24 @@ MARKS = ("<unk>", "<s>", "</s>")
 """Tokens that read as the unknown word: nothing in the text starts or ends a record."""
 
 FILE = "vocabulary.parquet"
+_CURE = "restore it from a copy"
+
+
+class StoredVocabulary(NamedTuple):
+    """What prepared data or a model holds of one."""
+
+    description: dict[str, Any]
+    """In its manifest."""
+    files: dict[str, bytes]
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """Ids 0 and 1 are the end mark and the unknown word. The rest are in order of training count."""
+    """Ids 0 and 1 are the end mark and the unknown word."""
 
     words: pa.Array
     counts: np.ndarray
-    tokenizer: TokenizerConfig
+    tokenizer: Tokenizer
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -39,44 +50,55 @@ class Vocabulary:
         return ids | dict.fromkeys(MARKS, UNKNOWN)
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Equal for two vocabularies that turn any text into the same ids."""
-        content = json.dumps([asdict(self.tokenizer), self.words.to_pylist()], sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
+    def description(self) -> dict[str, Any]:
+        """For a manifest. The fingerprint is equal for vocabularies that turn any text into the same ids."""
+        digest = hashlib.sha256(json.dumps(self.tokenizer.description, sort_keys=True).encode())
+        content, edges = spelling(self.words)
+        digest.update(edges.astype("<i8", copy=False).data)
+        digest.update(content.data)
+        return {
+            "vocab_size": len(self),
+            "vocab_fingerprint": digest.hexdigest()[:16],
+            "tokenizer": self.tokenizer.description,
+        }
 
-    def encode(self, text: str) -> list[int]:
-        """A record's ids, with its end mark; nothing for a blank record."""
-        ids = [self.ids.get(token, UNKNOWN) for token in tokenize(text, self.tokenizer)]
-        return [*ids, END] if ids else []
+    def encode(self, records: pa.Array) -> np.ndarray:
+        """The records' ids, with an end mark after each that is not blank."""
+        tokens = self.tokenizer(records)
+        return with_end_marks(ids_of(tokens.words, self.words)[tokens.indices], tokens.lengths, END)
 
-    def save(self, folder: Folder) -> None:
-        sink = pa.BufferOutputStream()
+    def stored(self) -> StoredVocabulary:
         table = pa.table({"word": self.words, "count": self.counts})
-        pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-        folder.put(FILE, sink.getvalue().to_pybytes())
+        return StoredVocabulary(self.description, {FILE: as_parquet(table), **self.tokenizer.files()})
 
     @classmethod
-    def load(cls, folder: Folder, tokenizer: TokenizerConfig) -> "Vocabulary":
-        table = _read(folder, ["word", "count"])
-        return cls(table["word"].combine_chunks(), table["count"].to_numpy(), tokenizer)
+    def load(cls, folder: Folder, manifest: dict[str, Any]) -> "Vocabulary":
+        """From prepared data or a model."""
+        words = read_table(folder / FILE, _CURE, ["word"])["word"].combine_chunks()
+        found = cls(words, load_counts(folder), Tokenizer.load(folder, manifest["tokenizer"]))
+        if found.description["vocab_fingerprint"] != manifest["vocab_fingerprint"]:
+            raise DamagedError(f"{folder / FILE} is not this {manifest['kind']}'s; {_CURE}")
+        return found
+
+
+def ids_of(words: pa.Array, vocabulary: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """It makes a hash table of `words`, since the vocabulary may be far larger."""
+    first, ids = len(SPECIAL_WORDS), np.full(len(words), UNKNOWN, np.int32)
+    places = pc.index_in(vocabulary[first:], words).fill_null(-1).to_numpy()
+    found = np.flatnonzero(places >= 0)
+    ids[places[found]] = first + found
+    return ids
+
+
+def is_word(tokens: pa.Array) -> pa.Array:
+    return pc.invert(pc.is_in(tokens, pa.array(MARKS, tokens.type)))
 
 
 def load_counts(folder: Folder) -> np.ndarray:
     """The counts without the words, which a worker has no use for."""
-    return _read(folder, ["count"])["count"].to_numpy()
+    return read_table(folder / FILE, _CURE, ["count"])["count"].to_numpy()
 
 
 def log_unigram(counts: np.ndarray) -> np.ndarray:
     """Each word's log probability, with one added to every count."""
     return np.log((counts + 1) / (counts.sum() + len(counts)))
-
-
-def _read(folder: Folder, columns: list[str]) -> pa.Table:
-    def read() -> pa.Table:
-        with folder.open(FILE) as source:
-            return pq.ParquetFile(source, page_checksum_verification=True).read(columns, use_threads=False)
-
-    try:
-        return folder.patiently(read)
-    except (OSError, pa.ArrowInvalid) as error:
-        raise DamagedError(f"{folder / FILE} is missing or damaged; restore it from a copy") from error

@@ -23,7 +23,6 @@ from distlm.model.network import Network
 from distlm.parallel.board import TIMEOUT, BoardStore
 from distlm.parallel.layout import share
 from distlm.parallel.mesh import Seat
-from distlm.storage import Folder
 from distlm.training.schedule import adamw_rate
 from distlm.training.worker import Stretch, denormals_flushed
 
@@ -51,20 +50,13 @@ class _Loss(nn.Module):
 class CrossEntropy:
     """One process, with `F.cross_entropy`."""
 
-    def __init__(self, seat: Seat, config: TrainConfig, data: Folder) -> None:
+    def __init__(self, seat: Seat, config: TrainConfig, data: Dataset) -> None:
         torch.set_num_threads(seat.layout.threads)
         torch.manual_seed(config.seed)
-        self._seat, self._config, self._device, dataset = (
-            seat,
-            config,
-            torch.device(config.device),
-            Dataset(data),
-        )
-        self._batches = Batches(
-            dataset.split("train", config.model.order), config.train.batch_size, config.seed
-        )
+        self._seat, self._config, self._device = seat, config, torch.device(config.device)
+        self._batches = Batches(data.split("train", config.model.order), config.train.batch_size, config.seed)
         self._steps = 0
-        self.loss = _Loss(config, dataset.vocab_size).to(self._device)
+        self.loss = _Loss(config, data.vocab_size).to(self._device)
         self._call: Any = self.loss
         self._adapt()
         lower, output = self.loss.network.features, self.loss.network.output

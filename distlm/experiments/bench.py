@@ -77,7 +77,7 @@ def _attempt(base: BenchConfig, point: Point, site: Site, out: Folder, lease: Le
         if point.data
         else zipf_dataset(out / f"zipf-{point.vocab_size}", point.vocab_size)
     )
-    worker = partial(BASELINES.get(point.method, Worker), config=config, data=data.folder)
+    worker = partial(BASELINES.get(point.method, Worker), config=config, data=data)
     schedule, record = Schedule(config, data.tokens("train")), Record(lease, None)
     record.begin(0, 0, schedule.total_steps)
     try:

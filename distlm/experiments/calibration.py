@@ -13,7 +13,7 @@ from distlm.model.network import state_width
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, Seat
 from distlm.runtime.costs import Job, Speeds, Work
-from distlm.runtime.sizing import local_cores
+from distlm.runtime.machine import local_cores
 from distlm.training.optimizers import OPTIMIZERS
 from distlm.training.schedule import Rate
 from distlm.training.shard import Shard

@@ -76,7 +76,7 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
     softmaxes = grid.softmaxes or [config.softmax.name]
     if config.optimizer.name != "adamw" and grid.baselines and "exact" in softmaxes:
         raise UserError("the baselines use AdamW; to time another optimizer, set 'bench.baselines=[]'")
-    sources: list[tuple[str | None, int]] = [(data.folder.location, data.vocab_size) for data in datasets]
+    sources: list[tuple[str | None, int]] = [(data.folders[0].location, data.vocab_size) for data in datasets]
     sources += [(None, size) for size in grid.vocab_sizes or ([] if datasets else [_DEFAULT_VOCAB_SIZE])]
     fewest = min(layout.cores for layout in layouts)
 

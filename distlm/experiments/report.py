@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from distlm.config.schema import dotted
+from distlm.config.schema import TrainConfig, dotted
 from distlm.errors import UserError
 from distlm.experiments.plots import Curve
 from distlm.experiments.tables import Column, Row
@@ -54,7 +54,7 @@ class _Run:
         manifest = folder.manifest(run_folder.KIND, run_folder.FORMAT)
         # A layout that was left to distlm is no difference between two runs.
         config = dotted(yaml.safe_load(folder.get(run_folder.CONFIG)) | {"parallel": manifest["parallel"]})
-        self.name, self.data = str(folder), str(config["data"])
+        self.name, self.data = str(folder), " with ".join(TrainConfig(data=config["data"]).data_paths)
         self.task = manifest["data_fingerprint"], manifest["vocab_size"]
         self.settings = {key: value for key, value in config.items() if not key.startswith(_BESIDE_THE_POINT)}
         self.state = run_folder.read_status(folder)["state"]

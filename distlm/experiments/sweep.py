@@ -36,7 +36,7 @@ class Sweep:
 
     def __init__(self, points: Sequence[tuple[list[str], TrainConfig]]) -> None:
         self._first = first = points[0][1]
-        if first.run is None or first.data is None:
+        if first.run is None or not first.data_paths:
             raise UserError("give prepared data and a folder for the runs: distlm train -m DATA --run FOLDER")
         for key in ("run", "ray", "device", "tracking"):
             if any(getattr(each, key) != getattr(first, key) for _, each in points):
@@ -45,9 +45,7 @@ class Sweep:
             raise UserError(
                 "a sweep shares out the cluster itself; drop parallel.min_workers and max_workers"
             )
-        self.folder = Folder.for_output(first.run)
-        if self.folder.is_file():
-            raise UserError(f"{self.folder} is a file; give --run a folder")
+        self.folder = Folder.for_output(first.run, "--run")
         empty: dict[str, Any] = {"kind": KIND, "format": FORMAT, "varied": [], "points": {}}
         self._manifest: dict[str, Any] = (
             self.folder.manifest(KIND, FORMAT) if self.folder.exists(MANIFEST) else empty
@@ -112,7 +110,7 @@ class Sweep:
 
 def _settings(config: TrainConfig) -> dict[str, Any]:
     """With the data known by its content."""
-    data = Dataset(Folder(str(config.data)))
+    data = Dataset.at(config.data_paths)
     return dotted(without_credentials(asdict(config))) | {"data": data.fingerprint}
 
 

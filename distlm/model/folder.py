@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distlm.config.schema import ModelConfig, TokenizerConfig
-from distlm.corpus import vocabulary
+from distlm.config.schema import ModelConfig
 from distlm.corpus.dataset import Dataset
-from distlm.corpus.vocabulary import Vocabulary
+from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary
 from distlm.errors import DamagedError, UserError
 from distlm.model.tensors import Piece, read_rows
 from distlm.storage import MANIFEST, Folder
@@ -39,27 +38,24 @@ class StoredModel:
         return self.read_into(name, range(shape[0]), torch.empty(shape, dtype=dtype))
 
     def vocabulary(self) -> Vocabulary:
-        words = Vocabulary.load(self.folder, TokenizerConfig(**self.manifest["tokenizer"]))
-        if words.fingerprint != self.manifest["vocab_fingerprint"]:
-            raise DamagedError(f"{self.folder / vocabulary.FILE} is not this model's; restore it from a copy")
-        return words
+        return Vocabulary.load(self.folder, self.manifest)
 
     def check_vocabulary(self, data: Dataset, cure: str) -> None:
-        if data.manifest["vocab_fingerprint"] != self.manifest["vocab_fingerprint"]:
-            raise UserError(f"{data.folder} has another vocabulary or tokenizer than {self.folder}; {cure}")
+        if data.vocab_fingerprint != self.manifest["vocab_fingerprint"]:
+            raise UserError(f"{data} has another vocabulary or tokenizer than {self.folder}; {cure}")
 
 
 def commit_model(
-    folder: Folder, config: ModelConfig, data: Dataset, pieces: list[Piece], **sections: Any
+    folder: Folder, config: ModelConfig, vocabulary: StoredVocabulary, pieces: list[Piece], **sections: Any
 ) -> None:
     """Make pieces that are already stored into a model."""
-    folder.put(vocabulary.FILE, data.folder.get(vocabulary.FILE))
+    folder.put_all(vocabulary.files)
     manifest = {
         "kind": KIND,
         "format": FORMAT,
         "family": "neural",
         "model": asdict(config),
-        **{key: data.manifest[key] for key in ("vocab_size", "vocab_fingerprint", "tokenizer")},
+        **vocabulary.description,
         **sections,
         "pieces": pieces,
     }

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distlm.corpus.dataset import Dataset
 from distlm.errors import Unfit, WorkerLost
-from distlm.runtime.inspector import MARK, Inspector, eventually, versions
+from distlm.runtime.inspector import MARK, Inspector, eventually
+from distlm.runtime.machine import differences, versions
 from distlm.storage import Folder
 
 if TYPE_CHECKING:
@@ -83,12 +84,7 @@ class Checks:
 
     def _versions(self) -> Iterator[tuple[int, str]]:
         for rank, theirs in enumerate(self._ask("versions", "versions")):
-            for name, mine in versions().items():
-                if theirs[name] != mine:
-                    yield (
-                        rank,
-                        f"has {name} {theirs[name]}, and the driver {mine}; install the same on both",
-                    )
+            yield from ((rank, fault) for fault in differences(theirs, versions()))
 
     def _memory(self) -> Iterator[tuple[int, str]]:
         workers = Counter(self._nodes)
@@ -104,9 +100,10 @@ class Checks:
     def _data(self) -> Iterator[tuple[int, str]]:
         data = self._needs.data
         assert data
-        for rank, fault in enumerate(self._ask_about(data.folder, "read_data", data.fingerprint)):
-            if fault:
-                yield rank, f"cannot read the data: {fault}; {_storage_cure(data.folder)}"
+        for folder, manifest in zip(data.folders, data.manifests, strict=True):
+            for rank, fault in enumerate(self._ask_about(folder, "read_data", manifest["fingerprint"])):
+                if fault:
+                    yield rank, f"cannot read the data: {fault}; {_storage_cure(folder)}"
 
     def _run(self) -> Iterator[tuple[int, str]]:
         """That a node can write to a path does not show that it is the same folder."""

@@ -13,14 +13,26 @@ from pathlib import Path
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
+from distlm.config.schema import RayConfig
 from distlm.errors import UserError
 from distlm.runtime.janitor import janitor
 from distlm.storage import redact
 
-REAL_HOME = "DISTLM_REAL_HOME"
+_REAL_HOME = "DISTLM_REAL_HOME"
 _LONGEST_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path has 107 bytes
 _CONNECT_SECONDS = 10
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+def address_of(config: RayConfig) -> str:
+    """Of the user's cluster, or "local"."""
+    return config.address or os.environ.get("RAY_ADDRESS") or "local"
+
+
+def return_home() -> None:
+    """In a worker of an embedded Ray. The user's home is where credentials for storage are."""
+    if _REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[_REAL_HOME]
 
 
 @contextmanager
@@ -32,7 +44,7 @@ def embedded(cpus: int, gpus: int) -> Iterator[None]:
     )
     # A head asks cloud metadata addresses where it is, unless its home folder holds this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    private_home = {"HOME": str(scratch), REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+    private_home = {"HOME": str(scratch), _REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
     guards = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every Ray service on loopback, on Linux too
         "RAY_USAGE_STATS_ENABLED": "0",

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
-from distlm.corpus.vocabulary import load_counts
-from distlm.errors import Unfit, UserError, WorkerLost
+from distlm.errors import Unfit, WorkerLost
 from distlm.parallel.layout import Layout
 from distlm.runtime.checks import Checks, Needs
 from distlm.runtime.costs import Job
@@ -24,10 +23,8 @@ Finding = tuple[str, str, list[str]]
 
 
 def examine(config: TrainConfig) -> Iterator[Finding]:
-    data = Dataset(Folder(config.data)) if config.data else None
-    run = Folder.for_output(config.run) if config.run else None
-    if run and run.is_file():
-        raise UserError(f"{run} is a file; give --run a folder")
+    data = Dataset.at(config.data_paths) if config.data_paths else None
+    run = Folder.for_output(config.run, "--run") if config.run else None
     with Site(config) as site, ExitStack() as stack:
         parallel, needs = config.parallel, Needs(data, run)
         least = parallel.worker_counts()[0] if parallel.is_elastic else None
@@ -39,7 +36,7 @@ def examine(config: TrainConfig) -> Iterator[Finding]:
         )
         if data:
             check_layout(parallel, data.vocab_size)
-            job = Job(config, load_counts(data.folder))
+            job = Job(config, data.counts())
             layout = default_layout(job, site.hardware, site.gpus)
         site.check(layout)
         site.start_ray([layout])

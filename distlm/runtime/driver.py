@@ -11,7 +11,6 @@ from typing import Any
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
-from distlm.corpus.vocabulary import load_counts
 from distlm.errors import DistlmError, Interrupted, UserError
 from distlm.model.folder import committed_checkpoints
 from distlm.parallel.layout import Layout
@@ -51,9 +50,10 @@ class Training:
     """Making one finds what is wrong with the settings, the data or the run folder, and writes nothing."""
 
     def __init__(self, config: TrainConfig) -> None:
-        if config.data is None or config.run is None:
+        if not config.data_paths or config.run is None:
             raise UserError("give prepared data and a run folder: distlm train DATA --run RUN")
-        self.config, self.data, self.run = config, Dataset(Folder(config.data)), Folder.for_output(config.run)
+        self.config, self.data = config, Dataset.at(config.data_paths)
+        self.run = Folder.for_output(config.run, "--run")
         check_layout(config.parallel, self.data.vocab_size)
         self._schedule = Schedule(config, self.data.tokens("train"))
         self.finished = check_run(self.run, config, self.data)
@@ -64,7 +64,7 @@ class Training:
         return default_layout(self._job(), hardware, gpus)
 
     def _job(self) -> Job:
-        return Job(self.config, load_counts(self.data.folder))
+        return Job(self.config, self.data.counts())
 
     def carry_out(self, site: Site, layout: Layout, started: float) -> None:
         """`train.max_time` counts from `started`, by `time.monotonic`."""
@@ -74,7 +74,7 @@ class Training:
         mirror, state, error = None, "failed", None
 
         def attempt(crew: Crew, outgrown: Callable[[], bool]) -> Ending:
-            crew.build(partial(Worker, config=config, data=data.folder))
+            crew.build(partial(Worker, config=config, data=data))
             with closing(Record(lease, mirror)) as record:
                 loop = Loop(config, data, crew, record, Limits(deadline, site.stop, outgrown))
                 loop.start(self._initial)

@@ -14,7 +14,7 @@ import ray
 from ray.experimental import internal_kv
 
 from distlm.parallel.mesh import Seat
-from distlm.runtime.cluster import REAL_HOME
+from distlm.runtime.cluster import return_home
 
 _LOOK_SECONDS = 5.0
 
@@ -46,8 +46,7 @@ class Host:
         threading.Thread(
             target=_end_without, args=((head.hostname, head.port), orphan_seconds), daemon=True
         ).start()
-        if REAL_HOME in os.environ:
-            os.environ["HOME"] = os.environ[REAL_HOME]  # where credentials for storage are
+        return_home()
         # Left alone, gloo binds whatever the host's name resolves to.
         address = ray.util.get_node_ip_address()
         for name, addresses in psutil.net_if_addrs().items():

@@ -1,25 +1,20 @@
 """A stand-in for a worker, which reports on what a worker would need of its node."""
 
-import hashlib
 import os
-import platform
 import socket
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import psutil
 import torch
 
-import distlm
 from distlm.corpus.dataset import Dataset
-from distlm.corpus.vocabulary import load_counts
 from distlm.errors import DistlmError
 from distlm.parallel.mesh import Mesh, Seat
+from distlm.runtime.machine import versions
 from distlm.storage import Folder
 
 MARK = "driver"
@@ -51,10 +46,10 @@ class Inspector:
             if data.fingerprint != fingerprint:
                 return "it finds other data there"
             names = set(folder.names())
-            for split in data.manifest["splits"].values():
+            for split in data.manifests[0]["splits"].values():
                 if missing := [shard["file"] for shard in split["shards"] if shard["file"] not in names]:
                     return f"{missing[0]} is missing there"
-            load_counts(folder)
+            data.counts()
         except (OSError, DistlmError) as error:
             return _reason(error)
         return None
@@ -89,18 +84,6 @@ class Inspector:
         total = mesh.data.sum(mesh.vocab.sum(torch.ones(1, device=self._seat.layout.device))).item()
         if total != self._seat.layout.workers:
             raise RuntimeError(f"a sum over {self._seat.layout.workers} workers came to {total}")
-
-
-@cache
-def versions() -> dict[str, str]:
-    """What must agree on all nodes. Ray sees to its own version. Builds of one torch release may differ."""
-    root, digest = Path(distlm.__file__).parent, hashlib.sha256()
-    for path in sorted(root.rglob("*.py")):
-        if path.parent.name != "conf":
-            digest.update(path.read_bytes())
-    libraries = {name: metadata.version(name).partition("+")[0] for name in ("torch", "numpy", "pyarrow")}
-    python = ".".join(platform.python_version_tuple()[:2])
-    return {"distlm": f"{distlm.__version__} (code {digest.hexdigest()[:8]})", "Python": python, **libraries}
 
 
 def eventually(condition: Callable[[], bool]) -> bool:

@@ -1,7 +1,6 @@
 """The place where workers run: this machine, or the user's cluster."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
@@ -15,8 +14,8 @@ from distlm.parallel.layout import Layout
 from distlm.runtime import cluster
 from distlm.runtime.checks import Needs, require
 from distlm.runtime.costs import Hardware
+from distlm.runtime.machine import local_cores
 from distlm.runtime.signals import StopSignal
-from distlm.runtime.sizing import local_cores
 from distlm.training.crew import Crew, SoloCrew
 
 if TYPE_CHECKING:  # these import Ray, which must come after its guards
@@ -30,7 +29,7 @@ class Site:
     """Entering joins the cluster, if there is one, and starts to catch signals. It starts no worker."""
 
     def __init__(self, config: TrainConfig) -> None:
-        self._address = config.ray.address or os.environ.get("RAY_ADDRESS") or "local"
+        self._address = cluster.address_of(config.ray)
         self.is_local, self._wait_seconds = self._address == "local", config.ray.wait_seconds
         self._needs_gpus, self._has_ray = config.device == "cuda", not self.is_local
         self._silence_seconds, self._stack = config.recovery.silence_seconds, ExitStack()

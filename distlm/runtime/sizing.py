@@ -1,10 +1,7 @@
 """The layout for a run, where the user has not fixed it."""
 
 import itertools
-import os
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
 from distlm.config.schema import ParallelConfig, TrainConfig
 from distlm.errors import UserError
@@ -12,15 +9,6 @@ from distlm.parallel.layout import Layout
 from distlm.runtime.costs import Hardware, Job, Speeds
 
 _WORTHWHILE = 1.1  # more workers have to be this much faster to be worth starting
-
-
-def local_cores() -> int:
-    """The cores that this process may use, within a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, max(1, int(quota) // int(period)))
-    return cores
 
 
 def check_layout(config: ParallelConfig, vocab_size: int) -> None:

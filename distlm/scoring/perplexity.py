@@ -1,15 +1,19 @@
 """Perplexity, counting every token once, end marks included."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from distlm.corpus.examples import Examples, examples_of_records
-from distlm.corpus.readers import read_records
+from distlm.corpus.readers import describe_skipped, read_records
+from distlm.corpus.readers.spans import Reading
 from distlm.corpus.vocabulary import UNKNOWN
 from distlm.scoring.models import LanguageModel
 
 _CHUNK_TOKENS = 2**14
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,16 +40,14 @@ def evaluate(model: LanguageModel, chunks: Iterable[Examples]) -> Evaluation | N
     return Evaluation(_perplexity(total, tokens), _perplexity(of_known, tokens - oov), tokens, oov)
 
 
-def examples_in_file(model: LanguageModel, path: str, encoding: str) -> Iterator[Examples]:
-    """A text file's examples, by the model's own tokenizer and vocabulary."""
-    ids: list[int] = []
-    for record in read_records(path, encoding):
-        ids += model.vocabulary.encode(record)
-        if len(ids) >= _CHUNK_TOKENS:
-            yield examples_of_records(ids, model.order, len(model.vocabulary))
-            ids = []
-    if ids:
-        yield examples_of_records(ids, model.order, len(model.vocabulary))
+def examples_in_file(model: LanguageModel, reading: Reading) -> Iterator[Examples]:
+    """A file's examples, by the model's own tokenizer and vocabulary."""
+    for records in read_records(reading):
+        examples = examples_of_records(model.vocabulary.encode(records), model.order, len(model.vocabulary))
+        for start in range(0, examples.size, _CHUNK_TOKENS):
+            yield examples.take(range(start, start + _CHUNK_TOKENS))
+    if reading.skipped:
+        log.warning("%s", describe_skipped(reading.span, reading.skipped))
 
 
 def _perplexity(log_prob: float, tokens: int) -> float:

@@ -56,7 +56,8 @@ class _Save(NamedTuple):
 class Checkpoints:
     def __init__(self, record: Record, crew: Crew, config: TrainConfig, data: Dataset) -> None:
         self._record, self._lease, self._crew = record, record.lease, crew
-        self._model, self._data, self._folder = config.model, data, record.lease.run / CHECKPOINTS
+        self._model, self._folder = config.model, record.lease.run / CHECKPOINTS
+        self._vocabulary = data.vocabulary().stored()
         most_on_a_node = max(Counter(member["node"] for member in crew.members[: crew.layout.vocab]).values())
         self._buffer_bytes = int(config.checkpoint.buffer_mb * 2**20 / most_on_a_node)
         self._latest: tuple[str, Position] | None = None
@@ -160,7 +161,7 @@ class Checkpoints:
         _prune(folder, {name})
 
     def _commit_model(self, folder: Folder, pieces: list[Piece], position: Position, **sections: Any) -> None:
-        commit_model(folder, self._model, self._data, pieces, step=position.step, **sections)
+        commit_model(folder, self._model, self._vocabulary, pieces, step=position.step, **sections)
 
     def _adopt(self, name: str, position: Position) -> None:
         self._latest = name, position

@@ -32,8 +32,6 @@ _NEW_RUN = "to carry its weights over, use a new --run with train.init_from="
 
 def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
     """Refuse a folder that holds anything but this run. Returns whether the run has finished."""
-    if run.is_file():
-        raise UserError(f"{run} is a file; give --run a folder")
     if not run.exists(MANIFEST):
         if taken := [
             name for name in (BEST, CHECKPOINTS, run_folder.CONFIG, run_folder.METRICS) if run.exists(name)

@@ -13,7 +13,6 @@ from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import Batches
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
-from distlm.corpus.vocabulary import load_counts
 from distlm.model.folder import StoredModel
 from distlm.model.tensors import Piece
 from distlm.parallel.layout import Layout
@@ -38,14 +37,14 @@ class Stretch(NamedTuple):
 
 
 class Worker:
-    def __init__(self, seat: Seat, config: TrainConfig, data: Folder) -> None:
+    def __init__(self, seat: Seat, config: TrainConfig, data: Dataset) -> None:
         set_up_torch(seat.layout)
         data.trust()
-        self._config, self._mesh, self._data = config, Mesh(seat), Dataset(data)
+        self._config, self._mesh, self._data = config, Mesh(seat), data
         split = self._data.split("train", config.model.order)
         self._batches = Batches(split, config.train.batch_size, config.seed)
         self._schedule = Schedule(config, split.tokens)
-        self._shard = Shard(config, load_counts(data), self._mesh)
+        self._shard = Shard(config, data.counts(), self._mesh)
         self._updater = Updater(self._shard.parameters, OPTIMIZERS[config.optimizer.name](), self._mesh.data)
         self._writer = Writer()
 

@@ -1,0 +1,68 @@
+"""From the files, folders, globs and URIs that a user names to a list of files."""
+
+import re
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from distlm.errors import UserError
+from distlm.storage import Entry, Folder
+
+_HIDDEN = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
+_ABOUT_THE_DATA = re.compile(
+    r"(README|LICEN[CS]E)(\.(md|txt))?|dataset_infos?\.json|.*\.bak|.*~", re.IGNORECASE
+)
+
+
+class Finder:
+    """Goes through folders and globs in order of name."""
+
+    def __init__(self) -> None:
+        self.left_out: list[Folder] = []
+        """Files in folders that are not taken for text, though a user might expect it."""
+
+    def files(self, path: str) -> list[Entry]:
+        entry = Folder(path).entry()
+        base, patterns = _split_glob(path)
+        if entry is None and not patterns:
+            raise UserError(f"{Folder(path)} does not exist; check the path")
+        found = list(self._within([entry] if entry else _matches(Folder(base), patterns)))
+        if not found:
+            raise UserError(f"{Folder(path)} {'holds' if entry else 'matches'} no files; check the path")
+        return found
+
+    def _within(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        for entry in entries:
+            if not entry.is_folder:
+                yield entry
+                continue
+            for inner in _visible(entry.place):
+                if _ABOUT_THE_DATA.fullmatch(inner.place.name):
+                    self.left_out.append(inner.place)
+                elif inner.is_folder or inner.size is not None:
+                    yield from self._within([inner])
+
+
+def _visible(folder: Folder) -> list[Entry]:
+    return [entry for entry in folder.entries() if not _HIDDEN.fullmatch(entry.place.name)]
+
+
+def _split_glob(path: str) -> tuple[str, list[str]]:
+    """The folder above the first wildcard, and the names from there on. In a URI, `?` starts the query."""
+    path, mark, query = path.partition("?") if "://" in path else (path, "", "")
+    if not (wildcard := re.search(r"[*?\[]", path)):
+        return path, []
+    cut = path.rfind("/", 0, wildcard.start()) + 1
+    return (path[:cut] or ".") + mark + query, [name for name in path[cut:].split("/") if name]
+
+
+def _matches(folder: Folder, patterns: list[str]) -> Iterator[Entry]:
+    first, *rest = patterns
+    if first == "**" and rest:
+        yield from _matches(folder, rest)
+        rest = patterns
+    for entry in _visible(folder):
+        if entry.place.name == first or fnmatchcase(entry.place.name, first):
+            if not rest:
+                yield entry
+            elif entry.is_folder:
+                yield from _matches(entry.place, rest)

@@ -1,0 +1,72 @@
+"""CSV and TSV, with a header. Every cell is text, as it is written."""
+
+import csv
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from distlm.corpus.readers import spans
+from distlm.corpus.readers.lines import blocks, is_text
+from distlm.corpus.readers.spans import Reading
+
+_DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
+
+
+def read(reading: Reading) -> Iterator[pa.Array]:
+    records, size = [], 0
+    for record in _records(reading):
+        records.append(record)
+        size += len(record) + 1
+        if size >= spans.BATCH_BYTES:
+            yield pa.array(records, pa.large_string())
+            records, size = [], 0
+    yield pa.array(records, pa.large_string())
+
+
+def _records(reading: Reading) -> Iterator[str]:
+    csv.field_size_limit(spans.MAX_RECORD_CHARACTERS)
+    lines = (line + "\n" for _, block in blocks(reading) for line in block.split("\n"))
+    # Excel may name the delimiter in a line above the header.
+    top = ((at, line) for at, line in enumerate(lines, 1) if line.strip() and not line.startswith("sep="))
+    header_line, header = next(top, (0, ""))
+    if not header:
+        return
+    dialect, names = _header(reading, header_line, header)
+    column, rows = names.index(reading.config.text_field), csv.reader(lines, strict=True, **dialect)
+    named = max(at for at, name in enumerate(names, 1) if name)
+    while True:
+        number = header_line + rows.line_num + 1
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cure = "set quoting=false if quotes are ordinary text in this file"
+            reading.reject(number, f"a quote is misplaced, or a cell is too long ({error}); {cure}")
+            continue
+        if len(row) >= named and not "".join(row[len(names) :]).strip():
+            if is_text(reading, number, row[column]):
+                yield row[column]
+        elif "".join(row).strip():
+            cure = f"quote the cells that hold {dialect['delimiter']!r} or a line break"
+            reading.reject(number, f"has {len(row)} cells, and the header {len(names)}; {cure}")
+
+
+def _header(reading: Reading, number: int, line: str) -> tuple[dict[str, Any], list[str]]:
+    """The first delimiter under which the header has the text field, and the names that it gives."""
+    quoting, field = (
+        csv.QUOTE_MINIMAL if reading.config.quoting else csv.QUOTE_NONE,
+        reading.config.text_field,
+    )
+    tried = []
+    for delimiter in _DELIMITERS[reading.span.format]:
+        spaced = delimiter != "\t"  # as in `1, "a, b"`
+        dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced}
+        names = [name.strip() for name in next(csv.reader([line], **dialect))]
+        if names.count(field) > 1:
+            reading.refuse(number, f"the header names {field!r} twice; rename one")
+        if field in names:
+            return dialect, names
+        tried.append(names)
+    reading.refuse(number, f"taking this line as the header, {reading.no_such_field(max(tried, key=len))}")

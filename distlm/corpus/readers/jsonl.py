@@ -1,0 +1,59 @@
+"""JSON Lines: an object a line. Only the text field's type matters."""
+
+import json
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from distlm.corpus.readers.lines import blocks, checked_lines
+from distlm.corpus.readers.spans import Reading
+
+# A number stays as it is written.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None, strict=False)
+_ONE_A_LINE = "write one JSON object a line"
+
+
+def read(reading: Reading) -> Iterator[pa.Array]:
+    """Some writers leave a null field out, so it is a mistake only if no row of the first block has it."""
+    field, has_field = reading.config.text_field, reading.span.start > 0
+    for first, block in blocks(reading):
+        records, others = [], dict[str, int]()
+        for number, line in enumerate(checked_lines(reading, first, block), first):
+            if (row := _row(reading, number, line)) is None:
+                continue
+            if field not in row:
+                reading.skip(number, f"has no field {field!r}")
+                others = {**dict.fromkeys(row, number), **others} if len(others) < 50 else others
+                continue
+            has_field = True
+            if (record := _text(reading, number, row[field])) is not None:
+                records.append(record)
+        if others and not has_field:
+            reading.refuse(min(others.values()), reading.no_such_field(list(others)))
+        yield pa.array(records, pa.large_string())
+
+
+def _row(reading: Reading, number: int, line: str) -> dict[str, object] | None:
+    if not line.strip():
+        return None
+    try:
+        row = _DECODER.decode(line)
+    except (ValueError, RecursionError) as error:
+        reading.reject(number, f"not valid JSON ({getattr(error, 'msg', 'too deep')}); {_ONE_A_LINE}")
+        return None
+    if not isinstance(row, dict):
+        reading.reject(number, f"not a JSON object; {_ONE_A_LINE}")
+        return None
+    return row
+
+
+def _text(reading: Reading, number: int, value: object) -> bytes | None:
+    if isinstance(value, str):
+        try:
+            return value.encode()
+        except UnicodeEncodeError:
+            reading.reject(number, "holds half of a surrogate pair; mend the escape")
+    elif value is not None:
+        kind = {"dict": "an object", "list": "a list"}.get(type(value).__name__, "true or false")
+        reading.reject(number, f"{reading.config.text_field!r} is {kind}, not text; check text_field")
+    return None

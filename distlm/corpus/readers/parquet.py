@@ -1,0 +1,104 @@
+"""Parquet: one column of a span's row groups."""
+
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from distlm.corpus.readers import spans
+from distlm.corpus.readers.spans import Reading, Span
+
+_MOST_ROWS = 4096
+_WIDEST_CHARACTER = 4
+
+
+def read(reading: Reading) -> Iterator[pa.Array]:
+    span, field, number = reading.span, reading.config.text_field, 1
+    with reading.damage_explained(lambda: number), _seekable(span) as source:
+        file = span.file.place.patiently(
+            lambda: pq.ParquetFile(source, buffer_size=8 * spans.BATCH_BYTES, pre_buffer=False)
+        )
+        column, first = _column(reading, file), 1
+        groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
+        total = sum(each.num_rows for each in groups)
+        for group, about in enumerate(groups):
+            # A row group belongs to the span that is as far through the file as its first row is.
+            offset = (first - 1) * (span.file.size or 0) // max(total, 1)
+            number, first = first, first + about.num_rows
+            if not about.num_rows or not span.start <= offset < (span.stop or offset + 1):
+                continue
+            row_bytes = about.column(column).total_uncompressed_size // about.num_rows + 1
+            if row_bytes > 2 * _WIDEST_CHARACTER * spans.MAX_RECORD_CHARACTERS:
+                for row in range(number, first):
+                    reading.reject_as_long(row)
+                continue
+            size = min(_MOST_ROWS, spans.BATCH_BYTES // row_bytes + 1)
+            for cells in _batches(span, file, group, field, size):
+                yield _checked(reading, number, cells)
+                number += len(cells)
+
+
+@contextmanager
+def _seekable(span: Span) -> Iterator[pa.NativeFile]:
+    """A name like `.parquet.gz` is also given to plain Parquet whose pages are compressed."""
+    if span.file.size is not None:
+        with span.file.place.open() as source:
+            if not span.compression or span.file.place.patiently(lambda: source.read_at(4, 0)) == b"PAR1":
+                yield source
+                return
+    with tempfile.TemporaryFile() as copy, span.bytes() as stream:
+        shutil.copyfileobj(stream, copy)
+        yield pa.PythonFile(copy, mode="r")
+
+
+def _column(reading: Reading, file: pq.ParquetFile) -> int:
+    field, schema = reading.config.text_field, file.schema_arrow
+    if schema.names.count(field) != 1:
+        reading.refuse(1, reading.no_such_field(schema.names))
+    if pa.types.is_nested(kind := schema.field(field).type):
+        reading.refuse(1, f"{field!r} holds {kind}, not text; check text_field")
+    return [column.path for column in file.schema].index(field)
+
+
+def _batches(span: Span, file: pq.ParquetFile, group: int, field: str, size: int) -> Iterator[pa.Array]:
+    """After an outage it starts the row group again, and passes over what it has given."""
+    batches, given = None, 0
+
+    def following() -> pa.RecordBatch | None:
+        nonlocal batches
+        unbroken, batches = batches, None
+        rest = unbroken or itertools.islice(file.iter_batches(size, [group], [field], False), given, None)
+        batch = next(rest, None)
+        batches = rest
+        return batch
+
+    while (batch := span.file.place.patiently(following)) is not None:
+        given += 1
+        yield batch.column(0)
+
+
+def _checked(reading: Reading, first: int, cells: pa.Array) -> pa.Array:
+    records = pc.cast(cells, options=pc.CastOptions(pa.large_string(), allow_invalid_utf8=True))
+    try:
+        records.validate(full=True)
+        if (pc.max(pc.binary_length(records)).as_py() or 0) <= spans.MAX_RECORD_CHARACTERS:
+            return records.drop_null()
+    except pa.ArrowInvalid:
+        pass
+    kept = []
+    for number, content in enumerate(records.cast(pa.large_binary()).to_pylist(), first):
+        try:
+            record = (content or b"").decode()
+        except UnicodeDecodeError:
+            reading.reject(number, "not valid UTF-8; mend the file")
+            continue
+        if len(record) > spans.MAX_RECORD_CHARACTERS:
+            reading.reject_as_long(number)
+        else:
+            kept.append(record)
+    return pa.array(kept, pa.large_string())

@@ -1,0 +1,178 @@
+"""The part of a file that one reader takes, and what happens to a bad record in it."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO, Any, NamedTuple, NoReturn
+
+import pyarrow as pa
+
+from distlm.config.schema import ReadingConfig
+from distlm.errors import UserError
+from distlm.storage import Entry
+
+MAX_RECORD_CHARACTERS = 2**24
+BATCH_BYTES = 2**20
+
+_ZSTD = partial(pa.CompressedInputStream, compression="zstd")
+_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    "gz": gzip.open,
+    "gzip": gzip.open,
+    "bz2": bz2.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+    "zst": _ZSTD,
+    "zstd": _ZSTD,
+}
+_FORMATS = {
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "json": "jsonl",
+    "parquet": "parquet",
+    "parq": "parquet",
+    "pq": "parquet",
+    "csv": "csv",
+    "tsv": "tsv",
+    "tab": "tsv",
+}
+_CURES = {
+    **dict.fromkeys(("zip", "tar", "tgz", "7z", "rar"), "unpack it"),
+    **dict.fromkeys(("xlsx", "xls", "ods"), "save it as CSV"),
+    **dict.fromkeys(("doc", "docx", "odt", "pdf", "rtf"), "save it as plain text"),
+}
+_TYPICAL_COMPRESSION = 4
+
+
+@dataclass(frozen=True)
+class Span:
+    """The lines or row groups that start from byte `start` and before `stop`."""
+
+    file: Entry
+    format: str
+    compression: str | None
+    start: int = 0
+    stop: int | None = None
+    """None for the whole file."""
+
+    @classmethod
+    def of(cls, file: Entry, config: ReadingConfig) -> "Span":
+        suffixes = ["", *file.place.name.lower().split(".")[1:]]
+        compression = suffixes.pop() if suffixes[-1] in _DECOMPRESSORS else None
+        if config.format != "auto":
+            return cls(file, config.format, compression)
+        if cure := _CURES.get(suffixes[-1]):
+            raise UserError(f"{file.place} is a .{suffixes[-1]} file, which distlm does not read; {cure}")
+        return cls(file, _FORMATS.get(suffixes[-1], "text"), compression)
+
+    @property
+    def text_bytes(self) -> int:
+        """A guess at how much text it holds."""
+        return ((self.stop or self.file.size or 0) - self.start) * self._expansion
+
+    @property
+    def _expansion(self) -> int:
+        return _TYPICAL_COMPRESSION if self.compression or self.format == "parquet" else 1
+
+    def cut(self, text_bytes: int, encoding: str) -> list["Span"]:
+        """Even spans of at most `text_bytes`, if a reader can find its place in the middle of this file."""
+        by_line = self.format in ("text", "jsonl") and codecs.lookup(encoding).name.startswith("utf-8")
+        count, size = -(-self.text_bytes // text_bytes), self.file.size or 0
+        if count < 2 or self.compression or not (by_line or self.format == "parquet"):
+            return [self]
+        return [replace(self, start=size * at // count, stop=size * (at + 1) // count) for at in range(count)]
+
+    @contextmanager
+    def bytes(self) -> Iterator[IO[bytes]]:
+        """Its lines, decompressed."""
+        with self.file.place.stream(max(self.start - 1, 0)) as stream:
+            if self.compression:
+                yield _DECOMPRESSORS[self.compression](stream)
+            elif self.stop is None:
+                yield stream
+            else:
+                yield io.BufferedReader(_WholeLines(stream, self.start, self.stop))
+
+    def place_of(self, number: int) -> str:
+        """Of a line counted from the span's start, or a row counted from the file's. It may read the file."""
+        if self.format == "parquet":
+            return f"{self.file.place}, row {number}"
+        if self.start:
+            with replace(self, start=0, stop=self.start).bytes() as stream:
+                before = io.TextIOWrapper(stream, "latin-1")
+                number += sum(block.count("\n") for block in iter(lambda: before.read(BATCH_BYTES), ""))
+        return f"{self.file.place}, line {number}"
+
+
+class _WholeLines(io.RawIOBase):
+    """The lines that start in a range. `stream` is at the byte before the range, if there is one."""
+
+    def __init__(self, stream: io.BufferedReader, start: int, stop: int) -> None:
+        self._stream, self._left, self._in_line = stream, stop - start, False
+        if start:
+            self._left -= len(stream.readline(self._left + 1)) - 1
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._left > 0:
+            content = self._stream.read(min(self._left, len(buffer)))
+        else:
+            content = self._stream.readline(len(buffer)) if self._in_line else b""
+        self._left -= len(content)
+        self._in_line = content[-1:] not in (b"\n", b"")
+        buffer[: len(content)] = content
+        return len(content)
+
+
+class Skipped(NamedTuple):
+    records: int
+    number: int
+    """Of the first one's line or row."""
+    reason: str
+
+
+@dataclass
+class Reading:
+    """One pass over a span."""
+
+    span: Span
+    config: ReadingConfig
+    skipped: Skipped | None = None
+
+    def refuse(self, number: int, reason: str) -> NoReturn:
+        """A fault of the whole file."""
+        raise UserError(f"{self.span.place_of(number)}: {reason}")
+
+    def reject(self, number: int, reason: str) -> None:
+        """A fault of one record."""
+        if not self.config.skip_bad:
+            self.refuse(number, f"{reason}, or skip such records with skip_bad=true")
+        self.skip(number, reason.partition("; ")[0])
+
+    def reject_as_long(self, number: int) -> None:
+        self.reject(number, f"longer than the limit of {MAX_RECORD_CHARACTERS:,} characters; break it up")
+
+    def skip(self, number: int, reason: str) -> None:
+        before = self.skipped or Skipped(0, number, reason)
+        self.skipped = before._replace(records=before.records + 1)
+
+    def no_such_field(self, names: list[str]) -> str:
+        shown = ", ".join(repr(name[:40]) for name in names[:50]) or "none"
+        return f"there is no field {self.config.text_field!r}; set text_field to one of those it has: {shown}"
+
+    @contextmanager
+    def damage_explained(self, number: Callable[[], int]) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, PermissionError):
+            raise
+        except (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowInvalid) as error:
+            self.refuse(number(), f"cannot read on from here ({error}); is the file cut short, or misnamed?")

@@ -1,0 +1,115 @@
+"""A split as one stream of ids in Parquet shards.
+
+A shard's row groups are its blocks. All but the last hold exactly `block_tokens` ids, so the manifest
+alone says where any token is.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from distlm.corpus.examples import Examples, concatenate, examples_at
+from distlm.corpus.tables import as_parquet, read_table
+from distlm.corpus.vocabulary import END, UNKNOWN
+from distlm.errors import DamagedError
+from distlm.storage import Folder
+
+BLOCK_TOKENS, SHARD_BLOCKS = 2**14, 2**9
+
+_SAMPLED_BLOCKS = 128
+_BLOCKS_IN_ORDER = 64
+_READERS = 8  # an object store's requests mostly wait
+_CURE = "delete the data, and prepare it again"
+
+
+class Shard(NamedTuple):
+    file: Folder
+    tokens: int
+    block_tokens: int
+
+
+class Split:
+    """One split, read some blocks at a time as examples of the given order."""
+
+    def __init__(self, shards: Sequence[Shard], vocab_size: int, order: int) -> None:
+        self._shards, self._vocab_size, self._order = shards, vocab_size, order
+        lengths = np.array([shard.tokens for shard in shards], np.int64)
+        sizes = np.array([shard.block_tokens for shard in shards], np.int64)
+        blocks = -(-lengths // sizes)
+        self._first_blocks = np.concatenate([[0], np.cumsum(blocks)])
+        self.block_sizes = np.repeat(sizes, blocks)
+        self.block_sizes[self._first_blocks[1:] - 1] = (lengths - 1) % sizes + 1
+        self.tokens = int(lengths.sum())
+
+    def read(self, blocks: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The blocks' ids, each after the words that lead up to it, and the positions of their own ids."""
+        history, wanted = self._order - 1, list(map(int, blocks))
+        found = self._read_blocks(sorted({*wanted, *(block - 1 for block in wanted if block)}))
+        parts, positions, end = [], [], 0
+        for block in wanted:
+            before = found[block - 1][-history:] if block else np.empty(0, np.int32)
+            parts += [np.full(history - len(before), END, np.int32), before, found[block]]
+            start, end = end + history, end + history + len(parts[-1])
+            positions.append(np.arange(start, end, dtype=np.int32))
+        return np.concatenate(parts), np.concatenate(positions)
+
+    def examples(self, tokens: np.ndarray, positions: np.ndarray) -> Examples:
+        return examples_at(tokens, positions, self._order, self._vocab_size)
+
+    def __iter__(self) -> Iterator[Examples]:
+        """Every example once, in order, a block at a time."""
+        for first in range(0, len(self.block_sizes), _BLOCKS_IN_ORDER):
+            sizes = self.block_sizes[first : first + _BLOCKS_IN_ORDER]
+            tokens, positions = self.read(range(first, first + len(sizes)))
+            for part in np.split(positions, np.cumsum(sizes)[:-1]):
+                yield self.examples(tokens, part)
+
+    def sample(self, size: int) -> Examples:
+        """All the examples if there are at most `size`, and otherwise that many, spread evenly."""
+        if self.tokens <= size:
+            return concatenate(list(self))
+        count = len(self.block_sizes)
+        wanted = min(count, max(_SAMPLED_BLOCKS, 2 * size * count // self.tokens + 1))
+        tokens, positions = self.read(np.arange(wanted) * count // wanted)
+        size = min(size, len(positions))
+        return self.examples(tokens, positions[np.arange(size) * len(positions) // size])
+
+    def _read_blocks(self, blocks: list[int]) -> dict[int, np.ndarray]:
+        """`blocks` rise."""
+        by_shard = itertools.groupby(
+            blocks, lambda block: self._first_blocks.searchsorted(block, "right") - 1
+        )
+        with ThreadPoolExecutor(_READERS) as threads:
+            reads = [threads.submit(self._read_from, shard, list(its)) for shard, its in by_shard]
+            return dict(zip(blocks, (ids for read in reads for ids in read.result()), strict=True))
+
+    def _read_from(self, shard: int, blocks: list[int]) -> list[np.ndarray]:
+        file, sizes = self._shards[shard].file, self.block_sizes[blocks]
+        table = read_table(file, _CURE, groups=lambda _: np.array(blocks) - self._first_blocks[shard])
+        if len(table) != sizes.sum():
+            raise DamagedError(f"{file} is not as long as the manifest says; {_CURE}")
+        return np.split(table["token"].to_numpy(), np.cumsum(sizes)[:-1])
+
+
+def shard_name(split: str, index: int) -> str:
+    return f"{split}-{index:05}.parquet"
+
+
+def describe_shard(name: str, ids: np.ndarray) -> dict[str, Any]:
+    """Its entry in the manifest."""
+    return {
+        "file": name,
+        "records": int(np.count_nonzero(ids == END)),
+        "tokens": len(ids),
+        "oov": int(np.count_nonzero(ids == UNKNOWN)),
+        "sha256": hashlib.sha256(ids.astype("<i4", copy=False).data).hexdigest(),
+    }
+
+
+def write_shard(folder: Folder, name: str, ids: np.ndarray, block_tokens: int) -> None:
+    folder.put(name, as_parquet(pa.table({"token": pa.array(ids, pa.int32())}), block_tokens))

@@ -1,0 +1,44 @@
+"""The Parquet files that distlm itself writes."""
+
+from collections.abc import Callable, Iterable
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distlm.errors import DamagedError
+from distlm.storage import Folder
+
+Groups = Callable[[pq.FileMetaData], Iterable[int]]
+
+
+def as_parquet(table: pa.Table, group_rows: int | None = None, compression: str = "zstd") -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        table,
+        sink,
+        row_group_size=group_rows,
+        compression=compression,
+        use_dictionary=False,
+        write_statistics=["bucket"],
+        write_page_checksum=True,
+    )
+    return bytes(sink.getvalue())
+
+
+def read_table(
+    file: Folder, cure: str, columns: list[str] | None = None, groups: Groups | None = None
+) -> pa.Table:
+    """All of it, or the row groups that `groups` chooses."""
+
+    def read() -> pa.Table:
+        with file.open() as source:
+            stored = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=True)
+            chosen = groups(stored.metadata) if groups else range(stored.num_row_groups)
+            return stored.read_row_groups(list(chosen), columns, use_threads=False)
+
+    try:
+        return file.patiently(read)
+    except (OSError, pa.ArrowException) as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise DamagedError(f"{file} is missing or damaged; {cure}") from error

@@ -1,0 +1,27 @@
+"""Tokenised records, as arrays."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+
+class Tokens(NamedTuple):
+    words: pa.Array
+    """No word is there twice, `<unk>` apart. Some may not occur."""
+    indices: np.ndarray
+    """(tokens,), into `words`."""
+    lengths: np.ndarray
+    """(records,), with 0 for a blank record."""
+
+
+def with_end_marks(ids: np.ndarray, lengths: np.ndarray, mark: int) -> np.ndarray:
+    """Records that lie one after another, with a mark after each that is not blank."""
+    return np.insert(ids, np.cumsum(lengths[lengths > 0]), mark)
+
+
+def spelling(words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of large strings, and the offsets of each word and of the end in them."""
+    _, offsets, content = words.buffers()
+    edges = np.frombuffer(offsets, np.int64)[words.offset : words.offset + len(words) + 1]
+    return np.frombuffer(content, np.uint8)[edges[0] : edges[-1]], edges - edges[0]

@@ -1,0 +1,118 @@
+"""The vocabulary: chosen by the counts, or given by `vocab.source`."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distlm.config.schema import PrepareConfig, ReadingConfig, TokenizerConfig, VocabConfig
+from distlm.corpus.dataset import Dataset
+from distlm.corpus.readers import read_records
+from distlm.corpus.readers.spans import Reading, Span
+from distlm.corpus.tables import read_table
+from distlm.corpus.tokenizers import Tokenizer
+from distlm.corpus.vocabulary import SPECIAL_WORDS, Vocabulary, ids_of, is_word
+from distlm.errors import UserError
+from distlm.preparation.merge import by_count, commonest, counted, total
+from distlm.preparation.parts import CURE, Part
+from distlm.storage import MANIFEST, Entry, Folder
+
+_SPECIALS = pa.array(SPECIAL_WORDS, pa.large_string())
+_LISTED = r"^\S+(\s+[-+.\deE]+)?$"
+
+log = logging.getLogger(__name__)
+
+
+def given_vocabulary(config: PrepareConfig) -> Vocabulary | None:
+    if not config.vocab.source:
+        return None
+    source = Folder(config.vocab.source)
+    if (entry := source.entry()) is None or (entry.is_folder and not source.is_file(MANIFEST)):
+        raise UserError(f"vocab.source={source} is not prepared data, a model, a run or a word list")
+    found = _stored(source, config.tokenizer) if entry.is_folder else _listed(entry, config)
+    if (config.vocab.min_count or VocabConfig.min_count, config.vocab.max_size) != (
+        VocabConfig.min_count,
+        None,
+    ):
+        log.warning("vocab.source gives every word, so vocab.min_count and vocab.max_size have no effect")
+    return found
+
+
+def _stored(source: Folder, asked: TokenizerConfig) -> Vocabulary:
+    if source.kind() in ("run", "model"):
+        from distlm.model.folder import find_model  # which imports torch
+
+        found = find_model(source).vocabulary()
+    else:
+        found = Dataset(source).vocabulary()
+    if asked != TokenizerConfig() and Tokenizer.configured(asked) != found.tokenizer:
+        raise UserError(
+            f"{source} has another tokenizer, which vocab.source keeps; drop the tokenizer settings"
+        )
+    return found
+
+
+def _listed(file: Entry, config: PrepareConfig) -> Vocabulary:
+    """In the list's order, so that all data prepared from it shares its ids."""
+    reading, tokenizer = ReadingConfig(format="text"), Tokenizer.configured(config.tokenizer)
+    lines = pa.chunked_array(read_records(Reading(Span.of(file, reading), reading)), pa.large_string())
+    lines = pc.utf8_trim_whitespace(lines.combine_chunks())
+    if (wrong := pc.index(pc.match_substring_regex(lines, f"^$|{_LISTED}"), False).as_py()) >= 0:
+        raise UserError(
+            f"{file.place}, line {wrong + 1}: a word list has a word a line, with a count at most"
+        )
+    words = pc.replace_substring_regex(lines.filter(pc.not_equal(lines, "")), r"\s.*", "")
+    if not tokenizer.definition:
+        tokens = tokenizer(words)
+        if len(broken := np.flatnonzero(tokens.lengths != 1)):
+            log.warning(
+                "left out %d words of %s that are not one token to this tokenizer, such as %r",
+                *(len(broken), file.place, words[broken[0]].as_py()),
+            )
+        words = tokens.words.take(tokens.indices[np.repeat(tokens.lengths == 1, tokens.lengths)])
+    if not len(words := pc.unique(words.filter(is_word(words)))):
+        raise UserError(f"{file.place} has no words; give vocab.source a word a line")
+    words = pa.concat_arrays([_SPECIALS, words])
+    return Vocabulary(words, np.zeros(len(words), np.int64), tokenizer)
+
+
+def recounted(given: Vocabulary, members: list[Folder], parts: list[Part]) -> Vocabulary:
+    table = pa.concat_tables(read_table(file, CURE) for file in members)
+    counts = np.zeros(len(given), np.int64)
+    counts[ids_of(table["word"].combine_chunks(), given.words)] = table["train"].to_numpy()
+    return replace(given, counts=_with_specials(counts[len(SPECIAL_WORDS) :], parts))
+
+
+def chosen(members: list[Folder], parts: list[Part], config: VocabConfig, tokenizer: Tokenizer) -> Vocabulary:
+    """Held-out counts may decide the members. Order and stored counts come from training alone."""
+    table = read_table(members[0], CURE)
+    for file in members[1:]:
+        table = commonest(pa.concat_tables([table, read_table(file, CURE)]), config.max_size)
+    if config.min_count == 0 and len(own := tokenizer.own_words()):
+        unseen = np.zeros(len(own), np.int64)
+        table = total([table, counted(own, unseen, unseen).filter(is_word(own))])
+        table = commonest(table, config.max_size)
+    if not len(table):
+        raise UserError(f"no word occurs vocab.min_count={config.min_count} times; lower it")
+    # A column at a time, as there may be millions of words.
+    words, counts = table["word"], table["train"]
+    del table
+    words = _settled(words)
+    counts = _settled(counts)
+    order = by_count(pa.table({"word": words, "train": counts}), "train")
+    counts = _with_specials(counts.take(order).to_numpy(), parts)
+    words = _settled(words.take(order))
+    return Vocabulary(pa.concat_arrays([_SPECIALS, words]), counts, tokenizer)
+
+
+def _settled(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    pa.default_memory_pool().release_unused()
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def _with_specials(counts: np.ndarray, parts: list[Part]) -> np.ndarray:
+    training = [part for part in parts if part.split == "train"]
+    ends, tokens = sum(part.records for part in training), sum(part.tokens for part in training)
+    return np.concatenate([[ends, tokens - ends - counts.sum()], counts])

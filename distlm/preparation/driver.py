@@ -1,0 +1,202 @@
+"""One call of `prepare`: plan the tasks, have those run that are not finished, and commit."""
+
+import logging
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import asdict, fields
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from distlm.config.compose import without_credentials
+from distlm.config.schema import PrepareConfig, ReadingConfig
+from distlm.corpus import shards
+from distlm.corpus.dataset import SPLITS, WORKSPACE, Dataset, describe_dataset, fingerprint
+from distlm.corpus.readers import describe_skipped
+from distlm.corpus.readers.spans import Skipped, Span
+from distlm.corpus.tables import as_parquet
+from distlm.corpus.tokenizers import Tokenizer
+from distlm.corpus.vocabulary import Vocabulary
+from distlm.errors import UserError
+from distlm.preparation import choosing, merge, scan
+from distlm.preparation.encode import Encode, shard_ranges
+from distlm.preparation.parts import Part
+from distlm.preparation.sources import OUTPUT, SHARD, Sources
+from distlm.preparation.workspace import Runner, Task, Workspace, guarded, results
+from distlm.storage import MANIFEST, Folder
+from distlm.tracking.progress import Meter
+
+SMALL_BYTES = 128 * 2**20
+"""One process prepares this much text in about the time that Ray takes to start."""
+
+log = logging.getLogger(__name__)
+
+
+class Preparation:
+    """Making one finds what is wrong with the paths and the settings, and writes nothing."""
+
+    def __init__(
+        self, inputs: Sequence[str], held_out: Mapping[str, str], out: Folder, config: PrepareConfig
+    ) -> None:
+        self._config, self._out, self._out_existed = config, out, out.exists()
+        self._earlier = Dataset(out) if out.exists(MANIFEST) else None
+        is_ours = self._earlier or out.exists(WORKSPACE)
+        if not is_ours and (taken := next(filter(OUTPUT.fullmatch, out.names()), None)):
+            raise UserError(f"{out} already holds a {taken}, which prepare may replace; choose another --out")
+        reading = ReadingConfig(**{each.name: getattr(config, each.name) for each in fields(ReadingConfig)})
+        self.sources = Sources(inputs, held_out, out, reading)
+        self.is_small = self.sources.text_bytes < SMALL_BYTES
+        self._given = choosing.given_vocabulary(config)
+        self._tokenizer = self._given.tokenizer if self._given else Tokenizer.configured(config.tokenizer)
+        self._drawn = {
+            name: part for name, part in asdict(config.split).items() if part and name not in held_out
+        }
+
+        # The held-out shares lie at either end, so that changing one leaves the other's records alone.
+        shares = {"valid": 0, "train": 1 - sum(self._drawn.values()), "test": 0} | self._drawn
+        shares = {name: part for name, part in shares.items() if part}
+        self._pieces = [
+            scan.Piece(
+                piece,
+                reading,
+                self._tokenizer.description,
+                shares if split == "train" else {split: 1},
+                scan.PIECE_BYTES * 3 // 2,
+            )
+            for split, spans in self.sources.spans.items()
+            for piece in scan.pieces(spans, config.encoding)
+        ]
+        words = self._given.description if self._given else None
+        once = uuid.uuid4().hex if self.sources.has_pipe else None
+        origin = [[piece.key for piece in self._pieces], asdict(config.vocab), words, config.skip_bad, once]
+        self._work = Workspace(out, fingerprint(origin))
+
+    def finished(self) -> Dataset | None:
+        """The data, if these very inputs and settings have already made it."""
+        if self._earlier and self._earlier.manifests[0].get("origin") == self._work.origin:
+            self._out.delete(WORKSPACE)
+            return self._earlier
+        return None
+
+    @contextmanager
+    def tidied(self) -> Iterator[None]:
+        """A mistake leaves nothing behind, unless the finished pieces are worth keeping for the next try."""
+        was_begun = self._out.exists(WORKSPACE)
+        try:
+            yield
+        except UserError:
+            if self._earlier or (self.is_small and not was_begun):
+                self._out.delete(WORKSPACE if self._out_existed else "")
+            raise
+
+    def carry_out(self, run: Runner) -> Dataset:
+        if self.sources.has_pipe:  # whose name says nothing of its content
+            self._work.pieces.delete("")
+        self._work.take()
+        parts, skipped = self._scan(run)
+        self._check_splits(parts, skipped)
+        vocabulary = self._merge(run, parts).stored()
+        if self._earlier and self._earlier.vocab_fingerprint != vocabulary.description["vocab_fingerprint"]:
+            raise self._holds_other_data()
+        self._work.own.put_all(vocabulary.files)
+        notes = {"vocab": without_credentials(asdict(self._config.vocab))}
+        notes |= {"skipped": sum(each.records for _, each in skipped)}
+        notes |= {} if self.is_small else {"origin": self._work.origin}
+        self._commit(describe_dataset(vocabulary, self._encode(run, parts), **notes), vocabulary.files)
+
+        if skipped:
+            log.warning("%s", _describe(skipped))
+        if left := self.sources.left_out:
+            log.info("left out as no part of the corpus: %s", ", ".join(map(str, left[:5])))
+        for name in self._drawn.keys() - {part.split for part in parts}:
+            log.warning("no record fell in the %s split; raise split.%s, or give --%s", name, name, name)
+        return Dataset(self._out)
+
+    def _scan(self, run: Runner) -> tuple[list[Part], list[tuple[Span, Skipped]]]:
+        self._work.own.put_all(self._tokenizer.files())
+        tasks = [scan.Scan(self._work, piece) for piece in self._pieces]
+        if not self._config.skip_bad:  # a piece in which an earlier try skipped records must now be refused
+            stored = set(self._work.pieces.names())
+            done = [task for task in tasks if task.result.name in stored]
+            for task, result in zip(done, results(done), strict=True):
+                if any(result["skipped"]):
+                    task.result.delete("")
+        self._stage(run, "reading", tasks)
+        parts, skipped = [], []
+        for piece, result in zip(self._pieces, results(tasks), strict=True):
+            parts += [Part(*each) for each in result["parts"]]
+            skipped += [
+                (span, Skipped(*its)) for span, its in zip(piece.spans, result["skipped"], strict=True) if its
+            ]
+        return parts, skipped
+
+    def _check_splits(self, parts: list[Part], skipped: list[tuple[Span, Skipped]]) -> None:
+        filled = {part.split for part in parts}
+        if "train" not in filled and filled & self._drawn.keys():
+            raise UserError("every record was held out; add more lines, or set split.valid=0 split.test=0")
+        for split in reversed(self.sources.spans):
+            if split not in filled:
+                what = "the corpus" if split == "train" else f"the {split} split"
+                why = f" ({_describe(skipped)})" if skipped else ""
+                raise UserError(f"{what} is empty: no text in {self.sources.named(split)}{why}")
+
+    def _merge(self, run: Runner, parts: list[Part]) -> Vocabulary:
+        config = self._config.vocab
+        if self._given:
+            self._work.own.put(merge.GIVEN, as_parquet(pa.table({"word": self._given.words})))
+        deciding = [part for part in parts if part.split == "train" or config.count_on == "all"]
+        tasks = [merge.Merge(self._work, deciding, buckets, config) for buckets in merge.partitions(deciding)]
+        self._stage(run, "counting", tasks)
+        members = [task.result for task in tasks]
+        if self._given:
+            return choosing.recounted(self._given, members, parts)
+        return choosing.chosen(members, parts, config, self._tokenizer)
+
+    def _encode(self, run: Runner, parts: list[Part]) -> dict[str, list[dict[str, Any]]]:
+        block, size = shards.BLOCK_TOKENS, shards.BLOCK_TOKENS * shards.SHARD_BLOCKS
+        tasks = {
+            split: [
+                Encode(self._work, shards.shard_name(split, index), ranges, block, not self._earlier)
+                for index, ranges in enumerate(
+                    shard_ranges([each for each in parts if each.split == split], size)
+                )
+            ]
+            for split in SPLITS
+        }
+        self._stage(run, "encoding", [task for its in tasks.values() for task in its])
+        return {split: results(its) for split, its in tasks.items()}
+
+    def _commit(self, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
+        self._work.check()
+        if not self._earlier:
+            own = {shard["file"] for split in manifest["splits"].values() for shard in split["shards"]}
+            for name in set(filter(SHARD.fullmatch, self._out.names())) - own:  # of a try with other input
+                self._out.delete(name)
+            self._out.put_all(files)
+            self._out.put_json(MANIFEST, manifest)
+        elif self._earlier.fingerprint != manifest["fingerprint"]:
+            raise self._holds_other_data()
+        self._out.delete(WORKSPACE)
+
+    def _holds_other_data(self) -> UserError:
+        return UserError(f"{self._out} already holds other prepared data; delete it, or choose another --out")
+
+    def _stage(self, run: Runner, name: str, tasks: Sequence[Task]) -> None:
+        stored = {*self._work.pieces.names(), *self._work.own.names()}
+        waiting = [task for task in tasks if task.result.name not in stored]
+        done, tokens = len(tasks) - len(waiting), 0
+        if done:
+            log.info("%s: %d of %d pieces were already finished", name, done, len(tasks))
+        with closing(Meter(len(tasks))) as meter:
+            for news in run([partial(guarded, self._work, task) for task in waiting]):
+                done, tokens = done + (news is None), tokens + (news or 0)
+                meter.show(
+                    done, f"{name}: {done:,} of {len(tasks):,} pieces" + f", {tokens:,} tokens" * bool(tokens)
+                )
+
+
+def _describe(skipped: list[tuple[Span, Skipped]]) -> str:
+    span, first = skipped[0]
+    return describe_skipped(span, first._replace(records=sum(each.records for _, each in skipped)))

@@ -1,0 +1,85 @@
+"""The second stage: each partition of the words is summed over all parts, and keeps only its members."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distlm.config.schema import VocabConfig
+from distlm.corpus.tables import as_parquet, read_table
+from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, ids_of, is_word
+from distlm.preparation.parts import BUCKETS, CURE, Part
+from distlm.preparation.workspace import Workspace
+from distlm.storage import Folder
+
+PARTITION_WORDS = 2**20
+_MOST_PARTITIONS = 256  # each reads a little of every part
+GIVEN = "given.parquet"
+"""In the workspace: the words of `vocab.source`."""
+
+
+def partitions(parts: list[Part]) -> list[range]:
+    count = min(sum(part.words for part in parts) // PARTITION_WORDS + 1, _MOST_PARTITIONS)
+    return [range(*pair) for pair in itertools.pairwise(BUCKETS * at // count for at in range(count + 1))]
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Its result has each member's `word`, `train` count, and `deciding` count over all the given parts."""
+
+    work: Workspace
+    parts: list[Part]
+    buckets: range
+    config: VocabConfig
+
+    @property
+    def result(self) -> Folder:
+        return self.work.own / f"members-{self.buckets.start}-{self.buckets.stop}.parquet"
+
+    def __call__(self) -> Iterator[int]:
+        waiting, rows, summed = [], 0, 0
+        for part in self.parts:
+            found = part.counts(self.work.pieces, self.buckets)
+            train = found["count"].to_numpy() * (part.split == "train")
+            waiting.append(counted(found["word"], train, found["count"]))
+            if (rows := rows + len(found)) > max(PARTITION_WORDS, summed):
+                waiting = [total(waiting)]
+                rows, summed = 0, len(waiting[0])
+        table = total(waiting)
+        if self.config.source:
+            given = read_table(self.work.own / GIVEN, CURE)["word"]
+            table = table.filter(ids_of(table["word"].combine_chunks(), given) != UNKNOWN)
+        else:
+            table = table.filter(pc.greater_equal(table["deciding"], self.config.min_count))
+            table = commonest(table.filter(is_word(table["word"])), self.config.max_size)
+        self.result.put("", as_parquet(table))
+        yield 0
+
+
+def counted(words: Iterable[str], train: Iterable[int], deciding: Iterable[int]) -> pa.Table:
+    return pa.table({"word": words, "train": train, "deciding": deciding})
+
+
+def total(tables: list[pa.Table]) -> pa.Table:
+    """A row for each distinct word."""
+    table = pa.concat_tables(tables)
+    coded = pc.dictionary_encode(table["word"].combine_chunks())
+    rows, size = coded.indices.to_numpy(), len(coded.dictionary)
+    train, deciding = (
+        np.bincount(rows, table[name].to_numpy(), size).astype(np.int64) for name in ("train", "deciding")
+    )
+    return counted(coded.dictionary, train, deciding)
+
+
+def by_count(table: pa.Table, column: str) -> pa.Array:
+    """The order of the rows by falling count, and then by spelling."""
+    return pc.sort_indices(table, [(column, "descending"), ("word", "ascending")])
+
+
+def commonest(table: pa.Table, max_size: int | None) -> pa.Table:
+    if max_size is None or len(table) <= max_size - len(SPECIAL_WORDS):
+        return table
+    return table.take(by_count(table, "deciding")[: max_size - len(SPECIAL_WORDS)])

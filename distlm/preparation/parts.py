@@ -1,0 +1,74 @@
+"""Tokenised text that waits for its vocabulary: a table of words, and a stream of row numbers in it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distlm.corpus.dataset import WORKSPACE
+from distlm.corpus.tables import as_parquet, read_table
+from distlm.corpus.tokens import with_end_marks
+from distlm.corpus.vocabulary import END, ids_of
+from distlm.storage import Folder
+
+BUCKETS = 2**16
+CURE = f"delete the {WORKSPACE} folder, and run the same command again"
+
+_WORD_GROUP, _TOKEN_GROUP = 2**13, 2**18
+_END_ROW = -1
+
+
+class Part(NamedTuple):
+    """Consecutive records of one split."""
+
+    name: str
+    split: str
+    records: int
+    tokens: int
+    """With the end marks."""
+    words: int
+
+    def counts(self, folder: Folder, buckets: range) -> pa.Table:
+        """Of its words in these buckets. The words are in order of bucket, so the rest is not read."""
+
+        def overlapping(stored: pq.FileMetaData) -> list[int]:
+            bounds = (stored.row_group(at).column(0).statistics for at in range(stored.num_row_groups))
+            return [
+                at for at, its in enumerate(bounds) if its.max >= buckets.start and its.min < buckets.stop
+            ]
+
+        table = read_table(folder / f"{self.name}.words", CURE, groups=overlapping)
+        start, stop = table["bucket"].to_numpy().astype(int).searchsorted([buckets.start, buckets.stop])
+        return table[start:stop]
+
+    def ids(self, folder: Folder, start: int, stop: int, vocabulary: pa.ChunkedArray) -> np.ndarray:
+        """A range of its tokens, as ids in the vocabulary."""
+        words = read_table(folder / f"{self.name}.words", CURE, ["word"])["word"].combine_chunks()
+        groups = range(start // _TOKEN_GROUP, -(-stop // _TOKEN_GROUP))
+        rows = read_table(folder / f"{self.name}.tokens", CURE, groups=lambda _: groups)["row"]
+        ids = np.append(ids_of(words, vocabulary), np.int32(END))
+        return ids[rows.slice(start % _TOKEN_GROUP, stop - start).to_numpy()]
+
+
+def store_part(
+    folder: Folder,
+    name: str,
+    split: str,
+    words: pa.Array,
+    hashes: np.ndarray,
+    indices: np.ndarray,
+    lengths: np.ndarray,
+) -> Part:
+    """Records of the given `lengths`, whose tokens are `indices` into `words` and their `hashes`."""
+    counts = np.bincount(indices, minlength=len(words))
+    used = np.flatnonzero(counts)
+    buckets = (hashes[used] % np.uint64(BUCKETS)).astype(np.uint16)
+    order = np.argsort(buckets, kind="stable")
+    used, rows = used[order], np.empty(len(words), np.int32)
+    rows[used] = np.arange(len(used))
+    table = pa.table({"bucket": buckets[order], "word": words.take(used), "count": counts[used]})
+    stream = with_end_marks(rows[indices], lengths, _END_ROW)
+    folder.put(f"{name}.words", as_parquet(table, _WORD_GROUP, "lz4"))
+    folder.put(f"{name}.tokens", as_parquet(pa.table({"row": stream}), _TOKEN_GROUP, "lz4"))
+    return Part(name, split, len(stream) - len(indices), len(stream), len(used))

@@ -1,0 +1,121 @@
+"""The first stage: a piece of the input is read and tokenised, once, into parts."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distlm import __version__
+from distlm.config.schema import ReadingConfig
+from distlm.corpus.dataset import fingerprint
+from distlm.corpus.readers import read_records
+from distlm.corpus.readers.spans import Reading, Span
+from distlm.corpus.tokenizers import Tokenizer
+from distlm.errors import UserError
+from distlm.preparation.hashing import record_hashes, word_hashes
+from distlm.preparation.parts import Part, store_part
+from distlm.preparation.workspace import Workspace
+from distlm.storage import Folder
+
+PIECE_BYTES = 16 * 2**20
+_PIECE_FILES = 500
+_RECORD_BYTES = 16  # what even a blank record takes
+
+
+def pieces(spans: list[Span], encoding: str) -> Iterator[tuple[Span, ...]]:
+    """Large files are cut up and small ones are gathered, in order."""
+    piece, size = list[Span](), 0
+    for span in (each for whole in spans for each in whole.cut(PIECE_BYTES, encoding)):
+        if piece and (size + span.text_bytes > PIECE_BYTES or len(piece) == _PIECE_FILES):
+            yield tuple(piece)
+            piece, size = [], 0
+        piece.append(span)
+        size += span.text_bytes
+    if piece:
+        yield tuple(piece)
+
+
+@dataclass(frozen=True)
+class Piece:
+    spans: tuple[Span, ...]
+    reading: ReadingConfig
+    tokenizer: dict[str, Any]
+    shares: dict[str, float]
+    """Of its records, for each split."""
+    part_bytes: int
+
+    @cached_property
+    def key(self) -> str:
+        """What its parts depend on. Whether bad records are skipped matters only if there are any."""
+        spans = [
+            (each.file.place.identity, each.file.size, each.file.modified, each.start, each.stop)
+            for each in self.spans
+        ]
+        reading = asdict(self.reading) | {"skip_bad": None}
+        return fingerprint([__version__, spans, reading, self.tokenizer, self.shares, self.part_bytes])
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Its result has the `parts`, and for each span the records that were `skipped`."""
+
+    work: Workspace
+    piece: Piece
+
+    @property
+    def result(self) -> Folder:
+        return self.work.pieces / f"{self.piece.key}.json"
+
+    def __call__(self) -> Iterator[int]:
+        tokenizer, folder = Tokenizer.load(self.work.own, self.piece.tokenizer), self.work.pieces
+        readings, parts = [Reading(span, self.piece.reading) for span in self.piece.spans], []
+        for number, records in enumerate(self._gathered(readings)):
+            name = f"{self.piece.key}-{number}"
+            # A stream cannot be entered halfway, but what an earlier try stored need not be tokenised again.
+            if folder.is_file(f"{name}.json"):
+                stored = [Part(*each) for each in folder.get_json(f"{name}.json")]
+            else:
+                stored = list(self._store(name, tokenizer, records))
+                folder.put_json(f"{name}.json", stored)
+            parts += stored
+            yield sum(part.tokens for part in stored)
+        self.result.put_json("", {"parts": parts, "skipped": [each.skipped for each in readings]})
+
+    def _gathered(self, readings: list[Reading]) -> Iterator[pa.Array]:
+        batches, size = list[pa.Array](), 0
+        for reading in readings:
+            _check_unchanged(reading.span)
+            for batch in read_records(reading):
+                if size > self.piece.part_bytes:
+                    records, batches, size = pa.concat_arrays(batches), [], 0
+                    yield records
+                batches.append(batch)
+                size += batch.nbytes + _RECORD_BYTES * len(batch)
+        if size:
+            records, batches = pa.concat_arrays(batches), []
+            yield records
+
+    def _store(self, name: str, tokenizer: Tokenizer, records: pa.Array) -> Iterator[Part]:
+        tokens, shares = tokenizer(records), self.piece.shares
+        hashes, chosen = word_hashes(tokens.words), np.zeros(len(tokens.lengths), np.int64)
+        if len(shares) > 1:
+            points = record_hashes(tokens, hashes) / 2.0**64
+            chosen = np.cumsum(list(shares.values()))[:-1].searchsorted(points, "right")
+        for number, split in enumerate(shares):
+            indices = tokens.indices[np.repeat(chosen == number, tokens.lengths)]
+            if len(indices):
+                lengths = tokens.lengths[chosen == number]
+                yield store_part(
+                    self.work.pieces, f"{name}-{split}", split, tokens.words, hashes, indices, lengths
+                )
+
+
+def _check_unchanged(span: Span) -> None:
+    """Since the input was listed, which may have been on another node."""
+    span.file.place.trust()
+    if (now := span.file.place.entry()) is None or now.size != span.file.size:
+        cure = "keep it unchanged, on storage that every node shares, or set workers=1"
+        raise UserError(f"{span.file.place} {'has changed' if now else 'is not there'}; {cure}")

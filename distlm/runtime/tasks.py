@@ -1,0 +1,68 @@
+"""Generators as Ray tasks. Ray runs one again if its process or its node is lost."""
+
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from distlm.errors import DistlmError, UserError
+from distlm.parallel.layout import Layout
+from distlm.runtime.cluster import return_home
+from distlm.runtime.machine import differences, versions
+from distlm.runtime.placement import Placer, working_nodes
+
+_MOST_SUBMITTED = 1024
+_TICK_SECONDS = 0.5
+
+Task = Callable[[], Iterator[Any]]
+
+
+def on_ray(tasks: list[Task], most: int | None, placer: Placer, heed: Callable[[], None]) -> Iterator[Any]:
+    """What the tasks give, with at most `most` running. `heed` may raise to stop them."""
+    remote, waiting, running = ray.remote(num_cpus=1)(_carry_out), deque(tasks), list[Any]()
+    while waiting or running:
+        while waiting and len(running) < (most or _MOST_SUBMITTED):
+            running.append(remote.remote(waiting.popleft(), versions(), socket.gethostname()))
+        ready, _ = ray.wait(running, timeout=_TICK_SECONDS)
+        heed()
+        if not ready and not working_nodes():
+            placer.room(Layout(), 1, 1)
+        for generator in ready:
+            if (news := next(generator, None)) is None:
+                running.remove(generator)
+                continue
+            try:
+                yield ray.get(news)
+            except RayError as error:
+                raise _explained(error) from error
+
+
+def _carry_out(task: Task, drivers_versions: dict[str, str], drivers_host: str) -> Iterator[Any]:
+    return_home()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a task has one core
+    host = socket.gethostname()
+    if faults := differences(versions(), drivers_versions):
+        raise UserError(f"{host} {faults[0]}")
+    try:
+        yield from task()
+    except UserError as error:
+        raise error if host == drivers_host else UserError(f"on {host}: {error}") from None
+
+
+def _explained(error: RayError) -> Exception:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, DistlmError | OSError):
+        return cause
+    if "No module named" in str(error):
+        module = str(error).partition("No module named")[2].split()[0]
+        return UserError(
+            f"a node cannot import {module}; install the same distlm on all, or use distlm submit"
+        )
+    reason = str(cause).strip().partition("\n")[0]
+    return DistlmError(
+        f"a task failed with {type(cause).__name__}: {reason}; run the same command again to go on"
+    )
