@@ -19,6 +19,7 @@ def as_parquet(table: pa.Table, group_rows: int | None = None, compression: str 
         row_group_size=group_rows,
         compression=compression,
         use_dictionary=False,
+        use_byte_stream_split=[each.name for each in table.schema if pa.types.is_integer(each.type)],
         write_statistics=["bucket"],
         write_page_checksum=True,
     )

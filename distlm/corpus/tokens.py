@@ -25,3 +25,7 @@ def spelling(words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     _, offsets, content = words.buffers()
     edges = np.frombuffer(offsets, np.int64)[words.offset : words.offset + len(words) + 1]
     return np.frombuffer(content, np.uint8)[edges[0] : edges[-1]], edges - edges[0]
+
+
+def from_spelling(content: np.ndarray | bytes, edges: np.ndarray) -> pa.Array:
+    return pa.LargeStringArray.from_buffers(len(edges) - 1, pa.py_buffer(edges), pa.py_buffer(content))

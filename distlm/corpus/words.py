@@ -1,6 +1,6 @@
 """The tokenizers that split at white space, and `words`, which then splits further.
 
-Text is cut at ASCII white space first, which is quick. All the rest is done once for each distinct stretch.
+Text is cut at ASCII spaces first, which is quick. All the rest is done once for each distinct stretch.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distlm.corpus.tokens import Tokens
+from distlm.corpus.tokens import Tokens, from_spelling, spelling
 
 _ALONE = r"\p{Han}\p{Hiragana}"
 _LETTER = rf"[^\PL{_ALONE}]"
@@ -28,16 +28,34 @@ Change = Callable[[pa.Array], pa.Array]
 
 
 def at_white_space(records: pa.Array, change: Change) -> Tokens:
-    """`change` gets text without white space, and may put some in."""
-    stretches = pc.ascii_split_whitespace(records)
-    coded = pc.dictionary_encode(stretches.values)
-    pieces = pc.utf8_split_whitespace(change(coded.dictionary))
+    """`change` gets stretches of text, and may put white space in them."""
+    stretches, firsts = _stretches(records)
+    coded = pc.dictionary_encode(stretches)
+    pieces = pc.utf8_split_whitespace(change(pc.ascii_ltrim_whitespace(coded.dictionary)))
     is_token = pc.binary_length(pieces.values).to_numpy() > 0
     distinct = pc.dictionary_encode(pieces.values.filter(is_token))
-    edges = np.concatenate([[0], np.cumsum(is_token)])[pieces.offsets.to_numpy()]
-    tokens = pa.LargeListArray.from_arrays(edges, distinct.indices).take(coded.indices)
-    lengths = np.diff(tokens.offsets.to_numpy()[stretches.offsets.to_numpy()])
-    return Tokens(distinct.dictionary, tokens.values.to_numpy(), lengths)
+    edges = np.concatenate([[0], np.cumsum(is_token)])[pieces.offsets.to_numpy()].astype(np.int32)
+    indices, ends = _joined(distinct.indices.to_numpy(), edges, coded.indices.to_numpy())
+    return Tokens(distinct.dictionary, indices, np.diff(ends[firsts].astype(np.int64)))
+
+
+def _stretches(records: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The text, uncopied, cut before each ASCII space; and the first stretch of each record, and the end."""
+    content, starts = spelling(records)
+    is_cut = np.empty(len(content) + 1, bool)
+    np.equal(content, ord(" "), out=is_cut[:-1])
+    is_cut[starts] = True
+    cuts = np.flatnonzero(is_cut)
+    return from_spelling(content, cuts), cuts.searchsorted(starts)
+
+
+def _joined(values: np.ndarray, edges: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The chosen runs of `values`, one after another; and where each starts, and the end."""
+    sizes, starts = np.diff(edges).take(chosen), np.zeros(len(chosen) + 1, np.int32)
+    np.cumsum(sizes, out=starts[1:])
+    places = np.repeat(edges.take(chosen) - starts[:-1], sizes)
+    places += np.arange(len(places), dtype=np.int32)
+    return values.take(places), starts
 
 
 def into_words(records: pa.Array, fold: Change) -> Tokens:

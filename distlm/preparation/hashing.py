@@ -32,7 +32,7 @@ def _of_runs(table: np.ndarray, indices: np.ndarray, lengths: np.ndarray) -> np.
         within = edges[first:last]
         run_starts = np.repeat(edges[first - 1 : last], np.diff(within, prepend=start, append=stop))
         places = (np.arange(start, stop) - run_starts).view(np.uint64)
-        sums = np.cumsum(_mixed(table[indices[start:stop]] + places * _STEP)) + carried
+        sums = np.cumsum(_mixed(table.take(indices[start:stop]) + places * _STEP)) + carried
         totals[first:last], carried = sums[within - start - 1], sums[-1:]
     return _mixed(np.diff(totals))
 

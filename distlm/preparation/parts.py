@@ -48,7 +48,7 @@ class Part(NamedTuple):
         groups = range(start // _TOKEN_GROUP, -(-stop // _TOKEN_GROUP))
         rows = read_table(folder / f"{self.name}.tokens", CURE, groups=lambda _: groups)["row"]
         ids = np.append(ids_of(words, vocabulary), np.int32(END))
-        return ids[rows.slice(start % _TOKEN_GROUP, stop - start).to_numpy()]
+        return ids.take(rows.slice(start % _TOKEN_GROUP, stop - start).to_numpy())
 
 
 def store_part(
@@ -68,7 +68,7 @@ def store_part(
     used, rows = used[order], np.empty(len(words), np.int32)
     rows[used] = np.arange(len(used))
     table = pa.table({"bucket": buckets[order], "word": words.take(used), "count": counts[used]})
-    stream = with_end_marks(rows[indices], lengths, _END_ROW)
+    stream = with_end_marks(rows.take(indices), lengths, _END_ROW)
     folder.put(f"{name}.words", as_parquet(table, _WORD_GROUP, "lz4"))
     folder.put(f"{name}.tokens", as_parquet(pa.table({"row": stream}), _TOKEN_GROUP, "lz4"))
     return Part(name, split, len(stream) - len(indices), len(stream), len(used))

@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 
-from distlm.corpus.readers.lines import blocks, checked_lines
+from distlm.corpus.readers.lines import blocks, checked_lines, is_clean
 from distlm.corpus.readers.spans import Reading
+from distlm.corpus.tokens import from_spelling
 
 
 def read(reading: Reading) -> Iterator[pa.Array]:
     for first, block in blocks(reading):
-        yield pa.array(checked_lines(reading, first, block), pa.large_string())
+        if not is_clean(block):
+            block = "\n".join(checked_lines(reading, first, block))
+        content = f"\n{block}\n".encode()
+        breaks = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n"))
+        yield from_spelling(content.replace(b"\n", b""), breaks - np.arange(len(breaks)))
