@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -160,6 +161,22 @@ def checkpoints(run):
 
 def files(folder):
     return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def vocabulary(data):
+    return dict(zip(*pq.read_table(data / "vocabulary.parquet").to_pydict().values(), strict=True))
+
+
+def records(data, split):
+    """Read with nothing but the documented format."""
+    words = list(vocabulary(data))
+    shards = manifest(data)["splits"][split]["shards"]
+    ids = [token for shard in shards for token in pq.read_table(data / shard["file"])["token"].to_pylist()]
+    return [record.strip() for record in " ".join(words[token] for token in ids).split("</s>")[:-1]]
 
 
 def tensors(model):

@@ -31,7 +31,9 @@ def at_white_space(records: pa.Array, change: Change) -> Tokens:
     """`change` gets stretches of text, and may put white space in them."""
     stretches, firsts = _stretches(records)
     coded = pc.dictionary_encode(stretches)
-    pieces = pc.utf8_split_whitespace(change(pc.ascii_ltrim_whitespace(coded.dictionary)))
+    changed = change(pc.ascii_ltrim_whitespace(coded.dictionary))
+    # Arrow's split looks past the end of a string that ends in white space, and may then keep that space.
+    pieces = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(changed))
     is_token = pc.binary_length(pieces.values).to_numpy() > 0
     distinct = pc.dictionary_encode(pieces.values.filter(is_token))
     edges = np.concatenate([[0], np.cumsum(is_token)])[pieces.offsets.to_numpy()].astype(np.int32)

@@ -1,11 +1,17 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 
 from distlm.corpus.batches import Batches, steps_per_epoch
-from distlm.corpus.dataset import Dataset, Split, write_shard
+from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import concatenate
+from distlm.corpus.shards import Shard, Split, write_shard
 from distlm.errors import DamagedError
 from distlm.storage import Folder
+
+from support import manifest, rows, train
 
 V = 100_000
 
@@ -13,12 +19,12 @@ V = 100_000
 def split_of(path, records, order, block=8, shard_blocks=5):
     folder, ids = Folder(path), np.array([token for record in records for token in (*record, 0)])
     size = block * shard_blocks
-    shards = [
-        write_shard(folder, f"{at}.parquet", ids[at : at + size], block) for at in range(0, len(ids), size)
-    ]
-    manifest = {"kind": "data", "format": 1, "vocab_size": V, "fingerprint": "", "block_tokens": block}
-    folder.put_json("manifest.json", manifest | {"splits": {"train": {"shards": shards}}})
-    return Dataset(folder).split("train", order)
+    starts = range(0, len(ids), size)
+    for at in starts:
+        write_shard(folder, f"{at}.parquet", ids[at : at + size], block)
+    return Split(
+        [Shard(folder / f"{at}.parquet", len(ids[at : at + size]), block) for at in starts], V, order
+    )
 
 
 def numbered_records(count, seed=0):
@@ -68,8 +74,10 @@ def test_a_batch_depends_on_seed_and_step_alone(tmp_path):
 
 
 def test_a_batch_reads_one_window_and_draws_from_the_whole_corpus(tmp_path, monkeypatch):
-    read, original = [], Split._read_block
-    monkeypatch.setattr(Split, "_read_block", lambda self, block: read.append(block) or original(self, block))
+    read, original = [], Split._read_blocks
+    monkeypatch.setattr(
+        Split, "_read_blocks", lambda self, blocks: read.extend(blocks) or original(self, blocks)
+    )
     records = numbered_records(1000)
     split = split_of(tmp_path, records, 3, shard_blocks=100)
     targets = Batches(split, 50, 0, window_blocks=16)[100].targets
@@ -94,3 +102,21 @@ def test_a_damaged_shard_is_noticed(tmp_path):
     (tmp_path / "0.parquet").write_bytes(content)
     with pytest.raises(DamagedError, match=r"0\.parquet"):
         list(split)
+
+
+def test_a_manifest_past_32_bits(data, tmp_path):
+    """Its shards are all one file."""
+    large, size = shutil.copytree(data, tmp_path / "data"), 2**23
+    found = manifest(large)
+    ids = np.arange(size) % found["vocab_size"]
+    write_shard(Folder(large), "train-00000.parquet", ids, found["block_tokens"])
+    shards = [{"file": "train-00000.parquet", "tokens": size}] * 600
+    found["splits"]["train"] |= {"tokens": 600 * size, "shards": shards}
+    (large / "manifest.json").write_text(json.dumps(found))
+    split = Dataset(Folder(large)).split("train", 2)
+    assert split.tokens > 2**32
+    contexts, targets = Batches(split, 1000, 0)[steps_per_epoch(split.tokens, 1000)]
+    assert len(targets) == split.tokens % 1000
+    assert (contexts[targets > 1, 0] == targets[targets > 1] - 1).all()
+    train(large, tmp_path / "run", "train.max_steps=2").ok()
+    assert len(rows(tmp_path / "run", "loss")) == 2

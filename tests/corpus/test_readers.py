@@ -1,16 +1,23 @@
 import bz2
+import csv
 import gzip
+import io
+import json
 import lzma
+import random
+import tracemalloc
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from distlm.corpus import readers
-from distlm.corpus.readers import read_records
+from distlm.config.schema import ReadingConfig
+from distlm.corpus.readers import read_records, spans
+from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import UserError
+from distlm.storage import Folder
 
-LINES = ["één", "", "two\u2028halves\x0cand more", "last"]
-CLEAN = ("\n".join(LINES) + "\n").encode()
+LINES = ["één", "007", 'two\u2028halves\x0cand, "more"; too', "NA", "1.50", "last"]
 COMPRESSORS = {
     "gz": gzip.compress,
     "bz2": bz2.compress,
@@ -19,46 +26,193 @@ COMPRESSORS = {
 }
 
 
-def read(tmp_path, name, content, encoding="utf-8"):
-    (tmp_path / name).write_bytes(content)
-    return list(read_records(str(tmp_path / name), encoding))
+def as_text(records):
+    return "".join(f"{record}\n" for record in records).encode()
+
+
+def as_jsonl(records):
+    rows = ({"id": [at, str(at), {}][at % 3], "text": record} for at, record in enumerate(records))
+    return as_text(json.dumps(row, ensure_ascii=False) for row in rows)
+
+
+def as_csv(records, delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [("id", "text"), *enumerate(records)]
+    )
+    return text.getvalue().encode()
+
+
+def as_parquet(records, **options):
+    sink = io.BytesIO()
+    pq.write_table(pa.table({"meta": [{"text": 1, "b": 2}] * len(records), "text": records}), sink, **options)
+    return sink.getvalue()
+
+
+WRITERS = {"txt": as_text, "jsonl": as_jsonl, "csv": as_csv, "tsv": lambda records: as_csv(records, "\t")}
+ALL_WRITERS = WRITERS | {"parquet": lambda records: as_parquet(records, row_group_size=3)}
+
+
+@pytest.fixture
+def read(tmp_path):
+    """A file's records that are not blank. `read.skipped` has the count and the first line of the rest."""
+
+    def read(name, content, span_bytes=2**30, **settings):
+        (tmp_path / name).write_bytes(content)
+        config = ReadingConfig(**settings)
+        cut = Span.of(Folder(tmp_path / name).entry(), config).cut(span_bytes, config.encoding)
+        readings = [Reading(span, config) for span in cut]
+        records = [
+            each for reading in readings for batch in read_records(reading) for each in batch.to_pylist()
+        ]
+        read.skipped, read.spans = readings[0].skipped and readings[0].skipped[:2], len(cut)
+        return [record.strip(" ") for record in records if record.strip()]
+
+    return read
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_ways_of_saving_give_the_same_records(read, suffix):
+    clean = WRITERS[suffix](LINES)
+    endings = [clean.replace(b"\n", end) for end in (b"\r\n", b"\r", b"\n\n", b"\r\r\n", b"  \n")]
+    for content in (clean, b"\xef\xbb\xbf" + clean, clean[:-1], b"\n \n" + clean, *endings):
+        assert read(f"a = é.{suffix.upper()}", content) == LINES, content
+    assert read(f"wide.{suffix}", clean.decode().encode("utf-16"), encoding="utf-16") == LINES
+    assert read(f"old.{suffix}", WRITERS[suffix](["é€"]).decode().encode("cp1252"), encoding="cp1252") == [
+        "é€"
+    ]
+    assert read(f"empty.{suffix}", b"") == []
+
+
+@pytest.mark.parametrize("suffix", ALL_WRITERS)
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_compressed_files(read, suffix, compression):
+    clean = ALL_WRITERS[suffix](LINES)
+    packed = COMPRESSORS[compression](clean[:20]) + COMPRESSORS[compression](clean[20:])
+    assert read(f"text.{suffix}.{compression.upper()}", packed) == LINES
+    with pytest.raises(UserError, match=rf"cut.{suffix}.{compression}, (line|row) \d+: .*cut short"):
+        read(f"cut.{suffix}.{compression}", packed[:-9])
+    if suffix == "parquet":
+        assert read(f"pages.parquet.{compression}", clean) == LINES
+    else:
+        with pytest.raises(UserError, match="misnamed"):
+            read(f"plain.{suffix}.{compression}", clean)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_spans_share_out_every_record_once(read, seed, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr(spans, "BATCH_BYTES", draw.randint(1, 50))
+    records = ["".join(draw.choices("aé我", k=draw.randint(1, 30))) for _ in range(40)]
+    for suffix in ("txt", "jsonl", "parquet"):
+        content = ALL_WRITERS[suffix](records)
+        if suffix != "parquet":
+            content = b"".join(line + draw.choice([b"\n", b"\r\n", b"\r"]) for line in content.splitlines())
+        assert (
+            read(f"text.{suffix}", content[: -1 if suffix != "parquet" else None], draw.randint(5, 200))
+            == records
+        )
+        assert read.spans > 1
+
+
+@pytest.mark.parametrize("span_bytes", [1000, 2**30])
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize(
+    ("suffix", "line", "cause"),
+    [
+        ("txt", b"caf\xe9", "encoding="),
+        ("txt", b"a\0b", "NUL"),
+        ("jsonl", b'{"text": "cut', "not valid JSON"),
+        ("jsonl", b'["text"]', "not a JSON object"),
+        ("jsonl", b'{"text": ["a"]}', "a list"),
+        ("jsonl", b'{"text": "\\ud83d"}', "surrogate"),
+        ("jsonl", b"[" * 5000, "too deep"),
+        ("csv", b"1,a,b", "3 cells"),
+        ("csv", b"1,caf\xe9", "encoding="),
+        ("tsv", b'1\t"Hi," he said', "quoting=false"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_record_is_named_by_its_line_or_skipped(read, suffix, line, cause, end, span_bytes):
+    lines = WRITERS[suffix](["plain words"] * 1000).splitlines()
+    content = end.join([*lines[:900], line, *lines[900:]])
+    with pytest.raises(UserError, match=rf"text.{suffix}, line 901: .*{cause}.*skip_bad=true"):
+        read(f"text.{suffix}", content, span_bytes)
+    assert read(f"text.{suffix}", content, skip_bad=True) == ["plain words"] * 1000
+    assert read.skipped == (1, 901)
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_utf16_is_not_misread_or_skipped(read, suffix, encoding):
+    with pytest.raises(UserError, match=r"line 1: .*utf-16"):
+        read(f"text.{suffix}", WRITERS[suffix](LINES).decode().encode(encoding), skip_bad=True)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "tsv", "parquet"])
+def test_fields_nulls_and_line_breaks(read, suffix):
+    content = ALL_WRITERS[suffix](["one\n\ntwo\u2028too", None, "three"])
+    assert read(f"text.{suffix}", content) == ["one\n\ntwo\u2028too", "three"]
+    assert read(f"text.{suffix}", content, split_lines=True) == ["one", "two\u2028too", "three"]
+    assert read("unnamed", content, format=suffix) == ["one\n\ntwo\u2028too", "three"]
+    with pytest.raises(UserError, match=r"no field 'body'.*'(id|meta)', 'text'"):
+        read(f"text.{suffix}", content, text_field="body", skip_bad=True)
+
+
+def test_json_numbers_stay_as_written_and_a_row_may_lack_the_field(read):
+    content = b'{"id": 1}\n{"text": 1.50}\n{"text": 12345678901234567890}\n{"text": NaN}\n{"text": "a\tb"}\n'
+    assert read("text.json", content) == ["1.50", "12345678901234567890", "a\tb"]
+    assert read.skipped == (1, 1)
 
 
 @pytest.mark.parametrize(
     "content",
-    [CLEAN, b"\xef\xbb\xbf" + CLEAN, CLEAN.replace(b"\n", b"\r\n"), CLEAN.replace(b"\n", b"\r"), CLEAN[:-1]],
+    [
+        b'id;text\n1;a, b\n;\n2;"c"\n',
+        b"sep=;\nid;text;\n1;a, b;\n2;c\n",
+        b'"id", "text"\n1, "a, b",,\n2, c\n',
+        b'id,text\n\xe9,"a, b"\n2,c\n',
+    ],
 )
-def test_ways_of_saving_give_the_same_records(tmp_path, content):
-    assert read(tmp_path, "text.txt", content) == LINES
+def test_csv_as_spreadsheets_save_it(read, content):
+    assert read("text.csv", content) == ["a, b", "c"]
 
 
-@pytest.mark.parametrize("suffix", COMPRESSORS)
-def test_compressed_files(tmp_path, suffix):
-    packed = COMPRESSORS[suffix](CLEAN)
-    assert read(tmp_path, f"text.TXT.{suffix.upper()}", packed + packed) == LINES + LINES
-    with pytest.raises(UserError, match=f"cut.{suffix}.*cut short"):
-        read(tmp_path, f"cut.{suffix}", packed[:-9])
-    with pytest.raises(UserError, match="misnamed"):
-        read(tmp_path, f"plain.{suffix}", CLEAN)
+def test_tsv_without_quoting(read):
+    assert read("text.tsv", b'text\n"Hi," he said\n"open\n', quoting=False) == ['"Hi," he said', '"open']
 
 
-def test_another_encoding(tmp_path):
-    assert read(tmp_path, "text.txt", CLEAN.decode().encode("utf-16"), "utf-16") == LINES
+def test_parquet_columns_of_other_types(read):
+    for cells in (pa.array([b"7", None]), pa.array([7, None]), pa.array(["7", None]).dictionary_encode()):
+        assert read("text.parquet", as_parquet(cells)) == ["7"]
+    assert read("text.parquet", as_parquet([None])) == []
+    with pytest.raises(UserError, match="list"):
+        read("text.parquet", as_parquet([["a"]]))
+    with pytest.raises(UserError, match="row 3: not valid UTF-8"):
+        read("text.parquet", as_parquet([b"a", None, b"\xe9"], row_group_size=2))
+    with pytest.raises(UserError, match="cut short"):
+        read("text.parquet", as_parquet(LINES)[:-9])
 
 
-def test_an_undecodable_byte_is_found_beyond_the_first_buffer(tmp_path):
-    with pytest.raises(UserError, match=r"text.txt, line 5001: .*encoding="):
-        read(tmp_path, "text.txt", b"plain words\n" * 5000 + b"caf\xe9\nmore\n")
+@pytest.mark.parametrize("suffix", ALL_WRITERS)
+def test_a_record_past_the_limit(read, suffix, monkeypatch):
+    monkeypatch.setattr(spans, "MAX_RECORD_CHARACTERS", 50)
+    content = ALL_WRITERS[suffix](["a", "b" * 120, "c"])
+    with pytest.raises(UserError, match=r"(line|row) [23]: longer than the limit"):
+        read(f"text.{suffix}", content)
+    assert read(f"text.{suffix}", content, skip_bad=True) == ["a", "c"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
-def test_utf16_is_not_misread(tmp_path, encoding):
-    with pytest.raises(UserError, match=r"line 1: .*utf-16"):
-        read(tmp_path, "text.txt", "plain words\n".encode(encoding))
-
-
-def test_a_record_may_reach_the_limit_but_not_pass_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD_CHARACTERS", 5)
-    assert read(tmp_path, "text.txt", b"12345\r\nab") == ["12345", "ab"]
+def test_a_line_may_reach_the_limit_and_is_not_read_far_past_it(read, monkeypatch):
+    monkeypatch.setattr(spans, "MAX_RECORD_CHARACTERS", 5)
+    assert read("text.txt", b"a\r\n12345\r\n12345") == ["a", "12345", "12345"]
     with pytest.raises(UserError, match="line 2: longer than the limit"):
-        read(tmp_path, "text.txt", b"12345\n123456\n")
+        read("text.txt", b"12345\n123456\n")
+    endless = gzip.compress(b"a" * 2**20) * 100
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="line 1: longer than the limit"):
+            read("text.gz", endless)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()

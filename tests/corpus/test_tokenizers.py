@@ -1,10 +1,20 @@
 import random
 import unicodedata
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
-from distlm.config.schema import TokenizerConfig
-from distlm.corpus.tokenizers import tokenize
+from distlm.corpus.tokenizers import Tokenizer
+
+
+def tokenize_all(texts, tokenizer):
+    words, indices, lengths = tokenizer(pa.array(texts, pa.large_string()))
+    return [words.take(each).to_pylist() for each in np.split(indices, np.cumsum(lengths)[:-1])]
+
+
+def tokenize(text, tokenizer):
+    return tokenize_all([text], tokenizer)[0]
 
 
 @pytest.mark.parametrize(
@@ -14,23 +24,43 @@ from distlm.corpus.tokenizers import tokenize
         ("It cost $1,234.50 in 1999.", "It cost $ 1,234.50 in 1999 ."),
         ("cafe\u0301 नमस्ते दुनिया", "café नमस्ते दुनिया"),
         ("don’t co\u00adop\u200bnow", "don't coop now"),
+        ("ที่นี่ مَرْحَبًا می\u200cروم", "ที่นี่ مَرْحَبًا می\u200cروم"),
+        ("\u1100\u1161 a_b x² 3.a a.3 o'9", "가 a_b x ² 3 . a a . 3 o ' 9"),
+        ("これはテストです。", "こ れ は テスト で す 。"),
         ("我爱你abc", "我 爱 你 abc"),
         ("<s> a <unk> b</s> <b>", "<s> a <unk> b </s> < b >"),
     ],
 )
 def test_words(text, tokens):
-    assert tokenize(text, TokenizerConfig()) == tokens.split()
+    assert tokenize(text, Tokenizer()) == tokens.split()
 
 
 def test_folding():
-    assert tokenize("Room 101, OK", TokenizerConfig("words", True, True)) == ["room", "000", ",", "ok"]
-    assert tokenize("Room\t101,  OK ", TokenizerConfig("whitespace")) == ["Room", "101,", "OK"]
+    assert tokenize("Room 101, OK", Tokenizer("words", True, True)) == ["room", "000", ",", "ok"]
+    assert tokenize("Room\t101,  OK ", Tokenizer("whitespace")) == ["Room", "101,", "OK"]
 
 
 def test_words_loses_nothing_but_white_space():
     draw = random.Random(0)
-    for _ in range(500):
-        text = "".join(draw.choices("ab É1.,'-_<>/s\t\u00a0我のカ\u0301्😀", k=draw.randrange(20)))
-        assert "".join(tokenize(text, TokenizerConfig())) == "".join(
-            unicodedata.normalize("NFC", text).split()
-        )
+    texts = [
+        "".join(draw.choices("ab É1.,'-_<>/s\t\u00a0我のカ\u0301😀", k=draw.randrange(20)))
+        for _ in range(2000)
+    ]
+    for text, tokens in zip(texts, tokenize_all(texts, Tokenizer()), strict=True):
+        assert "".join(tokens) == "".join(unicodedata.normalize("NFC", text).split())
+
+
+def test_whitespace_agrees_with_python():
+    draw, letters = random.Random(0), "aÉΩΣ我  \t\n\r\x0c\x1c\x85\u00a0\u2028\u3000"
+    texts = ["".join(draw.choices(letters, k=draw.randrange(12))) for _ in range(2000)]
+    assert tokenize_all(texts, Tokenizer("whitespace")) == [text.split() for text in texts]
+    texts = [text.replace("我", "").replace("ΣΣ", "Σ") for text in texts]
+    assert tokenize_all(texts, Tokenizer("whitespace", True)) == [text.lower().split() for text in texts]
+
+
+@pytest.mark.parametrize("lowercase", [False, True])
+def test_composed_and_decomposed_text_is_alike(lowercase):
+    draw, tokenizer = random.Random(0), Tokenizer("words", lowercase)
+    texts = ["".join(draw.choices("aÉİǰệ가が≠ ,\u0958", k=draw.randrange(9))) for _ in range(500)]
+    decomposed = [unicodedata.normalize("NFD", text) for text in texts]
+    assert tokenize_all(decomposed, tokenizer) == tokenize_all(texts, tokenizer)

@@ -1,13 +1,13 @@
 import gzip
-import json
 from collections import Counter
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from distlm.corpus import dataset
+from distlm.corpus import shards
 
-from support import distlm, files, made_up_text, rows, shared_data, train
+from support import distlm, files, made_up_text, records, rows, train, vocabulary
 
 
 def prepared(folder, text, *overrides, **held_out):
@@ -21,37 +21,9 @@ def prepared(folder, text, *overrides, **held_out):
     return folder / "data"
 
 
-def vocabulary(data):
-    return dict(zip(*pq.read_table(data / "vocabulary.parquet").to_pydict().values(), strict=True))
-
-
-def records(data, split):
-    """Read with nothing but the documented format."""
-    words = list(vocabulary(data))
-    shards = json.loads((data / "manifest.json").read_text())["splits"][split]["shards"]
-    ids = [token for shard in shards for token in pq.read_table(data / shard["file"])["token"].to_pylist()]
-    return [record.strip() for record in " ".join(words[token] for token in ids).split("</s>")[:-1]]
-
-
-def test_brown_has_the_protocols_counts(tmp_path):
-    brown = shared_data("brown")
-    held_out = ["--valid", brown / "valid.txt.gz", "--test", brown / "test.txt.gz"]
-    protocol = ["tokenizer=whitespace", "vocab.min_count=4", "vocab.count_on=all"]
-    distlm("prepare", brown / "train.txt.gz", "--out", tmp_path, *held_out, *protocol).ok()
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert manifest["vocab_size"] == 17_906
-    assert {
-        name: (each["records"], each["tokens"], each["oov"]) for name, each in manifest["splits"].items()
-    } == {
-        "train": (9_693, 800_066, 39_071),
-        "valid": (2_793, 200_012, 8_524),
-        "test": (3_181, 176_781, 7_587),
-    }
-
-
 def test_text_survives_across_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "BLOCK_TOKENS", 16)
-    monkeypatch.setattr(dataset, "SHARD_BLOCKS", 4)
+    monkeypatch.setattr(shards, "BLOCK_TOKENS", 16)
+    monkeypatch.setattr(shards, "SHARD_BLOCKS", 4)
     text = made_up_text(60)
     data = prepared(
         tmp_path, text.replace("\n", "\n \n"), "vocab.min_count=1", "split.valid=0", "split.test=0"
@@ -119,7 +91,7 @@ def test_held_out_text_reaches_training_only_through_membership(tmp_path, count_
         (b"a a\n", ["split.valid=0.5", "split.test=0.5"], ["nothing to train on"]),
         (b"a a\n", ["split.valid=0.99", "split.test=0"], ["held out"]),
         (gzip.compress(b"a a\n", mtime=0), [], ["gzip", ".gz"]),
-        (b"a b\n", [], ["vocab.min_count"]),
+        (b"a b\n", ["split.valid=0", "split.test=0"], ["vocab.min_count"]),
         (b"a a\n", ["--valid", "absent.txt"], ["absent.txt", "does not exist"]),
         (b"a a\n", ["absent.txt"], ["absent.txt", "does not exist"]),
     ],
@@ -149,3 +121,19 @@ def test_a_held_out_file_cannot_also_be_trained_on(tmp_path):
     (tmp_path / "text").write_text(made_up_text(10))
     held_out = ["--valid", f"{tmp_path}/./text"]
     distlm("prepare", tmp_path / "text", *held_out, "--out", tmp_path / "data").refused("both", "--valid")
+
+
+def test_a_folder_may_hold_the_held_out_text_and_the_output(tmp_path):
+    for name, text in {"a.txt": "a a", "valid.txt": "a b", "README.md": "c"}.items():
+        (tmp_path / name).write_text(text)
+    command = ["prepare", tmp_path, tmp_path / "a.txt", "--valid", tmp_path / "valid.txt", "split.test=0"]
+    for _ in range(2):
+        assert "README.md" in distlm(*command, "--out", tmp_path / "data").ok().err
+        assert [records(tmp_path / "data", split) for split in ("train", "valid")] == [["a a"], ["a <unk>"]]
+
+
+def test_a_users_own_file_is_never_replaced(tmp_path):
+    pq.write_table(pa.table({"text": ["a a"]}), tmp_path / "train-00000.parquet")
+    before = files(tmp_path)
+    distlm("prepare", tmp_path, "--out", tmp_path).refused("train-00000.parquet", "another --out")
+    assert files(tmp_path) == before

@@ -53,8 +53,8 @@ def test_a_run_means_its_latest_weights_until_there_is_a_best(data, tmp_path):
 
 def test_the_unigram_has_the_entropy_of_its_counts(data):
     dataset = Dataset(Folder(data))
-    shares = dataset.vocabulary.counts / dataset.tokens("train")
-    found = evaluate(Unigram(dataset.vocabulary), dataset.split("train", 2)).perplexity
+    shares = dataset.vocabulary().counts / dataset.tokens("train")
+    found = evaluate(Unigram(dataset.vocabulary()), dataset.split("train", 2)).perplexity
     assert found == pytest.approx(math.exp(-sum(share * math.log(share) for share in shares)), rel=1e-3)
 
 

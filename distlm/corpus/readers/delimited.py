@@ -26,7 +26,7 @@ def read(reading: Reading) -> Iterator[pa.Array]:
 
 def _records(reading: Reading) -> Iterator[str]:
     csv.field_size_limit(spans.MAX_RECORD_CHARACTERS)
-    lines = (line + "\n" for _, block in blocks(reading) for line in block.split("\n"))
+    lines = (line.rstrip(" ") + "\n" for _, block in blocks(reading) for line in block.split("\n"))
     # Excel may name the delimiter in a line above the header.
     top = ((at, line) for at, line in enumerate(lines, 1) if line.strip() and not line.startswith("sep="))
     header_line, header = next(top, (0, ""))

@@ -1,0 +1,80 @@
+import functools
+import gzip
+import http.server
+import threading
+import zipfile
+
+import pytest
+
+from distlm.corpus import brown
+
+from support import distlm, files, manifest, shared_data
+
+
+@pytest.fixture
+def archive():
+    return shared_data("brown-nltk.zip")
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `tmp_path` in place of NLTK's site. Yields the paths that were asked for."""
+    asked = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            asked.append(self.path)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as running:
+        threading.Thread(target=running.serve_forever).start()
+        monkeypatch.setattr(brown, "URL", f"http://127.0.0.1:{running.server_port}/brown.zip")
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "*")
+        yield asked
+        running.shutdown()
+
+
+def test_the_protocols_text_and_counts(archive, tmp_path):
+    for name, text in brown.splits(str(archive)).items():
+        assert text + "\n" == gzip.decompress((shared_data("brown") / f"{name}.txt.gz").read_bytes()).decode()
+    distlm("prepare", "--corpus", "brown", archive, "--out", tmp_path).ok()
+    found = manifest(tmp_path)
+    assert found["vocab_size"] == 17_906
+    assert {
+        name: (each["records"], each["tokens"], each["oov"]) for name, each in found["splits"].items()
+    } == {
+        "train": (9_693, 800_066, 39_071),
+        "valid": (2_793, 200_012, 8_524),
+        "test": (3_181, 176_781, 7_587),
+    }
+
+
+def test_the_download_is_checked_and_kept(archive, server, tmp_path):
+    def attempt(out):
+        return distlm("prepare", "--corpus", "brown", "--out", tmp_path / out, "vocab.max_size=99")
+
+    for cause in ("404", "damaged"):
+        result = attempt("data")
+        assert result.code == 2 and cause in result.err
+        assert not (tmp_path / "cache").exists() and not (tmp_path / "data").exists()
+        (tmp_path / "brown.zip").write_bytes(archive.read_bytes()[:-5000])
+    (tmp_path / "brown.zip").write_bytes(archive.read_bytes())
+    attempt("data").ok()
+    attempt("again").ok()
+    assert len(server) == 3 and files(tmp_path / "data") == files(tmp_path / "again")
+    assert manifest(tmp_path / "data")["vocab_size"] == 99
+    (tmp_path / "cache/distlm/brown.zip").write_text("damaged")
+    assert brown.splits(None) and len(server) == 4
+
+
+def test_another_text_is_refused(archive, tmp_path):
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(tmp_path / "other.zip", "w") as copy:
+        for name in source.namelist():
+            copy.writestr(name, source.read(name).replace(b"Fulton", b"Felton"))
+    out = ["--out", tmp_path / "data"]
+    distlm("prepare", "--corpus", "brown", tmp_path / "other.zip", *out).refused("not NLTK's Brown")
+    distlm("prepare", "--corpus", "brown", archive, "split.valid=0.3", *out).refused("its own splits")
+    distlm("prepare", "--corpus", "black", *out).refused("brown")
