@@ -1,4 +1,4 @@
-"""`make bench-prepare`: prints the figures of `prepare` for docs/performance.md. Run it on an idle machine."""
+"""`make bench-prepare` prints the figures of `prepare` for docs/performance.md. It needs an idle machine."""
 
 import gzip
 import json
