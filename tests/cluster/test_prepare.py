@@ -37,7 +37,7 @@ def tasks():
     return [
         each
         for each in psutil.process_iter(["cmdline"])
-        if "ray::_carry_out" in "".join(each.info["cmdline"] or [])
+        if "".join(each.info["cmdline"] or []).startswith("ray::_carry_out")
     ]
 
 

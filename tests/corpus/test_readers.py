@@ -6,6 +6,7 @@ import json
 import lzma
 import random
 import tracemalloc
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -195,7 +196,8 @@ def test_parquet_columns_of_other_types(read):
 
 
 @pytest.mark.parametrize("suffix", ALL_WRITERS)
-def test_a_record_past_the_limit(read, suffix, monkeypatch):
+def test_a_record_past_the_limit(read, suffix, monkeypatch, request):
+    request.addfinalizer(partial(csv.field_size_limit, csv.field_size_limit()))
     monkeypatch.setattr(spans, "MAX_RECORD_CHARACTERS", 50)
     content = ALL_WRITERS[suffix](["a", "b" * 120, "c"])
     with pytest.raises(UserError, match=r"(line|row) [23]: longer than the limit"):
