@@ -6,7 +6,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -114,8 +114,10 @@ class Folder:
         return None if info.type == fs.FileType.NotFound else _entry(self, info)
 
     def entries(self) -> list[Entry]:
-        """The objects and folders directly inside, by name."""
-        return [_entry(self / info.base_name, info) for info in self._listing()]
+        """The objects and folders directly inside, by name, with links to nothing, which Arrow leaves out."""
+        found = {info.base_name: _entry(self / info.base_name, info) for info in self._listing()}
+        names = sorted(os.listdir(self._path)) if self._volume.is_local and self.is_folder() else found
+        return [found.get(name) or Entry(self / name, False, 0, None) for name in names]
 
     def names(self) -> list[str]:
         return [info.base_name for info in self._listing()]
@@ -151,15 +153,19 @@ class Folder:
 
         `durable=False` does not wait for the disk, for what may be lost in a power cut.
         """
+        self.put_chunks(name, lambda: [content], durable=durable)
+
+    def put_chunks(self, name: str, chunks: Callable[[], Iterable[bytes]], *, durable: bool = True) -> None:
+        """As `put`, for what is too large to hold at once. `chunks` is called again after an outage."""
         if not self._volume.is_local:
-            return self.patiently(lambda: self._upload(name, content))
+            return self.patiently(lambda: self._upload(name, chunks()))
         target = Path(self._at(name))
         draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
         with self._full_disk_explained(name):
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with draft.open("wb") as file:
-                    file.write(content)
+                    file.writelines(chunks())
                     if durable:
                         file.flush()
                         os.fsync(file.fileno())
@@ -171,9 +177,9 @@ class Folder:
         for name, content in files.items():
             self.put(name, content)
 
-    def _upload(self, name: str, content: bytes) -> None:
+    def _upload(self, name: str, chunks: Iterable[bytes]) -> None:
         with self._volume.files.open_output_stream(self._at(name), compression=None) as sink:
-            sink.write(content)
+            sink.writelines(chunks)
 
     @contextmanager
     def _full_disk_explained(self, name: str) -> Iterator[None]:

@@ -33,6 +33,8 @@ class Finder:
     def _within(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         for entry in entries:
             if not entry.is_folder:
+                if entry.size == 0 and not entry.place.exists():
+                    raise UserError(f"{entry.place} is a link to nothing; mend it, or remove it")
                 yield entry
                 continue
             for inner in _visible(entry.place):

@@ -22,6 +22,14 @@ def test_folders_and_globs(found, tmp_path):
     assert found("d??p/*/[a-d].txt") == ["deep/er/d.txt"]
 
 
+def test_a_link_to_nothing_is_not_passed_over(found, tmp_path):
+    (tmp_path / "deep/gone.txt").symlink_to("unmounted")
+    for path in ("deep", "deep/*.txt"):
+        with pytest.raises(UserError, match=r"gone\.txt is a link to nothing"):
+            found(path)
+    assert found("deep/c*") == ["deep/c.txt"]
+
+
 def test_a_file_that_is_named_is_taken_whatever_its_name(found):
     for name in ("b [1].txt", "deep/README.md", ".git/config"):
         assert found(name) == [name]

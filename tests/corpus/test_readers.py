@@ -179,6 +179,45 @@ def test_csv_as_spreadsheets_save_it(read, content):
     assert read("text.csv", content) == ["a, b", "c"]
 
 
+@pytest.mark.parametrize("compression", ["xz", "bz2"])
+def test_no_later_stream_is_lost(read, compression):
+    packed = COMPRESSORS[compression](as_text(LINES))
+    assert read(f"text.{compression}", packed + bytes(4) + packed + bytes(2**17)) == LINES * 2
+    with pytest.raises(UserError, match="cannot read on"):
+        read(f"text.{compression}", packed + packed[:5] + b"?" + packed[6:] + packed)
+
+
+def test_a_stray_quote_does_not_swallow_rows(read):
+    with pytest.raises(UserError, match="line 3: a row that runs to line 5"):
+        read("text.csv", b'id,text\n1,a\n2,"b\n3,c\n4,d\n', skip_bad=True)
+    content = b'id\ttext\n1\t"a\n2\tb\n3\t5 feet 2"\n'
+    with pytest.raises(UserError, match=r"line 2: .*several rows.*quoting=false.*format=csv"):
+        read("text.tsv", content, skip_bad=True)
+    assert [len(read("text.tsv", content, **cure)) for cure in ({"quoting": False}, {"format": "csv"})] == [
+        3,
+        1,
+    ]
+
+
+def test_what_is_not_text_in_this_encoding_is_refused(read):
+    with pytest.raises(UserError, match="binary"):
+        read("picture", b"\x89PNG\r\n\x1a\n" + random.Random(0).randbytes(5000), skip_bad=True)
+    for written, read_as in {"utf-8": "cp1252", "utf-16-be": "utf-16-le"}.items():
+        with pytest.raises(UserError, match="byte-order mark"):
+            read("text", "\ufeffcafé".encode(written), encoding=read_as)
+
+
+def test_a_shard_number_hides_no_suffix(read):
+    assert read("rows.jsonl.1", as_jsonl(LINES)) == LINES
+    assert read("rows.jsonl-00001-of-00008.gz", gzip.compress(as_jsonl(LINES))) == LINES
+
+
+def test_a_parquet_checksum_is_checked(read):
+    content = as_parquet(["a" * 99], write_page_checksum=True, compression="none", write_statistics=False)
+    with pytest.raises(UserError, match="checksum"):
+        read("text.parquet", content.replace(b"aaaa", b"abba", 1))
+
+
 def test_tsv_without_quoting(read):
     assert read("text.tsv", b'text\n"Hi," he said\n"open\n', quoting=False) == ['"Hi," he said', '"open']
 

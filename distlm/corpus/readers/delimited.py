@@ -11,6 +11,7 @@ from distlm.corpus.readers.lines import blocks, is_text
 from distlm.corpus.readers.spans import Reading
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
+_NO_QUOTING = "set quoting=false if quotes are ordinary text in this file"
 
 
 def read(reading: Reading) -> Iterator[pa.Array]:
@@ -35,6 +36,13 @@ def _records(reading: Reading) -> Iterator[str]:
     dialect, names = _header(reading, header_line, header)
     column, rows = names.index(reading.config.text_field), csv.reader(lines, strict=True, **dialect)
     named = max(at for at, name in enumerate(names, 1) if name)
+    number = header_line
+
+    def reject(reason: str) -> None:
+        if (last := header_line + rows.line_num) > number:  # a stray quote may have swallowed good rows
+            reading.refuse(number, f"a row that runs to line {last} {reason}")
+        reading.reject(number, reason)
+
     while True:
         number = header_line + rows.line_num + 1
         try:
@@ -42,15 +50,22 @@ def _records(reading: Reading) -> Iterator[str]:
         except StopIteration:
             return
         except csv.Error as error:
-            cure = "set quoting=false if quotes are ordinary text in this file"
-            reading.reject(number, f"a quote is misplaced, or a cell is too long ({error}); {cure}")
+            reject(f"has a misplaced quote, or too long a cell ({error}); {_NO_QUOTING}")
             continue
-        if len(row) >= named and not "".join(row[len(names) :]).strip():
+        if reading.span.format == "tsv" and _could_be_rows(row, len(names)):
+            reject(f"is also several rows; {_NO_QUOTING}, or format=csv if they are not")
+        elif len(row) >= named and not "".join(row[len(names) :]).strip():
             if is_text(reading, number, row[column]):
                 yield row[column]
         elif "".join(row).strip():
             cure = f"quote the cells that hold {dialect['delimiter']!r} or a line break"
-            reading.reject(number, f"has {len(row)} cells, and the header {len(names)}; {cure}")
+            reject(f"has {len(row)} cells, and the header {len(names)}; {cure}")
+
+
+def _could_be_rows(row: list[str], columns: int) -> bool:
+    """Many TSV files never quote, and then two quotes in the text look like one long cell."""
+    lines = "\t".join(row).split("\n")
+    return min(len(lines), columns) > 1 and all(line.count("\t") == columns - 1 for line in lines)
 
 
 def _header(reading: Reading, number: int, line: str) -> tuple[dict[str, Any], list[str]]:

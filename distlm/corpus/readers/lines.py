@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from distlm.corpus.readers import spans
 from distlm.corpus.readers.spans import Reading
 
+_START_CHARACTERS = 4096
+_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
 # A decoder fails a whole buffer at a time. Leaving a mark in the text finds the line.
 _UNDECODABLE = "\udfff"
 codecs.register_error("distlm.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
@@ -20,7 +23,7 @@ def blocks(reading: Reading) -> Iterator[tuple[int, str]]:
         try:
             while block := text.read(min(spans.BATCH_BYTES, limit)):
                 if number == 1 and not reading.span.start:
-                    _check_start(reading, block.partition("\n")[0])
+                    _check_start(reading, block[:_START_CHARACTERS])
                 if not block.endswith("\n"):
                     whole = block.rfind("\n") + 1
                     block += text.readline(limit + 1 - (len(block) - whole))
@@ -58,9 +61,14 @@ def checked_lines(reading: Reading, first: int, block: str) -> list[str]:
     return [line if is_text(reading, number, line) else "" for number, line in enumerate(lines, first)]
 
 
-def _check_start(reading: Reading, line: str) -> None:
+def _check_start(reading: Reading, start: str) -> None:
     """Skipping its bad lines would not make text of such a file."""
-    if "\0" in line or line.startswith(_UNDECODABLE * 2):
+    for mark, name in _MARKS.items():
+        misread = mark.decode(reading.config.encoding, "distlm.mark").removeprefix("\ufeff")
+        if misread and _UNDECODABLE not in misread and start.startswith(misread):
+            reading.refuse(1, f"the byte-order mark says that this file is {name}; set encoding={name}")
+    is_noise = "\0" in start and start.count("\0") + start.count(_UNDECODABLE) > max(len(start) // 10, 4)
+    if is_noise or "\0" in start.partition("\n")[0] or start.startswith(_UNDECODABLE * 2):
         reading.refuse(
             1,
             f"this is not {reading.config.encoding} text; the file is binary, or UTF-16 "

@@ -21,7 +21,9 @@ def read(reading: Reading) -> Iterator[pa.Array]:
     span, field, number = reading.span, reading.config.text_field, 1
     with reading.damage_explained(lambda: number), _seekable(span) as source:
         file = span.file.place.patiently(
-            lambda: pq.ParquetFile(source, buffer_size=8 * spans.BATCH_BYTES, pre_buffer=False)
+            lambda: pq.ParquetFile(
+                source, buffer_size=8 * spans.BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
         )
         column, first = _column(reading, file), 1
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]

@@ -1,36 +1,25 @@
 """The part of a file that one reader takes, and what happens to a bad record in it."""
 
-import bz2
 import codecs
-import gzip
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import IO, Any, NamedTuple, NoReturn
 
 import pyarrow as pa
 
 from distlm.config.schema import ReadingConfig
+from distlm.corpus.readers.compression import DECOMPRESSORS
 from distlm.errors import UserError
 from distlm.storage import Entry
 
 MAX_RECORD_CHARACTERS = 2**24
 BATCH_BYTES = 2**20
 
-_ZSTD = partial(pa.CompressedInputStream, compression="zstd")
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    "gz": gzip.open,
-    "gzip": gzip.open,
-    "bz2": bz2.open,
-    "bzip2": bz2.open,
-    "xz": lzma.open,
-    "zst": _ZSTD,
-    "zstd": _ZSTD,
-}
 _FORMATS = {
     "jsonl": "jsonl",
     "ndjson": "jsonl",
@@ -47,6 +36,7 @@ _CURES = {
     **dict.fromkeys(("xlsx", "xls", "ods"), "save it as CSV"),
     **dict.fromkeys(("doc", "docx", "odt", "pdf", "rtf"), "save it as plain text"),
 }
+_SHARD_NUMBER = re.compile(r"[-.]\d+(-of-\d+)?(?=$|\.)")  # as in rows.jsonl-00001-of-00008.gz
 _TYPICAL_COMPRESSION = 4
 
 
@@ -63,8 +53,8 @@ class Span:
 
     @classmethod
     def of(cls, file: Entry, config: ReadingConfig) -> "Span":
-        suffixes = ["", *file.place.name.lower().split(".")[1:]]
-        compression = suffixes.pop() if suffixes[-1] in _DECOMPRESSORS else None
+        suffixes = ["", *_SHARD_NUMBER.sub("", file.place.name.lower()).split(".")[1:]]
+        compression = suffixes.pop() if suffixes[-1] in DECOMPRESSORS else None
         if config.format != "auto":
             return cls(file, config.format, compression)
         if cure := _CURES.get(suffixes[-1]):
@@ -93,7 +83,7 @@ class Span:
         """Its lines, decompressed."""
         with self.file.place.stream(max(self.start - 1, 0)) as stream:
             if self.compression:
-                yield _DECOMPRESSORS[self.compression](stream)
+                yield DECOMPRESSORS[self.compression](stream)
             elif self.stop is None:
                 yield stream
             else:
@@ -175,4 +165,7 @@ class Reading:
         except (FileNotFoundError, PermissionError):
             raise
         except (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowInvalid) as error:
-            self.refuse(number(), f"cannot read on from here ({error}); is the file cut short, or misnamed?")
+            cure = "is the file cut short, or misnamed?"
+            if "Frame requires too much memory" in str(error):
+                cure = "read it through a pipe from `zstd -dc --long=31`, and name its format="
+            self.refuse(number(), f"cannot read on from here ({error}); {cure}")
