@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
 
-.PHONY: setup demo test test-cluster soak bench-cluster bench-prepare lint
+.PHONY: setup demo test test-cluster soak bench-cluster bench-prepare bench-ngram lint
 
 setup: .venv/.installed
 
@@ -13,10 +13,15 @@ setup: .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
+# KenLM checks our ARPA files. pip builds it with a C++ compiler, so only the tests wait for that.
+.venv/.kenlm: .venv/.installed
+	$(BIN)/pip install --quiet kenlm==0.3.0
+	touch $@
+
 demo: setup
 	$(BIN)/distlm demo
 
-test: setup
+test: .venv/.kenlm
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
 
 test-cluster: setup
@@ -30,6 +35,9 @@ bench-cluster: setup
 
 bench-prepare: setup
 	$(BIN)/pytest --capture no tests/preparation/benchmarks.py
+
+bench-ngram: setup
+	$(BIN)/pytest --capture no tests/ngram/benchmarks.py
 
 lint: setup
 	$(BIN)/ruff check .

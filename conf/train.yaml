@@ -3,5 +3,6 @@ defaults:
   - model: default
   - softmax: exact
   - optimizer: adamw
+  - parallel: mesh
   - _self_
   - recipe: null

@@ -3,12 +3,13 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,10 +22,13 @@ import torch
 from distlm.cli import main
 from distlm.config.compose import Settings
 from distlm.config.schema import TrainConfig
-from distlm.model.folder import find_model
+from distlm.corpus.dataset import Dataset
+from distlm.corpus.examples import Examples, examples_of_records
 from distlm.model.network import Network
+from distlm.model.stored_network import StoredNetwork
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, Seat
+from distlm.scoring.loading import open_model
 from distlm.storage import Folder
 
 ROOT = Path(__file__).parents[1]
@@ -136,6 +140,21 @@ class Command:
         ]
 
 
+def measured(command, sign=lambda: False):
+    """Its output, its seconds, the peak MiB of its largest process, and the seconds until `sign()`."""
+    started, peak, signed = time.perf_counter(), 0, None
+    with psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError):
+                for each in (process, *process.children(recursive=True)):
+                    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text())
+                    peak = max(peak, int(found[1]) if found else 0)
+            signed = signed or (sign() and time.perf_counter() - started)
+            time.sleep(0.2)
+        assert process.returncode == 0
+        return process.stdout.read(), time.perf_counter() - started, peak / 1024, signed
+
+
 def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -184,6 +203,37 @@ def tensors(model):
     return {path.name: path.read_bytes() for path in Path(model).rglob("*.safetensors")}
 
 
+def ngram(data, out, *overrides):
+    distlm("ngram", data, "--out", out, *overrides).ok()
+    return out
+
+
+def perplexity(model, source, *options):
+    return distlm("eval", model, source, "--json", *options).json()["perplexity"]
+
+
+def log_probs(model, data, split="test"):
+    """Of every token of a split."""
+    dataset = Dataset(Folder(data))
+    opened = open_model(Folder(model), dataset)
+    return np.concatenate([opened.log_probs(each) for each in dataset.split(split, opened.order)])
+
+
+def assert_normalised(model, data):
+    """In contexts from the training text, and in random ones."""
+    dataset = Dataset(Folder(data))
+    opened, size = open_model(Folder(model), dataset), dataset.vocab_size
+    noise = np.append(np.random.RandomState(0).randint(size, size=60), 0)
+    seen, unseen = (
+        dataset.split("train", opened.order).sample(100),
+        examples_of_records(noise, opened.order, size),
+    )
+    contexts = np.concatenate([seen.contexts, unseen.contexts])
+    found = opened.log_probs(Examples(contexts.repeat(size, 0), np.tile(np.arange(size), len(contexts))))
+    assert found.min() > -100
+    assert np.exp(found).reshape(-1, size).sum(1) == pytest.approx(1, abs=1e-5)
+
+
 def train_config(*overrides):
     return Settings(TrainConfig, overrides).load()
 
@@ -197,7 +247,7 @@ def plain_network(config, features, hidden, output):
 
 
 def stored_network(model):
-    stored = find_model(Folder(model))
+    stored = StoredNetwork.find(Folder(model))
     size = stored.vocab_size
     shapes = Network(stored.config, size)
     hidden = {

@@ -8,7 +8,23 @@ from typing import Annotated
 import typer
 
 from distlm import __version__
-from distlm.cli import bench, demo, doctor, evaluate, plan, prepare, report, status, submit, sync, train
+from distlm.cli import (
+    bench,
+    demo,
+    doctor,
+    evaluate,
+    export,
+    mix,
+    ngram,
+    plan,
+    prepare,
+    report,
+    reproduce,
+    status,
+    submit,
+    sync,
+    train,
+)
 from distlm.errors import DistlmError, Interrupted, UserError
 
 app = typer.Typer(
@@ -23,10 +39,14 @@ app.command("demo")(demo.command)
 app.command("prepare")(prepare.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
+app.command("ngram")(ngram.command)
+app.command("mix")(mix.command)
+app.command("export")(export.command)
 app.command("status")(status.command)
 app.command("report")(report.command)
 app.command("plan")(plan.command)
 app.command("bench")(bench.command)
+app.command("reproduce")(reproduce.command)
 app.command("doctor")(doctor.command)
 app.command("submit")(submit.command)
 app.command("sync")(sync.command)

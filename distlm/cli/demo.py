@@ -44,7 +44,6 @@ def command(
 
     from distlm.corpus.dataset import Dataset
     from distlm.corpus.python_docs import paragraphs
-    from distlm.model.folder import find_model
     from distlm.runtime.driver import train
     from distlm.runtime.preparing import prepare
     from distlm.scoring.models import Unigram
@@ -62,7 +61,7 @@ def command(
     data = Dataset(prepared)
     train(config)
 
-    model = NeuralModel(find_model(run))
+    model = NeuralModel(run)
     print("Test perplexity (lower is better)")
     for name, scorer in (("this model", model), ("unigram", Unigram(model.vocabulary))):
         if result := evaluate(scorer, data.split("test", scorer.order)):

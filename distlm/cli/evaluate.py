@@ -1,16 +1,11 @@
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Json, Resolve, load_or_show, split_arguments
-from distlm.errors import DamagedError, UserError
-
-if TYPE_CHECKING:
-    from distlm.corpus.examples import Examples
+from distlm.errors import UserError
 
 
 def command(
@@ -18,7 +13,7 @@ def command(
         list[str] | None,
         typer.Argument(
             metavar="MODEL DATA|FILE [KEY=VALUE]...",
-            help="A model or run folder, then prepared data or text.",
+            help="A model folder, a run folder or an ARPA file, then prepared data or text.",
         ),
     ] = None,
     split: Annotated[
@@ -47,33 +42,28 @@ def command(
 
     from distlm.corpus.dataset import Dataset
     from distlm.corpus.readers.spans import Reading, Span
-    from distlm.model.folder import find_model
-    from distlm.scoring.neural import NeuralModel
-    from distlm.scoring.perplexity import evaluate, examples_in_file
+    from distlm.model.folder import StoredModel
+    from distlm.scoring.loading import open_model
+    from distlm.scoring.perplexity import evaluate, examples_in_file, metered
     from distlm.storage import Folder
 
-    stored, source = find_model(Folder(paths[0])), Folder(paths[1])
-
-    def load() -> NeuralModel:
-        try:
-            return NeuralModel(stored)
-        except DamagedError as error:
-            raise DamagedError(f"{error}; restore it, or name another of the run's checkpoints") from error
-
+    place, source = map(Folder, paths)
+    if not place.is_file():
+        StoredModel.find(place)  # with the arguments swapped, this one has the clearer complaint
     if (entry := source.entry()) is None:
         raise UserError(f"{source} does not exist; check the path")
     if entry.is_folder:
         data = Dataset(source)
-        stored.check_vocabulary(data, "give eval the text file instead")
-        examples = data.split(split or "test", stored.config.order)
-        result = evaluate(load(), _metered(examples, examples.tokens))
+        model = open_model(place, data, "give eval the text file instead")
+        examples = data.split(split or "test", model.order)
+        result = evaluate(model, metered(examples, examples.tokens))
         empty = f"the {split or 'test'} split of {source} is empty; choose another with --split"
     else:
         reading = Reading(Span.of(entry, config), config)
         if split:
             raise UserError(f"--split is for prepared data, and {source} is a file")
-        model = load()
-        result = evaluate(model, _metered(examples_in_file(model, reading), None))
+        model = open_model(place)
+        result = evaluate(model, metered(examples_in_file(model, reading), None))
         empty = f"there is no text in {source}"
     if result is None:
         raise UserError(empty)
@@ -83,14 +73,3 @@ def command(
     else:
         print(f"perplexity {result.perplexity:.2f} on {result.tokens:,} tokens")
         print(f"perplexity {result.perplexity_excluding_oov:.2f} without the {result.oov:,} unknown words")
-
-
-def _metered(chunks: Iterable["Examples"], total: int | None) -> Iterator["Examples"]:
-    from distlm.tracking.progress import Meter
-
-    done = 0
-    with closing(Meter(total)) as meter:
-        for examples in chunks:
-            yield examples
-            done += examples.size
-            meter.show(done, f"scored {done:,} tokens")

@@ -43,8 +43,8 @@ def command(
     config = load_or_show(Settings(PlanConfig, overrides, config_dir, config_name, literals), cfg, resolve)
     if not config.data_paths:
         raise UserError("give prepared data: distlm plan DATA")
-    if config.device != "cpu":
-        raise UserError("plan has a model of CPUs only; measure GPUs with distlm bench")
+    if (config.device, config.parallel.scheme) != ("cpu", "mesh"):
+        raise UserError("plan has a model of a mesh of CPUs only; measure GPUs and hogwild with distlm bench")
 
     import psutil
 

@@ -1,5 +1,3 @@
-import tempfile
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,10 +19,10 @@ def command(
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DATA", help="The folder to write.")] = None,
     valid: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Validation text, in place of split.valid.")
+        list[str] | None, typer.Option(metavar="FILE", help="Validation text, in place of split.valid.")
     ] = None,
     test: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Test text, in place of split.test.")
+        list[str] | None, typer.Option(metavar="FILE", help="Test text, in place of split.test.")
     ] = None,
     corpus: Annotated[
         str | None,
@@ -46,11 +44,13 @@ def command(
     from distlm.config.compose import Settings
     from distlm.config.schema import PrepareConfig, SplitConfig
     from distlm.corpus import brown
-    from distlm.runtime.preparing import prepare
+    from distlm.runtime.preparing import prepare, prepare_brown
     from distlm.storage import Folder
 
     inputs, overrides = split_arguments(arguments)
-    held_out = {name: path for name, path in (("valid", valid), ("test", test)) if path is not None}
+    if max(len(valid or ()), len(test or ())) > 1:
+        raise UserError("give --valid and --test once each; a folder or a quoted glob names several files")
+    held_out = {name: paths[0] for name, paths in (("valid", valid), ("test", test)) if paths}
     if corpus not in (None, "brown"):
         raise UserError(f"there is no --corpus {corpus}; choose brown, or give your files as INPUT")
     overrides = [*brown.SETTINGS, *overrides] if corpus else overrides
@@ -63,11 +63,7 @@ def command(
 
     if len(inputs) > 1 or held_out or config.split != SplitConfig():
         raise UserError("--corpus brown has its own splits; give it one archive at most, and no other text")
-    with tempfile.TemporaryDirectory() as scratch:
-        files = {name: text.encode() for name, text in brown.splits(next(iter(inputs), None)).items()}
-        Folder(scratch).put_all(files)
-        paths = {name: f"{scratch}/{name}" for name in files}
-        print(summary(prepare([paths.pop("train")], paths, folder, replace(config, workers=1))))
+    print(summary(prepare_brown(next(iter(inputs), None), folder, config)))
 
 
 def summary(data: "Dataset") -> str:

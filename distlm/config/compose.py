@@ -25,6 +25,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from distlm.config.schema import (
     BenchConfig,
     EvalConfig,
+    NgramConfig,
     PlanConfig,
     PrepareConfig,
     SyncConfig,
@@ -43,10 +44,11 @@ _PRIMARY: dict[type, str] = {
     PrepareConfig: "prepare",
     TrainConfig: "train",
     EvalConfig: "eval",
+    NgramConfig: "ngram",
     SyncConfig: "sync",
 }
 _PRIMARY |= {BenchConfig: "train", PlanConfig: "train"}  # which add a section to its settings
-_GROUPS = {"tokenizer", "model", "softmax", "optimizer", "recipe"}
+_GROUPS = {"tokenizer", "model", "softmax", "optimizer", "parallel", "recipe"}
 _HYDRA_ALTERNATIVES = {
     "hydra.searchpath": "use --config-dir",
     "hydra.run": "name the output folder with --run or --out",

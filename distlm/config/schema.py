@@ -11,6 +11,7 @@ from distlm.errors import UserError
 
 MOST_WORKERS = 1024
 SOFTMAXES = ("exact", "sampled")
+SCHEMES = ("mesh", "hogwild")
 BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel")
 
 
@@ -109,6 +110,14 @@ class EvalConfig(ReadingConfig):
 
 
 @dataclass
+class NgramConfig:
+    smoothing: str = _one_of("kneser_ney", "interpolated", "classes", "katz", "additive")
+    order: int | None = _limited(None, lambda value: 1 <= value <= 256, "from 1 to 256")
+    classes: int = _limited(500, lambda value: 4 <= value <= 5000, "from 4 to 5000")
+    delta: float = _positive(1.0)
+
+
+@dataclass
 class ModelConfig:
     order: int = _limited(5, lambda value: 2 <= value <= 256, "from 2 to 256")
     features: int = _at_least(1, 64)
@@ -141,6 +150,7 @@ class OptimizerConfig:
 
 @dataclass
 class ParallelConfig:
+    scheme: str = _one_of(*SCHEMES)
     vocab: int | None = _at_least(1, None)
     data: int | None = _at_least(1, None)
     threads: int | None = _at_least(1, None)
@@ -153,12 +163,25 @@ class ParallelConfig:
     def is_elastic(self) -> bool:
         return self.max_workers is not None
 
+    @property
+    def seating(self) -> str:
+        """`placement`, or `together` for workers that must share a node."""
+        return "together" if self.scheme == "hogwild" else self.placement
+
     def worker_counts(self) -> list[int]:
         """Those that an elastic run may have, from the least."""
         counts = range(self.min_workers or 1, (self.max_workers or 0) + 1)
         return [count for count in counts if count % (self.vocab or self.data or 1) == 0]
 
     def check(self) -> None:
+        if self.scheme == "hogwild":
+            clashes = {"vocab": (self.vocab or 1) > 1, "placement": self.placement == "spread"}
+            for key, clash in (clashes | {"max_workers": self.is_elastic}).items():
+                if clash:
+                    raise UserError(
+                        f"parallel=hogwild keeps the whole model on one node; drop parallel.{key}, "
+                        "and count the workers with parallel.data"
+                    )
         if self.min_workers and not self.is_elastic:
             raise UserError("parallel.min_workers needs parallel.max_workers; set both for an elastic layout")
         if self.is_elastic and self.vocab and self.data:
@@ -177,6 +200,7 @@ class ParallelConfig:
 class LoopConfig:
     batch_size: int = _at_least(1, 256)
     epochs: int = _at_least(1, 8)
+    count_floor: float = _at_least(0, 1.0)
     patience: float | None = _positive(2.0)
     max_steps: int | None = _at_least(1, None)
     max_time: float | None = _positive(None)
@@ -241,6 +265,10 @@ class TrainConfig:
         paths = self.data if isinstance(self.data, list) else [self.data]
         return [str(path) for path in paths if path is not None]
 
+    def check(self) -> None:
+        if self.parallel.scheme == "hogwild" and self.device != "cpu":
+            raise UserError("parallel=hogwild shares main memory; use device=cpu, or parallel=mesh")
+
 
 @dataclass
 class SyncConfig:
@@ -255,6 +283,7 @@ class GridConfig:
     vocab_sizes: list[int] = _each(lambda size: size >= 3, "sizes of at least 3")
     batch_sizes: list[int] = _each(lambda size: size >= 1, "sizes of at least 1")
     softmaxes: list[str] = _each(SOFTMAXES.__contains__, ", ".join(SOFTMAXES))
+    schemes: list[str] = _each(SCHEMES.__contains__, ", ".join(SCHEMES))
     baselines: list[str] = _each(BASELINES.__contains__, ", ".join(BASELINES), *BASELINES)
     scaling: str = _one_of("strong", "vocab", "batch")
     repeats: int = _at_least(1, 3)
@@ -264,6 +293,11 @@ class GridConfig:
 @dataclass
 class BenchConfig(TrainConfig):
     bench: GridConfig = field(default_factory=GridConfig)
+
+    def check(self) -> None:
+        for scheme in self.bench.schemes or [self.parallel.scheme]:
+            if scheme == "hogwild" and (self.device, self.parallel.placement) != ("cpu", "packed"):
+                raise UserError("hogwild runs on one node's CPUs; drop it, or device and parallel.placement")
 
 
 @dataclass

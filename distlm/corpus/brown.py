@@ -35,8 +35,12 @@ def splits(archive: str | None) -> dict[str, str]:
     return {name: "\n".join(paragraphs) for name, paragraphs in found.items()}
 
 
+def is_address(archive: str) -> bool:
+    return archive.startswith(("http://", "https://"))
+
+
 def _paragraphs(archive: str) -> list[str]:
-    if not archive.startswith(("http://", "https://")):
+    if not is_address(archive):
         if not (place := Folder(archive)).is_file():
             raise UserError(f"{place} is not a file; give NLTK's brown.zip, or leave it out to download it")
         content = _read(place)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from distlm.corpus import shards
+from distlm.corpus.examples import Examples
 from distlm.corpus.shards import Shard, Split
 from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
 from distlm.errors import UserError
@@ -63,6 +64,12 @@ class Dataset:
             for shard in manifest["splits"][name]["shards"]
         ]
         return Split(found, self.vocab_size, order)
+
+    def to_fit_on(self, order: int, most_tokens: int) -> Examples:
+        """The validation split, or an even sample of it."""
+        if not self.tokens("valid"):
+            raise UserError(f"{self} has no validation split to fit weights on; prepare it with --valid FILE")
+        return self.split("valid", order).sample(most_tokens)
 
 
 def _manifest(folder: Folder) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Contexts and targets from a stream of token ids."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from distlm.corpus.vocabulary import END
+
+_CHUNK_EXAMPLES = 2**14
 
 
 class Examples(NamedTuple):
@@ -19,6 +22,9 @@ class Examples(NamedTuple):
 
     def take(self, rows: range) -> "Examples":
         return Examples(self.contexts[rows.start : rows.stop], self.targets[rows.start : rows.stop])
+
+    def in_chunks(self) -> Iterator["Examples"]:
+        return (self.take(range(at, at + _CHUNK_EXAMPLES)) for at in range(0, self.size, _CHUNK_EXAMPLES))
 
 
 def examples_at(tokens: np.ndarray, positions: np.ndarray, order: int, vocab_size: int) -> Examples:

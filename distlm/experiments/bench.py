@@ -22,9 +22,9 @@ from distlm.tracking.lease import Lease
 from distlm.tracking.record import Record
 from distlm.training.checkpoints import Position
 from distlm.training.crew import Crew
+from distlm.training.hogwild import worker_for
 from distlm.training.schedule import Schedule
 from distlm.training.stepper import Stepper
-from distlm.training.worker import Worker
 
 MEASUREMENTS = "measurements.jsonl"
 OUT_OF_MEMORY = "out of memory"
@@ -77,11 +77,11 @@ def _attempt(base: BenchConfig, point: Point, site: Site, out: Folder, lease: Le
         if point.data
         else zipf_dataset(out / f"zipf-{point.vocab_size}", point.vocab_size)
     )
-    worker = partial(BASELINES.get(point.method, Worker), config=config, data=data)
+    worker = partial(BASELINES.get(point.method, worker_for), config=config, data=data)
     schedule, record = Schedule(config, data.tokens("train")), Record(lease, None)
     record.begin(0, 0, schedule.total_steps)
     try:
-        with closing(record), site.crew(point.layout, config.parallel.placement, Needs(data)) as crew:
+        with closing(record), site.crew(point.layout, config.parallel.seating, Needs(data)) as crew:
             crew.build(partial(Probe, make=worker))
             stepper = Stepper(crew, schedule, record, config.train.log_every)
             measurement = _measure(crew, stepper, schedule, base.bench.seconds, site)

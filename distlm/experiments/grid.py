@@ -30,6 +30,7 @@ class Point:
     batch_size: int
     series: str
     """Names the problem whose scaling this point is part of."""
+    scheme: str = "mesh"
 
     @property
     def is_baseline(self) -> bool:
@@ -41,7 +42,8 @@ class Point:
 
     @property
     def name(self) -> str:
-        return self.method if self.is_baseline else f"distlm {self.method}"
+        scheme = " hogwild" if self.scheme == "hogwild" else ""
+        return self.method if self.is_baseline else f"distlm {self.method}{scheme}"
 
     def __str__(self) -> str:
         return f"{self.name} {self.shape}, V={self.vocab_size:,}, batch {self.batch_size:,}"
@@ -49,6 +51,7 @@ class Point:
     def config(self, base: BenchConfig) -> TrainConfig:
         settings = {name: getattr(base, name) for name in TrainConfig.__annotations__}
         settings["softmax"] = replace(base.softmax, name="exact" if self.is_baseline else self.method)
+        settings["parallel"] = replace(base.parallel, scheme=self.scheme)
         settings["train"] = replace(base.train, batch_size=self.batch_size, epochs=_ENDLESS_EPOCHS)
         return with_layout(TrainConfig(**settings), self.layout)
 
@@ -92,8 +95,11 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
         source = data.partition("?")[0].rstrip("/").rpartition("/")[2] if data else "Zipf"
         series = f"{source}, V={size:,}{marks['vocab']}, batch {batch:,}{marks['batch']}"
         rivals = _rivals(layout, grid.baselines if "exact" in softmaxes else [], node_cores)
-        for method, shape in (*((softmax, layout) for softmax in softmaxes), *rivals):
-            found.append(Point(method, shape, data, grown["vocab"], grown["batch"], series))
+        problem = data, grown["vocab"], grown["batch"], series
+        for softmax, scheme in itertools.product(softmaxes, grid.schemes or [config.parallel.scheme]):
+            shape = replace(layout, vocab=1, data=layout.workers) if scheme == "hogwild" else layout
+            found.append(Point(softmax, shape, *problem, scheme))
+        found += [Point(method, shape, *problem) for method, shape in rivals]
     return list(dict.fromkeys(found))
 
 

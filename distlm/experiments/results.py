@@ -73,7 +73,7 @@ def summarise(measured: dict[Point, list[Measurement]]) -> list[Row]:
     rates = {point: row["tokens_per_second"] for point, row in rows.items() if "failure" not in row}
     for point, rate in rates.items():
         # Work, not tokens, so that a vocabulary that grows with the cores counts.
-        peers = [other for other in rates if (other.series, other.method) == (point.series, point.method)]
+        peers = [other for other in rates if (other.series, other.name) == (point.series, point.name)]
         first = min(peers, key=lambda other: (other.layout.cores, other.layout.workers))
         if len(peers) > 1:
             growth = 1 if point.method == "sampled" else point.vocab_size / first.vocab_size

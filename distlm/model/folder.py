@@ -1,25 +1,27 @@
-"""The model folder: weights, vocabulary, and the manifest that commits them.
+"""The model folder of any family: tensors, a vocabulary, and the manifest that commits them.
 
 A checkpoint is a model folder with more tensors and a `training` section.
 """
 
 import hashlib
 import json
-from dataclasses import asdict
-from typing import Any
+import posixpath
+from collections import defaultdict
+from typing import Any, Self
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from distlm.config.schema import ModelConfig
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary
 from distlm.errors import DamagedError, UserError
-from distlm.model.tensors import Piece, read_rows
+from distlm.model.tensors import Piece, read_piece, verified_content
 from distlm.storage import MANIFEST, Folder
 
 KIND, FORMAT = "model", 1
 BEST, CHECKPOINTS = "best", "checkpoints"
+NEURAL, NGRAM, MIXTURE = "neural", "ngram", "mixture"
+
+_TRAINING = "training"
 
 
 class StoredModel:
@@ -28,14 +30,33 @@ class StoredModel:
         self.manifest = folder.manifest(KIND, FORMAT)
         if self.manifest.pop("sha256", None) != _checksum(self.manifest):
             raise DamagedError(f"{folder / MANIFEST} is damaged: its checksum does not match")
-        self.config = ModelConfig(**self.manifest["model"])
+        self.family: str = self.manifest["family"]
         self.vocab_size: int = self.manifest["vocab_size"]
 
-    def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
-        return read_rows(self.folder, self.manifest["pieces"], name, rows, out)
+    @classmethod
+    def find(cls, folder: Folder) -> Self:
+        """The model in a model folder, or a run's best weights, or its latest until there is a best."""
+        if not folder.exists():
+            raise UserError(f"{folder} does not exist; give a model folder or a run folder")
+        if not folder.is_file(MANIFEST):
+            raise UserError(f"{folder} is neither a model folder nor a run folder: it has no {MANIFEST}")
+        if folder.kind() != "run":
+            return cls(folder)
+        if folder.is_file(f"{BEST}/{MANIFEST}"):
+            return cls(folder / BEST)
+        if names := committed_checkpoints(folder):
+            return cls(folder / CHECKPOINTS / names[0])
+        raise UserError(f"{folder} has saved no weights yet; wait for its first checkpoint")
 
-    def read(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.read_into(name, range(shape[0]), torch.empty(shape, dtype=dtype))
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Every tensor, whole."""
+        pieces = defaultdict(list)
+        for piece in sorted(self.manifest["pieces"], key=lambda piece: piece["start"]):
+            pieces[piece["tensor"]].append(piece)
+        return {
+            name: np.concatenate([read_piece(self.folder, piece) for piece in its])
+            for name, its in pieces.items()
+        }
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.load(self.folder, self.manifest)
@@ -44,43 +65,35 @@ class StoredModel:
         if data.vocab_fingerprint != self.manifest["vocab_fingerprint"]:
             raise UserError(f"{data} has another vocabulary or tokenizer than {self.folder}; {cure}")
 
+    def copy_to(self, folder: Folder) -> None:
+        """Without what only training needs."""
+        pieces = []
+        for piece in self.manifest["pieces"]:
+            if not piece["tensor"].startswith(f"{_TRAINING}."):
+                pieces.append(piece | {"file": posixpath.basename(piece["file"])})
+                folder.put(pieces[-1]["file"], verified_content(self.folder, piece))
+        sections = {key: value for key, value in self.manifest.items() if key not in (_TRAINING, "pieces")}
+        commit_model(folder, self.vocabulary().stored(), pieces, **sections)
 
-def commit_model(
-    folder: Folder, config: ModelConfig, vocabulary: StoredVocabulary, pieces: list[Piece], **sections: Any
-) -> None:
-    """Make pieces that are already stored into a model."""
+
+def commit_model(folder: Folder, vocabulary: StoredVocabulary, pieces: list[Piece], **sections: Any) -> None:
+    """Make pieces that are already stored into a model. `sections` has its `family` and its `model`."""
     folder.put_all(vocabulary.files)
-    manifest = {
-        "kind": KIND,
-        "format": FORMAT,
-        "family": "neural",
-        "model": asdict(config),
-        **vocabulary.description,
-        **sections,
-        "pieces": pieces,
-    }
+    manifest = {"kind": KIND, "format": FORMAT, **sections, **vocabulary.description, "pieces": pieces}
     folder.put_json(MANIFEST, manifest | {"sha256": _checksum(manifest)})
+
+
+def new_model_folder(location: str) -> Folder:
+    folder = Folder.for_output(location)
+    if folder.exists(MANIFEST):
+        raise UserError(f"{folder} already has a {MANIFEST}; delete the folder, or choose another --out")
+    return folder
 
 
 def committed_checkpoints(run: Folder) -> list[str]:
     """The names of a run's checkpoints, newest first."""
     folder = run / CHECKPOINTS
     return [name for name in reversed(folder.names()) if folder.is_file(f"{name}/{MANIFEST}")]
-
-
-def find_model(folder: Folder) -> StoredModel:
-    """The model in a model folder, or a run's best weights, or its latest until there is a best."""
-    if not folder.exists():
-        raise UserError(f"{folder} does not exist; give a model folder or a run folder")
-    if not folder.is_file(MANIFEST):
-        raise UserError(f"{folder} is neither a model folder nor a run folder: it has no {MANIFEST}")
-    if folder.kind() != "run":
-        return StoredModel(folder)
-    if folder.is_file(f"{BEST}/{MANIFEST}"):
-        return StoredModel(folder / BEST)
-    if names := committed_checkpoints(folder):
-        return StoredModel(folder / CHECKPOINTS / names[0])
-    raise UserError(f"{folder} has saved no weights yet; wait for its first checkpoint")
 
 
 def _checksum(manifest: dict[str, Any]) -> str:

@@ -1,12 +1,12 @@
 """Named tensors, stored as checksummed safetensors pieces in global row coordinates."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypedDict
 
-import safetensors.torch
-import torch
-from torch import Tensor
+import numpy as np
+import safetensors.numpy
+from numpy.typing import ArrayLike
 
 from distlm.errors import DamagedError, DistlmError
 from distlm.storage import Folder
@@ -24,45 +24,52 @@ class Piece(TypedDict):
     sha256: str
 
 
-def cut_rows(name: str, rows: range, read: Callable[[slice], Tensor]) -> Iterator[tuple[range, Tensor]]:
-    """`rows` of a tensor, a piece at a time. `read` gives them, counting from the first of them."""
-    step = max(1, PIECE_BYTES // read(slice(1)).nbytes)
-    for offset in range(0, len(rows), step):
-        values = read(slice(offset, offset + step)).detach()
-        if not torch.isfinite(torch.stack(values.aminmax())).all():
-            raise NotFiniteError(f"the weights ({name}) are not finite")
-        yield rows[offset : offset + step], values
+class NotFiniteError(DistlmError):
+    """Weights that have overflowed are never stored."""
 
 
-def write_piece(folder: Folder, prefix: str, name: str, rows: range, values: Tensor) -> Piece:
-    content = safetensors.torch.save({name: values.contiguous()})
+def cut_rows(rows: int, row_bytes: int) -> list[slice]:
+    """A tensor without rows has one piece, which gives its type."""
+    step = max(1, PIECE_BYTES // max(row_bytes, 1))
+    return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
+
+
+def write_piece(folder: Folder, prefix: str, name: str, rows: range, values: ArrayLike) -> Piece:
+    content = safetensors.numpy.save({name: np.ascontiguousarray(values)})
     file = f"{prefix}{name}-{rows.start:09}.safetensors"
     folder.put(file, content)
     digest = hashlib.sha256(content).hexdigest()
     return {"tensor": name, "start": rows.start, "stop": rows.stop, "file": file, "sha256": digest}
 
 
-def read_rows(folder: Folder, pieces: Iterable[Piece], name: str, rows: range, out: Tensor) -> Tensor:
-    """Fill `out` with `rows` of a tensor, reading only the pieces that hold them."""
+def write_arrays(folder: Folder, arrays: Mapping[str, np.ndarray]) -> list[Piece]:
+    return [
+        write_piece(folder, "", name, range(len(array))[block], array[block])
+        for name, array in arrays.items()
+        for block in cut_rows(len(array), array[:1].nbytes)
+    ]
+
+
+def read_rows(
+    folder: Folder, pieces: Iterable[Piece], name: str, rows: range
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """`rows` of a tensor in parts, each after its place among them. It reads only the pieces with any."""
     filled = 0
     for piece in pieces:
         start, stop = max(rows.start, piece["start"]), min(rows.stop, piece["stop"])
         if piece["tensor"] == name and start < stop:
-            values = safetensors.torch.load(_verified(folder, piece))[name]
-            out[start - rows.start : stop - rows.start] = values[
-                start - piece["start"] : stop - piece["start"]
-            ]
+            values = read_piece(folder, piece)[start - piece["start"] : stop - piece["start"]]
+            yield slice(start - rows.start, stop - rows.start), values
             filled += stop - start
     if filled != len(rows):
         raise DamagedError(f"{folder} is damaged: it lacks rows of {name}")
-    return out
 
 
-class NotFiniteError(DistlmError):
-    """Weights that have overflowed are never stored."""
+def read_piece(folder: Folder, piece: Piece) -> np.ndarray:
+    return safetensors.numpy.load(verified_content(folder, piece))[piece["tensor"]]
 
 
-def _verified(folder: Folder, piece: Piece) -> bytes:
+def verified_content(folder: Folder, piece: Piece) -> bytes:
     try:
         content = folder.get(piece["file"])
     except FileNotFoundError as error:

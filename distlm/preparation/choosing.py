@@ -15,6 +15,7 @@ from distlm.corpus.tables import read_table
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import SPECIAL_WORDS, Vocabulary, ids_of, is_word
 from distlm.errors import UserError
+from distlm.model.folder import StoredModel
 from distlm.preparation.merge import by_count, commonest, counted, total
 from distlm.preparation.parts import CURE, Part
 from distlm.storage import MANIFEST, Entry, Folder
@@ -42,9 +43,7 @@ def given_vocabulary(config: PrepareConfig) -> Vocabulary | None:
 
 def _stored(source: Folder, asked: TokenizerConfig) -> Vocabulary:
     if source.kind() in ("run", "model"):
-        from distlm.model.folder import find_model  # which imports torch
-
-        found = find_model(source).vocabulary()
+        found = StoredModel.find(source).vocabulary()
     else:
         found = Dataset(source).vocabulary()
     if asked != TokenizerConfig() and Tokenizer.configured(asked) != found.tokenizer:

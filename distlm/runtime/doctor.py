@@ -46,7 +46,7 @@ def examine(config: TrainConfig) -> Iterator[Finding]:
             stack.callback(_remove_if_empty, run)
         covered = set[str]()
         try:
-            with site.placer.places(layout, parallel.placement) as places:
+            with site.placer.places(layout, parallel.seating) as places:
                 covered = {place.node_id for place in places}
                 yield "resources", str(layout), []
                 sized = replace(needs, worker_bytes=worker_bytes(job, layout) if data else 0)

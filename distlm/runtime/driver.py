@@ -25,10 +25,10 @@ from distlm.tracking.mirror import Mirror
 from distlm.tracking.record import Record
 from distlm.tracking.run_folder import read_status
 from distlm.training.crew import Crew
+from distlm.training.hogwild import worker_for
 from distlm.training.identity import check_run, describe_run, find_initial
 from distlm.training.loop import Ending, Limits, Loop
 from distlm.training.schedule import Schedule
-from distlm.training.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +72,11 @@ class Training:
         run, data, deadline = self.run, self.data, started + (config.train.max_time or math.inf)
         lease = Lease(run, layout=asdict(layout), total_steps=self._schedule.total_steps)
         mirror, state, error = None, "failed", None
+        if config.parallel.scheme == "hogwild" and layout.workers > 1:
+            log.warning("parallel=hogwild is not reproducible: its workers' updates race")
 
         def attempt(crew: Crew, outgrown: Callable[[], bool]) -> Ending:
-            crew.build(partial(Worker, config=config, data=data))
+            crew.build(partial(worker_for, config=config, data=data))
             with closing(Record(lease, mirror)) as record:
                 loop = Loop(config, data, crew, record, Limits(deadline, site.stop, outgrown))
                 loop.start(self._initial)

@@ -5,14 +5,13 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
 
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError
+from distlm.memory import total_bytes
 from distlm.parallel.mesh import Mesh, Seat
 from distlm.runtime.machine import versions
 from distlm.storage import Folder
@@ -34,11 +33,7 @@ class Inspector:
         return versions()
 
     def memory_bytes(self) -> int:
-        """The node's, or its container's."""
-        total = psutil.virtual_memory().total
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        return total
+        return total_bytes()
 
     def read_data(self, folder: Folder, fingerprint: str) -> str | None:
         try:

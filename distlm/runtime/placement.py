@@ -16,7 +16,7 @@ from distlm.parallel.layout import Layout, rank_order
 _POLL_SECONDS = 0.2
 _PROMPT_SECONDS = 2.0  # room that is already there is granted within this
 _VERDICT_SECONDS = 120.0
-_STRATEGIES = {"packed": "PACK", "spread": "SPREAD"}
+_STRATEGIES = {"packed": "PACK", "spread": "SPREAD", "together": "STRICT_PACK"}
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,14 @@
 """Where the tasks of `prepare` run: in this process, on a private Ray, or on the user's cluster."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from distlm.config.schema import PrepareConfig
+from distlm.corpus import brown
 from distlm.corpus.dataset import Dataset
 from distlm.errors import Interrupted
 from distlm.preparation.driver import Preparation
@@ -25,6 +28,14 @@ def prepare(
         return data
     with preparation.tidied(), _runner(preparation, config) as run:
         return preparation.carry_out(run)
+
+
+def prepare_brown(archive: str | None, out: Folder, config: PrepareConfig) -> Dataset:
+    with tempfile.TemporaryDirectory() as scratch:
+        files = {name: text.encode() for name, text in brown.splits(archive).items()}
+        Folder(scratch).put_all(files)
+        paths = {name: f"{scratch}/{name}" for name in files}
+        return prepare([paths.pop("train")], paths, out, replace(config, workers=1))
 
 
 @contextmanager

@@ -44,6 +44,9 @@ def fastest(job: Job, layouts: Sequence[Layout], hardware: Hardware, speeds: Spe
 def default_layout(job: Job, hardware: Hardware, gpus: int) -> Layout:
     """From typical speeds rather than measured ones, so that the same command gets the same layout."""
     config: TrainConfig = job.config
+    if config.parallel.scheme == "hogwild":
+        threads = config.parallel.threads or 1
+        return Layout(1, config.parallel.data or max(hardware.cores // threads, 1), threads)
     if config.parallel.is_elastic:
         seats = gpus if config.device == "cuda" else hardware.seats(config.parallel.threads or 1)
         return elastic_layout(job, seats, hardware)

@@ -74,7 +74,7 @@ class Supervisor:
 
     def _crew(self, wait_seconds: float | None = None) -> AbstractContextManager[Crew]:
         needs = replace(self._needs, worker_bytes=worker_bytes(self._job, self._layout))
-        return self._site.crew(self._layout, self._parallel.placement, needs, wait_seconds)
+        return self._site.crew(self._layout, self._parallel.seating, needs, wait_seconds)
 
     def _recover(self, failure: DistlmError) -> None:
         """Return if another mesh is worth trying."""

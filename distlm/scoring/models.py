@@ -6,14 +6,23 @@ import numpy as np
 
 from distlm.corpus.examples import Examples
 from distlm.corpus.vocabulary import Vocabulary, log_unigram
+from distlm.storage import Folder
 
 
 class LanguageModel(Protocol):
-    order: int
-    vocabulary: Vocabulary
+    @property
+    def order(self) -> int: ...
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
 
     def log_probs(self, examples: Examples) -> np.ndarray:
         """Each target's exactly normalised log probability in nats: (examples,) float64."""
+
+
+class StorableModel(LanguageModel, Protocol):
+    def save(self, folder: Folder) -> None:
+        """As a model folder that needs nothing else."""
 
 
 class Unigram:

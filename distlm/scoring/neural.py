@@ -6,17 +6,19 @@ import torch
 from distlm.config.schema import SoftmaxConfig
 from distlm.corpus.examples import Examples
 from distlm.corpus.vocabulary import SPECIAL_WORDS
-from distlm.model.folder import StoredModel
 from distlm.model.network import Hidden
 from distlm.model.parameter import NONE, Parameter
+from distlm.model.stored_network import StoredNetwork
 from distlm.parallel.mesh import Axis
 from distlm.softmax.exact import ExactSoftmax
+from distlm.storage import Folder
 
 _BATCH = 512
 
 
 class NeuralModel:
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, folder: Folder) -> None:
+        self._stored = stored = StoredNetwork.find(folder)
         size, config = stored.vocab_size, stored.config
         self.order, self.vocabulary = config.order, stored.vocabulary()
         self._features = stored.read("features", size + 1, config.features)
@@ -37,6 +39,9 @@ class NeuralModel:
             states = self._hidden(self._features[torch.from_numpy(contexts)].flatten(1))
             found[start : start + _BATCH] = self._output.log_probs(states, self._rows[targets]).numpy()
         return found
+
+    def save(self, folder: Folder) -> None:
+        self._stored.copy_to(folder)
 
     def nearest(self, word: str, count: int, among: int) -> list[str]:
         """The words whose features point most nearly the same way, of the `among` commonest."""

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 from distlm.corpus.examples import Examples, examples_of_records
@@ -10,8 +11,7 @@ from distlm.corpus.readers import describe_skipped, read_records
 from distlm.corpus.readers.spans import Reading
 from distlm.corpus.vocabulary import UNKNOWN
 from distlm.scoring.models import LanguageModel
-
-_CHUNK_TOKENS = 2**14
+from distlm.tracking.progress import Meter
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +43,20 @@ def evaluate(model: LanguageModel, chunks: Iterable[Examples]) -> Evaluation | N
 def examples_in_file(model: LanguageModel, reading: Reading) -> Iterator[Examples]:
     """A file's examples, by the model's own tokenizer and vocabulary."""
     for records in read_records(reading):
-        examples = examples_of_records(model.vocabulary.encode(records), model.order, len(model.vocabulary))
-        for start in range(0, examples.size, _CHUNK_TOKENS):
-            yield examples.take(range(start, start + _CHUNK_TOKENS))
+        ids = model.vocabulary.encode(records)
+        yield from examples_of_records(ids, model.order, len(model.vocabulary)).in_chunks()
     if reading.skipped:
         log.warning("%s", describe_skipped(reading.span, reading.skipped))
+
+
+def metered(chunks: Iterable[Examples], total: int | None) -> Iterator[Examples]:
+    """Shows progress as they are scored."""
+    done = 0
+    with closing(Meter(total)) as meter:
+        for examples in chunks:
+            yield examples
+            done += examples.size
+            meter.show(done, f"scored {done:,} tokens")
 
 
 def _perplexity(log_prob: float, tokens: int) -> float:

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DamagedError, DistlmError
-from distlm.model.folder import BEST, CHECKPOINTS, StoredModel, commit_model, committed_checkpoints
+from distlm.model.folder import BEST, CHECKPOINTS, NEURAL, commit_model, committed_checkpoints
+from distlm.model.stored_network import StoredNetwork
 from distlm.model.tensors import NotFiniteError, Piece
 from distlm.storage import Folder
 from distlm.tracking.record import Record
@@ -77,7 +78,7 @@ class Checkpoints:
         _prune(self._folder, set(committed))
         for name in committed:
             try:
-                stored = StoredModel(self._folder / name)
+                stored = StoredNetwork(self._folder / name)
                 self._crew.call("load", stored, True)
             except DamagedError as error:
                 faults.append(error)
@@ -161,7 +162,8 @@ class Checkpoints:
         _prune(folder, {name})
 
     def _commit_model(self, folder: Folder, pieces: list[Piece], position: Position, **sections: Any) -> None:
-        commit_model(folder, self._model, self._vocabulary, pieces, step=position.step, **sections)
+        about = {"family": NEURAL, "model": asdict(self._model), "step": position.step}
+        commit_model(folder, self._vocabulary, pieces, **about, **sections)
 
     def _adopt(self, name: str, position: Position) -> None:
         self._latest = name, position

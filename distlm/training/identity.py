@@ -8,7 +8,8 @@ from distlm.config.compose import to_yaml, without_credentials
 from distlm.config.schema import ParallelConfig, TrainConfig, dotted
 from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
-from distlm.model.folder import BEST, CHECKPOINTS, StoredModel, committed_checkpoints, find_model
+from distlm.model.folder import BEST, CHECKPOINTS, committed_checkpoints
+from distlm.model.stored_network import StoredNetwork
 from distlm.storage import MANIFEST, Folder
 from distlm.tracking import run_folder
 
@@ -76,11 +77,11 @@ def describe_run(run: Folder, config: TrainConfig, asked: ParallelConfig, data: 
     run.put(run_folder.CONFIG, to_yaml(asdict(config)).encode())
 
 
-def find_initial(config: TrainConfig, data: Dataset) -> StoredModel | None:
+def find_initial(config: TrainConfig, data: Dataset) -> StoredNetwork | None:
     """The model that `train.init_from` names, if its weights fit this run."""
     if config.train.init_from is None:
         return None
-    stored = find_model(Folder(config.train.init_from))
+    stored = StoredNetwork.find(Folder(config.train.init_from))
     stored.check_vocabulary(data, "train.init_from needs the same")
     for key, theirs in asdict(stored.config).items():
         if key != "dropout" and theirs != getattr(config.model, key):

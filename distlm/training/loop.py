@@ -12,7 +12,7 @@ from typing import Literal
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError
-from distlm.model.folder import StoredModel
+from distlm.model.stored_network import StoredNetwork
 from distlm.model.tensors import NotFiniteError
 from distlm.tracking.record import Record
 from distlm.training.checkpoints import Checkpoints, Position
@@ -52,7 +52,7 @@ class Loop:
         self.position = Position()
         self._saved_at = time.monotonic()
 
-    def start(self, initial: StoredModel | None) -> None:
+    def start(self, initial: StoredNetwork | None) -> None:
         """Go to the last checkpoint, or else to the initial weights."""
         if restored := self._checkpoints.restore():
             self.position = restored

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from distlm.model.folder import StoredModel
 from distlm.model.parameter import Parameter
-from distlm.model.tensors import cut_rows, write_piece
+from distlm.model.stored_network import StoredNetwork
+from distlm.model.tensors import NotFiniteError, cut_rows, write_piece
 from distlm.parallel.mesh import Mesh
 from distlm.storage import Folder
 from distlm.training.shard import Shard
@@ -20,8 +20,11 @@ _LOG_DECAY = "training.log_decay"
 def parts(shard: Shard, mesh: Mesh, folder: Folder, prefix: str, resumable: bool) -> Iterator[Part]:
     """This worker's share of the weights and, if `resumable`, of all that training keeps beside them."""
     for name, rows, read in _tensors(shard, mesh, resumable) if mesh.data.rank == 0 else ():
-        for piece, values in cut_rows(name, rows, read):
-            yield values, partial(write_piece, folder, prefix, name, piece)
+        for block in cut_rows(len(rows), read(slice(1)).nbytes):
+            values = read(block).detach()
+            if not torch.isfinite(torch.stack(values.aminmax())).all():
+                raise NotFiniteError(f"the weights ({name}) are not finite")
+            yield values, partial(write_piece, folder, prefix, name, rows[block])
 
 
 def _tensors(
@@ -39,7 +42,7 @@ def _tensors(
         yield _LOG_DECAY, range(1), log_decay.__getitem__
 
 
-def load(shard: Shard, stored: StoredModel, resume: bool) -> None:
+def load(shard: Shard, stored: StoredNetwork, resume: bool) -> None:
     """Read this worker's part of the weights and, to `resume`, of all that training keeps beside them."""
     for parameter in shard.parameters:
         stored.read_into(parameter.name, parameter.rows, parameter.value)

@@ -36,11 +36,16 @@ class Updater:
         for parameter, gradient in self._dense.gradients.items():
             self._update_block(parameter, ALL, gradient)
         self._dense.clear()
+        self.owe_decay(rate)
         for parameter in self._parameters:
-            parameter.log_decay += math.log(rate.shrink)
             if uses := self._sparse.pop(parameter, None):
                 index, gradient = _merged(uses)
                 self._update_rows(parameter, index, self._axis.sum(gradient))
+
+    def owe_decay(self, rate: Rate) -> None:
+        """A step's weight decay, on the tables that are updated by row."""
+        for parameter in self._parameters:
+            parameter.log_decay += math.log(rate.shrink)
 
     def add_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
         if parameter in self._dense.gradients:

@@ -13,13 +13,14 @@ from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import Batches
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
-from distlm.model.folder import StoredModel
+from distlm.model.stored_network import StoredNetwork
 from distlm.model.tensors import Piece
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, Seat
 from distlm.storage import Folder
 from distlm.training import state
 from distlm.training.optimizers import OPTIMIZERS
+from distlm.training.rare import CountFloor
 from distlm.training.schedule import Schedule, validation_tokens
 from distlm.training.shard import Shard
 from distlm.training.updater import Updater
@@ -44,7 +45,9 @@ class Worker:
         split = self._data.split("train", config.model.order)
         self._batches = Batches(split, config.train.batch_size, config.seed)
         self._schedule = Schedule(config, split.tokens)
-        self._shard = Shard(config, data.counts(), self._mesh)
+        counts = data.counts()
+        self._floor = CountFloor(counts, config.train.count_floor, config.seed)
+        self._shard = Shard(config, counts, self._mesh)
         self._updater = Updater(self._shard.parameters, OPTIMIZERS[config.optimizer.name](), self._mesh.data)
         self._writer = Writer()
 
@@ -53,10 +56,13 @@ class Worker:
         with denormals_flushed():
             for step in steps:
                 start = time.perf_counter()
-                with self._updater.step(self._schedule.rate(step)) as gradients:
-                    losses.append(self._shard.step(step, self._batches[step], gradients))
+                losses.append(self._step(step))
                 seconds.append(time.perf_counter() - start)
         return Stretch(torch.stack(losses).tolist(), seconds)
+
+    def _step(self, step: int) -> torch.Tensor:
+        with self._updater.step(self._schedule.rate(step)) as gradients:
+            return self._shard.step(step, self._floor.applied(step, self._batches[step]), gradients)
 
     def validation_size(self) -> int:
         return self._validation.size
@@ -85,7 +91,7 @@ class Worker:
     def saved(self, folder: Folder, prefix: str, wait: bool) -> list[Piece] | None:
         return self._writer.pieces((folder / prefix).location, wait)
 
-    def load(self, stored: StoredModel, resume: bool) -> None:
+    def load(self, stored: StoredNetwork, resume: bool) -> None:
         stored.folder.trust()
         state.load(self._shard, stored, resume)
 

@@ -34,6 +34,16 @@ def test_baselines_get_the_same_cores():
     ]
 
 
+def test_hogwild_takes_a_layouts_workers_and_is_a_series_of_its_own():
+    found = grid("bench.layouts=[1x1,2x1]", "bench.schemes=[mesh,hogwild]", "softmax=sampled")
+    rows = summarise({point: [measurement(rate)] for point, rate in zip(found, (10, 9, 12, 18), strict=True)})
+    assert [(row["method"], row["layout"], row["speed_up"]) for row in rows[2:]] == [
+        ("distlm sampled", "2x1x1", 1.2),
+        ("distlm sampled hogwild", "1x2x1", 2),
+    ]
+    assert found[-1].config(BenchConfig()).parallel.scheme == "hogwild"
+
+
 @pytest.mark.parametrize(
     ("scaling", "sizes", "rates", "efficiency"),
     [

@@ -6,18 +6,14 @@ import random
 import re
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 from array import array
 from collections import Counter
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import pytest
 
-from support import DISTLM, distlm, rows, shared_data
+from support import DISTLM, distlm, measured, rows, shared_data
 
 MILLION = 10**6
 SAMPLED = ["model=mlp9", "softmax=sampled", "train.batch_size=1024", "tracking.enabled=false"]
@@ -73,21 +69,6 @@ def corpus(europarl, tmp_path_factory):
     shutil.rmtree(root)
 
 
-def measured(command, sign=lambda: False):
-    """Its output, its seconds, the peak MiB of its largest process, and the seconds until `sign()`."""
-    started, peak, signed = time.perf_counter(), 0, None
-    with psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
-        while process.poll() is None:
-            with suppress(psutil.Error, OSError):
-                for each in (process, *process.children(recursive=True)):
-                    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text())
-                    peak = max(peak, int(found[1]) if found else 0)
-            signed = signed or (sign() and time.perf_counter() - started)
-            time.sleep(0.2)
-        assert process.returncode == 0
-        return process.stdout.read(), time.perf_counter() - started, peak / 1024, signed
-
-
 def prepared(text, out, *settings):
     """Its tokens a second, without Ray's start."""
     shutil.rmtree(out, ignore_errors=True)
@@ -118,11 +99,12 @@ def plain_script(text, out):
 
 
 def test_speed(corpus, tmp_path):
-    text = corpus(100 * MILLION)
-    plain = plain_script(text / "00000.txt", tmp_path / "plain")
-    for name in ("whitespace", "words"):
-        rate = prepared(text, tmp_path / "data", f"tokenizer={name}")
-        print(f"{rate / plain:.2f} times the plain script's {plain:,.0f} tokens/s")
+    text, rates = corpus(100 * MILLION), {"plain": [], "whitespace": [], "words": []}
+    for _ in range(3):
+        rates["plain"].append(plain_script(text / "00000.txt", tmp_path / "plain"))
+        for name in ("whitespace", "words"):
+            rates[name].append(prepared(text, tmp_path / "data", f"tokenizer={name}"))
+    print({name: f"{statistics.median(each):,.0f} tokens/s" for name, each in rates.items()})
 
 
 @pytest.mark.parametrize(("files", "novel"), [(1, 0.0), (10_000, 0.0), (1, 0.1)])

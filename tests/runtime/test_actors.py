@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import ENDLESS, SMALL, Command, checkpoints, rows, status, tensors, train, wait_until
+from support import ENDLESS, SMALL, Command, checkpoints, perplexity, rows, status, tensors, train, wait_until
 
 _TWO_NODES = """
 import sys
@@ -106,6 +106,20 @@ def test_sampling_with_sharded_features_keeps_the_guarantees(on_cluster, data, t
     assert_close(run, tmp_path / "alone")
 
 
+def test_hogwild_shares_a_node_learns_and_resumes_on_any_layout(on_cluster, data, unbroken, tmp_path):
+    run = tmp_path / "run"
+    result = on_cluster(run, 1, 2, "parallel=hogwild", "train.max_steps=50").ok()
+    assert "not reproducible" in result.err
+    assert len({worker["node_id"] for worker in status(run)["workers"]}) == 1
+    train(data, run, "train.max_steps=70").ok()
+    assert "resuming from step 70" in on_cluster(run, 1, 2, "parallel=hogwild").ok().err
+    assert dict(rows(run, "loss")) == pytest.approx(dict(rows(unbroken, "loss")), rel=0.1)
+    assert dict(rows(run, "valid_perplexity")) == pytest.approx(
+        dict(rows(unbroken, "valid_perplexity")), rel=0.1
+    )
+    assert perplexity(run, data, "--split", "valid") == pytest.approx(rows(run, "valid_perplexity")[-1][1])
+
+
 def test_a_cluster_that_is_too_small_says_so(on_cluster, tmp_path):
     result = on_cluster(tmp_path / "run", 5, 1, "ray.wait_seconds=0.5")
     result.refused("5 workers", "of 4 CPUs")
@@ -138,9 +152,12 @@ def test_a_signal_saves_and_a_dead_worker_is_named_and_nothing_is_left(data, tmp
     assert status(run)["state"] == "failed"
 
 
-def test_a_killed_driver_takes_its_ray_with_it(data, tmp_path):
-    with Command("train", data, "--run", tmp_path, *SMALL, *ENDLESS, "parallel.data=2") as command:
+def test_a_killed_driver_takes_its_ray_and_its_shared_memory_with_it(data, tmp_path):
+    layout = ["parallel=hogwild", "parallel.data=2"]
+    with Command("train", data, "--run", tmp_path, *SMALL, *ENDLESS, *layout) as command:
         wait_until(lambda: rows(tmp_path, "loss"))
         assert len(command.descendants()) > 4
+        for worker in status(tmp_path)["workers"]:  # memory without a name goes with its last process
+            assert "/memfd:distlm (deleted)" in Path(f"/proc/{worker['pid']}/maps").read_text()
         command.process.kill()
         wait_until(lambda: not command.descendants(), 30)

@@ -1,0 +1,3 @@
+defaults:
+  - ngram_schema
+  - _self_

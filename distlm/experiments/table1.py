@@ -1,0 +1,150 @@
+"""Table 1 of the paper: every model is trained, scored and set beside its published perplexity."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from distlm.config.compose import Settings
+from distlm.config.schema import NgramConfig, TrainConfig
+from distlm.corpus.dataset import Dataset
+from distlm.corpus.examples import concatenate
+from distlm.errors import DistlmError, UserError
+from distlm.experiments.sweep import Sweep
+from distlm.experiments.tables import Column, Row
+from distlm.model.folder import StoredModel
+from distlm.ngram.estimate import estimate
+from distlm.runtime.driver import train
+from distlm.scoring.loading import open_model
+from distlm.scoring.mixture import Mixture
+from distlm.storage import MANIFEST, Folder
+from distlm.tracking.run_folder import read_status
+
+COLUMNS = [
+    Column("model", "model"),
+    Column("order", "n", "d"),
+    Column("hidden", "h", "d"),
+    Column("features", "m", "d"),
+    Column("direct", "direct"),
+    Column("mixed", "mixed"),
+    Column("softmax", "softmax"),
+    Column("valid", "valid", ".1f"),
+    Column("test", "test", ".1f"),
+    Column("ratio", "/ KN5", ".3f"),
+    Column("paper_test", "paper's test", "d"),
+    Column("paper_ratio", "/ its KN5", ".3f"),
+]
+
+
+class _Network(NamedTuple):
+    settings: tuple[str, ...]
+    names: tuple[str, str]
+    """Alone, and mixed half and half with the interpolated trigram."""
+    paper: tuple[int, int] | tuple[None, None]
+
+
+_SAMPLED = "softmax=sampled"
+_SAMPLED_NETWORKS = [
+    _Network(("model=mlp1",), ("MLP1", "MLP2"), (268, 257)),
+    _Network(("model=mlp3",), ("MLP3", "MLP4"), (310, 272)),
+    _Network(("model=mlp5",), ("MLP5", "MLP6"), (279, 259)),
+    # None of the paper's pairs differs in its direct connections alone.
+    _Network(("model=mlp5", "model.direct=false"), ("MLP5, not direct", "MLP6, not direct"), (None, None)),
+    _Network(("model=mlp7",), ("MLP7", "MLP8"), (293, 270)),
+]
+_MLP9 = _Network(("model=mlp9",), ("MLP9", "MLP10"), (276, 252))
+_NGRAMS = [
+    ("interpolated", 3, 336),
+    ("classes", 3, 312),
+    ("kneser_ney", 3, 323),
+    ("kneser_ney", 4, 321),
+    ("kneser_ney", 5, 321),
+]
+_SCORES = "scores.json"
+_SPLITS = "valid", "test"
+
+log = logging.getLogger(__name__)
+
+
+class Table1:
+    """Making one checks the settings, which apply to every network. All that is finished is kept."""
+
+    def __init__(self, folder: Folder, settings: Settings[TrainConfig]) -> None:
+        if fixed := [
+            each for each in settings.overrides if each.lstrip("+~").startswith(("model=", "recipe"))
+        ]:
+            raise UserError(f"the table chooses its own models; drop {fixed[0]}")
+
+        def config(*own: str) -> TrainConfig:
+            return replace(settings, overrides=["recipe=brown_mlp9", *own, *settings.overrides]).load()
+
+        self._folder = folder
+        self._sampled = [config(_SAMPLED, *each.settings) for each in _SAMPLED_NETWORKS]
+        self._mlp9 = config(*_MLP9.settings)
+
+    def rows(self, data: Dataset) -> list[Row] | None:
+        """Nothing, if `train.max_steps` or `train.max_time` has paused the training."""
+        if not all(map(data.tokens, _SPLITS)):
+            raise UserError(f"{data} lacks a validation or a test split; prepare it with both")
+        if (runs := self._trained(data)) is None:
+            return None
+        ngrams = [self._ngram(data, *each) for each in _NGRAMS]
+        rows = []
+        for network, config, run in zip(
+            [*_SAMPLED_NETWORKS, _MLP9], [*self._sampled, self._mlp9], runs, strict=True
+        ):
+            model, key = config.model, f"{network.names[0]} at step {StoredModel.find(run).manifest['step']}"
+            shape = {"order": model.order, "hidden": model.hidden, "features": model.features}
+            about = shape | {"direct": "yes" if model.direct else "no", "softmax": config.softmax.name}
+            scores = self._kept(key, partial(_scores, data, run, self._folder / "ngrams/interpolated-3"))
+            for name, mixed, paper, its in zip(
+                network.names, ("no", "yes"), network.paper, scores, strict=True
+            ):
+                rows.append({"model": name, **about, "mixed": mixed, **its, "paper_test": paper})
+        for row in rows + ngrams:
+            row["ratio"] = row["test"] / ngrams[-1]["test"]
+            row["paper_ratio"] = row["paper_test"] and row["paper_test"] / ngrams[-1]["paper_test"]
+        return rows + ngrams
+
+    def _trained(self, data: Dataset) -> list[Folder] | None:
+        def placed(config: TrainConfig, name: str) -> TrainConfig:
+            return replace(config, data=data.folders[0].location, run=(self._folder / name).location)
+
+        points = zip(_SAMPLED_NETWORKS, self._sampled, strict=True)
+        sweep = Sweep([(list(each.settings), placed(config, "sampled")) for each, config in points])
+        if len(sweep.trainings) < len(_SAMPLED_NETWORKS):
+            raise UserError("these settings make two of the table's models the same; drop the model.* ones")
+        if failures := sweep.carry_out():
+            raise DistlmError(f"{'; '.join(failures)} failed; the same command tries again")
+        train(placed(self._mlp9, "mlp9"))
+        runs = [*(each.run for each in sweep.trainings.values()), self._folder / "mlp9"]
+        return runs if all(read_status(run)["state"] == "finished" for run in runs) else None
+
+    def _ngram(self, data: Dataset, smoothing: str, order: int, paper: int) -> Row:
+        folder = self._folder / f"ngrams/{smoothing}-{order}"
+        if not folder.exists(MANIFEST):
+            estimate(data, NgramConfig(smoothing, order)).save(folder)
+        (scores,) = self._kept(folder.name, partial(_scores, data, folder))
+        return {"model": smoothing, "order": order, **scores, "paper_test": paper}
+
+    def _kept(self, key: str, measure: Callable[[], Sequence[Row]]) -> Sequence[Row]:
+        kept = self._folder.get_json(_SCORES) if self._folder.exists(_SCORES) else {}
+        if key not in kept:
+            log.info("scoring %s", key)
+            kept[key] = measure()
+            self._folder.put_json(_SCORES, kept)
+        return list(kept[key])
+
+
+def _scores(data: Dataset, *places: Folder) -> list[Row]:
+    """The first model's perplexities and, if there is a second, those of the two mixed half and half."""
+    mixture = Mixture.equal([open_model(place, data, "choose another --out") for place in places])
+    rows: list[Row] = [{}, {}]
+    for split in _SPLITS:
+        examples = concatenate(list(data.split(split, mixture.order)))
+        by_part = mixture.by_part(examples)
+        for row, logs in zip(rows, (by_part[0], mixture.combined(by_part, examples)), strict=True):
+            row[split] = math.exp(-logs.mean())
+    return rows[: len(places)]

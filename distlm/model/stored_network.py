@@ -1,0 +1,26 @@
+"""A model folder of the neural family, read into torch."""
+
+import torch
+from torch import Tensor
+
+from distlm.config.schema import ModelConfig
+from distlm.errors import UserError
+from distlm.model.folder import NEURAL, StoredModel
+from distlm.model.tensors import read_rows
+from distlm.storage import Folder
+
+
+class StoredNetwork(StoredModel):
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        if self.family != NEURAL:
+            raise UserError(f"{folder} is of the {self.family} family; give a network from `distlm train`")
+        self.config = ModelConfig(**self.manifest["model"])
+
+    def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
+        for place, values in read_rows(self.folder, self.manifest["pieces"], name, rows):
+            out[place] = torch.from_numpy(values)
+        return out
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.read_into(name, range(shape[0]), torch.empty(shape, dtype=dtype))

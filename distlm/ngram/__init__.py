@@ -1,0 +1,1 @@
+"""Count-based language models, on sorted arrays."""

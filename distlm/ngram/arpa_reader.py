@@ -1,0 +1,178 @@
+"""An ARPA file as a back-off model. Its text is split at white space, as KenLM's and SRILM's is."""
+
+import logging
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distlm.config.schema import ReadingConfig
+from distlm.corpus.readers.lines import blocks, is_clean
+from distlm.corpus.readers.spans import Reading, Span
+from distlm.corpus.tokenizers import Tokenizer
+from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, Vocabulary, is_word
+from distlm.errors import UserError
+from distlm.memory import available_bytes
+from distlm.ngram.backoff import Backoff
+from distlm.ngram.model import NgramModel
+from distlm.ngram.trie import Trie
+from distlm.storage import Entry
+
+_HEADING = re.compile(r"^[ \t]*\\(data\\|end\\|\d+-grams:)[ \t]*$", re.MULTILINE)
+_DECLARED = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)")
+_KENLM_BINARY = b"mmap lm "
+_PREAMBLE_LINES = 1000
+_NGRAM_BYTES = 100
+_NEVER = -99  # the format's log10 of 0
+
+log = logging.getLogger(__name__)
+
+
+class _Table(NamedTuple):
+    words: np.ndarray
+    """(n-grams, order), from the last word back."""
+    logs: np.ndarray
+    backoffs: np.ndarray
+
+
+def read_arpa(file: Entry) -> NgramModel:
+    config = ReadingConfig(format="text")
+    reading = Reading(Span.of(file, config), config)
+    with file.place.stream() as stream:
+        if stream.read(len(_KENLM_BINARY)) == _KENLM_BINARY:
+            raise UserError(f"{file.place} is in KenLM's binary format; give the ARPA file that it came from")
+    words, tables = _Parser(reading).parse()
+    vocabulary = Vocabulary(words, np.zeros(len(words), np.int64), Tokenizer("whitespace"))
+    return NgramModel(vocabulary, "arpa", _assembled(tables, len(words), str(file.place)))
+
+
+class _Parser:
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._place = reading, reading.span.file.place
+
+    def parse(self) -> tuple[pa.Array, list[_Table]]:
+        """The vocabulary, and the n-grams by order."""
+        declared: dict[int, int] = {}
+        unigrams: list[tuple[pa.Array, np.ndarray, np.ndarray]] = []
+        parts: dict[int, list[_Table]] = {}
+        marked = None  # the vocabulary, and then the start mark
+        for heading, number, text in self._sections():
+            if heading == "data\\":
+                declared |= {int(order): int(size) for order, size in _DECLARED.findall(text)}
+                self._check_size(sum(declared.values()))
+            elif (order := int(heading.partition("-")[0])) == 1:
+                unigrams.append(self._entries(1, number, text))
+            else:
+                marked = self._vocabulary(unigrams) if marked is None else marked
+                words, *numbers = self._entries(order, number, text)
+                parts.setdefault(order, []).append(_Table(self._ids(words, marked, order), *numbers))
+        marked = self._vocabulary(unigrams) if marked is None else marked
+        parts[1] = [_Table(self._ids(words, marked, 1), *numbers) for words, *numbers in unigrams]
+
+        tables = []
+        for order in range(1, max([*declared, *parts]) + 1):
+            found = sum(len(part.logs) for part in parts.get(order, ()))
+            if order not in parts or found != declared.get(order):
+                promised = declared.get(order, 0)
+                raise UserError(
+                    f"{self._place} declares {promised:,} {order}-grams and has {found:,}; mend it"
+                )
+            tables.append(_Table(*map(np.concatenate, zip(*parts.pop(order), strict=True))))
+        return marked[:-1], tables
+
+    def _sections(self) -> Iterator[tuple[str, int, str]]:
+        """Runs of lines after `\\data\\`, each after its section's heading and its first line's number."""
+        heading = None
+        for number, block in blocks(self._reading):
+            if not is_clean(block):
+                self._reading.refuse(number, "from here on, this is not UTF-8 text; convert the ARPA file")
+            texts = _HEADING.split(block) if "\\" in block else [block]
+            for index, text in enumerate(texts):
+                if index % 2:
+                    heading = text if heading or text == "data\\" else None
+                    if heading == "end\\":
+                        return
+                    continue
+                if heading:
+                    yield heading, number, text
+                number += text.count("\n")
+            if not heading and number > _PREAMBLE_LINES:
+                break
+        if not heading:
+            raise UserError(f"{self._place} is not an ARPA file; give one, a model folder or a run folder")
+        raise UserError(f"{self._place} has no \\end\\, so it is cut short; copy it again")
+
+    def _check_size(self, ngrams: int) -> None:
+        if (needed := ngrams * _NGRAM_BYTES) > (free := available_bytes()):
+            raise UserError(
+                f"the {ngrams:,} n-grams of {self._place} take {needed / 2**30:.1f} GiB to read, and "
+                f"{free / 2**30:.1f} GiB are free; prune the model, or use a larger machine"
+            )
+
+    def _entries(self, order: int, first: int, text: str) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+        """All their words in a row, their log probabilities and their log weights."""
+        lines = pc.ascii_trim_whitespace(pa.array(text.split("\n"), pa.large_string()))
+        numbers = np.flatnonzero(pc.binary_length(lines).to_numpy())
+        fields = pc.ascii_split_whitespace(lines.take(numbers))
+        starts, sizes = fields.offsets.to_numpy()[:-1], pc.list_value_length(fields).to_numpy()
+        if len(wrong := numbers[(sizes <= order) | (sizes > order + 2)]):
+            self._reading.refuse(first + wrong[0], f"this is not a {order}-gram of an ARPA file; mend it")
+        weighted, values = sizes == order + 2, np.zeros((2, len(starts)), np.float32)
+        try:
+            values[0] = fields.values.take(starts).cast(pa.float32())
+            values[1, weighted] = fields.values.take(starts[weighted] + order + 1).cast(pa.float32())
+        except pa.ArrowInvalid as error:
+            raise UserError(f"{self._place} has a wrong {order}-gram ({error}); mend it") from error
+        if len(wrong := numbers[~(values < np.inf).all(0) | (values[0] > 0)]):
+            self._reading.refuse(first + wrong[0], "this is not the log of a probability; mend it")
+        logs, backoffs = np.maximum(values, _NEVER) * np.float32(math.log(10))
+        return fields.values.take((starts[:, None] + np.arange(order, 0, -1)).ravel()), logs, backoffs
+
+    def _vocabulary(self, unigrams: list[tuple[pa.Array, np.ndarray, np.ndarray]]) -> pa.Array:
+        words = pa.chunked_array([each[0] for each in unigrams], pa.large_string()).unique()
+        if "</s>" not in words.filter(pc.invert(is_word(words))).to_pylist():
+            raise UserError(f"{self._place} has no </s> among its unigrams; build it with sentence ends")
+        first, last = (pa.array(each, words.type) for each in (SPECIAL_WORDS, ["<s>"]))
+        return pa.concat_arrays([first, words.filter(is_word(words)), last])
+
+    def _ids(self, words: pa.Array, marked: pa.Array, order: int) -> np.ndarray:
+        ids = pc.index_in(words, marked)
+        if ids.null_count:
+            word = words.filter(ids.is_null())[0].as_py()
+            raise UserError(f"{self._place} has {word!r} in a {order}-gram and not as a unigram; mend it")
+        return np.asarray(ids).reshape(-1, order)
+
+
+def _assembled(tables: list[_Table], vocab_size: int, name: str) -> Backoff:
+    """Pruning may have left an n-gram without its parent. That gets what backing off would give it."""
+    trie = Trie.of_words(vocab_size)
+    # A record has one start mark, so no more than that can be asked for.
+    tables = [
+        _Table(*(each[(table.words[:, :-1] != vocab_size).all(1)] for each in table)) for table in tables
+    ]
+    nodes = [table.words[:, 0] for table in tables]  # of each n-gram's ending, in the last level so far
+    for level in range(1, len(tables)):
+        wanted = [trie.key(nodes[each], tables[each].words[:, level]) for each in range(level, len(tables))]
+        keys, places = np.unique(np.concatenate(wanted), return_inverse=True)
+        nodes[level:] = np.split(places.astype(np.int32), np.cumsum(list(map(len, wanted)))[:-1])
+        trie.keys.append(keys)
+
+    model = Backoff(trie, [], [])
+    for level, (table, contexts) in enumerate(zip(tables, trie.contexts(), strict=True)):
+        if (contexts < 0).any():
+            raise UserError(f"{name} has a {level + 1}-gram whose context is not a {level}-gram; mend it")
+        if level:
+            logs = model.backoffs[-1][contexts] + model.logs[-1][trie.parents(level)]
+        else:
+            logs = np.full(vocab_size + 1, _NEVER * math.log(10), np.float32)
+        model.logs.append(logs)
+        model.backoffs.append(np.zeros_like(logs))
+        logs[nodes[level]], model.backoffs[-1][nodes[level]] = table.logs, table.backoffs
+    model.backoffs.pop()
+    if UNKNOWN not in nodes[0]:
+        log.warning("%s has no <unk>, so a word outside its vocabulary gets a probability of 1e-99", name)
+    return model

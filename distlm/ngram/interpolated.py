@@ -1,0 +1,58 @@
+"""The paper's interpolated trigram, at any order: a mixture of the uniform and of relative frequencies."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from distlm.corpus.examples import Examples
+from distlm.ngram.counting import Counts
+from distlm.ngram.trie import Arrays, Trie, levels_of, named
+from distlm.ngram.weights import ContextCounts, fit_weights
+
+_EM_ROUNDS = 5
+
+
+@dataclass
+class Interpolated:
+    trie: Trie
+    counts: list[np.ndarray]
+    weights: np.ndarray
+    """(bins, 1 + order), from the uniform up."""
+
+    @classmethod
+    def fitted(cls, counted: Counts, held_out: Examples) -> Self:
+        model = cls(*counted, weights=np.empty(0))
+        seen, frequencies = model._contexts, model._frequencies(held_out)
+        weights = fit_weights(frequencies, seen.bins(held_out.contexts), seen.bin_count, _EM_ROUNDS)
+        return replace(model, weights=weights)
+
+    def log_probs(self, examples: Examples) -> np.ndarray:
+        weights = self.weights[self._contexts.bins(examples.contexts)]
+        return np.log((weights.T * self._frequencies(examples)).sum(0))
+
+    @cached_property
+    def _contexts(self) -> ContextCounts:
+        return ContextCounts.of(Counts(self.trie, self.counts))
+
+    def _frequencies(self, examples: Examples) -> np.ndarray:
+        """(1 + order, examples). Where a context was never seen, the longest part that was stands in."""
+        order, context = self.trie.order, list(examples.contexts.T[: self.trie.order - 1])
+        counts, totals = np.zeros((2, order + 1, examples.size))
+        counts[0], totals[0], totals[1] = 1, self.trie.vocab_size, self._contexts.tokens
+        for level, (rows, nodes) in enumerate(self.trie.walk([examples.targets, *context])):
+            counts[level + 1, rows] = self.counts[level][nodes]
+        for level, (rows, nodes) in enumerate(self.trie.walk(context)):
+            totals[level + 2, rows] = self._contexts.totals[level][nodes]
+        found = counts / np.maximum(totals, 1)
+        for row in range(2, order + 1):
+            np.copyto(found[row], found[row - 1], where=totals[row] == 0)
+        return found
+
+    def arrays(self) -> Arrays:
+        return named(keys=self.trie.keys, counts=self.counts) | {"weights": self.weights}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        return cls(Trie(levels_of(arrays, "keys")), levels_of(arrays, "counts"), arrays["weights"])

@@ -1,0 +1,89 @@
+"""An n-gram model as a language model, and as a model folder."""
+
+import logging
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from distlm.corpus.examples import Examples
+from distlm.corpus.vocabulary import END, UNKNOWN, Vocabulary, ids_of
+from distlm.model.folder import NGRAM, StoredModel, commit_model
+from distlm.model.tensors import write_arrays
+from distlm.ngram.backoff import Backoff
+from distlm.ngram.interpolated import Interpolated
+from distlm.storage import Folder
+
+log = logging.getLogger(__name__)
+
+
+class Groups(NamedTuple):
+    """Words that the n-grams do not tell apart: P(word | context) = P(group | groups) P(word | group)."""
+
+    ids: np.ndarray
+    """(V + 1,): each word's group, and last the groups' start mark."""
+    log_shares: np.ndarray
+    """(V,)"""
+
+    @classmethod
+    def of(cls, ids: np.ndarray, group_count: int, counts: np.ndarray) -> "Groups":
+        """A word's share follows its training count, which is taken as 1 if it is 0."""
+        mass = np.maximum(counts, 1)
+        return cls(np.append(ids, group_count), np.log(mass / np.bincount(ids, mass)[ids]))
+
+
+@dataclass
+class NgramModel:
+    vocabulary: Vocabulary
+    smoothing: str
+    """As the setting, or `arpa` for a model that was read."""
+    ngrams: Backoff | Interpolated
+    groups: Groups | None = None
+
+    @property
+    def order(self) -> int:
+        return max(self.ngrams.trie.order, 2)  # examples have a word of context at least
+
+    def log_probs(self, examples: Examples) -> np.ndarray:
+        if not self.groups:
+            return self.ngrams.log_probs(examples)
+        ids, log_shares = self.groups
+        grouped = Examples(ids[examples.contexts], ids[examples.targets])
+        return self.ngrams.log_probs(grouped) + log_shares[examples.targets]
+
+    def over(self, vocabulary: Vocabulary) -> "NgramModel":
+        """A back-off model as a distribution over another vocabulary.
+
+        The words that only the model has are pooled with its unknown word. That pool is shared out between
+        the other vocabulary's unknown word and the words that the model lacks.
+        """
+        assert isinstance(self.ngrams, Backoff)
+        ids, size = ids_of(vocabulary.words, self.vocabulary.words), len(self.vocabulary)
+        ids[END] = END
+        pool = np.ones(size + 1, bool)
+        pool[ids], pool[UNKNOWN], pool[size] = False, True, False
+        extra, missing = int(pool.sum()) - 1, int((ids == UNKNOWN).sum()) - 1
+        if extra or missing:
+            log.warning(
+                "the ARPA model lacks %s of the data's words, which share the unknown word's probability, "
+                "and has %s others, which add to it",
+                f"{missing:,}",
+                f"{extra:,}",
+            )
+        groups = Groups.of(ids, size, vocabulary.counts)
+        return NgramModel(vocabulary, self.smoothing, self.ngrams.pooling(pool), groups)
+
+    def save(self, folder: Folder) -> None:
+        groups = self.groups._asdict() if self.groups else {}
+        arrays = {**self.ngrams.arrays(), **{f"groups.{name}": each for name, each in groups.items()}}
+        model = {"smoothing": self.smoothing, "order": self.ngrams.trie.order}
+        commit_model(
+            folder, self.vocabulary.stored(), write_arrays(folder, arrays), family=NGRAM, model=model
+        )
+
+    @classmethod
+    def load(cls, stored: StoredModel) -> Self:
+        arrays, smoothing = stored.arrays(), stored.manifest["model"]["smoothing"]
+        ngrams = (Interpolated if smoothing == "interpolated" else Backoff).from_arrays(arrays)
+        groups = Groups(arrays["groups.ids"], arrays["groups.log_shares"]) if "groups.ids" in arrays else None
+        return cls(stored.vocabulary(), smoothing, ngrams, groups)

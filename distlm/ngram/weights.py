@@ -1,0 +1,64 @@
+"""Mixing weights that depend on how often training saw the context, fitted by EM."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from distlm.ngram.counting import Counts
+from distlm.ngram.trie import Arrays, Trie, levels_of, named
+
+
+@dataclass
+class ContextCounts:
+    """How often each context of a model was followed by a word."""
+
+    trie: Trie
+    totals: list[np.ndarray]
+    """By level and node. The trie may have more levels."""
+
+    @classmethod
+    def of(cls, counted: Counts) -> Self:
+        """The contexts of the counts' order. Any end mark stands for the start mark that came before."""
+        totals = [each.copy() for each in counted.counts[: max(counted.trie.order - 1, 1)]]
+        totals[0][-1] = totals[0][0]
+        return cls(counted.trie, totals)
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(self.totals[0][:-1].sum())
+
+    @property
+    def bin_count(self) -> int:
+        return math.ceil(math.log(self.tokens)) + 1
+
+    def bins(self, contexts: np.ndarray) -> np.ndarray:
+        """The paper's q = ceil(-log((1 + the context's count) / training tokens))."""
+        seen = np.zeros(len(contexts), np.int64)
+        for level, (rows, nodes) in enumerate(self.trie.walk(list(contexts.T[: len(self.totals)]))):
+            is_whole = self.trie.starts_a_record(level, nodes) | (level + 1 == len(self.totals))
+            seen[rows] = self.totals[level][nodes] * is_whole
+        return np.clip(np.ceil(-np.log((1 + seen) / self.tokens)), 0, self.bin_count - 1).astype(np.int64)
+
+    def arrays(self) -> Arrays:
+        return named(keys=self.trie.keys[: len(self.totals)], totals=self.totals)
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        return cls(Trie(levels_of(arrays, "keys")), levels_of(arrays, "totals"))
+
+
+def fit_weights(probs: np.ndarray, bins: np.ndarray, bin_count: int, rounds: int) -> np.ndarray:
+    """From each part's probabilities, (parts, examples), the weights: (bins, parts).
+
+    Every bin has one imagined example that is shared equally, so that no weight is ever 0.
+    """
+    weights = np.full((bin_count, len(probs)), 1 / len(probs))
+    for _ in range(rounds):
+        shares = weights[bins].T * probs
+        shares /= shares.sum(0)
+        weights = np.stack([np.bincount(bins, each, bin_count) for each in shares], 1) + 1 / len(probs)
+        weights /= weights.sum(1, keepdims=True)
+    return weights

@@ -1,0 +1,62 @@
+"""The paper's data-parallel scheme: whole copies of the step, on one set of weights, without locks.
+
+A worker that is free takes the next step's batch. Its update may overwrite another's, and which worker
+takes which step is a matter of timing, so a run does not repeat. Between stretches nothing moves, which is
+when the loop validates and saves.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from distlm.config.schema import TrainConfig
+from distlm.corpus.dataset import Dataset
+from distlm.parallel.commons import Commons
+from distlm.parallel.mesh import Seat
+from distlm.storage import Folder
+from distlm.training.worker import Stretch, Worker, denormals_flushed
+
+
+class HogwildWorker(Worker):
+    def __init__(self, seat: Seat, config: TrainConfig, data: Dataset) -> None:
+        super().__init__(Seat(replace(seat.layout, data=1)), config, data)
+        self._rank, self._workers = seat.rank, seat.layout.workers
+        tensors: list[torch.Tensor] = [*self._shard.hidden.parameters()]
+        for parameter in self._shard.parameters:
+            tensors += [parameter.value, *parameter.moments.values()]
+            tensors += [] if parameter.marker is None else [parameter.marker]
+        # The hidden layer's weights are two tensors on one memory.
+        distinct = {each.data_ptr(): each.detach() for each in tensors}
+        self._commons = Commons(seat, list(distinct.values()))
+        shared = dict(zip(distinct, self._commons.tensors, strict=True))
+        for each in tensors:
+            each.data = shared[each.data_ptr()]
+
+    def train(self, steps: range) -> Stretch:
+        """The others' steps count as a loss of 0, and all steps as equally long."""
+        losses, done = torch.zeros(len(steps), dtype=torch.float64), steps.start
+        with denormals_flushed():
+            while step := self._commons.claim(steps):
+                self._pass_over(range(done, step))
+                losses[step - steps.start], done = self._step(step), step + 1
+        self._pass_over(range(done, steps.stop))
+        return Stretch(losses.tolist(), [1.0] * len(steps))
+
+    def _pass_over(self, steps: range) -> None:
+        for step in steps:
+            self._updater.owe_decay(self._schedule.rate(step))
+
+    def validate(self, batches: range) -> list[float]:
+        mine = batches[self._rank :: self._workers]
+        return super().validate(mine) if mine else []
+
+    def start_saving(self, folder: Folder, prefix: str, resumable: bool, buffer_bytes: int) -> None:
+        if self._rank == 0:
+            super().start_saving(folder, prefix, resumable, buffer_bytes)
+        else:
+            self._writer.start((folder / prefix).location, (), buffer_bytes)
+
+
+def worker_for(seat: Seat, config: TrainConfig, data: Dataset) -> Worker:
+    shares = config.parallel.scheme == "hogwild" and seat.layout.workers > 1
+    return (HogwildWorker if shares else Worker)(seat, config, data)

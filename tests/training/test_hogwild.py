@@ -1,0 +1,40 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from distlm.corpus.dataset import Dataset
+from distlm.parallel.layout import Layout
+from distlm.parallel.mesh import Seat
+from distlm.storage import Folder
+from distlm.training.hogwild import worker_for
+
+from support import SMALL, DictBoard, train, train_config
+
+
+def workers(data, count, *overrides):
+    config, board = train_config(*SMALL, "parallel=hogwild", *overrides), DictBoard()
+    seats = [Seat(Layout(data=count), rank, board) for rank in range(count)]
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(lambda seat: worker_for(seat, config, Dataset(Folder(data))), seats))
+
+
+@pytest.mark.parametrize("softmax", ["exact", "sampled"])
+def test_workers_that_take_turns_are_one_worker(data, softmax):
+    (alone,), crew = workers(data, 1, f"softmax={softmax}"), workers(data, 3, f"softmax={softmax}")
+    for turn in range(9):
+        steps, order = range(1 + 4 * turn, 5 + 4 * turn), crew[turn % 3 :] + crew[: turn % 3]
+        assert [each.train(steps).losses for each in order] == [alone.train(steps).losses, [0] * 4, [0] * 4]
+    assert [loss for each in crew for loss in each.validate(range(2))] == alone.validate(range(2))
+
+
+def test_racing_workers_take_each_step_once(data):
+    with ThreadPoolExecutor(3) as threads:
+        stretches = list(threads.map(lambda each: each.train(range(1, 61)).losses, workers(data, 3)))
+    assert [sum(loss > 0 for loss in step) for step in zip(*stretches, strict=True)] == [1] * 60
+
+
+@pytest.mark.parametrize(
+    "setting", ["parallel.vocab=2", "parallel.placement=spread", "parallel.max_workers=4", "device=cuda"]
+)
+def test_what_it_cannot_do_is_refused(data, tmp_path, setting):
+    train(data, tmp_path, "parallel=hogwild", setting).refused("hogwild", setting.partition("=")[0])
