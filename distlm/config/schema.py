@@ -119,11 +119,11 @@ class NgramConfig:
 
 @dataclass
 class ModelConfig:
-    order: int = _limited(5, lambda value: 2 <= value <= 256, "from 2 to 256")
-    features: int = _at_least(1, 64)
+    order: int = _limited(6, lambda value: 2 <= value <= 256, "from 2 to 256")
+    features: int = _at_least(1, 128)
     hidden: int = _at_least(0, 128)
     direct: bool = False
-    dropout: float = _limited(0.1, lambda value: 0 <= value <= 0.99, "from 0 to 0.99")
+    dropout: float = _limited(0.15, lambda value: 0 <= value <= 0.99, "from 0 to 0.99")
 
     def check(self) -> None:
         if self.hidden == 0 and not self.direct:
