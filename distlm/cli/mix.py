@@ -14,7 +14,8 @@ def command(
         typer.Argument(metavar="MODEL MODEL", help="Two model folders, run folders or ARPA files."),
     ] = None,
     fit: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Prepared data: its validation split fits the weights.")
+        str | None,
+        typer.Option(metavar="DATA", help="Prepared data: it gives the vocabulary, and fits any weights."),
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="MODEL", help="The model folder to write.")] = None,
     weights: Annotated[
@@ -54,9 +55,10 @@ def command(
         return print(f"{folder}: half {places[0]}, and half {places[1]}")
 
     held_out = data.to_fit_on(mixture.order, FITTED_TOKENS)
+    mixture.save_parts(folder)  # now, as a run that is still training will replace its weights
     by_part = np.hstack([mixture.by_part(each) for each in metered(held_out.in_chunks(), held_out.size)])
     mixture.fit(by_part, held_out)
-    mixture.save(folder)
+    mixture.commit(folder)
     spans = [dict.fromkeys(f"{end:.2f}" for end in (min(each), max(each))) for each in mixture.weights.T]
     rows = [
         {"model": str(place), "weight": " to ".join(span), "perplexity": math.exp(min(-logs.mean(), 700))}

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from distlm.config.compose import Settings
 from distlm.config.schema import NgramConfig, TrainConfig
-from distlm.corpus.dataset import Dataset
+from distlm.corpus.dataset import Dataset, fingerprint
 from distlm.corpus.examples import concatenate
 from distlm.errors import DistlmError, UserError
 from distlm.experiments.sweep import Sweep
 from distlm.experiments.tables import Column, Row
 from distlm.model.folder import StoredModel
 from distlm.ngram.estimate import estimate
-from distlm.runtime.driver import train
+from distlm.runtime.driver import Training, train
 from distlm.scoring.loading import open_model
 from distlm.scoring.mixture import Mixture
 from distlm.storage import MANIFEST, Folder
@@ -95,7 +95,7 @@ class Table1:
         for network, config, run in zip(
             [*_SAMPLED_NETWORKS, _MLP9], [*self._sampled, self._mlp9], runs, strict=True
         ):
-            model, key = config.model, f"{network.names[0]} at step {StoredModel.find(run).manifest['step']}"
+            model, key = config.model, f"{network.names[0]} ({fingerprint(StoredModel.find(run).manifest)})"
             shape = {"order": model.order, "hidden": model.hidden, "features": model.features}
             about = shape | {"direct": "yes" if model.direct else "no", "softmax": config.softmax.name}
             scores = self._kept(key, partial(_scores, data, run, self._folder / "ngrams/interpolated-3"))
@@ -112,6 +112,10 @@ class Table1:
         def placed(config: TrainConfig, name: str) -> TrainConfig:
             return replace(config, data=data.folders[0].location, run=(self._folder / name).location)
 
+        try:
+            Training(placed(self._mlp9, "mlp9"))  # before the others have taken their time
+        except UserError as error:
+            raise UserError(str(error).replace("--run", "--out")) from error
         points = zip(_SAMPLED_NETWORKS, self._sampled, strict=True)
         sweep = Sweep([(list(each.settings), placed(config, "sampled")) for each, config in points])
         if len(sweep.trainings) < len(_SAMPLED_NETWORKS):
@@ -126,7 +130,7 @@ class Table1:
         folder = self._folder / f"ngrams/{smoothing}-{order}"
         if not folder.exists(MANIFEST):
             estimate(data, NgramConfig(smoothing, order)).save(folder)
-        (scores,) = self._kept(folder.name, partial(_scores, data, folder))
+        (scores,) = self._kept(f"{folder.name} ({data.fingerprint})", partial(_scores, data, folder))
         return {"model": smoothing, "order": order, **scores, "paper_test": paper}
 
     def _kept(self, key: str, measure: Callable[[], Sequence[Row]]) -> Sequence[Row]:

@@ -37,7 +37,7 @@ class StoredModel:
     def find(cls, folder: Folder) -> Self:
         """The model in a model folder, or a run's best weights, or its latest until there is a best."""
         if not folder.exists():
-            raise UserError(f"{folder} does not exist; give a model folder or a run folder")
+            raise UserError(f"{folder} does not exist; check the path")
         if not folder.is_file(MANIFEST):
             raise UserError(f"{folder} is neither a model folder nor a run folder: it has no {MANIFEST}")
         if folder.kind() != "run":

@@ -1,4 +1,4 @@
-"""An ARPA file as a back-off model. Its text is split at white space, as KenLM's and SRILM's is."""
+"""An ARPA file as a back-off model. The text that it scores is split at white space."""
 
 import logging
 import math
@@ -59,7 +59,7 @@ class _Parser:
         declared: dict[int, int] = {}
         unigrams: list[tuple[pa.Array, np.ndarray, np.ndarray]] = []
         parts: dict[int, list[_Table]] = {}
-        marked = None  # the vocabulary, and then the start mark
+        marked = None  # the vocabulary as the file spells it, and then the start mark
         for heading, number, text in self._sections():
             if heading == "data\\":
                 declared |= {int(order): int(size) for order, size in _DECLARED.findall(text)}
@@ -82,7 +82,8 @@ class _Parser:
                     f"{self._place} declares {promised:,} {order}-grams and has {found:,}; mend it"
                 )
             tables.append(_Table(*map(np.concatenate, zip(*parts.pop(order), strict=True))))
-        return marked[:-1], tables
+        specials = pa.array(SPECIAL_WORDS, marked.type)
+        return pa.concat_arrays([specials, marked[len(specials) : -1]]), tables
 
     def _sections(self) -> Iterator[tuple[str, int, str]]:
         """Runs of lines after `\\data\\`, each after its section's heading and its first line's number."""
@@ -134,10 +135,14 @@ class _Parser:
 
     def _vocabulary(self, unigrams: list[tuple[pa.Array, np.ndarray, np.ndarray]]) -> pa.Array:
         words = pa.chunked_array([each[0] for each in unigrams], pa.large_string()).unique()
-        if "</s>" not in words.filter(pc.invert(is_word(words))).to_pylist():
+        marks = words.filter(pc.invert(is_word(words))).to_pylist()
+        if "</s>" not in marks:
             raise UserError(f"{self._place} has no </s> among its unigrams; build it with sentence ends")
-        first, last = (pa.array(each, words.type) for each in (SPECIAL_WORDS, ["<s>"]))
-        return pa.concat_arrays([first, words.filter(is_word(words)), last])
+        unknown = "<unk>" if "<unk>" in marks else "<UNK>"
+        first, last = (pa.array(each, words.type) for each in (["</s>", unknown], ["<s>"]))
+        return pa.concat_arrays(
+            [first, words.filter(pc.and_(is_word(words), pc.not_equal(words, unknown))), last]
+        )
 
     def _ids(self, words: pa.Array, marked: pa.Array, order: int) -> np.ndarray:
         ids = pc.index_in(words, marked)
@@ -165,6 +170,8 @@ def _assembled(tables: list[_Table], vocab_size: int, name: str) -> Backoff:
     for level, (table, contexts) in enumerate(zip(tables, trie.contexts(), strict=True)):
         if (contexts < 0).any():
             raise UserError(f"{name} has a {level + 1}-gram whose context is not a {level}-gram; mend it")
+        if np.bincount(nodes[level], minlength=1).max() > 1:
+            raise UserError(f"{name} lists a {level + 1}-gram twice; mend it")
         if level:
             logs = model.backoffs[-1][contexts] + model.logs[-1][trie.parents(level)]
         else:
@@ -174,5 +181,5 @@ def _assembled(tables: list[_Table], vocab_size: int, name: str) -> Backoff:
         logs[nodes[level]], model.backoffs[-1][nodes[level]] = table.logs, table.backoffs
     model.backoffs.pop()
     if UNKNOWN not in nodes[0]:
-        log.warning("%s has no <unk>, so a word outside its vocabulary gets a probability of 1e-99", name)
+        log.warning("%s has no <unk>, so that word is given a probability of 1e-99", name)
     return model

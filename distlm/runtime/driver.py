@@ -28,6 +28,7 @@ from distlm.training.crew import Crew
 from distlm.training.hogwild import worker_for
 from distlm.training.identity import check_run, describe_run, find_initial
 from distlm.training.loop import Ending, Limits, Loop
+from distlm.training.rare import CountFloor
 from distlm.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,11 @@ class Training:
         mirror, state, error = None, "failed", None
         if config.parallel.scheme == "hogwild" and layout.workers > 1:
             log.warning("parallel=hogwild is not reproducible: its workers' updates race")
+        floor = config.train.count_floor
+        if floor > 1 and (met := CountFloor(data.counts(), floor, config.seed).share_met) < 1:
+            log.warning(
+                "this text can spare %d%% of what train.count_floor=%g needs; lower it", 100 * met, floor
+            )
 
         def attempt(crew: Crew, outgrown: Callable[[], bool]) -> Ending:
             crew.build(partial(worker_for, config=config, data=data))

@@ -66,8 +66,14 @@ class Mixture:
         return self.contexts.bins(examples.contexts) if self.contexts else np.zeros(examples.size, np.int64)
 
     def save(self, folder: Folder) -> None:
+        self.save_parts(folder)
+        self.commit(folder)
+
+    def save_parts(self, folder: Folder) -> None:
         for number, part in enumerate(self.parts):
             part.save(folder / f"parts/{number}")
+
+    def commit(self, folder: Folder) -> None:
         pieces = write_arrays(folder, self.contexts.arrays() if self.contexts else {})
         model = {"weights": self.weights.tolist()}
         commit_model(folder, self.vocabulary.stored(), pieces, family=MIXTURE, model=model)

@@ -23,8 +23,10 @@ class CountFloor:
         self._edges = np.cumsum(lack[self._takers]) / (lack.sum() or 1)
         chances = (counts > 0) / np.maximum(counts, 1)  # of each occurrence, to be handed over
         chances[END], chances[UNKNOWN] = 0, 1
-        discount = min(lack.sum() / max(chances @ counts, 1), _LARGEST_DISCOUNT)
-        self._chances = (discount * chances).astype(np.float32)
+        needed = lack.sum() / max(chances @ counts, 1)
+        self._chances = (min(needed, _LARGEST_DISCOUNT) * chances).astype(np.float32)
+        self.share_met = _LARGEST_DISCOUNT / max(needed, _LARGEST_DISCOUNT)
+        """Of what the words below the floor lack."""
 
     def applied(self, step: int, batch: Examples) -> Examples:
         """A global batch, with some targets replaced. It depends on the seed and the step alone."""

@@ -15,6 +15,7 @@ def test_the_table_can_be_paused_and_agrees_with_the_commands(data, tmp_path):
     first, again = distlm(*command).ok(), distlm(*command).ok()
     assert "resuming from step 3" in first.err
     assert again.out == first.out and "scoring" not in again.err
+    distlm(*command, "seed=1").refused("seed", "--out")
 
     *rows, baseline = csv.DictReader((out / "table.csv").read_text().splitlines())
     rows = {row["model"]: row for row in rows}

@@ -74,6 +74,7 @@ def test_compressed_and_of_any_order(data, tmp_path, suffix, order):
     "saved",
     [
         str.encode,
+        lambda text: text.replace("<unk>", "<UNK>").encode(),
         lambda text: text.replace("\n", " \r\n").encode("utf-8-sig"),
         lambda text: ("made by hand\n" + text.replace("\t", "  ").replace("1=", "1 =  ")).strip().encode(),
     ],
@@ -126,6 +127,7 @@ def test_another_vocabulary_is_pooled_and_shared_out(data, unbroken, tmp_path):
         ("-0.3\ta a", "nan\ta a", ["line 16", "probability"]),
         ("-0.3\ta a", "-0,3\ta a", ["2-gram", "-0,3"]),
         ("a a a", "a q a", ["'q'", "unigram"]),
+        ("<unk> a", "a a", ["2-gram twice"]),
         ("a a a", "é a a", ["context"]),
         ("-0.7\t</s>", "-0.7\tend", ["no </s>"]),
         ("\n\\data", "mmap lm http\0", ["KenLM's binary"]),

@@ -31,3 +31,6 @@ def test_words_that_training_never_saw_do_not_sink(tmp_path):
         train(data, tmp_path / str(floor), f"train.count_floor={floor}", "train.epochs=8").ok()
         means.append(log_probs(tmp_path / str(floor), data)[:-1].mean())
     assert means[1] > means[0] + 1
+    assert (
+        "can spare" in train(data, tmp_path / "high", "train.count_floor=500", "train.max_steps=1").ok().err
+    )
