@@ -20,6 +20,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 ReturnToService=2
+SchedulerParameters=sched_interval=2
 SlurmdParameters=config_overrides
 NodeName=slurm NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000
 PartitionName=all Nodes=slurm Default=YES State=UP
@@ -73,7 +74,8 @@ def test_a_warned_job_saves_requeues_and_goes_on(hosts, data, tmp_path, log):
     assert (status(run)["state"], status(run)["checkpoint"]["step"]) == ("paused", step)
     assert not node.run("pgrep", "--list-name", "gcs_server|raylet").out
 
-    node.run("scontrol", "update", f"JobId={job}", "StartTime=now").ok()
+    # A node refuses a job that starts again within the second in which it was killed.
+    node.run("scontrol", "update", f"JobId={job}", "StartTime=now+5").ok()
     daemons.until(lambda: rows(run, "loss")[-1][0] > step)
     node.signal(status(run)["writer"]["pid"], signal.SIGTERM)
     daemons.until(lambda: "ExitCode=75" in node.run("scontrol", "show", "job", job).out)
