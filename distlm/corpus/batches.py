@@ -12,7 +12,7 @@ from distlm import randomness
 from distlm.corpus.examples import Examples, concatenate
 from distlm.corpus.shards import Split
 
-WINDOW_BLOCKS = 128
+WINDOW_BLOCKS = 256
 
 
 def steps_per_epoch(tokens: int, batch_size: int) -> int:
