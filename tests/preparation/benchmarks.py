@@ -99,12 +99,11 @@ def plain_script(text, out):
 
 
 def test_speed(corpus, tmp_path):
-    text, rates = corpus(100 * MILLION), {"plain": [], "whitespace": [], "words": []}
-    for _ in range(3):
-        rates["plain"].append(plain_script(text / "00000.txt", tmp_path / "plain"))
-        for name in ("whitespace", "words"):
-            rates[name].append(prepared(text, tmp_path / "data", f"tokenizer={name}"))
-    print({name: f"{statistics.median(each):,.0f} tokens/s" for name, each in rates.items()})
+    text = corpus(100 * MILLION)
+    plain = plain_script(text / "00000.txt", tmp_path / "plain")
+    for name in ("whitespace", "words"):
+        rate = prepared(text, tmp_path / "data", f"tokenizer={name}")
+        print(f"{rate / plain:.2f} times the plain script's {plain:,.0f} tokens/s")
 
 
 @pytest.mark.parametrize(("files", "novel"), [(1, 0.0), (10_000, 0.0), (1, 0.1)])
