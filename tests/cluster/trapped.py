@@ -63,5 +63,5 @@ def counted_layout(*arguments):
 
 
 supervisor.elastic_layout = counted_layout
-driver.Worker = TrappedWorker
+driver.worker_for = TrappedWorker
 main(sys.argv[2:])

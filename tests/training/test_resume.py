@@ -166,7 +166,8 @@ def test_a_lost_status_and_epochs_that_were_never_trained_block_nothing(data, un
 
 
 def test_a_closed_terminal_saves(data, tmp_path):
-    with Command("train", data, "--run", tmp_path, *SMALL, *ENDLESS) as command:
+    not_under_nohup = ["env", "--default-signal=HUP"]
+    with Command("train", data, "--run", tmp_path, *SMALL, *ENDLESS, prefix=not_under_nohup) as command:
         command.process.stderr.close()
         wait_until(lambda: rows(tmp_path, "valid_perplexity"))
         command.process.send_signal(signal.SIGHUP)
