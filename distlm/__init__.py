@@ -1,3 +1,26 @@
-"""A distributed trainer for the neural probabilistic language model of Bengio et al. (2003)."""
+"""A distributed trainer for the neural probabilistic language model of Bengio et al. (2003).
+
+The names in `__all__` are the Python interface. The modules are private.
+"""
+
+from importlib import import_module as _import
+from typing import TYPE_CHECKING, Any
+
+from distlm.errors import DistlmError, UserError
+
+if TYPE_CHECKING:
+    from distlm.api import Model, load, prepare, train
 
 __version__ = "0.1.0"
+__all__ = ["DistlmError", "Model", "UserError", "load", "prepare", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """Nothing heavy is imported until it is used. Stored MLflow models ask for `_load_pyfunc`."""
+    if name in (*__all__, "_load_pyfunc"):
+        return getattr(_import("distlm.api"), name)
+    raise AttributeError(f"module 'distlm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

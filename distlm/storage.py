@@ -82,6 +82,11 @@ class Folder:
         return self._path.rpartition("/")[2]
 
     @property
+    def path(self) -> str:
+        """On its disk or in its store."""
+        return self._path
+
+    @property
     def identity(self) -> str:
         """The same for every way of naming one place."""
         return os.path.realpath(self._path) if self._volume.is_local else self._shown.rstrip("/")

@@ -8,7 +8,7 @@ import torch
 
 from distlm.parallel import memory, network
 
-from support import distlm, made_up_text, train
+from support import distlm, made_up_text, ngram, train
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,6 +53,22 @@ def unbroken(data, tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken") / "run"
     train(data, run).ok()
     return run
+
+
+@pytest.fixture(scope="session")
+def models(data, unbroken, tmp_path_factory):
+    """One of each family. Tests must not change them."""
+    folder = tmp_path_factory.mktemp("models")
+    kneser_ney = ngram(data, folder / "ngram", "order=4")
+    distlm(
+        "mix", unbroken, kneser_ney, "--fit", data, "--out", folder / "mixture", "--weights", "binned"
+    ).ok()
+    return {"neural": unbroken, "ngram": kneser_ney, "mixture": folder / "mixture"}
+
+
+@pytest.fixture(params=["neural", "ngram", "mixture"])
+def any_model(models, request):
+    return models[request.param]
 
 
 @pytest.fixture(scope="session")

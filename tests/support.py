@@ -23,7 +23,7 @@ from distlm.cli import main
 from distlm.config.compose import Settings
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
-from distlm.corpus.examples import Examples, examples_of_records
+from distlm.corpus.examples import Examples, chunks_of_records
 from distlm.model.network import Network
 from distlm.model.stored_network import StoredNetwork
 from distlm.parallel.layout import Layout
@@ -84,6 +84,12 @@ class Result:
 
     def json(self):
         return json.loads(self.ok().out)
+
+    def lines(self):
+        return self.ok().out.split("\n")[:-1]
+
+    def json_lines(self):
+        return [json.loads(line) for line in self.lines()]
 
     def refused(self, *words):
         """A user's mistake: exit code 2, and one line that has all of `words`."""
@@ -226,7 +232,7 @@ def assert_normalised(model, data):
     noise = np.append(np.random.RandomState(0).randint(size, size=60), 0)
     seen, unseen = (
         dataset.split("train", opened.order).sample(100),
-        examples_of_records(noise, opened.order, size),
+        next(chunks_of_records(noise, opened.order, size)),
     )
     contexts = np.concatenate([seen.contexts, unseen.contexts])
     found = opened.log_probs(Examples(contexts.repeat(size, 0), np.tile(np.arange(size), len(contexts))))

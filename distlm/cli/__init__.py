@@ -14,12 +14,16 @@ from distlm.cli import (
     doctor,
     evaluate,
     export,
+    generate,
     mix,
+    neighbors,
     ngram,
     plan,
     prepare,
     report,
     reproduce,
+    rescore,
+    score,
     status,
     submit,
     sync,
@@ -39,6 +43,10 @@ app.command("demo")(demo.command)
 app.command("prepare")(prepare.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
+app.command("score")(score.command)
+app.command("rescore")(rescore.command)
+app.command("generate")(generate.command)
+app.command("neighbors")(neighbors.command)
 app.command("ngram")(ngram.command)
 app.command("mix")(mix.command)
 app.command("export")(export.command)
@@ -91,6 +99,9 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="distlm")
     except SystemExit as ending:
+        if _reader_has_gone(ending):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # for what is flushed at exit
+            sys.exit(0)
         if ending.code == 130:  # Typer's answer to Ctrl-C
             _fail(Interrupted("stopped at once; run the same command again"))
         raise
@@ -106,6 +117,15 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(DistlmError(str(error)))
     except DistlmError as error:
         _fail(error)
+
+
+def _reader_has_gone(ending: SystemExit) -> bool:
+    """As `head` does once it has enough."""
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        return True
+    return isinstance(ending.__context__, BrokenPipeError)
 
 
 def _fail(error: DistlmError) -> None:

@@ -46,9 +46,10 @@ def command(
     from distlm.corpus.python_docs import paragraphs
     from distlm.runtime.driver import train
     from distlm.runtime.preparing import prepare
+    from distlm.scoring.loading import open_network
     from distlm.scoring.models import Unigram
-    from distlm.scoring.neural import NeuralModel
     from distlm.scoring.perplexity import evaluate
+    from distlm.scoring.vectors import WordVectors
     from distlm.tracking.mirror import how_to_open
 
     if not (prepared.exists(MANIFEST) and text.exists()):
@@ -61,15 +62,17 @@ def command(
     data = Dataset(prepared)
     train(config)
 
-    model = NeuralModel(run)
+    model = open_network(run)
     print("Test perplexity (lower is better)")
     for name, scorer in (("this model", model), ("unigram", Unigram(model.vocabulary))):
         if result := evaluate(scorer, data.split("test", scorer.order)):
             print(f"  {name:12}{result.perplexity:8.1f}")
     print("Nearest words")
+    space = WordVectors.of(model, "input")
     for word in _SHOWN_WORDS:
         if word in model.vocabulary.ids:
-            print(f"  {word:12}{', '.join(model.nearest(word, count=5, among=1000))}")
+            near = space.nearest(space.id_of(word), count=5, among=1000)
+            print(f"  {word:12}{', '.join(space.word(other) for other, _ in near)}")
     print(f"The run is in {run}")
     if where := how_to_open(run, config.tracking):
         print(f"To see it in MLflow: {where}")

@@ -1,11 +1,16 @@
 import json
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Json, Resolve, load_or_show, split_arguments
 from distlm.errors import UserError
+
+if TYPE_CHECKING:
+    from distlm.config.schema import EvalConfig
+    from distlm.scoring.loading import Runner
 
 
 def command(
@@ -31,6 +36,7 @@ def command(
     \b
     Example:
       distlm eval runs/first data/corpus --split valid
+      distlm eval runs/huge data/corpus parallel.vocab=8 ray.address=auto
     """
     from distlm.config.compose import Settings
     from distlm.config.schema import EvalConfig
@@ -48,28 +54,40 @@ def command(
     from distlm.storage import Folder
 
     place, source = map(Folder, paths)
-    if not place.is_file():
-        StoredModel.find(place)  # with the arguments swapped, this one has the clearer complaint
+    stored = None if place.is_file() else StoredModel.find(place)  # first, in case the arguments are swapped
     if (entry := source.entry()) is None:
         raise UserError(f"{source} does not exist; check the path")
-    if entry.is_folder:
-        data = Dataset(source)
-        model = open_model(place, data, "give eval the text file instead")
-        examples = data.split(split or "test", model.order)
-        result = evaluate(model, metered(examples, examples.tokens))
-        empty = f"the {split or 'test'} split of {source} is empty; choose another with --split"
-    else:
-        reading = Reading(Span.of(entry, config), config)
-        if split:
-            raise UserError(f"--split is for prepared data, and {source} is a file")
-        model = open_model(place)
-        result = evaluate(model, metered(examples_in_file(model, reading), None))
-        empty = f"there is no text in {source}"
+    if split and not entry.is_folder:
+        raise UserError(f"--split is for prepared data, and {source} is a file")
+    data = Dataset(source) if entry.is_folder else None
+    with _runner(config) as run:
+        model = open_model(place, data, "give eval the text file instead", run)
+        if data:
+            examples = data.split(split or "test", model.order)
+            result = evaluate(model, metered(examples, examples.tokens))
+            empty = f"the {split or 'test'} split of {source} is empty; choose another with --split"
+        else:
+            reading = Reading(Span.of(entry, config), config)
+            result = evaluate(model, metered(examples_in_file(model, reading), None))
+            empty = f"there is no text in {source}"
     if result is None:
         raise UserError(empty)
 
     if as_json:
-        print(json.dumps(asdict(result)))
-    else:
-        print(f"perplexity {result.perplexity:.2f} on {result.tokens:,} tokens")
-        print(f"perplexity {result.perplexity_excluding_oov:.2f} without the {result.oov:,} unknown words")
+        return print(json.dumps({key: value for key, value in asdict(result).items() if value is not None}))
+    print(f"perplexity {result.perplexity:.2f} on {result.tokens:,} tokens")
+    print(f"perplexity {result.perplexity_excluding_oov:.2f} without the {result.oov:,} unknown words")
+    if stored and stored.manifest.get("normaliser_penalty"):
+        mean, spread = result.log_normaliser_mean, result.log_normaliser_std
+        print(f"log normaliser {mean:+.3f} nats, standard deviation {spread:.3f}; --fast takes it as 0")
+
+
+def _runner(config: "EvalConfig") -> "AbstractContextManager[Runner]":
+    from distlm.config.schema import MeshConfig
+    from distlm.scoring.loading import exactly
+
+    if config.parallel == MeshConfig() and not config.ray.address:
+        return nullcontext(exactly)
+    from distlm.runtime.evaluating import on_mesh
+
+    return on_mesh(config)

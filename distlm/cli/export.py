@@ -1,36 +1,94 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from distlm.cli.arguments import Side, new_file, one_of
 from distlm.errors import UserError
+
+if TYPE_CHECKING:
+    from distlm.storage import Folder
+
+_FORMATS = ("model", "word2vec", "word2vec-binary", "mlflow", "arpa")
 
 
 def command(
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="An n-gram model's folder.")] = None,
-    format: Annotated[str | None, typer.Option(metavar="arpa", help="What to write.")] = None,
-    out: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A new file. .gz, .bz2, .xz or .zst compresses it.")
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A model folder, a run folder or an ARPA file.")
     ] = None,
+    format: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(_FORMATS)}.")] = "model",
+    out: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH", help="A new folder, or a new file, which .gz, .bz2, .xz or .zst compresses."
+        ),
+    ] = None,
+    vectors: Side = "input",
 ) -> None:
-    """Write a model in another program's format.
+    """Write a compact model, word vectors, an MLflow model or an ARPA file.
 
     \b
     Example:
+      distlm export runs/first --out models/first
+      distlm export runs/first --format word2vec --out vectors.txt
       distlm export models/kn5 --format arpa --out kn5.arpa.gz
     """
-    if not model or format != "arpa" or not out:
-        raise UserError("give a model, a format and a file: distlm export MODEL --format arpa --out FILE")
+    if not model or not out:
+        raise UserError("give a model and where to write: distlm export MODEL [--format NAME] --out PATH")
+    one_of("format", format, _FORMATS)
+    one_of("vectors", vectors, ("input", "output"))
+    if vectors != "input" and not format.startswith("word2vec"):
+        raise UserError("--vectors goes with --format word2vec or word2vec-binary")
 
+    from distlm.storage import Folder
+
+    if format == "model":
+        _model(Folder(model), out)
+    elif format == "mlflow":
+        _mlflow(Folder(model), out)
+    elif format == "arpa":
+        _arpa(Folder(model), new_file(out))
+    else:
+        _word2vec(Folder(model), new_file(out), vectors, binary=format.endswith("binary"))
+
+
+def _model(place: "Folder", out: str) -> None:
+    from distlm.model.folder import new_model_folder
+    from distlm.scoring.loading import open_model, unloaded
+
+    folder = new_model_folder(out)
+    open_model(place, run=unloaded).save(folder)
+    print(f"{folder}: a model folder that needs nothing else")
+
+
+def _mlflow(place: "Folder", out: str) -> None:
+    from distlm.scoring.loading import open_model, unloaded
+    from distlm.storage import Folder
+    from distlm.tracking.packaging import write_mlflow_model
+
+    folder = Folder.for_output(out)
+    if folder.names():
+        raise UserError(f"{folder} is not empty; delete it, or choose another --out")
+    write_mlflow_model(open_model(place, run=unloaded).save, folder)
+    print(f"{folder}: an MLflow model")
+
+
+def _arpa(place: "Folder", file: "Folder") -> None:
     from distlm.model.folder import NGRAM, StoredModel
     from distlm.ngram.arpa_writer import write_arpa
     from distlm.ngram.model import NgramModel
-    from distlm.storage import Folder
 
-    stored = StoredModel.find(Folder(model))
+    stored = StoredModel.find(place)
     if stored.family != NGRAM:
         raise UserError(f"{stored.folder} is of the {stored.family} family; give a model from `distlm ngram`")
-    if Folder(out).exists():
-        raise UserError(f"{Folder(out)} exists; delete it, or choose another --out")
-    file = Folder.for_output(out)
     write_arpa(NgramModel.load(stored), file)
     print(f"{file}: an ARPA file of order {stored.manifest['model']['order']}")
+
+
+def _word2vec(place: "Folder", file: "Folder", side: str, binary: bool) -> None:
+    from distlm.corpus.readers.compression import compressor_for
+    from distlm.scoring.loading import open_network
+    from distlm.scoring.vectors import WordVectors
+
+    space = WordVectors.of(open_network(place), side)
+    file.put_chunks("", lambda: map(compressor_for(file.name), space.as_word2vec(binary)))
+    print(f"{file}: {len(space.values):,} {side} vectors of {space.values.shape[1]} numbers")

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from distlm.cli.arguments import one_of
 from distlm.errors import UserError
 
 _WEIGHTS = ("fitted", "half", "binned")
@@ -33,8 +34,7 @@ def command(
     """
     if len(models or ()) != 2 or not fit or not out:
         raise UserError("give two models, data and a folder: distlm mix MODEL MODEL --fit DATA --out MODEL")
-    if weights not in _WEIGHTS:
-        raise UserError(f"there is no --weights {weights}; choose from {', '.join(_WEIGHTS)}")
+    one_of("weights", weights, _WEIGHTS)
 
     import numpy as np
 

@@ -28,6 +28,8 @@ from distlm.config.schema import (
     NgramConfig,
     PlanConfig,
     PrepareConfig,
+    ReadingConfig,
+    ScoreConfig,
     SyncConfig,
     TrainConfig,
     check,
@@ -44,6 +46,8 @@ _PRIMARY: dict[type, str] = {
     PrepareConfig: "prepare",
     TrainConfig: "train",
     EvalConfig: "eval",
+    ScoreConfig: "score",
+    ReadingConfig: "rescore",
     NgramConfig: "ngram",
     SyncConfig: "sync",
 }

@@ -105,8 +105,22 @@ class PrepareConfig(ReadingConfig):
 
 
 @dataclass
+class MeshConfig:
+    vocab: int = _at_least(1, 1)
+    data: int = _at_least(1, 1)
+    threads: int = _at_least(1, 1)
+
+
+@dataclass
 class EvalConfig(ReadingConfig):
-    pass
+    parallel: MeshConfig = field(default_factory=MeshConfig)
+    ray: RayConfig = field(default_factory=RayConfig)
+
+
+@dataclass
+class ScoreConfig(ReadingConfig):
+    workers: int | None = _at_least(1, None)
+    ray: RayConfig = field(default_factory=RayConfig)
 
 
 @dataclass
@@ -134,6 +148,7 @@ class ModelConfig:
 class SoftmaxConfig:
     name: str = _one_of(*SOFTMAXES)
     samples: int = _at_least(1, 512)
+    normaliser_penalty: float = _at_least(0, 0.0)
     precision: str = _one_of("float32", "bfloat16")
     scratch_mb: float | None = _positive(None)
 
@@ -234,8 +249,20 @@ class TrackingConfig:
     experiment: str | None = None
     run_name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
+    log_model: bool = False
+    register_as: str | None = _limited(
+        None, lambda name: bool(re.fullmatch("[^/:]+", name)), "a name without / or :"
+    )
+
+    @property
+    def wants_model(self) -> bool:
+        return self.log_model or self.register_as is not None
 
     def check(self) -> None:
+        if self.wants_model and not self.enabled:
+            raise UserError(
+                "tracking.log_model and tracking.register_as need MLflow; drop tracking.enabled=false"
+            )
         for key in self.tags:
             if not re.fullmatch(r"\w[\w. -]{0,249}", key):
                 raise UserError(

@@ -7,7 +7,7 @@ import numpy as np
 
 from distlm.corpus.vocabulary import END
 
-_CHUNK_EXAMPLES = 2**14
+CHUNK_EXAMPLES = 2**14
 
 
 class Examples(NamedTuple):
@@ -23,8 +23,11 @@ class Examples(NamedTuple):
     def take(self, rows: range) -> "Examples":
         return Examples(self.contexts[rows.start : rows.stop], self.targets[rows.start : rows.stop])
 
+    def of_order(self, order: int) -> "Examples":
+        return Examples(self.contexts[:, : order - 1], self.targets)
+
     def in_chunks(self) -> Iterator["Examples"]:
-        return (self.take(range(at, at + _CHUNK_EXAMPLES)) for at in range(0, self.size, _CHUNK_EXAMPLES))
+        return (self.take(range(at, at + CHUNK_EXAMPLES)) for at in range(0, self.size, CHUNK_EXAMPLES))
 
 
 def examples_at(tokens: np.ndarray, positions: np.ndarray, order: int, vocab_size: int) -> Examples:
@@ -38,10 +41,13 @@ def examples_at(tokens: np.ndarray, positions: np.ndarray, order: int, vocab_siz
     return Examples(contexts, tokens[positions].astype(np.int64))
 
 
-def examples_of_records(ids: np.ndarray, order: int, vocab_size: int) -> Examples:
-    """Every example in whole records, given one after another with their end marks."""
-    tokens = np.concatenate([np.full(order - 1, END), ids])
-    return examples_at(tokens, np.arange(order - 1, len(tokens)), order, vocab_size)
+def chunks_of_records(
+    ids: np.ndarray, order: int, vocab_size: int, size: int = CHUNK_EXAMPLES
+) -> Iterator[Examples]:
+    """Every example in whole records, given one after another with their end marks, `size` at a time."""
+    tokens = np.concatenate([np.full(order - 1, END, ids.dtype), ids])
+    for start in range(order - 1, len(tokens), size):
+        yield examples_at(tokens, np.arange(start, min(start + size, len(tokens))), order, vocab_size)
 
 
 def concatenate(parts: list[Examples]) -> Examples:

@@ -22,7 +22,7 @@ class Finder:
 
     def files(self, path: str) -> list[Entry]:
         entry = Folder(path).entry()
-        base, patterns = _split_glob(path)
+        base, patterns = split_glob(path)
         if entry is None and not patterns:
             raise UserError(f"{Folder(path)} does not exist; check the path")
         found = list(self._within([entry] if entry else _matches(Folder(base), patterns)))
@@ -48,7 +48,7 @@ def _visible(folder: Folder) -> list[Entry]:
     return [entry for entry in folder.entries() if not _HIDDEN.fullmatch(entry.place.name)]
 
 
-def _split_glob(path: str) -> tuple[str, list[str]]:
+def split_glob(path: str) -> tuple[str, list[str]]:
     """The folder above the first wildcard, and the names from there on. In a URI, `?` starts the query."""
     path, mark, query = path.partition("?") if "://" in path else (path, "", "")
     if not (wildcard := re.search(r"[*?\[]", path)):

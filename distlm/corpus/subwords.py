@@ -58,6 +58,11 @@ def words_of(definition: str) -> pa.Array:
     return _loaded(definition)[1]
 
 
+def joined(words: list[str], definition: str) -> str:
+    decoder = _loaded(definition)[0].decoder
+    return str(decoder.decode(words)) if decoder and words else " ".join(words)
+
+
 def into_subwords(records: pa.Array, definition: str) -> Tokens:
     tokenizer, words = _loaded(definition)
     records = pc.replace_substring_regex(pc.utf8_trim_whitespace(records), r"\r\n?", "\n")

@@ -1,6 +1,9 @@
 """The tokenizer that prepared data and models carry."""
 
 import hashlib
+import itertools
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,10 +13,13 @@ import pyarrow.compute as pc
 
 from distlm.config.schema import TokenizerConfig
 from distlm.corpus import subwords
-from distlm.corpus.tokens import Tokens
+from distlm.corpus.patterns import replaced
+from distlm.corpus.tokens import Tokens, from_spelling, spelling
 from distlm.corpus.words import at_white_space, into_words
 from distlm.errors import DamagedError
 from distlm.storage import Folder
+
+_PIECE_BYTES = 3 * 2**19  # more than a reader gives at once, unless a record is very long
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,25 @@ class Tokenizer:
             return subwords.into_subwords(self._fold(records), self.definition)
         return {"words": into_words, "whitespace": at_white_space}[self.name](records, self._fold)
 
+    def in_pieces(self, records: pa.Array) -> Iterator[Tokens]:
+        """Tokenising takes many times the text's size, so long text is cut at spaces.
+
+        Each piece has a length for every record. Subwords may depend on the spaces, and are not cut.
+        """
+        content, edges = spelling(records)
+        space, cuts = re.compile(b" "), [0]
+        while not self.definition and (found := space.search(content.data, cuts[-1] + _PIECE_BYTES)):
+            cuts.append(found.start())
+        for start, stop in itertools.pairwise([*cuts, len(content)]):
+            yield self(from_spelling(content, edges.clip(start, stop)))
+
+    def joined(self, words: list[str]) -> str:
+        """Tokens as text."""
+        return subwords.joined(words, self.definition) if self.definition else " ".join(words)
+
     def _fold(self, text: pa.Array) -> pa.Array:
         if self.lowercase:  # Arrow does not know that a sigma has another form at a word's end
-            text = pc.utf8_lower(pc.replace_substring_regex(text, r"(\pL\pM*)Σ(\PL|$)", r"\1ς\2"))
+            text = pc.utf8_lower(replaced(text, r"(\pL\pM*)Σ(\PL|$)", r"\1ς\2"))
         if self.fold_digits:
-            text = pc.replace_substring_regex(text, r"\p{Nd}", "0")
+            text = replaced(text, r"\p{Nd}", "0")
         return text

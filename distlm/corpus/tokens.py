@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from distlm.errors import UserError
+
 
 class Tokens(NamedTuple):
     words: pa.Array
@@ -13,6 +15,13 @@ class Tokens(NamedTuple):
     """(tokens,), into `words`."""
     lengths: np.ndarray
     """(records,), with 0 for a blank record."""
+
+
+def as_records(texts: list[str]) -> pa.Array:
+    try:
+        return pa.array([text.removeprefix("\ufeff") for text in texts], pa.large_string())
+    except UnicodeError as error:
+        raise UserError(f"the text is not valid Unicode ({error}); check how it was decoded") from error
 
 
 def with_end_marks(ids: np.ndarray, lengths: np.ndarray, mark: int) -> np.ndarray:

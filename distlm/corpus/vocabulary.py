@@ -23,6 +23,7 @@ MARKS = ("<unk>", "<s>", "</s>")
 
 FILE = "vocabulary.parquet"
 _CURE = "restore it from a copy"
+_LOOKUP_COST = 20  # of a token in Python, against a word of the vocabulary in Arrow
 
 
 class StoredVocabulary(NamedTuple):
@@ -64,8 +65,19 @@ class Vocabulary:
 
     def encode(self, records: pa.Array) -> np.ndarray:
         """The records' ids, with an end mark after each that is not blank."""
-        tokens = self.tokenizer(records)
-        return with_end_marks(ids_of(tokens.words, self.words)[tokens.indices], tokens.lengths, END)
+        return with_end_marks(*self.ids_and_lengths(records), END)
+
+    def ids_and_lengths(self, records: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """The records' ids one after another, without marks, and how many each record has."""
+        ids, lengths = [], np.zeros(len(records), np.int64)
+        for tokens in self.tokenizer.in_pieces(records):
+            lengths += tokens.lengths
+            if len(tokens.indices) * _LOOKUP_COST < len(self):
+                words = tokens.words.take(tokens.indices).to_pylist()
+                ids.append(np.array([self.ids.get(word, UNKNOWN) for word in words], np.int32))
+            else:
+                ids.append(ids_of(tokens.words, self.words)[tokens.indices])
+        return np.concatenate(ids), lengths
 
     def stored(self) -> StoredVocabulary:
         table = pa.table({"word": self.words, "count": self.counts})

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distlm.corpus.patterns import matches, replaced
 from distlm.corpus.tokens import Tokens, from_spelling, spelling
 
 _ALONE = r"\p{Han}\p{Hiragana}"
@@ -66,9 +67,7 @@ def into_words(records: pa.Array, fold: Change) -> Tokens:
             text = pc.replace_substring(text, character, plain)
         # A letter may compose only in lower case, and lower-case differently once composed.
         text = pc.utf8_normalize(fold(pc.utf8_normalize(text, "NFC")), "NFC")
-        mixed = pc.invert(pc.match_substring_regex(text, rf"^{_LETTER}*$"))
-        return pc.replace_with_mask(
-            text, mixed, pc.replace_substring_regex(text.filter(mixed), _TOKEN, r"\0 ")
-        )
+        mixed = pc.invert(matches(text, rf"^{_LETTER}*$"))
+        return pc.replace_with_mask(text, mixed, replaced(text.filter(mixed), _TOKEN, r"\0 "))
 
     return at_white_space(records, spaced)

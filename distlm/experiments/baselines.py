@@ -20,11 +20,12 @@ from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
 from distlm.model.devices import to_device
 from distlm.model.network import Network
+from distlm.model.tuned import denormals_flushed
 from distlm.parallel.board import TIMEOUT, BoardStore
 from distlm.parallel.layout import share
 from distlm.parallel.mesh import Seat
 from distlm.training.schedule import adamw_rate
-from distlm.training.worker import Stretch, denormals_flushed
+from distlm.training.worker import Stretch
 
 _CHUNKS = (64, 128, 256, 512, 1024)
 _TRIALS = 3

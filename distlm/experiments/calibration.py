@@ -10,6 +10,7 @@ import torch
 from distlm.config.schema import TrainConfig
 from distlm.corpus.examples import Examples
 from distlm.model.network import state_width
+from distlm.model.tuned import denormals_flushed
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, Seat
 from distlm.runtime.costs import Job, Speeds, Work
@@ -18,7 +19,6 @@ from distlm.training.optimizers import OPTIMIZERS
 from distlm.training.schedule import Rate
 from distlm.training.shard import Shard
 from distlm.training.updater import Updater
-from distlm.training.worker import denormals_flushed
 
 _MOST_WEIGHTS = 4_000_000
 _ROUNDS, _TURN_SECONDS = 5, 0.1

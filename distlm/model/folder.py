@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from distlm.corpus.dataset import Dataset
-from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary
+from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
 from distlm.errors import DamagedError, UserError
 from distlm.model.tensors import Piece, read_piece, verified_content
 from distlm.storage import MANIFEST, Folder
@@ -60,6 +60,9 @@ class StoredModel:
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.load(self.folder, self.manifest)
+
+    def counts(self) -> np.ndarray:
+        return load_counts(self.folder)
 
     def check_vocabulary(self, data: Dataset, cure: str) -> None:
         if data.vocab_fingerprint != self.manifest["vocab_fingerprint"]:

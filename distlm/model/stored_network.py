@@ -16,6 +16,7 @@ class StoredNetwork(StoredModel):
         if self.family != NEURAL:
             raise UserError(f"{folder} is of the {self.family} family; give a network from `distlm train`")
         self.config = ModelConfig(**self.manifest["model"])
+        self.is_self_normalised = bool(self.manifest.get("normaliser_penalty"))
 
     def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
         for place, values in read_rows(self.folder, self.manifest["pieces"], name, rows):

@@ -1,5 +1,7 @@
 """The hidden layer on the fastest kernels. Under the sampled softmax it is a third of a step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,3 +30,13 @@ class TunedHidden(Hidden):
     def activate(self, x: Tensor) -> Tensor:
         assert self.layer is not None
         return _TanhLayer.apply(x, self.layer.weight, self.layer.bias)
+
+
+@contextmanager
+def denormals_flushed() -> Iterator[None]:
+    """Very unlikely words give denormal probabilities, on which many processors are 100 times slower."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)

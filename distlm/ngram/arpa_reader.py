@@ -28,6 +28,7 @@ _KENLM_BINARY = b"mmap lm "
 _PREAMBLE_LINES = 1000
 _NGRAM_BYTES = 100
 _NEVER = -99  # the format's log10 of 0
+_LEAST_LIKELY = -35  # in nats; no corpus is large enough to count a rarer word
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,17 @@ def read_arpa(file: Entry) -> NgramModel:
         if stream.read(len(_KENLM_BINARY)) == _KENLM_BINARY:
             raise UserError(f"{file.place} is in KenLM's binary format; give the ARPA file that it came from")
     words, tables = _Parser(reading).parse()
-    vocabulary = Vocabulary(words, np.zeros(len(words), np.int64), Tokenizer("whitespace"))
-    return NgramModel(vocabulary, "arpa", _assembled(tables, len(words), str(file.place)))
+    ngrams = _assembled(tables, len(words), str(file.place))
+    return NgramModel(
+        Vocabulary(words, _counts(ngrams.logs[0][:-1]), Tokenizer("whitespace")), "arpa", ngrams
+    )
+
+
+def _counts(unigrams: np.ndarray) -> np.ndarray:
+    """The file has none, so take its least likely word to have been seen once."""
+    words = unigrams[len(SPECIAL_WORDS) :]
+    least = words[words > _LEAST_LIKELY].min(initial=0)
+    return np.exp(unigrams - least, dtype=np.float64).round().astype(np.int64)
 
 
 class _Parser:
@@ -89,7 +99,7 @@ class _Parser:
         """Runs of lines after `\\data\\`, each after its section's heading and its first line's number."""
         heading = None
         for number, block in blocks(self._reading):
-            if not is_clean(block):
+            if not is_clean(block) and (heading or "\\data\\" in block):
                 self._reading.refuse(number, "from here on, this is not UTF-8 text; convert the ARPA file")
             texts = _HEADING.split(block) if "\\" in block else [block]
             for index, text in enumerate(texts):
@@ -104,7 +114,9 @@ class _Parser:
             if not heading and number > _PREAMBLE_LINES:
                 break
         if not heading:
-            raise UserError(f"{self._place} is not an ARPA file; give one, a model folder or a run folder")
+            raise UserError(
+                f"{self._place} is not a model; give a model folder, a run folder or an ARPA file"
+            )
         raise UserError(f"{self._place} has no \\end\\, so it is cut short; copy it again")
 
     def _check_size(self, ngrams: int) -> None:

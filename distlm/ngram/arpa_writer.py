@@ -1,16 +1,13 @@
 """A back-off model as an ARPA file."""
 
-import bz2
-import gzip
-import lzma
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distlm.corpus.readers.compression import compressor_for
 from distlm.corpus.tokens import spelling
 from distlm.errors import UserError
 from distlm.ngram.backoff import Backoff
@@ -18,12 +15,6 @@ from distlm.ngram.model import NgramModel
 from distlm.storage import Folder
 
 _CHUNK_LINES = 2**18
-_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
-    "gz": partial(gzip.compress, compresslevel=4, mtime=0),
-    "bz2": bz2.compress,
-    "xz": lzma.compress,
-    "zst": partial(pa.compress, codec="zstd", asbytes=True),
-}
 
 
 def write_arpa(model: NgramModel, file: Folder) -> None:
@@ -36,8 +27,7 @@ def write_arpa(model: NgramModel, file: Folder) -> None:
     words = pa.concat_arrays([model.vocabulary.words, pa.array(["<s>"], model.vocabulary.words.type)])
     if len(spaced := words.filter(pc.match_substring_regex(words, r"[\s\v\x00]|^$"))):
         raise UserError(f"an ARPA file cannot hold the word {spaced[0].as_py()!r}; use another tokenizer")
-    compress = _COMPRESSORS.get(file.name.lower().rpartition(".")[2], bytes)
-    file.put_chunks("", lambda: map(compress, _chunks(ngrams, words)))
+    file.put_chunks("", lambda: map(compressor_for(file.name), _chunks(ngrams, words)))
 
 
 def _chunks(model: Backoff, words: pa.Array) -> Iterator[bytes]:

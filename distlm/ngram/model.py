@@ -45,11 +45,17 @@ class NgramModel:
         return max(self.ngrams.trie.order, 2)  # examples have a word of context at least
 
     def log_probs(self, examples: Examples) -> np.ndarray:
-        if not self.groups:
-            return self.ngrams.log_probs(examples)
-        ids, log_shares = self.groups
-        grouped = Examples(ids[examples.contexts], ids[examples.targets])
-        return self.ngrams.log_probs(grouped) + log_shares[examples.targets]
+        found = self.ngrams.log_probs(self._grouped(examples))
+        return found + self.groups.log_shares[examples.targets] if self.groups else found
+
+    def matched(self, examples: Examples) -> np.ndarray:
+        (contexts, targets), lengths = self._grouped(examples), np.zeros(examples.size, np.int64)
+        for rows, _ in self.ngrams.trie.walk([targets, *contexts.T]):
+            lengths[rows] += 1
+        return lengths
+
+    def _grouped(self, examples: Examples) -> Examples:
+        return Examples(*(self.groups.ids[words] for words in examples)) if self.groups else examples
 
     def over(self, vocabulary: Vocabulary) -> "NgramModel":
         """A back-off model as a distribution over another vocabulary.

@@ -20,6 +20,8 @@ class Sources:
     def __init__(
         self, inputs: Sequence[str], held_out: Mapping[str, str], out: Folder, config: ReadingConfig
     ) -> None:
+        if not inputs:
+            raise UserError("there is no input; give at least one file")
         self.paths = {**{name: [path] for name, path in held_out.items()}, "train": list(inputs)}
         finder, named = Finder(), {Folder(path).identity for path in inputs}
         taken: dict[str, str | None] = {

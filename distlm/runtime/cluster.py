@@ -5,9 +5,10 @@ import os
 import secrets
 import site
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -26,7 +27,13 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 def address_of(config: RayConfig) -> str:
     """Of the user's cluster, or "local"."""
-    return config.address or os.environ.get("RAY_ADDRESS") or "local"
+    return _callers() or config.address or os.environ.get("RAY_ADDRESS") or "local"
+
+
+def _callers() -> str | None:
+    """The cluster that the program around distlm has joined. A process can be in one only."""
+    ray = sys.modules.get("ray")
+    return str(ray.get_runtime_context().gcs_address) if ray and ray.is_initialized() else None
 
 
 def return_home() -> None:
@@ -99,6 +106,16 @@ def _lean_start() -> Iterator[None]:
 @contextmanager
 def joined(address: str) -> Iterator[tuple[int, int, int]]:
     """A connection to a running cluster. Yields how many nodes have CPUs, and the free CPUs and GPUs."""
+    with nullcontext() if _callers() else _connected(address):
+        import ray
+
+        free = ray.available_resources()
+        nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+        yield nodes, int(free.get("CPU", 0)), int(free.get("GPU", 0))
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[None]:
     _check_reachable(address)
     import ray
 
@@ -110,9 +127,7 @@ def joined(address: str) -> Iterator[tuple[int, int, int]]:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"cannot join the Ray cluster at ray.address={address}: {reason}") from error
     try:
-        free = ray.available_resources()
-        nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
-        yield nodes, int(free.get("CPU", 0)), int(free.get("GPU", 0))
+        yield
     finally:
         ray.shutdown()
 

@@ -21,7 +21,7 @@ from distlm.runtime.sizing import check_layout, default_layout
 from distlm.runtime.supervisor import Supervisor
 from distlm.storage import Folder, redact
 from distlm.tracking.lease import Lease
-from distlm.tracking.mirror import Mirror
+from distlm.tracking.mirror import Mirror, send_model
 from distlm.tracking.record import Record
 from distlm.tracking.run_folder import read_status
 from distlm.training.crew import Crew
@@ -110,8 +110,8 @@ class Training:
                 if not error:  # otherwise the first fault is the one to show, and the lease lapses
                     raise
             finally:
-                if mirror:
-                    mirror.close()
+                if mirror and mirror.close() and state == "finished" and config.tracking.wants_model:
+                    send_model(run, config.tracking)
 
 
 def with_layout(config: TrainConfig, layout: Layout) -> TrainConfig:

@@ -50,10 +50,10 @@ class Mixture:
 
     def by_part(self, examples: Examples) -> np.ndarray:
         """Log probabilities: (parts, examples)."""
-        contexts, targets = examples
-        return np.stack(
-            [part.log_probs(Examples(contexts[:, : part.order - 1], targets)) for part in self.parts]
-        )
+        return np.stack([part.log_probs(examples.of_order(part.order)) for part in self.parts])
+
+    def matched(self, examples: Examples) -> np.ndarray:
+        return np.max([part.matched(examples.of_order(part.order)) for part in self.parts], axis=0)
 
     def combined(self, by_part: np.ndarray, examples: Examples) -> np.ndarray:
         return np.logaddexp.reduce(by_part + np.log(self.weights)[self._bins(examples)].T)

@@ -1,6 +1,6 @@
 """What evaluation asks of any language model, and the simplest one."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,12 +17,30 @@ class LanguageModel(Protocol):
     def vocabulary(self) -> Vocabulary: ...
 
     def log_probs(self, examples: Examples) -> np.ndarray:
-        """Each target's exactly normalised log probability in nats: (examples,) float64."""
+        """Each target's exactly normalised log probability in nats: (examples,) float64.
+
+        An end mark in a context stands for a word that is not given.
+        """
 
 
 class StorableModel(LanguageModel, Protocol):
+    def matched(self, examples: Examples) -> np.ndarray:
+        """How many words each probability rests on, counting the target and a start mark: (examples,)."""
+
     def save(self, folder: Folder) -> None:
         """As a model folder that needs nothing else."""
+
+
+class Terms(NamedTuple):
+    """Each is (examples,), in nats."""
+
+    log_probs: np.ndarray
+    log_normalisers: np.ndarray
+
+
+@runtime_checkable
+class Normalising(Protocol):
+    def terms(self, examples: Examples) -> Terms: ...
 
 
 class Unigram:

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from distlm.corpus.examples import Examples, examples_of_records
+import numpy as np
+
+from distlm.corpus.examples import Examples, chunks_of_records
 from distlm.corpus.readers import describe_skipped, read_records
 from distlm.corpus.readers.spans import Reading
 from distlm.corpus.vocabulary import UNKNOWN
-from distlm.scoring.models import LanguageModel
+from distlm.scoring.models import LanguageModel, Normalising
 from distlm.tracking.progress import Meter
 
 log = logging.getLogger(__name__)
@@ -23,28 +25,39 @@ class Evaluation:
     """Without the predictions of the unknown word. It still appears in contexts."""
     tokens: int
     oov: int
+    log_normaliser_mean: float | None = None
+    """Of a network, in nats. Fast scoring takes every log normaliser to be 0."""
+    log_normaliser_std: float | None = None
 
 
 def evaluate(model: LanguageModel, chunks: Iterable[Examples]) -> Evaluation | None:
     """Nothing, if there are no examples."""
     total = of_known = 0.0
+    moments = np.zeros(2)
     tokens = oov = 0
     for examples in chunks:
-        log_probs, known = model.log_probs(examples), examples.targets != UNKNOWN
+        if isinstance(model, Normalising):
+            log_probs, normalisers = model.terms(examples)
+            moments += normalisers.sum(), np.square(normalisers).sum()
+        else:
+            log_probs = model.log_probs(examples)
+        known = examples.targets != UNKNOWN
         total += log_probs.sum()
         of_known += log_probs[known].sum()
         tokens += examples.size
         oov += int((~known).sum())
     if not tokens:
         return None
-    return Evaluation(_perplexity(total, tokens), _perplexity(of_known, tokens - oov), tokens, oov)
+    mean, square = (moments / tokens).tolist()
+    spread = (mean, math.sqrt(max(square - mean**2, 0))) if isinstance(model, Normalising) else ()
+    return Evaluation(_perplexity(total, tokens), _perplexity(of_known, tokens - oov), tokens, oov, *spread)
 
 
 def examples_in_file(model: LanguageModel, reading: Reading) -> Iterator[Examples]:
     """A file's examples, by the model's own tokenizer and vocabulary."""
     for records in read_records(reading):
         ids = model.vocabulary.encode(records)
-        yield from examples_of_records(ids, model.order, len(model.vocabulary)).in_chunks()
+        yield from chunks_of_records(ids, model.order, len(model.vocabulary))
     if reading.skipped:
         log.warning("%s", describe_skipped(reading.span, reading.skipped))
 

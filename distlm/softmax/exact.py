@@ -8,7 +8,8 @@ With z = (state, 1) and T this shard's rows:
 3. The gradient on a tile is P (z / s)', less z on the target's row.
 
 That is three matrix products and one exponential over the logits, which are never normalised. Examples
-run along the last dimension. The last entry of z needs no gradient, so s takes its place in G.
+run along the last dimension. The last entry of z needs no gradient, so s takes its place in G. A penalty
+on (log s)^2 multiplies each 1 / s by 1 + 2 penalty log s.
 """
 
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from distlm.model.parameter import Gradients, Parameter
 from distlm.model.products import product
 from distlm.parallel.mesh import Axis
 from distlm.softmax.layer import LOG2_E, OutputLayer, Targets
-from distlm.softmax.tiling import tiling
+from distlm.softmax.tiling import SCORED_TOGETHER, tiling
 
 _SAFE_LOG2_SUM = 60  # within 2^±60, float32 loses no term that matters, and G does not overflow
 
@@ -51,36 +52,43 @@ class ExactSoftmax(OutputLayer):
         """One collective, or two on a step whose logits turn out to need a shift."""
         z, weight = pad(states, (0, 1), value=1.0), targets.weight  # (B, D)
         z2 = (z * LOG2_E).T.contiguous()  # (D, B)
-        sums = self._sums(z2, targets.rows[targets.mine], training=True)
+        sums = self._sums(z2, self._target_rows(targets.rows[targets.mine]).T, training=True)
 
         rows = targets.rows[targets.mine] - self.table.rows.start
         by_row = np.argsort(rows, kind="stable")
         edges = np.searchsorted(rows[by_row], [0, *(tile.block.stop for tile in sums.tiles)]).tolist()
         hit_rows = self._index(rows[by_row] % sums.tiles[0].block.stop)  # within their tiles
         hit_z = z.index_select(0, self._index(by_row))
-        z_over_s = z * (weight * torch.exp2(-sums.log2_sum))[:, None]
+        pull = self._pull(sums.log2_sum)
+        z_over_s = z * (weight * pull * torch.exp2(-sums.log2_sum))[:, None]
         for number, (block, shift) in enumerate(sums.tiles):
             if (p := self._kept.get(number)) is None:  # (rows, B)
                 logits = self.product(self.table.read(block), z2)
                 p = (logits if shift is None else logits.sub_(shift)).exp2_()
             if shift is not None:
-                z_over_s = z * (weight * torch.exp2(shift - sums.log2_sum))[:, None]
+                z_over_s = z * (weight * pull * torch.exp2(shift - sums.log2_sum))[:, None]
             gradient = self.product(p, z_over_s)  # (rows, D)
             hits = slice(edges[number], edges[number + 1])
             if hits.start < hits.stop:
                 gradient.index_add_(0, hit_rows[hits], hit_z[hits], alpha=-weight)
             gradients.add_block(self.table, block, gradient)
 
-        return _losses(sums, z2), (sums.mean_row - sums.target_row[:-1]).T * weight
+        losses = (sums.log2_sum - (sums.target_row * z2).sum(0)) / LOG2_E
+        return losses, (sums.mean_row * pull - sums.target_row[:-1]).T * weight
 
-    def log_probs(self, states: Tensor, rows: np.ndarray) -> Tensor:
+    def log_normalisers(self, states: Tensor) -> Tensor:
         """One collective, or two where the logits turn out to need a shift."""
         z2 = (pad(states, (0, 1), value=1.0) * LOG2_E).T.contiguous()
-        return -_losses(self._sums(z2, rows, training=False), z2)
+        return self._sums(z2, z2[:0], training=False).log2_sum / LOG2_E
 
-    def _sums(self, z2: Tensor, rows: np.ndarray, training: bool) -> _Sums:
+    def logits(self, states: Tensor, rows: np.ndarray) -> Tensor:
+        """One collective."""
+        found = self._target_rows(rows)
+        return self.axis.sum((found[:, :-1] * states).sum(1).add_(found[:, -1]))
+
+    def _sums(self, z2: Tensor, target_row: Tensor, training: bool) -> _Sums:
         """Steps 1 and 2."""
-        width, target_row = len(z2), self._target_rows(rows)
+        width = len(target_row)
 
         # Logits seldom need a shift, and without one the shards' parts simply add up. All shards see the
         # same sums, so all go the same way. A GPU would stall on looking, so it always shifts.
@@ -100,7 +108,8 @@ class ExactSoftmax(OutputLayer):
 
     def _sweep(self, z2: Tensor, training: bool, shifted: bool) -> tuple[Tensor, list[_Tile]]:
         """Step 1: G, in training, with s as its last row. A tile's shift is the highest logit so far."""
-        tile_rows, kept_tiles = tiling(len(self.table.rows), z2, self.config.scratch_mb)
+        least = 1 if training else SCORED_TOGETHER
+        tile_rows, kept_tiles = tiling(len(self.table.rows), z2, self.config.scratch_mb, least)
         if training:
             self._kept = {number: p for number, p in self._kept.items() if number < kept_tiles}
         part = z2.new_zeros(len(z2) if training else 1, z2.shape[1])
@@ -130,11 +139,9 @@ class ExactSoftmax(OutputLayer):
         return part, tiles
 
     def _target_rows(self, rows: np.ndarray) -> Tensor:
-        """T[target] where this shard owns the target, and 0 elsewhere: (D, B)."""
+        """T[target] where this shard owns the target, and 0 elsewhere: (B, D)."""
         owned = self._owned(rows)
         found = self.table.read(self._index(rows[owned] - self.table.rows.start))
-        return found.new_zeros(len(rows), found.shape[1]).index_copy_(0, self._index(owned), found).T
-
-
-def _losses(sums: _Sums, z2: Tensor) -> Tensor:
-    return (sums.log2_sum - (sums.target_row * z2).sum(0)) / LOG2_E
+        if len(owned) == len(rows):
+            return found
+        return found.new_zeros(len(rows), found.shape[1]).index_copy_(0, self._index(owned), found)

@@ -78,11 +78,26 @@ class OutputLayer(ABC):
 
     @abstractmethod
     def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
-        """Each example's loss, and the gradient on `states`. The one on the table goes to `gradients`."""
+        """Each example's loss, and the gradient on `states`. The one on the table goes to `gradients`.
+
+        The gradients include those of the penalty on the normaliser, and the losses leave it out.
+        """
 
     @abstractmethod
+    def logits(self, states: Tensor, rows: np.ndarray) -> Tensor:
+        """Of each state's global row, in nats."""
+
+    @abstractmethod
+    def log_normalisers(self, states: Tensor) -> Tensor:
+        """The log of the sum of exp(logit) over all rows."""
+
     def log_probs(self, states: Tensor, rows: np.ndarray) -> Tensor:
-        """The exactly normalised log probability of each global row, in nats. It changes nothing."""
+        """Exactly normalised. It changes nothing."""
+        return self.logits(states, rows) - self.log_normalisers(states)
+
+    def _pull(self, log2_sum: Tensor) -> Tensor:
+        """The gradient on log s of an example's log s + penalty * (log s)^2."""
+        return 1 + log2_sum * (2 * self.config.normaliser_penalty / LOG2_E)
 
     def _owned(self, rows: np.ndarray) -> np.ndarray:
         """Where in `rows` this shard's own are."""

@@ -81,8 +81,9 @@ class SampledSoftmax(ExactSoftmax):
         log2_sum = terms.sub_(highest).exp2_().sum(0).log2_().add_(highest)
 
         # The gradients on the logits.
-        on_drawn = p.mul_(torch.exp2(shift - log2_sum).mul_(targets.weight)[:, None])
-        on_target = torch.exp2(target - log2_sum).sub_(1).mul_(targets.weight)[at.examples, None]
+        pull = self._pull(log2_sum)
+        on_drawn = p.mul_(torch.exp2(shift - log2_sum).mul_(pull).mul_(targets.weight)[:, None])
+        on_target = torch.exp2(target - log2_sum).mul_(pull).sub_(1).mul_(targets.weight)[at.examples, None]
 
         on_states = self.product(on_drawn, drawn[:, :-1].contiguous())
         finish_sum = self.axis.start_sum(

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 CPU_SCRATCH_MB = 512.0
+SCORED_TOGETHER = 512
+"""Outside training, tiles are cut for this many examples, so that a score does not depend on its batch."""
 
 _CPU_TILE_BYTES = 2**20  # of logits: a core's second-level cache
 _CPU_TILE_ROWS = 256, 4096  # fewer make a poor matrix product, and more push T out of the cache
@@ -11,9 +13,9 @@ _GPU_TILE_BYTES = 2**27  # enough to hide the launch of its kernels
 _GPU_SCRATCH_SHARE = 0.25
 
 
-def tiling(rows: int, z: Tensor, scratch_mb: float | None) -> tuple[int, int]:
+def tiling(rows: int, z: Tensor, scratch_mb: float | None, least_examples: int = 1) -> tuple[int, int]:
     """Rows in a tile, for z of (D, B), and how many tiles may be kept beside the two being worked on."""
-    row_bytes = max(z.shape[1], 1) * z.element_size()
+    row_bytes = max(z.shape[1], least_examples) * z.element_size()
     if z.is_cuda:
         scratch = _GPU_SCRATCH_SHARE * torch.cuda.get_device_properties(z.device).total_memory
         most = _GPU_TILE_BYTES // row_bytes

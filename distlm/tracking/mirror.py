@@ -30,6 +30,7 @@ SQLITE = "sqlite:///"
 PARENT_TAG = "mlflow.parentRunId"
 _SERVER_WAIT_SECONDS = 9
 _LOCAL_WAIT_SECONDS = 60
+_MODEL_WAIT_SECONDS = 900
 # A scheduler signals every process of a job, and this one has to outlast the trainer's save.
 _START = """
 import runpy, signal
@@ -70,12 +71,16 @@ class _Sender:
         )
         self._tell(json.dumps(request))
 
-    def close(self) -> None:
-        """Give the process a bounded time to send the rest. Its failure is only worth a warning."""
+    def close(self, seconds: float | None = None) -> bool:
+        """Give the process a bounded time to send the rest, and say if it did. If not, it only warns."""
         try:
-            self.finish(_LOCAL_WAIT_SECONDS if self.uri.startswith(SQLITE) else _SERVER_WAIT_SECONDS)
+            self.finish(
+                seconds or (_LOCAL_WAIT_SECONDS if self.uri.startswith(SQLITE) else _SERVER_WAIT_SECONDS)
+            )
         except DistlmError as error:
             log.warning("%s", error)
+            return False
+        return True
 
     def finish(self, seconds: float | None) -> str:
         """The process's answer."""
@@ -113,7 +118,17 @@ class Mirror(_Sender):
 
 def send_run(run: Folder, config: TrackingConfig) -> int:
     """Send what MLflow lacks of a run that has stopped, however long it takes. Returns the rows sent."""
-    return int(_Sender(run, config).finish(None))
+    return int(_Sender(run, config, **_about_model(config)).finish(None))
+
+
+def send_model(run: Folder, config: TrackingConfig) -> None:
+    """Log and register a finished run's model. A failure is only worth a warning."""
+    log.info("sending the model to MLflow")
+    _Sender(run, config, **_about_model(config)).close(_MODEL_WAIT_SECONDS)
+
+
+def _about_model(config: TrackingConfig) -> dict[str, Any]:
+    return {"log_model": config.wants_model, "register_as": config.register_as}
 
 
 def publish_group(

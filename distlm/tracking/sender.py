@@ -12,8 +12,10 @@ import yaml
 from mlflow.entities import Metric
 
 from distlm.config.schema import dotted
+from distlm.model.folder import StoredModel
 from distlm.storage import MANIFEST, Folder
 from distlm.tracking.mirror import PARENT_TAG
+from distlm.tracking.packaging import log_mlflow_model
 from distlm.tracking.run_folder import CONFIG, STATUS, read_metrics
 from distlm.tracking.store import Store
 
@@ -68,6 +70,18 @@ class RunSender:
             self._store.client.log_metric(self._id, _BEST, best["valid_perplexity"], step=best["step"])
         self._store.set_state(self._id, "failed" if status["state"] == "running" else status["state"])
 
+    def send_model(self, register_as: str | None) -> None:
+        """Of a finished run. Tags say what has been sent, so that nothing is sent twice."""
+        if self._run.get_json(STATUS)["state"] != "finished":
+            return
+        model, client = StoredModel.find(self._run), self._store.client
+        tag = f"distlm.model.step-{model.manifest['step']}"
+        if not (uri := client.get_run(self._id).data.tags.get(tag)):
+            uri = log_mlflow_model(model.copy_to, client.tracking_uri, self._id)
+            client.set_tag(self._id, tag, uri)
+        if register_as:
+            self._store.register(register_as, uri, self._id)
+
 
 def send_group(request: dict[str, Any]) -> None:
     """A parent run, with a run under it for each of its results."""
@@ -90,6 +104,8 @@ def send_run(request: dict[str, Any]) -> int:
     sender = RunSender(request)
     sent = sender.send_news()
     sender.send_ending()
+    if request["log_model"]:
+        sender.send_model(request["register_as"])
     return sent
 
 

@@ -2,7 +2,8 @@
 
 import os
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,15 +67,29 @@ class Store:
         else:
             self.client.set_terminated(run_id, _STATES[state])
 
+    def register(self, name: str, model_uri: str, run_id: str) -> None:
+        """A new version under that name, unless the model already is one."""
+        with _unless_it_exists():
+            self.client.create_registered_model(name)
+        versions = self.client.search_model_versions(f"run_id = '{run_id}'")
+        if not any((each.name, each.source) == (name, model_uri) for each in versions):
+            self.client.create_model_version(name, model_uri, run_id, model_id=model_uri.rpartition("/")[2])
+
     def _experiment_id(self) -> str:
         if self.client.get_experiment_by_name(self._experiment) is None:
             artifacts = self._database.with_name("mlartifacts").as_uri() if self._database else None
-            try:
+            with _unless_it_exists():  # another run may get there first
                 self.client.create_experiment(self._experiment, artifacts, _FOR_TRAINING)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run got there first
-                    raise
         return str(self.client.get_experiment_by_name(self._experiment).experiment_id)
+
+
+@contextmanager
+def _unless_it_exists() -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
 
 
 def _create_database(path: Path) -> None:

@@ -47,4 +47,6 @@ def _settings(run: Folder, asked: TrackingConfig) -> TrackingConfig:
         experiment=asked.experiment or stored["experiment"],
         run_name=asked.run_name or stored["run_name"],
         tags=stored["tags"] | asked.tags,
+        log_model=asked.log_model or stored.get("log_model", False),
+        register_as=asked.register_as or stored.get("register_as"),
     )

@@ -57,7 +57,7 @@ class _Save(NamedTuple):
 class Checkpoints:
     def __init__(self, record: Record, crew: Crew, config: TrainConfig, data: Dataset) -> None:
         self._record, self._lease, self._crew = record, record.lease, crew
-        self._model, self._folder = config.model, record.lease.run / CHECKPOINTS
+        self._config, self._folder = config, record.lease.run / CHECKPOINTS
         self._vocabulary = data.vocabulary().stored()
         most_on_a_node = max(Counter(member["node"] for member in crew.members[: crew.layout.vocab]).values())
         self._buffer_bytes = int(config.checkpoint.buffer_mb * 2**20 / most_on_a_node)
@@ -162,7 +162,8 @@ class Checkpoints:
         _prune(folder, {name})
 
     def _commit_model(self, folder: Folder, pieces: list[Piece], position: Position, **sections: Any) -> None:
-        about = {"family": NEURAL, "model": asdict(self._model), "step": position.step}
+        about = {"family": NEURAL, "model": asdict(self._config.model), "step": position.step}
+        about["normaliser_penalty"] = self._config.softmax.normaliser_penalty
         commit_model(folder, self._vocabulary, pieces, **about, **sections)
 
     def _adopt(self, name: str, position: Position) -> None:

@@ -11,10 +11,11 @@ import torch
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
+from distlm.model.tuned import denormals_flushed
 from distlm.parallel.commons import Commons
 from distlm.parallel.mesh import Seat
 from distlm.storage import Folder
-from distlm.training.worker import Stretch, Worker, denormals_flushed
+from distlm.training.worker import Stretch, Worker
 
 
 class HogwildWorker(Worker):

@@ -2,8 +2,6 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +13,7 @@ from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
 from distlm.model.stored_network import StoredNetwork
 from distlm.model.tensors import Piece
+from distlm.model.tuned import denormals_flushed
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, Seat
 from distlm.storage import Folder
@@ -107,13 +106,3 @@ def set_up_torch(layout: Layout) -> None:
         # Atomic additions would round differently from run to run, and between copies of the lower layers.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-
-
-@contextmanager
-def denormals_flushed() -> Iterator[None]:
-    """Very unlikely words give denormal probabilities, on which many processors are 100 times slower."""
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)

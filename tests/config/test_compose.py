@@ -4,7 +4,15 @@ from dataclasses import asdict
 import pytest
 import yaml
 
-from distlm.config.schema import BenchConfig, EvalConfig, NgramConfig, PlanConfig, PrepareConfig, dotted
+from distlm.config.schema import (
+    BenchConfig,
+    EvalConfig,
+    NgramConfig,
+    PlanConfig,
+    PrepareConfig,
+    ScoreConfig,
+    dotted,
+)
 
 from support import ROOT, distlm, train_config
 
@@ -111,5 +119,5 @@ def test_a_broken_config_file_gets_one_line(tmp_path):
 
 def test_every_setting_is_documented():
     documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text()))
-    for schema in (PrepareConfig, BenchConfig, PlanConfig, EvalConfig, NgramConfig):
+    for schema in (PrepareConfig, BenchConfig, PlanConfig, EvalConfig, NgramConfig, ScoreConfig):
         assert set(dotted(asdict(schema()))) <= documented

@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from distlm.corpus import patterns, tokenizers
 from distlm.corpus.tokenizers import Tokenizer
 
 
@@ -64,3 +65,27 @@ def test_composed_and_decomposed_text_is_alike(lowercase):
     texts = ["".join(draw.choices("aÉİǰệ가が≠ ,\u0958", k=draw.randrange(9))) for _ in range(500)]
     decomposed = [unicodedata.normalize("NFD", text) for text in texts]
     assert tokenize_all(decomposed, tokenizer) == tokenize_all(texts, tokenizer)
+
+
+@pytest.mark.parametrize(
+    "tokenizer", [Tokenizer("words", True, True), Tokenizer("words"), Tokenizer("whitespace", True)]
+)
+def test_the_shortcuts_for_short_and_for_long_text_change_nothing(tokenizer, monkeypatch):
+    draw = random.Random(0)
+    alphabet = [
+        *"aB  .,'_1<>/s",
+        *map(chr, draw.sample(range(0x80, 0x3200), 40)),
+        *"ΑΣé\u0301我のテ²٣😀\u200d",
+    ]
+    texts = ["".join(draw.choices(alphabet, k=draw.randrange(30))) for _ in range(150)]
+    alone = [tokenize(text, tokenizer) for text in texts]
+    monkeypatch.setattr(patterns, "_SHORT_BYTES", -1)
+    assert tokenize_all(texts, tokenizer) == alone
+
+    monkeypatch.setattr(tokenizers, "_PIECE_BYTES", 500)
+    pieces = list(tokenizer.in_pieces(pa.array(texts, pa.large_string())))
+    assert len(pieces) > 3
+    assert [word for each in pieces for word in each.words.take(each.indices).to_pylist()] == [
+        word for words in alone for word in words
+    ]
+    assert sum(each.lengths for each in pieces).tolist() == list(map(len, alone))

@@ -121,7 +121,7 @@ def test_another_vocabulary_is_pooled_and_shared_out(data, unbroken, tmp_path):
     ("old", "new", "words"),
     [
         ("\\end\\", "", ["cut short"]),
-        ("\\data\\", "", ["not an ARPA file"]),
+        ("\\data\\", "", ["not a model", "ARPA file"]),
         ("ngram 2=6", "ngram 2=7", ["declares 7 2-grams and has 6"]),
         ("-0.3\ta a\t0.1", "-0.3\ta", ["line 16", "not a 2-gram"]),
         ("-0.3\ta a", "nan\ta a", ["line 16", "probability"]),

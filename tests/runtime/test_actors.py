@@ -6,12 +6,27 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import chdir, contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 
-from support import ENDLESS, SMALL, Command, checkpoints, perplexity, rows, status, tensors, train, wait_until
+from support import (
+    ENDLESS,
+    SMALL,
+    Command,
+    checkpoints,
+    distlm,
+    files,
+    made_up_text,
+    perplexity,
+    rows,
+    status,
+    tensors,
+    train,
+    wait_until,
+)
 
 _TWO_NODES = """
 import sys
@@ -27,8 +42,8 @@ cluster.shutdown()
 
 
 @pytest.fixture(scope="module")
-def on_cluster(data):
-    """Trains on two Ray nodes of two CPUs, so that larger meshes use both gloo and shared memory."""
+def cluster():
+    """Two Ray nodes of two CPUs, so that larger meshes use both gloo and shared memory."""
     env = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -40,15 +55,24 @@ def on_cluster(data):
     ):
         address = next(line for line in cluster.stdout if line.startswith("address")).split()[1]
 
-        def train_there(run, vocab, shards, *overrides):
-            layout = [f"parallel.vocab={vocab}", f"parallel.data={shards}", f"ray.address={address}"]
+        @contextmanager
+        def joining():
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("RAY_AUTH_MODE", "token")
                 patch.setenv("RAY_AUTH_TOKEN", env["RAY_AUTH_TOKEN"])
-                patch.chdir(run.parent)  # which is not the workers' working folder
-                return train(data, run.name, *layout, *overrides)
+                yield address
 
-        yield train_there
+        yield joining
+
+
+@pytest.fixture(scope="module")
+def on_cluster(data, cluster):
+    def train_there(run, vocab, shards, *overrides):
+        with cluster() as address, chdir(run.parent):  # which is not the workers' working folder
+            layout = [f"parallel.vocab={vocab}", f"parallel.data={shards}", f"ray.address={address}"]
+            return train(data, run.name, *layout, *overrides)
+
+    return train_there
 
 
 def assert_close(run, unbroken, steps=None):
@@ -118,6 +142,37 @@ def test_hogwild_shares_a_node_learns_and_resumes_on_any_layout(on_cluster, data
         dict(rows(unbroken, "valid_perplexity")), rel=0.1
     )
     assert perplexity(run, data, "--split", "valid") == pytest.approx(rows(run, "valid_perplexity")[-1][1])
+
+
+@pytest.mark.parametrize(("kind", "vocab", "shards"), [("neural", 3, 1), ("mixture", 2, 2)])
+def test_eval_on_a_mesh_agrees_with_one_process(cluster, models, data, kind, vocab, shards):
+    with cluster() as address:
+        layout = [f"parallel.vocab={vocab}", f"parallel.data={shards}", f"ray.address={address}"]
+        found = distlm("eval", models[kind], data, "--json", *layout).json()
+    assert found == pytest.approx(distlm("eval", models[kind], data, "--json").json(), rel=1e-5)
+
+
+def test_files_scored_by_tasks_are_those_of_one_process(cluster, models, tmp_path):
+    for seed in range(3):
+        (tmp_path / f"{seed}.txt").write_text(made_up_text(50, seed))
+    with cluster() as address:
+        for out, where in (("there", f"ray.address={address}"), ("here", "workers=1")):
+            distlm("score", models["mixture"], tmp_path / "*.txt", "--out", tmp_path / out, where).ok()
+    assert files(tmp_path / "there") == files(tmp_path / "here")
+
+
+_OWN_RAY = """
+import sys, distlm, ray
+ray.init(sys.argv[1])
+assert distlm.train(*sys.argv[2:])["workers"][0]["node_id"]
+assert ray.is_initialized()
+"""
+
+
+def test_a_program_that_has_joined_a_cluster_trains_there_and_stays_in_it(cluster, data, unbroken, tmp_path):
+    with cluster() as address:
+        subprocess.run([sys.executable, "-c", _OWN_RAY, address, data, tmp_path, *SMALL], check=True)
+    assert_close(tmp_path, unbroken)
 
 
 def test_a_cluster_that_is_too_small_says_so(on_cluster, tmp_path):

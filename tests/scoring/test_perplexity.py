@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import statistics
 
 import pyarrow.parquet as pq
 import pytest
@@ -19,11 +20,12 @@ def test_a_file_scores_as_the_plain_network_does_word_by_word(data, unbroken, tm
     (tmp_path / "text").write_bytes(text.encode("utf-16"))
     ids = {word: id for id, word in enumerate(pq.read_table(data / "vocabulary.parquet")["word"].to_pylist())}
     del ids["</s>"]
-    network, scores = stored_network(unbroken), []
+    network, scores, normalisers = stored_network(unbroken), [], []
     for words in filter(None, map(str.split, text.splitlines())):
         context = [len(ids) + 1] * 2
         for target in [*(ids.get(word, 1) for word in words), 0]:
             scores.append((target, network(torch.tensor([context])).log_softmax(1)[0, target].item()))
+            normalisers.append(network(torch.tensor([context])).logsumexp(1).item())
             context = [target, context[0]]
     known = [score for target, score in scores if target != 1]
     assert distlm("eval", unbroken, tmp_path / "text", "encoding=utf-16", "--json").json() == {
@@ -31,6 +33,8 @@ def test_a_file_scores_as_the_plain_network_does_word_by_word(data, unbroken, tm
         "perplexity_excluding_oov": pytest.approx(math.exp(-sum(known) / len(known)), rel=1e-5),
         "tokens": len(scores),
         "oov": len(scores) - len(known),
+        "log_normaliser_mean": pytest.approx(statistics.mean(normalisers), abs=1e-5),
+        "log_normaliser_std": pytest.approx(statistics.pstdev(normalisers), abs=1e-5),
     }
 
 

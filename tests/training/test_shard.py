@@ -27,6 +27,8 @@ SHAPES = {
     "linear": ["model.hidden=0", "model.direct=true"],
     "sharded-features": ["model.hidden=7", "parallel.shard_features=true"],
     "sampled": ["model.hidden=7", "model.direct=true", "softmax=sampled", "softmax.samples=40"],
+    "penalised": ["model.hidden=7", "softmax.normaliser_penalty=0.7"],
+    "sampled-penalised": ["model.hidden=7", "softmax=sampled", "softmax.normaliser_penalty=0.7"],
     "few-samples": ["model.hidden=7", "softmax=sampled", "softmax.samples=1", "parallel.shard_features=true"],
 }
 
@@ -60,18 +62,19 @@ def initial_network(config):
     return whole(config, on_mesh(1, 1, lambda mesh: weights(Shard(config, COUNTS, mesh, torch.float64))))
 
 
-def summed_loss(network, config, step, examples):
+def summed_loss(network, config, step, examples, penalty=0):
     dropout = seeded_dropout(config.model.dropout, config.seed, step, range(examples.size))
     contexts, targets = map(torch.from_numpy, examples)
     logits = network(contexts, dropout)
     if config.softmax.name == "exact":
-        return cross_entropy(logits, targets, reduction="sum")
+        return cross_entropy(logits, targets, reduction="sum") + penalty * logits.logsumexp(1).square().sum()
     word_of_row = RowOrder(V).words_of(range(V))
     drawn, factors = Proposal(COUNTS[word_of_row]).draw((config.seed, step), config.softmax.samples)
     weights = torch.zeros_like(logits)
     weights[:, word_of_row[drawn]] = torch.from_numpy(factors)
     weights[range(len(targets)), targets] = 1
-    return ((weights * logits.exp()).sum(1).log() - logits[range(len(targets)), targets]).sum()
+    log_sums = (weights * logits.exp()).sum(1).log()
+    return (log_sums - logits[range(len(targets)), targets] + penalty * log_sums.square()).sum()
 
 
 class Recorder:
@@ -104,7 +107,7 @@ def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
 
     workers, network = on_mesh(vocab, data, work), initial_network(config)
     loss = summed_loss(network, config, 9, examples)
-    (loss / 110).backward()
+    (summed_loss(network, config, 9, examples, config.softmax.normaliser_penalty) / 110).backward()
     assert [worker["loss"] for worker in workers] == pytest.approx([loss.item()] * len(workers), rel=1e-12)
     expected = {name: each.grad for name, each in network.named_parameters()}
     torch.testing.assert_close(whole(config, workers).state_dict(), expected, rtol=1e-9, atol=1e-13)

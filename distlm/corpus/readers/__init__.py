@@ -1,4 +1,4 @@
-"""Records from files. A format is a module whose `read` gives a span's records as arrays of text."""
+"""Records from files. A format is a module whose `read` gives a span's rows."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.corpus.readers import delimited, jsonl, parquet, text
-from distlm.corpus.readers.spans import Reading, Skipped, Span
+from distlm.corpus.readers.spans import Reading, Rows, Skipped, Span
 
-_FORMATS: dict[str, Callable[[Reading], Iterator[pa.Array]]] = {
+_FORMATS: dict[str, Callable[[Reading], Iterator[Rows]]] = {
     "text": text.read,
     "jsonl": jsonl.read,
     "parquet": parquet.read,
@@ -17,12 +17,22 @@ _FORMATS: dict[str, Callable[[Reading], Iterator[pa.Array]]] = {
 }
 
 
+def read_rows(reading: Reading) -> Iterator[Rows]:
+    """Every row, about a mebibyte of text at a time."""
+    return _FORMATS[reading.span.format](reading)
+
+
 def read_records(reading: Reading) -> Iterator[pa.Array]:
-    """About a mebibyte at a time. Some records may be blank; none is null."""
-    for records in _FORMATS[reading.span.format](reading):
+    """The text alone. Some records may be blank; none is null."""
+    for rows in read_rows(reading):
+        records = rows.texts.drop_null()
         if reading.config.split_lines and reading.span.format != "text":
-            records = pc.split_pattern_regex(records, r"[\r\n]+").flatten()
+            records = lines_of(records).flatten()
         yield records
+
+
+def lines_of(records: pa.Array) -> pa.Array:
+    return pc.split_pattern_regex(records, r"[\r\n]+")
 
 
 def describe_skipped(span: Span, skipped: Skipped) -> str:

@@ -1,4 +1,4 @@
-"""Decompressing readers, by suffix. All read joined streams to the end, and raise on any damage."""
+"""Compression, by suffix. All the readers take joined streams to the end, and raise on any damage."""
 
 import bz2
 import gzip
@@ -45,3 +45,14 @@ DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("bz2", "bzip2"), lambda file: io.BufferedReader(_Streams(file, bz2.BZ2Decompressor))),
     "xz": lambda file: io.BufferedReader(_Streams(file, lzma.LZMADecompressor)),
 }
+_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    **dict.fromkeys(("gz", "gzip"), partial(gzip.compress, compresslevel=4, mtime=0)),
+    **dict.fromkeys(("zst", "zstd"), partial(pa.compress, codec="zstd", asbytes=True)),
+    **dict.fromkeys(("bz2", "bzip2"), bz2.compress),
+    "xz": lzma.compress,
+}
+
+
+def compressor_for(name: str) -> Callable[[bytes], bytes]:
+    """For a file of that name. Each call gives one stream, or the same bytes if the suffix asks for none."""
+    return _COMPRESSORS.get(name.lower().rpartition(".")[2], bytes)

@@ -8,24 +8,26 @@ import pyarrow as pa
 
 from distlm.corpus.readers import spans
 from distlm.corpus.readers.lines import blocks, is_text
-from distlm.corpus.readers.spans import Reading
+from distlm.corpus.readers.spans import Reading, Rows
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
 _NO_QUOTING = "set quoting=false if quotes are ordinary text in this file"
 
 
-def read(reading: Reading) -> Iterator[pa.Array]:
-    records, size = [], 0
-    for record in _records(reading):
+def read(reading: Reading) -> Iterator[Rows]:
+    records, sources, size = [], [], 0
+    for record, cells in _rows(reading):
         records.append(record)
-        size += len(record) + 1
+        sources.append(cells)
+        size += sum(map(len, cells.values())) + len(cells) if cells else len(record or "") + 1
         if size >= spans.BATCH_BYTES:
-            yield pa.array(records, pa.large_string())
-            records, size = [], 0
-    yield pa.array(records, pa.large_string())
+            yield Rows(pa.array(records, pa.large_string()), sources)
+            records, sources, size = [], [], 0
+    yield Rows(pa.array(records, pa.large_string()), sources)
 
 
-def _records(reading: Reading) -> Iterator[str]:
+def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]]:
+    """Each one's text, and its cells by name if they are kept."""
     csv.field_size_limit(spans.MAX_RECORD_CHARACTERS)
     lines = (line.rstrip(" ") + "\n" for _, block in blocks(reading) for line in block.split("\n"))
     # Excel may name the delimiter in a line above the header.
@@ -36,7 +38,8 @@ def _records(reading: Reading) -> Iterator[str]:
     dialect, names = _header(reading, header_line, header)
     column, rows = names.index(reading.config.text_field), csv.reader(lines, strict=True, **dialect)
     named = max(at for at, name in enumerate(names, 1) if name)
-    number = header_line
+    number, keys = header_line, _distinct(names[:named]) if reading.keeps_columns else []
+    reading.columns.update(keys)
 
     def reject(reason: str) -> None:
         if (last := header_line + rows.line_num) > number:  # a stray quote may have swallowed good rows
@@ -51,15 +54,25 @@ def _records(reading: Reading) -> Iterator[str]:
             return
         except csv.Error as error:
             reject(f"has a misplaced quote, or too long a cell ({error}); {_NO_QUOTING}")
+            yield None, None
             continue
         if reading.span.format == "tsv" and _could_be_rows(row, len(names)):
             reject(f"is also several rows; {_NO_QUOTING}, or format=csv if they are not")
         elif len(row) >= named and not "".join(row[len(names) :]).strip():
-            if is_text(reading, number, row[column]):
-                yield row[column]
+            if is_text(reading, number, "".join(row) if keys else row[column]):
+                yield row[column], dict(zip(keys, row, strict=False)) if keys else None
+                continue
         elif "".join(row).strip():
             cure = f"quote the cells that hold {dialect['delimiter']!r} or a line break"
             reject(f"has {len(row)} cells, and the header {len(names)}; {cure}")
+        else:
+            continue  # a blank line is no row
+        yield None, None
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A column whose name is taken gets its number too."""
+    return [f"{name}_{at + 1}" if name in names[:at] else name for at, name in enumerate(names)]
 
 
 def _could_be_rows(row: list[str], columns: int) -> bool:

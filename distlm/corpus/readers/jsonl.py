@@ -5,37 +5,38 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from distlm.corpus.readers.lines import blocks, checked_lines
-from distlm.corpus.readers.spans import Reading
+from distlm.corpus.readers.lines import blocks, is_clean, is_text
+from distlm.corpus.readers.spans import Reading, Rows
 
 # A number stays as it is written.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None, strict=False)
 _ONE_A_LINE = "write one JSON object a line"
 
 
-def read(reading: Reading) -> Iterator[pa.Array]:
+def read(reading: Reading) -> Iterator[Rows]:
     """Some writers leave a null field out, so it is a mistake only if no row of the first block has it."""
     field, has_field = reading.config.text_field, reading.span.start > 0
     for first, block in blocks(reading):
-        records, others = [], dict[str, int]()
-        for number, line in enumerate(checked_lines(reading, first, block), first):
-            if (row := _row(reading, number, line)) is None:
+        records, sources, others = list[bytes | None](), list[str | None](), dict[str, int]()
+        clean = is_clean(block)
+        for number, line in enumerate(block.split("\n"), first):
+            if not line.strip():
                 continue
-            if field not in row:
+            row = _row(reading, number, line) if clean or is_text(reading, number, line) else None
+            if row is not None and field not in row:
                 reading.skip(number, f"has no field {field!r}")
                 others = {**dict.fromkeys(row, number), **others} if len(others) < 50 else others
-                continue
-            has_field = True
-            if (record := _text(reading, number, row[field])) is not None:
-                records.append(record)
+            has_field = has_field or field in (row or ())
+            records.append(_text(reading, number, row.get(field)) if row else None)
+            if reading.keeps_columns:
+                sources.append(None if row is None else line)
+                reading.columns.update(row or ())
         if others and not has_field:
             reading.refuse(min(others.values()), reading.no_such_field(list(others)))
-        yield pa.array(records, pa.large_string())
+        yield Rows(pa.array(records, pa.large_string()), sources)
 
 
 def _row(reading: Reading, number: int, line: str) -> dict[str, object] | None:
-    if not line.strip():
-        return None
     try:
         row = _DECODER.decode(line)
     except (ValueError, RecursionError) as error:

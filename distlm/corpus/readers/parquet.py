@@ -1,4 +1,4 @@
-"""Parquet: one column of a span's row groups."""
+"""Parquet: a span's row groups."""
 
 import itertools
 import shutil
@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distlm.corpus.readers import spans
-from distlm.corpus.readers.spans import Reading, Span
+from distlm.corpus.readers.spans import Reading, Rows, Span
 
 _MOST_ROWS = 4096
 _WIDEST_CHARACTER = 4
 
 
-def read(reading: Reading) -> Iterator[pa.Array]:
+def read(reading: Reading) -> Iterator[Rows]:
     span, field, number = reading.span, reading.config.text_field, 1
     with reading.damage_explained(lambda: number), _seekable(span) as source:
         file = span.file.place.patiently(
@@ -25,7 +25,10 @@ def read(reading: Reading) -> Iterator[pa.Array]:
                 source, buffer_size=8 * spans.BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
             )
         )
-        column, first = _column(reading, file), 1
+        column, first, fields = _column(reading, file), 1, None if reading.keeps_columns else [field]
+        if reading.keeps_columns:  # a span without rows has columns all the same
+            reading.columns.update(file.schema_arrow.names)
+            yield Rows(pa.array([], pa.large_string()), pa.RecordBatch.from_pylist([], file.schema_arrow))
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
         total = sum(each.num_rows for each in groups)
         for group, about in enumerate(groups):
@@ -38,11 +41,13 @@ def read(reading: Reading) -> Iterator[pa.Array]:
             if row_bytes > 2 * _WIDEST_CHARACTER * spans.MAX_RECORD_CHARACTERS:
                 for row in range(number, first):
                     reading.reject_as_long(row)
+                yield Rows(pa.nulls(about.num_rows, pa.large_string()))
                 continue
+            row_bytes = row_bytes if fields else about.total_byte_size // about.num_rows + 1
             size = min(_MOST_ROWS, spans.BATCH_BYTES // row_bytes + 1)
-            for cells in _batches(span, file, group, field, size):
-                yield _checked(reading, number, cells)
-                number += len(cells)
+            for batch in _batches(span, file, group, fields, size):
+                yield Rows(_checked(reading, number, batch.column(field)), batch)
+                number += len(batch)
 
 
 @contextmanager
@@ -67,21 +72,23 @@ def _column(reading: Reading, file: pq.ParquetFile) -> int:
     return [column.path for column in file.schema].index(field)
 
 
-def _batches(span: Span, file: pq.ParquetFile, group: int, field: str, size: int) -> Iterator[pa.Array]:
+def _batches(
+    span: Span, file: pq.ParquetFile, group: int, fields: list[str] | None, size: int
+) -> Iterator[pa.RecordBatch]:
     """After an outage it starts the row group again, and passes over what it has given."""
     batches, given = None, 0
 
     def following() -> pa.RecordBatch | None:
         nonlocal batches
         unbroken, batches = batches, None
-        rest = unbroken or itertools.islice(file.iter_batches(size, [group], [field], False), given, None)
+        rest = unbroken or itertools.islice(file.iter_batches(size, [group], fields, False), given, None)
         batch = next(rest, None)
         batches = rest
         return batch
 
     while (batch := span.file.place.patiently(following)) is not None:
         given += 1
-        yield batch.column(0)
+        yield batch
 
 
 def _checked(reading: Reading, first: int, cells: pa.Array) -> pa.Array:
@@ -89,18 +96,20 @@ def _checked(reading: Reading, first: int, cells: pa.Array) -> pa.Array:
     try:
         records.validate(full=True)
         if (pc.max(pc.binary_length(records)).as_py() or 0) <= spans.MAX_RECORD_CHARACTERS:
-            return records.drop_null()
+            return records
     except pa.ArrowInvalid:
         pass
-    kept = []
-    for number, content in enumerate(records.cast(pa.large_binary()).to_pylist(), first):
-        try:
-            record = (content or b"").decode()
-        except UnicodeDecodeError:
-            reading.reject(number, "not valid UTF-8; mend the file")
-            continue
-        if len(record) > spans.MAX_RECORD_CHARACTERS:
-            reading.reject_as_long(number)
-        else:
-            kept.append(record)
-    return pa.array(kept, pa.large_string())
+    contents = enumerate(records.cast(pa.large_binary()).to_pylist(), first)
+    return pa.array([_text(reading, *each) for each in contents], pa.large_string())
+
+
+def _text(reading: Reading, number: int, content: bytes | None) -> str | None:
+    try:
+        record = (content or b"").decode()
+    except UnicodeDecodeError:
+        reading.reject(number, "not valid UTF-8; mend the file")
+        return None
+    if len(record) > spans.MAX_RECORD_CHARACTERS:
+        reading.reject_as_long(number)
+        return None
+    return record

@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, NamedTuple, NoReturn
 
 import pyarrow as pa
@@ -129,13 +129,26 @@ class Skipped(NamedTuple):
     reason: str
 
 
+class Rows(NamedTuple):
+    """Some records of a span."""
+
+    texts: pa.Array
+    """Null where a row has no text, or is bad and has been skipped."""
+    sources: Any = None
+    """All that the rows hold, if the reading keeps it. Parquet gives a record batch. JSON Lines, CSV and TSV
+    give a list of lines or of cells by name, with None for a bad row."""
+
+
 @dataclass
 class Reading:
     """One pass over a span."""
 
     span: Span
     config: ReadingConfig
+    keeps_columns: bool = False
     skipped: Skipped | None = None
+    columns: set[str] = field(default_factory=set)
+    """The names of those that have been kept so far."""
 
     def refuse(self, number: int, reason: str) -> NoReturn:
         """A fault of the whole file."""

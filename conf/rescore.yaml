@@ -1,0 +1,3 @@
+defaults:
+  - rescore_schema
+  - _self_

@@ -1,0 +1,3 @@
+defaults:
+  - score_schema
+  - _self_

@@ -1,0 +1,64 @@
+"""The functions of the Python interface. They call what the commands call."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from distlm.scoring.handle import Handle
+from distlm.scoring.interface import Model
+from distlm.scoring.served import ServedModel
+from distlm.storage import Folder
+
+Place = str | os.PathLike[str]
+
+
+def load(path: Place, *, fast: bool = False, share_unknown: bool = True) -> Model:
+    """Open a model folder, a run folder or an ARPA file, at a path or a URI.
+
+    `fast` skips the normaliser of a network that was trained for that, and is approximate. Without
+    `share_unknown`, each unknown word gets the whole probability of `<unk>`, as in `distlm eval`.
+    """
+    return Model(Handle.to(Folder(path), fast, share_unknown))
+
+
+def prepare(
+    inputs: Place | Sequence[Place],
+    out: Place,
+    *settings: str,
+    valid: Place | None = None,
+    test: Place | None = None,
+) -> dict[str, Any]:
+    """`distlm prepare`, with settings such as "vocab.min_count=3". Returns `vocab_size` and `splits`."""
+    from distlm.config.compose import Settings
+    from distlm.config.schema import PrepareConfig
+    from distlm.runtime import preparing
+
+    config = Settings(PrepareConfig, settings).load()
+    held_out = {name: os.fspath(path) for name, path in (("valid", valid), ("test", test)) if path}
+    manifest = preparing.prepare(_paths(inputs), held_out, Folder.for_output(out), config).manifests[0]
+    splits = {
+        name: {key: split[key] for key in ("records", "tokens", "oov")}
+        for name, split in manifest["splits"].items()
+    }
+    return {"vocab_size": manifest["vocab_size"], "splits": splits}
+
+
+def train(data: Place | Sequence[Place], run: Place, *settings: str) -> dict[str, Any]:
+    """`distlm train`, with settings such as "model=mlp9". Returns what `distlm status --json` prints."""
+    from distlm.config.compose import Settings
+    from distlm.config.schema import TrainConfig
+    from distlm.runtime import driver
+
+    paths = _paths(data)
+    literals = {"data": paths[0] if len(paths) == 1 else paths, "run": os.fspath(run)}
+    return driver.train(Settings(TrainConfig, settings, literals=literals).load())
+
+
+def _load_pyfunc(path: str) -> ServedModel:
+    return ServedModel(Handle.to(Folder(path), fast=False, share_unknown=True).open())
+
+
+def _paths(places: Place | Sequence[Place]) -> list[str]:
+    return (
+        [os.fspath(places)] if isinstance(places, str | os.PathLike) else [os.fspath(each) for each in places]
+    )

@@ -1,0 +1,47 @@
+"""Regular expressions that are quick on short text.
+
+Arrow compiles a pattern at every call, which takes 20 ms for one with Unicode classes. For a sentence, each
+class is first cut down to the stretches of Unicode that the sentence uses.
+"""
+
+import re
+from functools import cache, lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_SHORT_BYTES = 2**13
+_BLOCK = 256
+_CLASS = re.compile(r"\[[^]]*\\[pP][^]]*\]|\\[pP](?:\{\w+\}|\w)")
+_NOTHING = r"^\x00-\x{10ffff}"
+
+
+def matches(text: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(text, _for(text, pattern))
+
+
+def replaced(text: pa.Array, pattern: str, replacement: str) -> pa.Array:
+    return pc.replace_substring_regex(text, _for(text, pattern), replacement)
+
+
+def _for(text: pa.Array, pattern: str) -> str:
+    if text.nbytes > _SHORT_BYTES:
+        return pattern
+    return _narrowed(pattern, frozenset(ord(each) // _BLOCK for each in set("".join(text.to_pylist()))))
+
+
+@lru_cache(maxsize=256)
+def _narrowed(pattern: str, blocks: frozenset[int]) -> str:
+    return _CLASS.sub(
+        lambda found: f"[{''.join(_members(found[0], block) for block in blocks) or _NOTHING}]", pattern
+    )
+
+
+@cache
+def _members(character_class: str, block: int) -> str:
+    first = block * _BLOCK
+    characters = pa.array(map(chr, range(first, first + _BLOCK)), pa.string())
+    is_member = pc.match_substring_regex(characters, character_class).to_numpy(zero_copy_only=False)
+    runs = first + np.flatnonzero(np.diff(is_member, prepend=False, append=False)).reshape(-1, 2)
+    return "".join(rf"\x{{{start:x}}}-\x{{{stop - 1:x}}}" for start, stop in runs)

@@ -1,0 +1,215 @@
+"""`score --out`: which file each part of the input becomes, and the task that writes it."""
+
+import logging
+import math
+import posixpath
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from distlm.config.schema import ReadingConfig
+from distlm.corpus.dataset import fingerprint
+from distlm.corpus.inputs import Finder, split_glob
+from distlm.corpus.readers import describe_skipped, read_rows
+from distlm.corpus.readers.spans import Reading, Span
+from distlm.errors import UserError
+from distlm.scoring import results
+from distlm.scoring.handle import Handle
+from distlm.scoring.results import Columns
+from distlm.scoring.scorer import joined
+from distlm.storage import Entry, Folder
+
+SPAN_BYTES = 2**24
+
+_RECORD, _PLAN = ".scored", "plan.json"
+_COPIED_BYTES = 2**23
+
+log = logging.getLogger(__name__)
+
+
+class Bounds(NamedTuple):
+    """On the perplexity of the records that are kept."""
+
+    least: float | None = None
+    most: float | None = None
+
+    def hold(self, perplexity: np.ndarray) -> np.ndarray:
+        """A blank record has none, and is kept only if there is no bound."""
+        if self == Bounds():
+            return np.ones(len(perplexity), bool)
+        return (perplexity >= (self.least or 0)) & (
+            perplexity <= (math.inf if self.most is None else self.most)
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Handle
+    reading: ReadingConfig
+    columns: Columns
+    bounds: Bounds
+    out: Folder
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that decides the output, by the name that a user knows it by."""
+        reading = {each.name: getattr(self.reading, each.name) for each in fields(ReadingConfig)}
+        return reading | {
+            "MODEL": self.model.version,
+            "--fast": self.model.fast,
+            "--share-unknown": self.model.share_unknown,
+            "--prefix": self.columns.prefix,
+            "--min-perplexity": self.bounds.least,
+            "--max-perplexity": self.bounds.most,
+        }
+
+
+@dataclass
+class Tally:
+    records: int = 0
+    kept: int = 0
+    tokens: int = 0
+    skipped: str | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    job: Job
+    span: Span
+    name: str
+
+    @property
+    def _receipt(self) -> str:
+        return f"{_RECORD}/{fingerprint(self.name)}.json"
+
+    @property
+    def _origin(self) -> list[int | None]:
+        return [self.span.file.size, self.span.file.modified, self.span.start, self.span.stop]
+
+    def tally(self) -> Tally | None:
+        """If it has finished, and its input has not changed since."""
+        if not (self.job.out.is_file(self._receipt) and self.job.out.is_file(self.name)):
+            return None
+        receipt = self.job.out.get_json(self._receipt)
+        return Tally(**receipt["tally"]) if receipt["origin"] == self._origin else None
+
+    def __call__(self) -> Iterator[int]:
+        """Says now and then how many more tokens it has scored. The output appears whole, or not at all."""
+        out, tally = self.job.out, Tally()
+        out.trust()
+        if not out.is_file(f"{_RECORD}/{_PLAN}"):
+            raise UserError(
+                f"{out} is not shared; put --out on storage that every node has, or set workers=1"
+            )
+        with tempfile.TemporaryFile() as file:
+            yield from self._score(file, tally)
+            out.put_chunks(self.name, partial(_content, file))
+        out.put_json(self._receipt, {"origin": self._origin, "tally": asdict(tally)})
+
+    def _score(self, file: IO[bytes], tally: Tally) -> Iterator[int]:
+        job, span, scorer = self.job, self.span, self.job.model.open()
+        reading = Reading(span, job.reading, keeps_columns=True)
+        with (
+            results.parquet(file, job.columns)
+            if span.format == "parquet"
+            else results.json_lines(file, job.columns, self.name, job.reading.text_field)
+        ) as write:
+            for rows in read_rows(reading):
+                if taken := [name for name in job.columns.names if name in reading.columns]:
+                    raise UserError(
+                        f"{span.file.place} already has a column {taken[0]!r}; "
+                        "name the new ones apart with --prefix, as in --prefix lm_"
+                    )
+                parts = []
+                for part in scorer.of_rows(rows.texts, job.reading.split_lines):
+                    parts.append(part)
+                    yield int(part.tokens.sum())
+                scores = joined(iter(parts))
+                kept = np.flatnonzero(job.bounds.hold(scores.perplexity) & results.present(rows, span))
+                write(rows, scores, kept)
+                tally.records += len(rows.texts)
+                tally.kept += len(kept)
+                tally.tokens += int(scores.tokens.sum())
+        tally.skipped = reading.skipped and describe_skipped(span, reading.skipped)
+
+
+def _content(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(partial(file.read, _COPIED_BYTES), b"")
+
+
+def plan(job: Job, inputs: Sequence[str]) -> list[Task]:
+    """Every task, finished or not. It claims their names in the folder, and never takes another file's."""
+    tasks: dict[str, Task] = {}
+    for file, name in _named_files(inputs, job.out):
+        spans = Span.of(file, job.reading).cut(SPAN_BYTES, job.reading.encoding)
+        for number, span in enumerate(spans):
+            task = Task(job, span, _output_name(name, span, number, len(spans)))
+            if (other := tasks.setdefault(task.name, task)) is not task:
+                raise UserError(
+                    f"{other.span.file.place} and {file.place} would both become {task.name}; rename one"
+                )
+
+    out, record = job.out, job.out / _RECORD
+    before = record.get_json(_PLAN) if record.is_file(_PLAN) else {"sources": {}}
+    written = {name: source for name, source in before["sources"].items() if out.is_file(name)}
+    for key, value in job.settings.items() if written else ():
+        if before["settings"].get(key, value) != value:
+            raise UserError(f"{out} was scored with another {key}; delete it, or choose another --out")
+    sources = {name: task.span.file.place.identity for name, task in tasks.items()}
+    for name, source in sources.items():
+        if written.get(name) != source and out.exists(name):
+            raise UserError(f"{out / name} exists, and is not from {source}; choose another --out")
+    if not written:
+        record.delete("")
+    known = set(sources.values())
+    for name in [name for name, source in written.items() if source in known and name not in sources]:
+        out.delete(name)  # its input is now cut or named another way
+        del written[name]
+    record.put_json(_PLAN, {"settings": job.settings, "sources": written | sources})
+    return list(tasks.values())
+
+
+def _named_files(inputs: Sequence[str], out: Folder) -> Iterator[tuple[Entry, str]]:
+    """Each once, with its path from the deepest folder that holds all the inputs."""
+    files = {file.place.identity: file for file in input_files(inputs)}
+    files = {key: file for key, file in files.items() if not key.startswith(f"{out.identity}/")}
+    if not files:
+        raise UserError(f"every input is inside {out}; choose another --out")
+    if pipes := [file for file in files.values() if file.size is None]:
+        raise UserError(f"{pipes[0].place} is a pipe, and --out needs files; save it first, or drop --out")
+    places = [Folder(path if Folder(path).exists() else split_glob(path)[0]) for path in inputs]
+    root = posixpath.commonpath(
+        [_path(each) if each.is_folder() else posixpath.dirname(_path(each)) for each in places]
+    )
+    return ((file, posixpath.relpath(_path(file.place), root)) for file in files.values())
+
+
+def input_files(inputs: Sequence[str]) -> list[Entry]:
+    finder = Finder()
+    files = [file for path in inputs for file in finder.files(path)]
+    if finder.left_out:
+        log.info(
+            "left out %d files that describe the data, such as %s", len(finder.left_out), finder.left_out[0]
+        )
+    return files
+
+
+def _path(place: Folder) -> str:
+    return posixpath.normpath(f"/{place.path.lstrip('/')}")
+
+
+def _output_name(name: str, span: Span, number: int, count: int) -> str:
+    """Parquet stays Parquet. All else becomes JSON Lines, compressed as it was."""
+    kind, packing = (
+        "parquet" if span.format == "parquet" else "jsonl",
+        f".{span.compression}" * bool(span.compression),
+    )
+    stem = re.sub(rf"(?i)(\.{kind})?({re.escape(packing)})?$", "", name, count=1)
+    part = f"-{number:05}-of-{count:05}" if count > 1 else ""
+    return f"{stem}{part}.{kind}{packing if kind == 'jsonl' else ''}"

@@ -1,0 +1,34 @@
+"""Text drawn from a model, a word at a time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distlm import randomness
+from distlm.corpus.vocabulary import END, UNKNOWN
+from distlm.scoring.scorer import LN_10, Scorer
+
+
+@dataclass(frozen=True)
+class Sampler:
+    scorer: Scorer
+    temperature: float
+    """0 always takes the likeliest word."""
+    top_k: int | None
+    most_words: int
+
+    def continuation(self, prompt: np.ndarray, key: randomness.Key) -> list[int]:
+        """The ids that follow the prompt's, up to the end of the record. None is the unknown word."""
+        ids, random = list(prompt), randomness.generator(key)
+        while len(ids) < len(prompt) + self.most_words:
+            logs = self.scorer.next_log10_probs(np.array(ids, np.int64)) * LN_10
+            logs[UNKNOWN] = -np.inf
+            if not ids:
+                logs[END] = -np.inf  # no record is blank
+            if self.top_k:
+                logs[np.argsort(-logs, kind="stable")[self.top_k :]] = -np.inf
+            # The largest of log p / T plus Gumbel noise is a draw from p^(1/T).
+            if (word := int(np.argmax(logs + self.temperature * random.gumbel(size=len(logs))))) == END:
+                break
+            ids.append(word)
+        return ids[len(prompt) :]

@@ -1,0 +1,112 @@
+"""The model that Python programs get: KenLM's calls, on raw text."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from distlm.corpus.tokens import as_records
+from distlm.corpus.vocabulary import UNKNOWN
+from distlm.scoring.handle import Handle
+from distlm.scoring.scorer import Marks, Scorer, Scores, joined
+from distlm.storage import redact
+
+_BATCH_CHARACTERS = 2**20
+
+
+class Model:
+    """A language model of any kind, from `distlm.load`. Probabilities are in log10."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle, self._scorer = handle, handle.open()
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return self._handle.open()  # not while unpickling, where an error would hang a pool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_handle": self._handle}
+
+    def __repr__(self) -> str:
+        return f"<distlm.Model from {redact(self._handle.location)}>"
+
+    @property
+    def order(self) -> int:
+        """The words of context, plus one."""
+        return self._scorer.model.order
+
+    def __contains__(self, word: str | bytes) -> bool:
+        """Whether the model knows the word, as it is written or as its tokenizer reads it."""
+        word = _text(word)
+        if word in ("<s>", "</s>") or self._scorer.model.vocabulary.ids.get(word, UNKNOWN) != UNKNOWN:
+            return True
+        ids = self._ids(word)
+        return len(ids) == 1 and UNKNOWN not in ids
+
+    def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
+        """The text's log10 probability: after a start mark if `bos`, and with an end mark if `eos`."""
+        return self.score_batch([sentence], bos, eos)[0]
+
+    def score_batch(
+        self, sentences: Iterable[str | bytes], bos: bool = True, eos: bool = True
+    ) -> list[float]:
+        """`score` of each text, several times as fast."""
+        return [
+            each for part in self._scores(sentences, Marks(bos, eos)) for each in part.log10_prob.tolist()
+        ]
+
+    def perplexity(self, sentence: str | bytes) -> float:
+        """Per token, the end mark included."""
+        return self.perplexity_batch([sentence])[0]
+
+    def perplexity_batch(self, sentences: Iterable[str | bytes]) -> list[float]:
+        """`perplexity` of each text."""
+        return [each for part in self._scores(sentences, Marks()) for each in part.perplexity.tolist()]
+
+    def full_scores(
+        self, sentence: str | bytes, bos: bool = True, eos: bool = True
+    ) -> Iterator[tuple[float, int, bool]]:
+        """For each token: its log10 probability, the length of the n-gram used, and whether it is unknown."""
+        for part in self._scorer.examples(self._ids(sentence), Marks(bos, eos)).in_chunks():
+            columns = (
+                self._scorer.log10_probs(part),
+                self._scorer.model.matched(part),
+                part.targets == UNKNOWN,
+            )
+            yield from zip(*(column.tolist() for column in columns), strict=True)
+
+    def tokenize(self, sentence: str | bytes) -> list[str]:
+        """The tokens that `full_scores` speaks of, without the end mark."""
+        tokens = self._scorer.model.vocabulary.tokenizer(as_records([_text(sentence)]))
+        return list(tokens.words.take(tokens.indices).to_pylist())
+
+    def next_words(
+        self, sentence: str | bytes = "", bos: bool = True, top: int | None = None
+    ) -> dict[str, float]:
+        """Each word's log10 probability after the text, from the likeliest, with `</s>` and `<unk>`."""
+        found = self._scorer.next_log10_probs(self._ids(sentence), bos)
+        ranked = np.argsort(-found, kind="stable")[:top]
+        words = self._scorer.model.vocabulary.words.take(ranked).to_pylist()
+        return dict(zip(words, found[ranked].tolist(), strict=True))
+
+    def _ids(self, sentence: str | bytes) -> np.ndarray:
+        return self._scorer.model.vocabulary.ids_and_lengths(as_records([_text(sentence)]))[0]
+
+    def _scores(self, sentences: Iterable[str | bytes], marks: Marks) -> Iterator[Scores]:
+        if isinstance(sentences, str | bytes):
+            raise TypeError("a batch is a list of texts, not one text")
+        batch, size = [], 0
+        for sentence in sentences:
+            batch.append(_text(sentence))
+            size += len(sentence) + 1
+            if size >= _BATCH_CHARACTERS:
+                yield joined(self._scorer.scores(as_records(batch), marks))
+                batch, size = [], 0
+        yield joined(self._scorer.scores(as_records(batch), marks))
+
+
+def _text(sentence: str | bytes) -> str:
+    if not isinstance(sentence, str | bytes):
+        raise TypeError(f"a text is a str or bytes, not {type(sentence).__name__}")
+    return sentence.decode() if isinstance(sentence, bytes) else sentence

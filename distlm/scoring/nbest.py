@@ -1,0 +1,131 @@
+"""N-best lists and their references, as files."""
+
+import csv
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TextIO
+
+from distlm.config.schema import ReadingConfig
+from distlm.corpus.readers import read_rows
+from distlm.corpus.readers.spans import Reading, Span
+from distlm.errors import UserError
+from distlm.storage import Entry
+
+_BAR = "|||"
+_MOSES_LINE = "ID ||| TEXT ||| FEATURES ||| SCORE"
+_ADDED = ("distlm", "distlm_total")
+
+
+class Hypothesis(NamedTuple):
+    id: str
+    text: str
+    score: float
+    cells: list[str]
+    """As the file has them."""
+
+
+@dataclass
+class Lists:
+    by_id: dict[str, list[Hypothesis]]
+    """In the file's order."""
+    header: list[str] | None
+    """Of a table. Moses has none."""
+    config: ReadingConfig
+
+    @property
+    def hypotheses(self) -> list[Hypothesis]:
+        return list(itertools.chain.from_iterable(self.by_id.values()))
+
+    def write(self, ranked: Iterator[tuple[Hypothesis, float, float]], out: TextIO) -> None:
+        """Each with its log10 probability and its new total."""
+        if self.header is None:
+            for each, log10_prob, total in ranked:
+                name, text, features, _, *rest = each.cells
+                features = f"{features} distlm= {log10_prob:.6f}".lstrip()
+                out.write(f" {_BAR} ".join([name, text, features, f"{total:.6f}", *rest]) + "\n")
+            return
+        literal = {} if self.config.quoting else {"quoting": csv.QUOTE_NONE, "quotechar": None}
+        table = csv.writer(out, "excel-tab", lineterminator="\n", **literal)  # type: ignore[arg-type]
+        table.writerow([*self.header, *_ADDED])
+        table.writerows(
+            [*each.cells, f"{log10_prob:.6f}", f"{total:.6f}"] for each, log10_prob, total in ranked
+        )
+
+
+def read_lists(file: Entry, config: ReadingConfig) -> Lists:
+    span = Span.of(file, config)
+    if span.format not in ("text", "tsv", "csv"):
+        raise UserError(f"{file.place} is {span.format}; give n-best lists in Moses format, or as TSV")
+    lists = Lists({}, None, config)
+    for hypothesis in _moses(span, config) if span.format == "text" else _table(span, lists):
+        lists.by_id.setdefault(hypothesis.id, []).append(hypothesis)
+    if not lists.by_id:
+        raise UserError(f"there is no hypothesis in {file.place}")
+    return lists
+
+
+def _lines(span: Span, config: ReadingConfig) -> Iterator[str]:
+    for rows in read_rows(Reading(replace(span, format="text"), config)):
+        yield from rows.texts.to_pylist()
+
+
+def _moses(span: Span, config: ReadingConfig) -> Iterator[Hypothesis]:
+    for number, line in enumerate(_lines(span, config), 1):
+        if not line.strip():
+            continue
+        cells = [cell.strip() for cell in line.split(_BAR)]
+        if len(cells) < 4:
+            raise UserError(
+                f"{span.place_of(number)} is not `{_MOSES_LINE}`; mend it, or set format=tsv for a table"
+            )
+        yield Hypothesis(cells[0], cells[1], _number(cells[3], f"{span.file.place}, line {number}"), cells)
+
+
+def _table(span: Span, lists: Lists) -> Iterator[Hypothesis]:
+    reading = Reading(span, lists.config, keeps_columns=True)
+    rows = (cells for batch in read_rows(reading) for cells in batch.sources if cells is not None)
+    for number, cells in enumerate(rows, 1):
+        if not "".join(cells.values()).strip():
+            continue
+        if "id" not in cells or "score" not in cells:
+            raise UserError(
+                f"the header of {span.file.place} must name id, {lists.config.text_field} and score"
+            )
+        kept = {name: cell for name, cell in cells.items() if name not in _ADDED}  # of an earlier rescoring
+        lists.header, score = list(kept), _number(cells["score"], f"{span.file.place}, row {number}")
+        yield Hypothesis(cells["id"].strip(), cells[lists.config.text_field], score, list(kept.values()))
+
+
+def _number(text: str, where: str) -> float:
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise UserError(f"{where}: the score {text[:40]!r} is not a finite number such as -12.5; mend it")
+
+
+def read_references(file: Entry, ids: Sequence[str], config: ReadingConfig) -> list[str]:
+    """For each id. A line is an id, a tab and the text; or else line k is the text for the k-th list."""
+    lines = list(_lines(Span.of(file, config), replace(config, skip_bad=False)))
+    filled = [line for line in lines if line.strip()]
+    if any("\t" in line.strip() for line in filled):
+        by_id = {name.strip(): text for name, _, text in (line.partition("\t") for line in filled)}
+        if len(by_id) < len(filled):
+            raise UserError(f"{file.place} has an id twice; give one reference for each")
+        if missing := [name for name in ids if name not in by_id]:
+            raise UserError(
+                f"{file.place} has no reference for the id {missing[0]!r}; add ID, a tab and the text"
+            )
+        return [by_id[name] for name in ids]
+    if len(filled) == len(ids):
+        lines = filled
+    if len(lines) < len(ids) or "".join(lines[len(ids) :]).strip():
+        raise UserError(
+            f"{file.place} has {len(filled):,} references for {len(ids):,} lists; "
+            "give a line for each, or start each line with its id and a tab"
+        )
+    is_numbered = set(ids) == set(map(str, range(len(ids))))
+    return [lines[int(name) if is_numbered else at] for at, name in enumerate(ids)]

@@ -1,0 +1,108 @@
+"""Scores as `distlm score` writes them: alone, or beside all that their rows hold."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distlm.corpus.readers.compression import compressor_for
+from distlm.corpus.readers.spans import Rows, Span
+from distlm.scoring.scorer import Scores
+
+_GROUP_BYTES = 2**24
+
+Write = Callable[[Rows, Scores, np.ndarray], None]
+"""Takes rows, their scores, and the places of those to write."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The ones that scoring adds."""
+
+    prefix: str = ""
+    approximate: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        own = ["log10_prob", "perplexity", "tokens", "oov", *["approximate"] * self.approximate]
+        return [self.prefix + name for name in own]
+
+    def table(self, scores: Scores) -> pa.Table:
+        perplexity = pa.array(scores.perplexity, mask=scores.tokens == 0)
+        label = [np.ones(len(perplexity), bool)] * self.approximate
+        return pa.table([scores.log10_prob, perplexity, scores.tokens, scores.oov, *label], self.names)
+
+    def members(self, scores: Scores) -> list[str]:
+        """For each record, the inside of a JSON object. It is several times as fast as `json.dumps`."""
+        total, mean, tokens, oov, *label = map(json.dumps, self.names)
+        rest = "".join(f", {name}: true" for name in label)
+        columns = scores.log10_prob, scores.perplexity, scores.tokens, scores.oov
+        return [
+            f"{total}: {a}, {mean}: {b if c else 'null'}, {tokens}: {c}, {oov}: {d}{rest}"
+            for a, b, c, d in zip(*(column.tolist() for column in columns), strict=True)
+        ]
+
+
+def present(rows: Rows, span: Span) -> np.ndarray:
+    """Which rows can be written: all but the bad ones that were skipped."""
+    if span.format in ("text", "parquet"):
+        return np.full(len(rows.texts), span.format == "text" or rows.sources is not None)
+    return np.array([source is not None for source in rows.sources], bool)
+
+
+@contextmanager
+def json_lines(file: IO[bytes], columns: Columns, name: str, text_field: str) -> Iterator[Write]:
+    """A JSON row keeps its own spelling, so that no number changes."""
+    compress = compressor_for(name)
+
+    def write(rows: Rows, scores: Scores, kept: np.ndarray) -> None:
+        sources, members = (
+            rows.sources or [{text_field: text} for text in rows.texts.to_pylist()],
+            columns.members(scores),
+        )
+        lines = (f"{_opened(sources[at])}{members[at]}}}\n" for at in kept.tolist())
+        file.write(compress("".join(lines).encode()))
+
+    file.write(compress(b""))
+    yield write
+
+
+def _opened(source: str | dict[str, Any]) -> str:
+    """A JSON object, ready for another member."""
+    start = (
+        (source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)).strip()[:-1].rstrip()
+    )
+    return start if start == "{" else f"{start}, "
+
+
+@contextmanager
+def parquet(file: IO[bytes], columns: Columns) -> Iterator[Write]:
+    writer, group = None, list[pa.Table]()
+
+    def flush() -> None:
+        nonlocal writer
+        writer = writer or pq.ParquetWriter(file, group[0].schema, compression="zstd")
+        writer.write_table(pa.concat_tables(group))
+        group.clear()
+
+    def write(rows: Rows, scores: Scores, kept: np.ndarray) -> None:
+        if rows.sources is None:
+            return
+        if sum(each.nbytes for each in group) >= _GROUP_BYTES:
+            flush()
+        table, added = pa.table(rows.sources), columns.table(scores)
+        for name in added.column_names:
+            table = table.append_column(name, added[name])
+        group.append(table if len(kept) == len(table) else table.take(kept))
+
+    try:
+        yield write
+        flush()
+    finally:
+        if writer:
+            writer.close()
