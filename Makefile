@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
 
-.PHONY: setup demo test test-cluster soak bench-cluster bench-prepare bench-ngram lint
+.PHONY: setup demo test test-cluster soak bench-cluster bench-prepare bench-ngram bench-score lint
 
 setup: .venv/.installed
 
@@ -38,6 +38,9 @@ bench-prepare: setup
 
 bench-ngram: setup
 	$(BIN)/pytest --capture no tests/ngram/benchmarks.py
+
+bench-score: .venv/.kenlm
+	$(BIN)/pytest --capture no tests/scoring/benchmarks.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -22,7 +22,7 @@ FOLDER = Path(sys.argv[1])
 class TrappedWorker(Worker):
     def __init__(self, seat, **arguments):
         super().__init__(seat, **arguments)
-        self._rank, self._step, honest = seat.rank, 0, state.write_piece
+        self._rank, self._under_way, honest = seat.rank, 0, state.write_piece
 
         def write_piece(folder, prefix, name, *rest):
             piece = honest(folder, prefix, name, *rest)
@@ -34,14 +34,14 @@ class TrappedWorker(Worker):
 
     def train(self, steps):
         whole = Stretch([], [])
-        for self._step in steps:
-            self._halt_at("step", self._step)
-            for column, part in zip(whole, super().train(range(self._step, self._step + 1)), strict=True):
+        for self._under_way in steps:
+            self._halt_at("step", self._under_way)
+            for column, part in zip(whole, super().train(range(self._under_way, self._under_way + 1)), strict=True):
                 column += part
         return whole
 
     def validate(self, batches):
-        self._halt_at("validation", self._step)
+        self._halt_at("validation", self._under_way)
         return super().validate(batches)
 
     def _halt_at(self, place, step):
