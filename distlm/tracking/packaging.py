@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,7 +48,9 @@ def _flavour(save: Save) -> Iterator[dict[str, Any]]:
         Schema([ColSpec(kind, name) for name, kind in results.items()]),
         ParamSchema([ParamSpec("share_unknown", "boolean", True)]),
     )
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        # With an example, MLflow would load the whole model here to try it.
+        warnings.filterwarnings("ignore", ".*input example was not provided")
         save(folder := Folder(scratch) / "model")
         yield {
             "loader_module": "distlm",

@@ -36,7 +36,9 @@ class TrappedWorker(Worker):
         whole = Stretch([], [])
         for self._under_way in steps:
             self._halt_at("step", self._under_way)
-            for column, part in zip(whole, super().train(range(self._under_way, self._under_way + 1)), strict=True):
+            for column, part in zip(
+                whole, super().train(range(self._under_way, self._under_way + 1)), strict=True
+            ):
                 column += part
         return whole
 
