@@ -77,6 +77,8 @@ def _arpa(place: "Folder", file: "Folder") -> None:
     from distlm.ngram.arpa_writer import write_arpa
     from distlm.ngram.model import NgramModel
 
+    if place.is_file():
+        raise UserError(f"{place} is a file already; give a model folder from `distlm ngram`")
     stored = StoredModel.find(place)
     if stored.family != NGRAM:
         raise UserError(f"{stored.folder} is of the {stored.family} family; give a model from `distlm ngram`")

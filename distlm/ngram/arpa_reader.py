@@ -25,6 +25,7 @@ from distlm.storage import Entry
 _HEADING = re.compile(r"^[ \t]*\\(data\\|end\\|\d+-grams:)[ \t]*$", re.MULTILINE)
 _DECLARED = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)")
 _KENLM_BINARY = b"mmap lm "
+_NO_MODEL = "is not a model; give a model folder, a run folder or an ARPA file in UTF-8"
 _PREAMBLE_LINES = 1000
 _NGRAM_BYTES = 100
 _NEVER = -99  # the format's log10 of 0
@@ -46,6 +47,8 @@ def read_arpa(file: Entry) -> NgramModel:
     with file.place.stream() as stream:
         if stream.read(len(_KENLM_BINARY)) == _KENLM_BINARY:
             raise UserError(f"{file.place} is in KenLM's binary format; give the ARPA file that it came from")
+    if reading.is_binary():
+        raise UserError(f"{file.place} {_NO_MODEL}")
     words, tables = _Parser(reading).parse()
     ngrams = _assembled(tables, len(words), str(file.place))
     return NgramModel(
@@ -99,7 +102,7 @@ class _Parser:
         """Runs of lines after `\\data\\`, each after its section's heading and its first line's number."""
         heading = None
         for number, block in blocks(self._reading):
-            if not is_clean(block) and (heading or "\\data\\" in block):
+            if not is_clean(block):
                 self._reading.refuse(number, "from here on, this is not UTF-8 text; convert the ARPA file")
             texts = _HEADING.split(block) if "\\" in block else [block]
             for index, text in enumerate(texts):
@@ -114,9 +117,7 @@ class _Parser:
             if not heading and number > _PREAMBLE_LINES:
                 break
         if not heading:
-            raise UserError(
-                f"{self._place} is not a model; give a model folder, a run folder or an ARPA file"
-            )
+            raise UserError(f"{self._place} {_NO_MODEL}")
         raise UserError(f"{self._place} has no \\end\\, so it is cut short; copy it again")
 
     def _check_size(self, ngrams: int) -> None:

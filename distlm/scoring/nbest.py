@@ -2,13 +2,14 @@
 
 import csv
 import itertools
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TextIO
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.readers import read_rows
+from distlm.corpus.readers import describe_skipped, read_rows
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import UserError
 from distlm.storage import Entry
@@ -16,6 +17,8 @@ from distlm.storage import Entry
 _BAR = "|||"
 _MOSES_LINE = "ID ||| TEXT ||| FEATURES ||| SCORE"
 _ADDED = ("distlm", "distlm_total")
+
+log = logging.getLogger(__name__)
 
 
 class Hypothesis(NamedTuple):
@@ -58,21 +61,24 @@ def read_lists(file: Entry, config: ReadingConfig) -> Lists:
     span = Span.of(file, config)
     if span.format not in ("text", "tsv", "csv"):
         raise UserError(f"{file.place} is {span.format}; give n-best lists in Moses format, or as TSV")
-    lists = Lists({}, None, config)
-    for hypothesis in _moses(span, config) if span.format == "text" else _table(span, lists):
+    lists, reading = Lists({}, None, config), Reading(span, config, keeps_columns=True)
+    for hypothesis in _moses(reading) if span.format == "text" else _table(reading, lists):
         lists.by_id.setdefault(hypothesis.id, []).append(hypothesis)
+    if reading.skipped:
+        log.warning("%s; a list that had no other is left out", describe_skipped(span, reading.skipped))
     if not lists.by_id:
         raise UserError(f"there is no hypothesis in {file.place}")
     return lists
 
 
-def _lines(span: Span, config: ReadingConfig) -> Iterator[str]:
-    for rows in read_rows(Reading(replace(span, format="text"), config)):
+def _lines(reading: Reading) -> Iterator[str]:
+    for rows in read_rows(reading):
         yield from rows.texts.to_pylist()
 
 
-def _moses(span: Span, config: ReadingConfig) -> Iterator[Hypothesis]:
-    for number, line in enumerate(_lines(span, config), 1):
+def _moses(reading: Reading) -> Iterator[Hypothesis]:
+    span = reading.span
+    for number, line in enumerate(_lines(reading), 1):
         if not line.strip():
             continue
         cells = [cell.strip() for cell in line.split(_BAR)]
@@ -83,8 +89,8 @@ def _moses(span: Span, config: ReadingConfig) -> Iterator[Hypothesis]:
         yield Hypothesis(cells[0], cells[1], _number(cells[3], f"{span.file.place}, line {number}"), cells)
 
 
-def _table(span: Span, lists: Lists) -> Iterator[Hypothesis]:
-    reading = Reading(span, lists.config, keeps_columns=True)
+def _table(reading: Reading, lists: Lists) -> Iterator[Hypothesis]:
+    span = reading.span
     rows = (cells for batch in read_rows(reading) for cells in batch.sources if cells is not None)
     for number, cells in enumerate(rows, 1):
         if not "".join(cells.values()).strip():
@@ -93,7 +99,8 @@ def _table(span: Span, lists: Lists) -> Iterator[Hypothesis]:
             raise UserError(
                 f"the header of {span.file.place} must name id, {lists.config.text_field} and score"
             )
-        kept = {name: cell for name, cell in cells.items() if name not in _ADDED}  # of an earlier rescoring
+        own = reading.columns.difference(_ADDED)  # those are of an earlier rescoring
+        kept = {name: cell for name, cell in cells.items() if name in own}
         lists.header, score = list(kept), _number(cells["score"], f"{span.file.place}, row {number}")
         yield Hypothesis(cells["id"].strip(), cells[lists.config.text_field], score, list(kept.values()))
 
@@ -108,11 +115,14 @@ def _number(text: str, where: str) -> float:
 
 
 def read_references(file: Entry, ids: Sequence[str], config: ReadingConfig) -> list[str]:
-    """For each id. A line is an id, a tab and the text; or else line k is the text for the k-th list."""
-    lines = list(_lines(Span.of(file, config), replace(config, skip_bad=False)))
+    """For each id. A line is an id and the text; or else line k is the text for the k-th list."""
+    config = replace(config, format="text", skip_bad=False)
+    lines = list(_lines(Reading(Span.of(file, config), config)))
     filled = [line for line in lines if line.strip()]
-    if any("\t" in line.strip() for line in filled):
-        by_id = {name.strip(): text for name, _, text in (line.partition("\t") for line in filled)}
+    has_tabs = any("\t" in line.strip() for line in filled)
+    if has_tabs or set(ids) <= {line.split()[0] for line in filled}:
+        parts = (line.partition("\t") if has_tabs else line.strip().partition(" ") for line in filled)
+        by_id = {name.strip(): text for name, _, text in parts}
         if len(by_id) < len(filled):
             raise UserError(f"{file.place} has an id twice; give one reference for each")
         if missing := [name for name in ids if name not in by_id]:

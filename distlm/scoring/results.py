@@ -15,6 +15,7 @@ from distlm.corpus.readers.spans import Rows, Span
 from distlm.scoring.scorer import Scores
 
 _GROUP_BYTES = 2**24
+_VIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 Write = Callable[[Rows, Scores, np.ndarray], None]
 """Takes rows, their scores, and the places of those to write."""
@@ -98,7 +99,7 @@ def parquet(file: IO[bytes], columns: Columns) -> Iterator[Write]:
         table, added = pa.table(rows.sources), columns.table(scores)
         for name in added.column_names:
             table = table.append_column(name, added[name])
-        group.append(table if len(kept) == len(table) else table.take(kept))
+        group.append(table if len(kept) == len(table) else _taken(table, kept))
 
     try:
         yield write
@@ -106,3 +107,9 @@ def parquet(file: IO[bytes], columns: Columns) -> Iterator[Write]:
     finally:
         if writer:
             writer.close()
+
+
+def _taken(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """Arrow cannot take rows of a view."""
+    plain = pa.schema([each.with_type(_VIEWED.get(each.type, each.type)) for each in table.schema])
+    return table.cast(plain).take(rows).cast(table.schema)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 
+from distlm.errors import UserError
 from distlm.scoring.results import Columns
 from distlm.scoring.scorer import Scorer, joined
 
@@ -14,9 +16,10 @@ class ServedModel:
     scorer: Scorer
 
     def predict(self, texts: Any, params: dict[str, Any] | None = None) -> Any:
-        """From a pandas frame with one column of text to one with the results of `distlm score`."""
+        """The results of `distlm score`, for a list, or for a frame with one column or one named text."""
+        texts = _column(texts)
         scorer = replace(self.scorer, share_unknown=(params or {}).get("share_unknown", True))
-        records = pa.array(texts.iloc[:, 0].tolist(), pa.large_string(), from_pandas=True)
+        records = pa.array(texts.tolist(), pa.large_string(), from_pandas=True)
         frame = (
             Columns()
             .table(joined(scorer.of_rows(records, split_lines=False)))
@@ -26,3 +29,15 @@ class ServedModel:
         if frame["perplexity"].isna().any():  # MLflow would answer NaN, which is not JSON
             frame["perplexity"] = frame["perplexity"].astype(object).where(frame["perplexity"].notna(), None)
         return frame
+
+
+def _column(given: Any) -> Any:
+    if isinstance(given, dict):
+        given = {name: pd.Series(values, dtype=object) for name, values in given.items()}
+    frame = pd.DataFrame([given] if isinstance(given, str) else given, dtype=object)
+    if "text" not in frame and frame.shape[1] > 1:
+        raise UserError(f"name one column text; they are {', '.join(map(str, frame))}")
+    column = frame["text"] if "text" in frame else frame.squeeze(axis=1) if frame.size else pd.Series([])
+    if not all(isinstance(each, str) for each in column.dropna()):
+        raise UserError("every text must be a string or null")
+    return column

@@ -44,7 +44,7 @@ def _flavour(save: Save) -> Iterator[dict[str, Any]]:
 
     results = {"log10_prob": "double", "perplexity": "double", "tokens": "long", "oov": "long"}
     signature = ModelSignature(
-        Schema([ColSpec("string")]),  # without a name, so that a plain list of texts fits too
+        None,  # MLflow would either refuse a plain list, or take a frame's first column whatever it is
         Schema([ColSpec(kind, name) for name, kind in results.items()]),
         ParamSchema([ParamSpec("share_unknown", "boolean", True)]),
     )

@@ -139,3 +139,12 @@ def test_mistakes_get_one_line(models, tmp_path):
         (tmp_path / "truth").write_text(references)
         rescore("a", two, "--references", tmp_path / "truth").refused(words)
     assert "negate costs" in rescore("a", two).ok().err
+
+
+def test_references_may_start_with_ids_and_a_skipped_hypothesis_is_reported(models, tmp_path):
+    (tmp_path / "lists").write_bytes(b"u1 ||| w1 w2 ||| ||| 0\nu2 ||| w3 ||| ||| 0\nu2 ||| \xe9 ||| ||| 9\n")
+    (tmp_path / "truth").write_text("u2 w3\nu1 w1 w2\n")
+    options = ["--references", tmp_path / "truth", "--json", "skip_bad=true"]
+    result = distlm("rescore", models["ngram"], tmp_path / "lists", *options)
+    assert (result.json()["wer"], result.json()["words"]) == (0, 3)
+    assert "skipped 1 bad record" in result.err

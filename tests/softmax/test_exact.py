@@ -43,7 +43,8 @@ def sharded(table, states, targets, shards, scratch_mb=512.0):
         log_probs = layer.log_probs(states, targets)
         mesh.vocab.traffic.__init__()
         losses, on_states = layer.train(states, Targets(targets, slice(None), 0.25, ()), blocks)
-        torch.testing.assert_close(log_probs, -losses)
+        rounding = 4 * torch.finfo(table.dtype).eps * float(table.abs().sum(1).max())  # of the largest logits
+        torch.testing.assert_close(log_probs, -losses, rtol=0, atol=rounding)
         return losses, on_states, torch.cat(blocks), mesh.vocab.traffic
 
     losses, on_states, on_table, traffic = zip(*on_mesh(shards, 1, work), strict=True)

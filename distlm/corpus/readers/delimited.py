@@ -38,8 +38,8 @@ def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]
     dialect, names = _header(reading, header_line, header)
     column, rows = names.index(reading.config.text_field), csv.reader(lines, strict=True, **dialect)
     named = max(at for at, name in enumerate(names, 1) if name)
-    number, keys = header_line, _distinct(names[:named]) if reading.keeps_columns else []
-    reading.columns.update(keys)
+    number, keys = header_line, _distinct(names) if reading.keeps_columns else []
+    reading.columns.update(keys[:named])
 
     def reject(reason: str) -> None:
         if (last := header_line + rows.line_num) > number:  # a stray quote may have swallowed good rows
@@ -49,7 +49,7 @@ def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]
     while True:
         number = header_line + rows.line_num + 1
         try:
-            row = next(rows)
+            row = next(rows) or [""]  # a blank line is an empty cell, if there is but one column
         except StopIteration:
             return
         except csv.Error as error:
@@ -60,7 +60,10 @@ def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]
             reject(f"is also several rows; {_NO_QUOTING}, or format=csv if they are not")
         elif len(row) >= named and not "".join(row[len(names) :]).strip():
             if is_text(reading, number, "".join(row) if keys else row[column]):
-                yield row[column], dict(zip(keys, row, strict=False)) if keys else None
+                cells = {
+                    key: cell for key, cell in zip(keys, row, strict=False) if cell or key in reading.columns
+                }
+                yield row[column], cells or None
                 continue
         elif "".join(row).strip():
             cure = f"quote the cells that hold {dialect['delimiter']!r} or a line break"

@@ -38,6 +38,7 @@ _CURES = {
 }
 _SHARD_NUMBER = re.compile(r"[-.]\d+(-of-\d+)?(?=$|\.)")  # as in rows.jsonl-00001-of-00008.gz
 _TYPICAL_COMPRESSION = 4
+_START_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,14 @@ class Reading:
     skipped: Skipped | None = None
     columns: set[str] = field(default_factory=set)
     """The names of those that have been kept so far."""
+
+    def is_binary(self) -> bool:
+        """By its start. A pipe cannot be read twice, and passes."""
+        if self.span.file.size is None:
+            return False
+        with self.damage_explained(lambda: 1), self.span.bytes() as stream:
+            start = stream.read(_START_BYTES)
+        return b"\0" in start or start.decode(errors="replace").count("\ufffd") > len(start) // 10
 
     def refuse(self, number: int, reason: str) -> NoReturn:
         """A fault of the whole file."""
