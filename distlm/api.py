@@ -6,19 +6,21 @@ from typing import Any
 
 from distlm.scoring.handle import Handle
 from distlm.scoring.interface import Model
-from distlm.scoring.served import ServedModel
 from distlm.storage import Folder
 
 Place = str | os.PathLike[str]
 
 
-def load(path: Place, *, fast: bool = False, share_unknown: bool = True) -> Model:
+def load(
+    path: Place, *, fast: bool = False, share_unknown: bool = True, infer_unknown: bool = False
+) -> Model:
     """Open a model folder, a run folder or an ARPA file, at a path or a URI.
 
     `fast` skips the normaliser of a network that was trained for that, and is approximate. Without
     `share_unknown`, each unknown word gets the whole probability of `<unk>`, as in `distlm eval`.
+    With `infer_unknown`, a network guesses features for an unknown word, for the words that follow it.
     """
-    return Model(Handle.to(Folder(path), fast, share_unknown))
+    return Model(Handle.to(Folder(path), fast, share_unknown, infer_unknown))
 
 
 def prepare(
@@ -54,7 +56,9 @@ def train(data: Place | Sequence[Place], run: Place, *settings: str) -> dict[str
     return driver.train(Settings(TrainConfig, settings, literals=literals).load())
 
 
-def _load_pyfunc(path: str) -> ServedModel:
+def _load_pyfunc(path: str) -> object:
+    from distlm.scoring.served import ServedModel
+
     return ServedModel(Handle.to(Folder(path), fast=False, share_unknown=True).open())
 
 

@@ -31,6 +31,10 @@ Fast = Annotated[
     bool,
     typer.Option("--fast", help="Approximate: skip the normaliser of a network that was trained for that."),
 ]
+InferUnknown = Annotated[
+    bool,
+    typer.Option("--infer-unknown", help="Guess an unknown word's features from its contexts and spelling."),
+]
 ShareUnknown = Annotated[
     bool,
     typer.Option(help="Share the probability of <unk> among the words that it stands for. eval does not."),

@@ -71,7 +71,7 @@ def command(
     space = WordVectors.of(model, "input")
     for word in _SHOWN_WORDS:
         if word in model.vocabulary.ids:
-            near = space.nearest(space.id_of(word), count=5, among=1000)
+            near = space.nearest(model.vocabulary.ids[word], count=5, among=1000)
             print(f"  {word:12}{', '.join(space.word(other) for other, _ in near)}")
     print(f"The run is in {run}")
     if where := how_to_open(run, config.tracking):

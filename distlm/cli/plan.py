@@ -57,7 +57,7 @@ def command(
     from distlm.runtime.sizing import check_layout
 
     data, cluster = Dataset.at(config.data_paths), config.cluster
-    check_layout(config.parallel, data.vocab_size)
+    check_layout(config, data.vocab_size)
     counts = data.counts()
     hardware = Hardware(cluster.nodes, cluster.cores or local_cores(), cluster.link_gbps)
     memory = cluster.memory_gb * 2**30 if cluster.memory_gb else psutil.virtual_memory().total

@@ -10,6 +10,7 @@ from distlm.cli.arguments import (
     ConfigDir,
     ConfigName,
     Fast,
+    InferUnknown,
     Json,
     Resolve,
     ShareUnknown,
@@ -48,6 +49,7 @@ def command(
     as_json: Json = False,
     fast: Fast = False,
     share_unknown: ShareUnknown = True,
+    infer_unknown: InferUnknown = False,
     config_dir: ConfigDir = None,
     config_name: ConfigName = None,
     cfg: Cfg = None,
@@ -81,7 +83,7 @@ def command(
     from distlm.scoring.rescoring import Rescoring, Weights
     from distlm.storage import Folder
 
-    model = Handle.to(Folder(paths[0]), fast, share_unknown)
+    model = Handle.to(Folder(paths[0]), fast, share_unknown, infer_unknown)
     lists = read_lists(input_file(paths[1] if paths[1:] else "-"), config)
     truths = read_references(input_file(references), list(lists.by_id), config) if references else []
     if references and not "".join(truths).strip():

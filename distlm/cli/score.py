@@ -9,6 +9,7 @@ from distlm.cli.arguments import (
     ConfigDir,
     ConfigName,
     Fast,
+    InferUnknown,
     Resolve,
     ShareUnknown,
     load_or_show,
@@ -45,6 +46,7 @@ def command(
     prefix: Annotated[str, typer.Option(metavar="TEXT", help="Start the scores' names with it.")] = "",
     fast: Fast = False,
     share_unknown: ShareUnknown = True,
+    infer_unknown: InferUnknown = False,
     config_dir: ConfigDir = None,
     config_name: ConfigName = None,
     cfg: Cfg = None,
@@ -77,7 +79,7 @@ def command(
         raise UserError("no perplexity is in that range; check --min-perplexity and --max-perplexity")
     if out and (not inputs or "-" in inputs):
         raise UserError("--out needs files, and not standard input: distlm score MODEL INPUT... --out DIR")
-    model, columns = Handle.to(place, fast, share_unknown), Columns(prefix, approximate=fast)
+    model, columns = Handle.to(place, fast, share_unknown, infer_unknown), Columns(prefix, approximate=fast)
     scorer = model.open()
     if not out:
         return _print_scores(scorer, [piped(path) for path in inputs or ["-"]], config, columns)

@@ -10,7 +10,7 @@ from typing import Any
 from distlm.errors import UserError
 
 MOST_WORKERS = 1024
-SOFTMAXES = ("exact", "sampled")
+SOFTMAXES = ("exact", "sampled", "tree")
 SCHEMES = ("mesh", "hogwild")
 BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel")
 
@@ -138,8 +138,17 @@ class ModelConfig:
     hidden: int = _at_least(0, 128)
     direct: bool = False
     dropout: float = _limited(0.15, lambda value: 0 <= value <= 0.99, "from 0 to 0.99")
+    layers: int = _limited(1, lambda value: 1 <= value <= 64, "from 1 to 64")
+    tied: bool = False
+    subwords: bool = False
+    buckets: int = _limited(
+        2**16, lambda value: MOST_WORKERS <= value < 2**31, "at least 1024, and below 2^31"
+    )
+    nonnegative: bool = False
 
     def check(self) -> None:
+        if self.hidden == 0 and self.layers > 1:
+            raise UserError(f"model.layers={self.layers} needs hidden units; set model.hidden above 0")
         if self.hidden == 0 and not self.direct:
             raise UserError("model.hidden=0 cuts the output off from the context; add model.direct=true")
 
@@ -221,6 +230,16 @@ class LoopConfig:
     max_time: float | None = _positive(None)
     log_every: int = _at_least(1, 100)
     init_from: str | None = None
+    init_features: str | None = None
+    freeze_features: bool = False
+
+    def check(self) -> None:
+        if self.init_from and self.init_features:
+            raise UserError("train.init_from and train.init_features both give the features; drop one")
+        if self.freeze_features and not (self.init_from or self.init_features):
+            raise UserError(
+                "train.freeze_features would keep random features; add train.init_features=lsi or a file"
+            )
 
 
 @dataclass
@@ -295,6 +314,14 @@ class TrainConfig:
     def check(self) -> None:
         if self.parallel.scheme == "hogwild" and self.device != "cpu":
             raise UserError("parallel=hogwild shares main memory; use device=cpu, or parallel=mesh")
+        if self.train.freeze_features and self.model.tied:
+            raise UserError(
+                "train.freeze_features would freeze the output layer too under model.tied; drop one"
+            )
+        if self.train.init_features and self.model.nonnegative:
+            raise UserError(
+                "train.init_features has negative values, which model.nonnegative forbids; drop one"
+            )
 
 
 @dataclass
@@ -322,6 +349,7 @@ class BenchConfig(TrainConfig):
     bench: GridConfig = field(default_factory=GridConfig)
 
     def check(self) -> None:
+        super().check()
         for scheme in self.bench.schemes or [self.parallel.scheme]:
             if scheme == "hogwild" and (self.device, self.parallel.placement) != ("cpu", "packed"):
                 raise UserError("hogwild runs on one node's CPUs; drop it, or device and parallel.placement")
@@ -358,3 +386,8 @@ def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in settings.items():
         flat.update(dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
     return flat
+
+
+def as_typed(value: Any) -> str:
+    """As it is written in an override."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

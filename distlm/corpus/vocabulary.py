@@ -63,6 +63,17 @@ class Vocabulary:
             "tokenizer": self.tokenizer.description,
         }
 
+    def id_of(self, token: str) -> int:
+        return self.ids.get(token, UNKNOWN)
+
+    def unknown_words(self, records: pa.Array) -> list[str]:
+        """The tokens that read as the unknown word, in order."""
+        found = []
+        for tokens in self.tokenizer.in_pieces(records):
+            is_unknown = np.array([self.id_of(word) == UNKNOWN for word in tokens.words.to_pylist()], bool)
+            found += tokens.words.take(tokens.indices[is_unknown[tokens.indices]]).to_pylist()
+        return found
+
     def encode(self, records: pa.Array) -> np.ndarray:
         """The records' ids, with an end mark after each that is not blank."""
         return with_end_marks(*self.ids_and_lengths(records), END)

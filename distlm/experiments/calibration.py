@@ -39,7 +39,10 @@ def calibrate(config: TrainConfig, counts: np.ndarray) -> Speeds:
     largest, probes = max(_MOST_WEIGHTS // state_width(config.model), 256), []
     for name, share, size in _PROBES:
         probe = replace(
-            config, softmax=replace(config.softmax, name=name), train=replace(config.train, batch_size=size)
+            config,
+            model=replace(config.model, subwords=False),  # the made-up words have no spelling
+            softmax=replace(config.softmax, name=name),
+            train=replace(config.train, batch_size=size),
         )
         probes.append(_Probe(probe, np.resize(counts, int(largest * share)) + 0.1))
     turns = [*((probe, 1) for probe in probes), (probes[-1], min(local_cores(), 2))]

@@ -11,6 +11,7 @@ from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.runtime.driver import with_layout
+from distlm.softmax import LAYERS
 from distlm.training.identity import fixed_settings
 
 ONE_PROCESS, DISTRIBUTED = ("cross_entropy", "chunked"), ("ddp", "loss_parallel")
@@ -77,8 +78,12 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
         )
     layouts = [_parsed(text, config) for text in grid.layouts] or _default_layouts(config, cores)
     softmaxes = grid.softmaxes or [config.softmax.name]
-    if config.optimizer.name != "adamw" and grid.baselines and "exact" in softmaxes:
-        raise UserError("the baselines use AdamW; to time another optimizer, set 'bench.baselines=[]'")
+    model = config.model
+    is_plain = not (model.tied or model.subwords or model.nonnegative or config.train.freeze_features)
+    if not (is_plain and config.optimizer.name == "adamw") and grid.baselines and "exact" in softmaxes:
+        raise UserError(
+            "the baselines use AdamW and plain features; to time others, set 'bench.baselines=[]'"
+        )
     sources: list[tuple[str | None, int]] = [(data.folders[0].location, data.vocab_size) for data in datasets]
     sources += [(None, size) for size in grid.vocab_sizes or ([] if datasets else [_DEFAULT_VOCAB_SIZE])]
     fewest = min(layout.cores for layout in layouts)
@@ -89,7 +94,7 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
         grown = {"vocab": size, "batch": batch}
         if grid.scaling in grown:
             grown[grid.scaling] = grown[grid.scaling] * layout.cores // fewest
-        if layout.vocab > grown["vocab"]:
+        if layout.vocab > min(LAYERS[name].Order(grown["vocab"]).most_shards for name in softmaxes):
             raise UserError(f"bench.layouts has {layout.vocab} shards for {grown['vocab']} words; use fewer")
         marks = {name: "+" * (name == grid.scaling) for name in grown}
         source = data.partition("?")[0].rstrip("/").rpartition("/")[2] if data else "Zipf"

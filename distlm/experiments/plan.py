@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distlm.config.schema import SOFTMAXES, ParallelConfig, PlanConfig
+from distlm.config.schema import ParallelConfig, PlanConfig
 from distlm.corpus.batches import steps_per_epoch
 from distlm.errors import UserError
 from distlm.experiments.tables import Column, Row
@@ -42,7 +42,7 @@ class Planner:
     def plan(self) -> tuple[list[Row], Row]:
         """The settings as given on their most promising layouts, and the recommendation."""
         given = Job(self.config, self.counts)
-        layouts = candidates(self.config.parallel, len(self.counts), self.hardware)
+        layouts = candidates(self.config.parallel, given.most_shards, self.hardware)
         if layouts[0].workers > self.hardware.seats(layouts[0].threads):
             raise UserError(
                 f"parallel.* needs {layouts[0].cores} cores; raise cluster.nodes or cluster.cores"
@@ -54,7 +54,9 @@ class Planner:
         shown = rows[:_SHOWN_LAYOUTS]
         shown += [row for row in alone if row not in shown]
 
-        exact, sampled = (self._best_batch(softmax) for softmax in SOFTMAXES)
+        # The tree is another model, and not another way to train this one.
+        names = ("tree", None) if self.config.softmax.name == "tree" else ("exact", "sampled")
+        exact, sampled = ((name and self._best_batch(name)) or None for name in names)
         if not (exact or sampled):
             raise UserError(
                 "the model fits no layout of this cluster; raise cluster.nodes or cluster.memory_gb"
@@ -86,7 +88,7 @@ class Planner:
                 replace(config.softmax, name=softmax),
             )
             job = Job(replace(config, parallel=parallel, train=train, softmax=output), self.counts)
-            layouts = candidates(parallel, len(self.counts), self.hardware)
+            layouts = candidates(parallel, job.most_shards, self.hardware)
             if fitting := [layout for layout in layouts if self._row(job, layout)["fits"]]:
                 return self._row(job, fastest(job, fitting, self.hardware, self.speeds))
         return None

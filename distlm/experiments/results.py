@@ -13,6 +13,7 @@ from distlm.experiments.tables import Column, Row, as_csv, as_text
 from distlm.storage import Folder
 from distlm.tracking.mirror import publish_group
 
+_WORK_POWERS = {"sampled": 0, "tree": 0.5}  # of V, in a step that does not read every row
 _MIB = 2**20
 
 COLUMNS = [
@@ -76,7 +77,7 @@ def summarise(measured: dict[Point, list[Measurement]]) -> list[Row]:
         peers = [other for other in rates if (other.series, other.name) == (point.series, point.name)]
         first = min(peers, key=lambda other: (other.layout.cores, other.layout.workers))
         if len(peers) > 1:
-            growth = 1 if point.method == "sampled" else point.vocab_size / first.vocab_size
+            growth = (point.vocab_size / first.vocab_size) ** _WORK_POWERS.get(point.method, 1)
             rows[point]["speed_up"] = speed_up = rate * growth / rates[first]
             rows[point]["efficiency"] = speed_up * first.layout.cores / point.layout.cores
         for name, methods in (("vs_one_process", ONE_PROCESS), ("vs_distributed", DISTRIBUTED)):
@@ -129,7 +130,7 @@ def _row(point: Point, repeats: list[Measurement]) -> Row:
             "waiting_ms": 1000 * waiting,
             "waiting_share": waiting / step,
         }
-    if point.method != "sampled":
+    if point.method not in _WORK_POWERS:
         row |= {"limit": middle("limit"), "share_of_limit": rate / middle("limit")}
         row |= {"share_of_mm_limit": rate / middle("mm_limit")}
     return row

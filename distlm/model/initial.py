@@ -1,11 +1,43 @@
 """Initial weights, which depend on the seed, the name and the row, and so not on the layout."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from distlm import randomness
+from distlm.model.parameter import ALL, ALL_BUT_LAST, NONE, Parameter
 
 _CHUNK_VALUES = 2**20
+_FEATURE_BOUND = 0.1
+
+
+@dataclass
+class SeededTables:
+    """The `NewTable` of training."""
+
+    seed: int
+    device: str
+    dtype: torch.dtype
+
+    def __call__(
+        self, name: str, rows: range, total: int, width: int, biases: np.ndarray | None = None
+    ) -> Parameter:
+        if biases is None:
+            table = uniform_rows(self.seed, name, rows, width, _FEATURE_BOUND, self.dtype)
+            return Parameter(name, table.to(self.device), rows, total, ALL)
+        table = uniform_rows(self.seed, name, rows, width + 1, width**-0.5, self.dtype)
+        table[:, -1] = torch.from_numpy(biases)
+        return Parameter(name, table.to(self.device), rows, total, ALL_BUT_LAST)
+
+    def adopt(self, name: str, weight: torch.nn.Parameter) -> Parameter:
+        """A parameter that shares its memory with a module's weight. Biases start at 0 and do not decay."""
+        value, rows = weight.data, range(len(weight))
+        if value.ndim == 1:
+            return Parameter(name, value.zero_(), rows, len(rows), NONE)
+        value.copy_(uniform_rows(self.seed, name, rows, value.shape[1], value.shape[1] ** -0.5, value.dtype))
+        return Parameter(name, value, rows, len(rows), ALL)
 
 
 def uniform_rows(seed: int, name: str, rows: range, width: int, bound: float, dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,9 @@ class Parameter:
     """The part of the last dimension that weight decay applies to, which leaves out biases."""
     tied: bool = False
     """More than one layer reads it, so no gradient on it is whole before the step ends."""
+    nonnegative: bool = False
+    """An update stops its decayed part at 0."""
+    frozen: bool = False
     marker: Tensor | None = None
     """(rows,) float64: `log_decay` when each row was last written."""
     log_decay: float = 0.0
@@ -34,6 +38,13 @@ class Parameter:
     def update_by_row(self) -> "Parameter":
         self.marker = torch.zeros(len(self.rows), dtype=torch.float64, device=self.value.device)
         return self
+
+    def keep_nonnegative(self) -> None:
+        self.nonnegative = True
+        self.value[..., self.decayed].abs_()
+
+    def freeze(self) -> None:
+        self.frozen, self.marker = True, None
 
     def read(self, index: Tensor | slice) -> Tensor:
         """The true values of some rows. It changes nothing."""
@@ -46,11 +57,20 @@ class Parameter:
         return rows
 
 
+class NewTable(Protocol):
+    """Where layers get their tables: from the seed, or from storage."""
+
+    def __call__(
+        self, name: str, rows: range, total: int, width: int, biases: np.ndarray | None = None
+    ) -> Parameter:
+        """With `biases`, which are their initial values, it has one more column, for them."""
+
+
 class Gradients(Protocol):
     """Takes one data shard's share of the gradient of the batch's loss."""
 
     def add_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
         """The gradient on consecutive rows. They may be updated at once, so don't read them afterwards."""
 
-    def add_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
+    def add_rows(self, parameter: Parameter, index: np.ndarray, gradient: Tensor) -> None:
         """The gradient on the distinct rows that the global batch touched: the same on every data shard."""

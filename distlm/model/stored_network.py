@@ -1,11 +1,13 @@
 """A model folder of the neural family, read into torch."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distlm.config.schema import ModelConfig
 from distlm.errors import UserError
 from distlm.model.folder import NEURAL, StoredModel
+from distlm.model.parameter import ALL, ALL_BUT_LAST, Parameter
 from distlm.model.tensors import read_rows
 from distlm.storage import Folder
 
@@ -16,6 +18,7 @@ class StoredNetwork(StoredModel):
         if self.family != NEURAL:
             raise UserError(f"{folder} is of the {self.family} family; give a network from `distlm train`")
         self.config = ModelConfig(**self.manifest["model"])
+        self.softmax: str = self.manifest.get("softmax", "exact")
         self.is_self_normalised = bool(self.manifest.get("normaliser_penalty"))
 
     def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
@@ -25,3 +28,10 @@ class StoredNetwork(StoredModel):
 
     def read(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.read_into(name, range(shape[0]), torch.empty(shape, dtype=dtype))
+
+    def table(
+        self, name: str, rows: range, total: int, width: int, biases: np.ndarray | None = None
+    ) -> Parameter:
+        """The `NewTable` of scoring."""
+        values = self.read_into(name, rows, torch.empty(len(rows), width + (biases is not None)))
+        return Parameter(name, values, rows, total, ALL if biases is None else ALL_BUT_LAST)

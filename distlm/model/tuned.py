@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distlm.model.network import Hidden
 from distlm.model.products import product
@@ -27,9 +27,8 @@ class _TanhLayer(torch.autograd.Function):
 
 
 class TunedHidden(Hidden):
-    def activate(self, x: Tensor) -> Tensor:
-        assert self.layer is not None
-        return _TanhLayer.apply(x, self.layer.weight, self.layer.bias)
+    def activate(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return _TanhLayer.apply(x, layer.weight, layer.bias)
 
 
 @contextmanager

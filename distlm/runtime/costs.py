@@ -10,15 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from distlm.config.schema import TrainConfig
-from distlm.model.network import state_width
+from distlm.model.network import hidden_weights, state_width
 from distlm.parallel.layout import Layout
+from distlm.softmax import LAYERS
 from distlm.softmax.sampled import PROPOSAL_POWER
 from distlm.softmax.tiling import CPU_SCRATCH_MB
+from distlm.softmax.tree import ClassOrder
 from distlm.training.buckets import BUCKET_BYTES
 
 IDLE_WORKER_BYTES = 460 * 2**20
 _FLOAT = 4
 _PASS = 60  # one pass over an activation costs about as much as this many weights of a product
+_NGRAMS_A_WORD = 6  # distinct in a batch, for each distinct word
 _LOCKSTEP = 1.1  # workers wait at every step for the slowest, and share the memory's bandwidth
 _COPIES = 5  # of a message in and out of buffers, beside reading each member's from another core
 _ROUND_SECONDS, _NETWORK_ROUND_SECONDS = 2e-4, 1e-3
@@ -72,32 +75,75 @@ class Estimate(NamedTuple):
         return self.compute_seconds + self.exchange_seconds
 
 
+class _Output(NamedTuple):
+    """What a step asks of an output layer, over all its shards. The numbers are of rows."""
+
+    dense: int
+    """Multiplied by every example, and updated."""
+    by_row: int = 0
+    touched: float = 0.0
+    """Of those, by a batch, on average."""
+    each: float = 0.0
+    """What each example's work on those equals, in rows of a product,"""
+    repeated: float = 0.0
+    """and the same for work that every shard repeats."""
+    messages: tuple[int, int] = 1, 2
+    """Collectives, and the states that an example puts into them."""
+
+
+def _exact(config: TrainConfig, counts: np.ndarray) -> _Output:
+    return _Output(len(counts))
+
+
+def _sampled(config: TrainConfig, counts: np.ndarray) -> _Output:
+    proposal = (counts + 1.0) ** PROPOSAL_POWER
+    drawn = np.minimum(config.softmax.samples * proposal / proposal.sum(), 1)
+    touched = 1 - np.exp(-counts / counts.sum() * config.train.batch_size) * (1 - drawn)
+    return _Output(0, len(counts), float(touched.sum()), float(drawn.sum()), 2 * _PASS, (2, 1))
+
+
+def _tree(config: TrainConfig, counts: np.ndarray) -> _Output:
+    order = ClassOrder(len(counts))
+    shares = order.by_class(counts / counts.sum())
+    touched = -np.expm1(-shares * config.train.batch_size) @ order.sizes
+    return _Output(len(shares), len(counts), float(touched), _PASS * float(shares @ order.sizes), 0, (2, 3))
+
+
+_OUTPUTS = {"exact": _exact, "sampled": _sampled, "tree": _tree}
+
+
 class Job:
     """A model, a softmax and a batch size, on words with the given training counts."""
 
     def __init__(self, config: TrainConfig, counts: np.ndarray) -> None:
-        self.config, self.vocab_size = config, len(counts)
-        model, batch = config.model, config.train.batch_size
-        self._sampled = config.softmax.name == "sampled"
+        self.config, self.vocab_size, model = config, len(counts), config.model
+        self.most_shards = LAYERS[config.softmax.name].Order(len(counts)).most_shards
+        self._output = _OUTPUTS[config.softmax.name](config, counts)
         self._inputs = (model.order - 1) * model.features
-        self._width = state_width(model) + 1
-        # The expected numbers of distinct rows that a batch touches.
-        shares, proposal = counts / counts.sum(), (counts + 1.0) ** PROPOSAL_POWER
-        drawn = np.minimum(config.softmax.samples * proposal / proposal.sum(), 1)
-        self._context_rows = float(-np.expm1(-shares * batch * (model.order - 1)).sum())
-        self._drawn_rows = float(drawn.sum())
-        self._output_rows = float((1 - np.exp(-shares * batch) * (1 - drawn)).sum())
+        self._width, self._hidden = state_width(model) + 1, hidden_weights(model)
+        # The expected number of distinct words in a batch's contexts, and of the rows that they read.
+        words = float(-np.expm1(-counts / counts.sum() * config.train.batch_size * (model.order - 1)).sum())
+        spelling = model.subwords * min(_NGRAMS_A_WORD * words, model.buckets)
+        self._context_rows, self._feature_rows = (
+            words + spelling,
+            (not model.tied) * len(counts) + model.subwords * model.buckets,
+        )
+        sharded = config.parallel.shard_features
+        self._exchanged = [
+            rows
+            for rows, is_sharded in ((words, sharded or model.tied), (spelling, sharded))
+            if rows and is_sharded
+        ]
 
     def work(self, layout: Layout) -> Work:
-        model, examples = self.config.model, self.config.train.batch_size / layout.data
-        lower = examples * (self._inputs * model.hidden + _PASS * (self._inputs + self._width))
-        rows = self._context_rows * model.features
-        if self._sampled:
-            product = examples * (self._drawn_rows / layout.vocab + 2 * _PASS) * self._width
-            return Work(1, lower, product, 0, rows + self._output_rows / layout.vocab * self._width)
-        weights = self.vocab_size / layout.vocab * self._width
-        recomputed = max(0, 1 - self._scratch_bytes / self._logit_bytes(layout))
-        return Work(1, lower, examples * weights * (1 + recomputed / 3), weights, rows)
+        output, examples = self._output, self.config.train.batch_size / layout.data
+        lower = examples * (self._hidden + _PASS * (self._inputs + self._width))
+        recomputed = max(0, 1 - self._scratch_bytes / (self._logit_bytes(layout) or 1))
+        multiplied = (output.dense * (1 + recomputed / 3) + output.each) / layout.vocab + output.repeated
+        rows = self._context_rows * self.config.model.features + output.touched / layout.vocab * self._width
+        return Work(
+            1, lower, examples * multiplied * self._width, output.dense / layout.vocab * self._width, rows
+        )
 
     def estimate(self, layout: Layout, hardware: Hardware, speeds: Speeds) -> Estimate:
         seconds = Work(
@@ -130,31 +176,31 @@ class Job:
 
     def _vocab_traffic(self, layout: Layout) -> tuple[float, float]:
         """Collectives, and bytes."""
-        examples, sharded = self.config.train.batch_size / layout.data, self.config.parallel.shard_features
-        numbers = examples * (self._width + 1 if self._sampled else 2 * self._width)
-        numbers += sharded * self._context_rows * self.config.model.features
-        return 1 + self._sampled + sharded, numbers * _FLOAT
+        rounds, states = self._output.messages
+        numbers = self.config.train.batch_size / layout.data * (states * self._width + rounds - 1)
+        numbers += sum(self._exchanged) * self.config.model.features
+        return rounds + len(self._exchanged), numbers * _FLOAT
 
     def _data_traffic(self, layout: Layout) -> tuple[float, float]:
-        model = self.config.model
-        output = (self._output_rows if self._sampled else self.vocab_size) / layout.vocab * self._width
-        features = self._context_rows * model.features / self._feature_shards(layout)
-        size = (output + features + (self._inputs + 1) * model.hidden) * _FLOAT
-        return 2 + (1 if self._sampled else size // BUCKET_BYTES), size
+        output = self._output
+        dense = (output.dense / layout.vocab * self._width + self._hidden) * _FLOAT
+        features = self._context_rows * self.config.model.features / self._feature_shards(layout)
+        by_row = (output.touched / layout.vocab * self._width + features) * _FLOAT
+        return 2 + bool(output.by_row) + dense // BUCKET_BYTES, dense + by_row
 
     def memory_bytes(self, layout: Layout) -> float:
-        copies, rows = 3 if self.config.optimizer.name == "adamw" else 1, self.vocab_size / layout.vocab
-        features = self.vocab_size / self._feature_shards(layout) * (self.config.model.features * copies + 2)
-        dense = not self._sampled
-        output = rows * (self._width * (copies + (dense and layout.data > 1)) + 2 * self._sampled)
-        logits = min(self._scratch_bytes, self._logit_bytes(layout)) * dense
-        return IDLE_WORKER_BYTES + (features + output) * _FLOAT + logits
+        model, copies = self.config.model, 3 if self.config.optimizer.name == "adamw" else 1
+        features = self._feature_rows / self._feature_shards(layout) * (model.features * copies + 2)
+        output = self._output.dense * self._width * (copies + (layout.data > 1 or model.tied))
+        output += self._output.by_row * (self._width * copies + 2)
+        logits = min(self._scratch_bytes, self._logit_bytes(layout))
+        return IDLE_WORKER_BYTES + (features + output / layout.vocab) * _FLOAT + logits
 
     def _feature_shards(self, layout: Layout) -> int:
         return layout.vocab if self.config.parallel.shard_features else 1
 
     def _logit_bytes(self, layout: Layout) -> float:
-        return self.vocab_size / layout.vocab * self.config.train.batch_size / layout.data * _FLOAT
+        return self._output.dense / layout.vocab * self.config.train.batch_size / layout.data * _FLOAT
 
     @property
     def _scratch_bytes(self) -> float:

@@ -35,7 +35,7 @@ def examine(config: TrainConfig) -> Iterator[Finding]:
             config.device,
         )
         if data:
-            check_layout(parallel, data.vocab_size)
+            check_layout(config, data.vocab_size)
             job = Job(config, data.counts())
             layout = default_layout(job, site.hardware, site.gpus)
         site.check(layout)

@@ -24,9 +24,10 @@ from distlm.tracking.lease import Lease
 from distlm.tracking.mirror import Mirror, send_model
 from distlm.tracking.record import Record
 from distlm.tracking.run_folder import read_status
+from distlm.training.beginning import find_beginning
 from distlm.training.crew import Crew
 from distlm.training.hogwild import worker_for
-from distlm.training.identity import check_run, describe_run, find_initial
+from distlm.training.identity import check_run, describe_run
 from distlm.training.loop import Ending, Limits, Loop
 from distlm.training.rare import CountFloor
 from distlm.training.schedule import Schedule
@@ -55,11 +56,11 @@ class Training:
             raise UserError("give prepared data and a run folder: distlm train DATA --run RUN")
         self.config, self.data = config, Dataset.at(config.data_paths)
         self.run = Folder.for_output(config.run, "--run")
-        check_layout(config.parallel, self.data.vocab_size)
+        check_layout(config, self.data.vocab_size)
         self._schedule = Schedule(config, self.data.tokens("train"))
         self.finished = check_run(self.run, config, self.data)
         is_new = not self.finished and not committed_checkpoints(self.run)
-        self._initial = find_initial(config, self.data) if is_new else None
+        self._beginning = find_beginning(config, self.data) if is_new else None
 
     def layout(self, hardware: Hardware, gpus: int) -> Layout:
         return default_layout(self._job(), hardware, gpus)
@@ -85,7 +86,7 @@ class Training:
             crew.build(partial(worker_for, config=config, data=data))
             with closing(Record(lease, mirror)) as record:
                 loop = Loop(config, data, crew, record, Limits(deadline, site.stop, outgrown))
-                loop.start(self._initial)
+                loop.start(self._beginning)
                 return loop.run()
 
         try:

@@ -8,12 +8,13 @@ import numpy as np
 
 from distlm.config.schema import EvalConfig, TrainConfig
 from distlm.corpus.examples import Examples
-from distlm.errors import Interrupted, UserError
+from distlm.errors import Interrupted
 from distlm.model.stored_network import StoredNetwork
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, Seat
 from distlm.runtime.checks import Needs
 from distlm.runtime.site import Site
+from distlm.runtime.sizing import check_shards
 from distlm.scoring.loading import Runner
 from distlm.scoring.models import Terms
 from distlm.scoring.neural import Network, NeuralModel
@@ -35,10 +36,7 @@ def on_mesh(config: EvalConfig) -> Iterator[Runner]:
             return found
 
         def run(stored: StoredNetwork) -> Network:
-            if layout.vocab > stored.vocab_size:
-                raise UserError(
-                    f"parallel.vocab={layout.vocab} is more shards than there are words; lower it"
-                )
+            check_shards(layout.vocab, stored.softmax, stored.vocab_size)
             return _Spread(stored, crew(), site.stop)
 
         yield run

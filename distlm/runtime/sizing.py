@@ -7,16 +7,23 @@ from distlm.config.schema import ParallelConfig, TrainConfig
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.runtime.costs import Hardware, Job, Speeds
+from distlm.softmax import LAYERS
 
 _WORTHWHILE = 1.1  # more workers have to be this much faster to be worth starting
 
 
-def check_layout(config: ParallelConfig, vocab_size: int) -> None:
-    if config.vocab is not None and config.vocab > vocab_size:
-        raise UserError(f"parallel.vocab={config.vocab} is more shards than the {vocab_size} words; lower it")
+def check_layout(config: TrainConfig, vocab_size: int) -> None:
+    check_shards(config.parallel.vocab or 1, config.softmax.name, vocab_size)
 
 
-def candidates(config: ParallelConfig, vocab_size: int, hardware: Hardware) -> list[Layout]:
+def check_shards(shards: int, softmax: str, vocab_size: int) -> None:
+    if shards > (most := LAYERS[softmax].Order(vocab_size).most_shards):
+        raise UserError(
+            f"parallel.vocab={shards} is more shards than the {most} that {vocab_size} words make; lower it"
+        )
+
+
+def candidates(config: ParallelConfig, most_shards: int, hardware: Hardware) -> list[Layout]:
     """The layouts worth weighing that keep what the user fixed. If none fits, the smallest of them."""
     total = hardware.nodes * hardware.cores
 
@@ -25,7 +32,7 @@ def candidates(config: ParallelConfig, vocab_size: int, hardware: Hardware) -> l
         return [fixed] if fixed else sorted({1} | {size for size in sizes if 1 <= size <= most})
 
     shapes = itertools.product(
-        choices(config.vocab, vocab_size),
+        choices(config.vocab, most_shards),
         choices(config.data, total),
         choices(config.threads, hardware.cores),
     )
@@ -52,9 +59,9 @@ def default_layout(job: Job, hardware: Hardware, gpus: int) -> Layout:
         return elastic_layout(job, seats, hardware)
     if config.device == "cuda":
         data = config.parallel.data or 1
-        vocab = config.parallel.vocab or max(1, min(gpus // data, job.vocab_size))
+        vocab = config.parallel.vocab or max(1, min(gpus // data, job.most_shards))
         return Layout(vocab, data, config.parallel.threads or 1, "cuda")
-    layouts = candidates(config.parallel, job.vocab_size, hardware)
+    layouts = candidates(config.parallel, job.most_shards, hardware)
     if config.parallel.shard_features:  # the user is short of memory, which only vocabulary shards save
         most = max(layout.vocab for layout in layouts)
         layouts = [layout for layout in layouts if layout.vocab == most]
@@ -67,7 +74,7 @@ def elastic_layout(job: Job, seats: int, hardware: Hardware) -> Layout:
     workers = max([counts[0], *(count for count in counts if count <= seats)])
     layouts = [
         Layout(vocab, workers // vocab, config.threads or 1, job.config.device)
-        for vocab in range(1, min(workers, job.vocab_size) + 1)
+        for vocab in range(1, min(workers, job.most_shards) + 1)
         if workers % vocab == 0 and config.vocab in (None, vocab) and config.data in (None, workers // vocab)
     ]
     if not layouts:

@@ -63,6 +63,7 @@ class Job:
             "MODEL": self.model.version,
             "--fast": self.model.fast,
             "--share-unknown": self.model.share_unknown,
+            "--infer-unknown": self.model.infer_unknown,
             "--prefix": self.columns.prefix,
             "--min-perplexity": self.bounds.least,
             "--max-perplexity": self.bounds.most,
@@ -145,8 +146,12 @@ def _content(file: IO[bytes]) -> Iterator[bytes]:
 
 def plan(job: Job, inputs: Sequence[str]) -> list[Task]:
     """Every task, finished or not. It claims their names in the folder, and never takes another file's."""
-    tasks: dict[str, Task] = {}
-    for file, name in _named_files(inputs, job.out):
+    out, record, tasks = job.out, job.out / _RECORD, dict[str, Task]()
+    before = record.get_json(_PLAN) if record.is_file(_PLAN) else {"sources": {}, "names": {}}
+    written = {name: source for name, source in before["sources"].items() if out.is_file(name)}
+    names = {source: before["names"][source] for source in written.values()}
+    for file, name in _named_files(inputs, out):
+        name = names.setdefault(file.place.identity, name)  # whatever it is scored together with this time
         spans = Span.of(file, job.reading).cut(SPAN_BYTES, job.reading.encoding)
         for number, span in enumerate(spans):
             task = Task(job, span, _output_name(name, span, number, len(spans)))
@@ -155,9 +160,6 @@ def plan(job: Job, inputs: Sequence[str]) -> list[Task]:
                     f"{other.span.file.place} and {file.place} would both become {task.name}; rename one"
                 )
 
-    out, record = job.out, job.out / _RECORD
-    before = record.get_json(_PLAN) if record.is_file(_PLAN) else {"sources": {}}
-    written = {name: source for name, source in before["sources"].items() if out.is_file(name)}
     for key, value in job.settings.items() if written else ():
         if before["settings"].get(key, value) != value:
             raise UserError(f"{out} was scored with another {key}; delete it, or choose another --out")
@@ -169,9 +171,13 @@ def plan(job: Job, inputs: Sequence[str]) -> list[Task]:
         record.delete("")
     known = set(sources.values())
     for name in [name for name, source in written.items() if source in known and name not in sources]:
-        out.delete(name)  # its input is now cut or named another way
+        out.delete(name)  # its input is now cut another way
         del written[name]
-    record.put_json(_PLAN, {"settings": job.settings, "sources": written | sources})
+    if others := [name for name in written if name not in sources]:
+        log.warning(
+            "%s also holds %d files from other inputs than these, such as %s", out, len(others), others[0]
+        )
+    record.put_json(_PLAN, {"settings": job.settings, "sources": written | sources, "names": names})
     return list(tasks.values())
 
 

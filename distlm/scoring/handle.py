@@ -1,9 +1,11 @@
 """A scorer that travels between processes as its place, so that each process loads it once."""
 
+import os
 import uuid
+from collections import deque
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Self
+from weakref import WeakValueDictionary
 
 from distlm.corpus.dataset import fingerprint
 from distlm.errors import UserError
@@ -11,6 +13,10 @@ from distlm.model.folder import StoredModel
 from distlm.scoring.loading import exactly, networks_in, open_model, quickly
 from distlm.scoring.scorer import Scorer
 from distlm.storage import Folder
+
+_open = WeakValueDictionary["Handle", Scorer]()
+_kept = deque[Scorer](maxlen=16)
+"""Between its tasks, nothing else in a worker holds on to a model."""
 
 
 @dataclass(frozen=True)
@@ -20,26 +26,33 @@ class Handle:
     """Of what was stored there."""
     fast: bool = False
     share_unknown: bool = True
+    infer_unknown: bool = False
     serial: str = field(default_factory=lambda: uuid.uuid4().hex)
     """A new handle reads the model anew. Its copies do not."""
+    maker: int = field(default_factory=os.getpid)
 
     @classmethod
-    def to(cls, place: Folder, fast: bool, share_unknown: bool) -> Self:
-        return cls(place.location, _version(place), fast, share_unknown)
+    def to(cls, place: Folder, fast: bool, share_unknown: bool, infer_unknown: bool = False) -> Self:
+        return cls(place.location, _version(place), fast, share_unknown, infer_unknown)
 
     def open(self) -> Scorer:
-        return _opened(self)
+        if (scorer := _open.get(self)) is None:
+            scorer = _open[self] = _read(self)
+            if os.getpid() != self.maker:
+                _kept.append(scorer)
+        return scorer
 
 
-@lru_cache(maxsize=2)
-def _opened(handle: Handle) -> Scorer:
+def _read(handle: Handle) -> Scorer:
     place = Folder(handle.location)
     model = open_model(place, run=quickly if handle.fast else exactly)
     if _version(place) != handle.version:
         raise UserError(f"{place} has changed since it was first read; use a copy from `distlm export`")
     if handle.fast and not any(networks_in(model)):
         raise UserError(f"{place} is an n-gram model, and fast scoring is for networks; score it exactly")
-    return Scorer(model, handle.share_unknown)
+    if handle.infer_unknown and not any(networks_in(model)):
+        raise UserError(f"{place} is an n-gram model, which cannot infer a word's features; give a network")
+    return Scorer(model, handle.share_unknown, handle.infer_unknown)
 
 
 def _version(place: Folder) -> str:

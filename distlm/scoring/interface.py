@@ -8,6 +8,7 @@ import numpy as np
 
 from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import UNKNOWN
+from distlm.errors import UserError
 from distlm.scoring.handle import Handle
 from distlm.scoring.scorer import Marks, Scorer, Scores, joined
 from distlm.storage import redact
@@ -68,12 +69,9 @@ class Model:
         self, sentence: str | bytes, bos: bool = True, eos: bool = True
     ) -> Iterator[tuple[float, int, bool]]:
         """For each token: its log10 probability, the length of the n-gram used, and whether it is unknown."""
-        for part in self._scorer.examples(self._ids(sentence), Marks(bos, eos)).in_chunks():
-            columns = (
-                self._scorer.log10_probs(part),
-                self._scorer.model.matched(part),
-                part.targets == UNKNOWN,
-            )
+        scorer = self._scorer.reading(as_records([_text(sentence)]))
+        for part in scorer.examples(self._ids(sentence), Marks(bos, eos)).in_chunks():
+            columns = scorer.log10_probs(part), scorer.model.matched(part), part.targets == UNKNOWN
             yield from zip(*(column.tolist() for column in columns), strict=True)
 
     def tokenize(self, sentence: str | bytes) -> list[str]:
@@ -85,6 +83,8 @@ class Model:
         self, sentence: str | bytes = "", bos: bool = True, top: int | None = None
     ) -> dict[str, float]:
         """Each word's log10 probability after the text, from the likeliest, with `</s>` and `<unk>`."""
+        if top is not None and top < 0:
+            raise UserError(f"top={top} is not allowed: it must be at least 0")
         found = self._scorer.next_log10_probs(self._ids(sentence), bos)
         ranked = np.argsort(-found, kind="stable")[:top]
         words = self._scorer.model.vocabulary.words.take(ranked).to_pylist()

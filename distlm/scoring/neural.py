@@ -1,27 +1,33 @@
 """A stored network: whole, or one vocabulary shard of it."""
 
+import copy
 import os
 from collections.abc import Iterator
 from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distlm.config.schema import SoftmaxConfig
 from distlm.corpus.examples import Examples
 from distlm.corpus.vocabulary import END, Vocabulary
 from distlm.errors import UserError
-from distlm.model.parameter import NONE, Parameter
+from distlm.features import features_of
+from distlm.features.lookup import Features
+from distlm.features.spelling import Spelling
 from distlm.model.stored_network import StoredNetwork
 from distlm.model.tuned import TunedHidden, denormals_flushed
 from distlm.parallel.mesh import Axis
 from distlm.scoring.models import Terms
-from distlm.softmax.exact import ExactSoftmax
+from distlm.softmax import LAYERS
 from distlm.softmax.tiling import SCORED_TOGETHER
 from distlm.storage import Folder
 
-_FAST_BATCH = 1024
+RARITY = 1.0
+_FAST_BATCH, _TABULATED_WORDS, _DISTRIBUTION_VALUES = 1024, 2**13, 2**22
 _LANES = 32  # kernels round the last, partial block of a batch differently, so no batch has one
 
 # OpenMP's threads do not survive a fork, and a child that waited for them would hang.
@@ -63,25 +69,30 @@ class NeuralModel(Network):
         for name, weight in self._hidden.named_parameters():
             stored.read_into(f"hidden.{name}", range(len(weight)), weight)
 
-        def table(name: str, total: int, width: int) -> Parameter:
-            rows = axis.share(total)
-            values = stored.read_into(name, rows, torch.empty(len(rows), width))
-            return Parameter(name, values, rows, total, NONE)
-
         counts = stored.counts()
-        self._features = table("features", size + 1, config.features)
-        self._output = ExactSoftmax(
-            SoftmaxConfig(), table("output", size, self._hidden.width + 1), axis, counts
+        self._output = LAYERS[stored.softmax].of(
+            SoftmaxConfig(), stored.table, self._hidden.width, axis, counts
         )
         self._rows = np.argsort(stored.read("output.words", size, dtype=torch.int64).numpy())
+        features = features_of(config, stored.table, axis, self._output, lambda: self.vocabulary.words)
+        for table in (*self._output.parameters, *(source.table for source in features.sources)):
+            table.marker = None  # stored rows owe no decay
+        self._own, self._spelling = (
+            axis.share(size + 1),
+            next((each for each in features.sources if isinstance(each, Spelling)), None),
+        )
+        self._features, self._extra = _tabulated(features, size + 1, self._own), torch.empty(0)
         if axis.size == 1:  # training never reads the end mark's features, so they can be the average word's
             shares = np.where(np.arange(size) == END, 0, counts) / max(counts[END + 1 :].sum(), 1)
-            self._features.value[END] = torch.from_numpy(np.einsum("w,wf", shares, self.input_vectors()))
+            self._features[END] = torch.from_numpy(np.einsum("w,wf", shares, self.input_vectors()))
 
     def terms(self, examples: Examples) -> Terms:
         """The network runs once for each distinct context."""
         contexts, which = _distinct(examples.contexts)
-        by_context, ends = np.argsort(which), np.concatenate([[0], np.cumsum(np.bincount(which))])
+        by_context, ends = (
+            np.argsort(which, kind="stable"),
+            np.concatenate([[0], np.cumsum(np.bincount(which))]),
+        )
         logits, normalisers = np.empty(examples.size), np.empty(len(contexts))
         with denormals_flushed():
             for batch in _batches(0, len(contexts), SCORED_TOGETHER):
@@ -89,30 +100,70 @@ class NeuralModel(Network):
                 normalisers[batch] = self._output.log_normalisers(states)[: batch.stop - batch.start].numpy()
                 for part in _batches(ends[batch.start], ends[batch.stop], _FAST_BATCH):
                     its = by_context[part]
-                    theirs = states.index_select(0, torch.from_numpy(which[its] - batch.start))
-                    logits[its] = self._output.logits(theirs, self._rows[examples.targets[its]]).numpy()
+                    rows = self._rows[examples.targets[its]]
+                    logits[its] = self._output.logits(states, rows, which[its] - batch.start).numpy()
         return Terms(logits - normalisers[which], normalisers[which])
+
+    def distributions(self, contexts: np.ndarray) -> Iterator[np.ndarray]:
+        """Every word's probability after each context, some contexts at a time: (contexts, V)."""
+        return (each.numpy()[:, self._rows] for each in self._by_row(contexts))
+
+    def guess_features(self, contexts: np.ndarray, spellings: list[str]) -> np.ndarray:
+        """Of a new word after each context: the mean of those that could be there, plus its spelling's."""
+        parts = [torch.empty(0, self._features.shape[1])]
+        for chances in self._by_row(contexts):
+            sums = chances @ self._stand_ins
+            parts.append(sums[:, :-1] / sums[:, -1:].clamp(min=1e-30))
+        return torch.cat(parts).numpy() + self.spelt(spellings)
+
+    def spelt(self, words: list[str]) -> np.ndarray:
+        """The part of their features that spelling gives, which is 0 unless it was trained."""
+        if self._spelling and words:
+            return self._spelling.of_new(words).numpy()
+        return np.zeros((len(words), self._features.shape[1]), np.float32)
+
+    def extended(self, features: np.ndarray) -> Self:
+        """With more words for contexts, whose ids follow the start mark's."""
+        more = copy.copy(self)
+        more._extra = torch.from_numpy(features)
+        return more
 
     def input_vectors(self) -> np.ndarray:
         """By word: (V, features)."""
-        return self._features.value[:-1].numpy()
+        return self._features[:-1].numpy()
 
     def output_vectors(self) -> np.ndarray:
         """By word, without the biases."""
-        return self._output.table.value.numpy()[self._rows, :-1]
+        return self._output.vectors().numpy()[self._rows]
+
+    @cached_property
+    def _stand_ins(self) -> Tensor:
+        """By row: a word's features without its spelling's, and a 1, both times its weight in a guess."""
+        own = self._features[:-1].clone()
+        if self._spelling:
+            own -= _tabulated(Features([self._spelling]), len(own), range(len(own)))
+        weights = (self.vocabulary.counts + 1.0) ** -RARITY
+        weights[END] = 0
+        return (pad(own, (0, 1), value=1.0) * torch.from_numpy(weights).float()[:, None])[
+            np.argsort(self._rows)
+        ]
+
+    def _by_row(self, contexts: np.ndarray) -> Iterator[Tensor]:
+        for batch in _batches(0, len(contexts), max(1, _DISTRIBUTION_VALUES // len(self._rows))):
+            with denormals_flushed():
+                found = self._output.distributions(self._states(contexts[batch])[: batch.stop - batch.start])
+            yield found
 
     def _states(self, contexts: np.ndarray) -> Tensor:
         """With some more at the end, to fill the last block."""
-        words, own = (
-            contexts.take(np.arange(-(-len(contexts) // _LANES) * _LANES), 0, mode="clip"),
-            self._features,
-        )
-        x = own.value.index_select(
-            0, torch.from_numpy(words.ravel() - own.rows.start).clamp_(0, len(own.rows) - 1)
-        )
+        filled = contexts.take(np.arange(-(-len(contexts) // _LANES) * _LANES), 0, mode="clip")
+        rows = torch.from_numpy(filled.ravel() - self._own.start)
+        x = self._features.index_select(0, rows.clamp(0, len(self._own) - 1))
         if self._axis.size > 1:
-            x[torch.from_numpy((words < own.rows.start) | (words >= own.rows.stop)).ravel()] = 0
-        return self._hidden(self._axis.sum(x).view(len(words), -1))
+            x[(rows < 0) | (rows >= len(self._own))] = 0
+        elif len(self._extra):
+            x[rows >= len(self._own)] = self._extra[rows[rows >= len(self._own)] - len(self._own)]
+        return self._hidden(self._axis.sum(x).view(len(filled), -1))
 
 
 class FastNeuralModel(NeuralModel):
@@ -132,6 +183,16 @@ class FastNeuralModel(NeuralModel):
             states = self._states(examples.contexts[batch])[: batch.stop - batch.start]
             found[batch] = self._output.logits(states, self._rows[examples.targets[batch]]).numpy()
         return np.minimum(found, 0)
+
+
+def _tabulated(features: Features, total: int, own: range) -> Tensor:
+    """The features of the ids `own`, whatever they are made of. Every shard asks for every id."""
+    table = torch.empty(len(own), features.of_words(np.arange(1)).values.shape[1])
+    for batch in _batches(0, total, _TABULATED_WORDS):
+        ids = np.arange(batch.start, batch.stop)
+        held = torch.from_numpy((ids >= own.start) & (ids < own.stop))
+        table[torch.from_numpy(ids - own.start)[held]] = features.of_words(ids).values[held]
+    return table
 
 
 def _batches(start: int, stop: int, size: int) -> Iterator[slice]:

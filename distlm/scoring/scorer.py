@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -45,11 +45,20 @@ class Marks:
 class Scorer:
     model: StorableModel
     share_unknown: bool = True
+    infer_unknown: bool = False
+
+    def reading(self, records: pa.Array) -> "Scorer":
+        """For one pass over the records' examples, in order."""
+        if not self.infer_unknown:
+            return self
+        from distlm.scoring.new_words import learning  # it imports torch
+
+        return replace(self, model=learning(self.model, self.model.vocabulary.unknown_words(records)))
 
     def scores(self, records: pa.Array, marks: Marks, together: int = CHUNK_EXAMPLES) -> Iterator[Scores]:
         """Of consecutive runs of records, each of about `together` tokens or of one long record."""
         ids, lengths = self.model.vocabulary.ids_and_lengths(records)
-        return self._runs(ids, lengths, np.arange(len(records) + 1), marks, together)
+        return self.reading(records)._runs(ids, lengths, np.arange(len(records) + 1), marks, together)
 
     def of_rows(self, texts: pa.Array, split_lines: bool) -> Iterator[Scores]:
         """As `eval` counts them: a blank or null row has no token. Its lines may each be a sequence."""
@@ -58,7 +67,9 @@ class Scorer:
             return self.scores(texts, marks)
         lines = lines_of(texts)
         ids, lengths = self.model.vocabulary.ids_and_lengths(lines.flatten())
-        return self._runs(ids, lengths, lines.offsets.to_numpy(), marks, CHUNK_EXAMPLES)
+        return self.reading(lines.flatten())._runs(
+            ids, lengths, lines.offsets.to_numpy(), marks, CHUNK_EXAMPLES
+        )
 
     def examples(self, ids: np.ndarray, marks: Marks) -> Examples:
         """Of one record's ids."""

@@ -3,5 +3,6 @@
 from distlm.softmax.exact import ExactSoftmax
 from distlm.softmax.layer import OutputLayer
 from distlm.softmax.sampled import SampledSoftmax
+from distlm.softmax.tree import TreeSoftmax
 
-LAYERS: dict[str, type[OutputLayer]] = {"exact": ExactSoftmax, "sampled": SampledSoftmax}
+LAYERS: dict[str, type[OutputLayer]] = {"exact": ExactSoftmax, "sampled": SampledSoftmax, "tree": TreeSoftmax}

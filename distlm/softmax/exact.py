@@ -81,11 +81,6 @@ class ExactSoftmax(OutputLayer):
         z2 = (pad(states, (0, 1), value=1.0) * LOG2_E).T.contiguous()
         return self._sums(z2, z2[:0], training=False).log2_sum / LOG2_E
 
-    def logits(self, states: Tensor, rows: np.ndarray) -> Tensor:
-        """One collective."""
-        found = self._target_rows(rows)
-        return self.axis.sum((found[:, :-1] * states).sum(1).add_(found[:, -1]))
-
     def _sums(self, z2: Tensor, target_row: Tensor, training: bool) -> _Sums:
         """Steps 1 and 2."""
         width = len(target_row)
@@ -137,11 +132,3 @@ class ExactSoftmax(OutputLayer):
                 part += p.sum(0)
             tiles.append(_Tile(block, shift))
         return part, tiles
-
-    def _target_rows(self, rows: np.ndarray) -> Tensor:
-        """T[target] where this shard owns the target, and 0 elsewhere: (B, D)."""
-        owned = self._owned(rows)
-        found = self.table.read(self._index(rows[owned] - self.table.rows.start))
-        if len(owned) == len(rows):
-            return found
-        return found.new_zeros(len(rows), found.shape[1]).index_copy_(0, self._index(owned), found)

@@ -4,14 +4,16 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distlm.config.schema import SoftmaxConfig
+from distlm.corpus.vocabulary import log_unigram
 from distlm.model.devices import to_device
-from distlm.model.parameter import Gradients, Parameter
+from distlm.model.parameter import Gradients, NewTable, Parameter
 from distlm.model.products import PRODUCTS
 from distlm.parallel.layout import share
 from distlm.parallel.mesh import Axis
@@ -30,6 +32,10 @@ class RowOrder:
     """
 
     size: int
+
+    @property
+    def most_shards(self) -> int:
+        return self.size
 
     @cached_property
     def _stride(self) -> int:
@@ -67,14 +73,26 @@ class OutputLayer(ABC):
     Every shard on the axis is given the same states, (examples, width), and gets the same result.
     """
 
+    Order: ClassVar[type[RowOrder]] = RowOrder
+
     def __init__(self, config: SoftmaxConfig, table: Parameter, axis: Axis, counts: np.ndarray) -> None:
         """`counts` has every word's training count, by id."""
         self.config, self.table, self.axis = config, table, axis
+        self.order, self.parameters = self.Order(len(counts)), [table]
         self.product = PRODUCTS[config.precision]
 
-    @staticmethod
-    def row_order(counts: np.ndarray) -> RowOrder:
-        return RowOrder(len(counts))
+    @classmethod
+    def of(
+        cls, config: SoftmaxConfig, new_table: NewTable, width: int, axis: Axis, counts: np.ndarray
+    ) -> Self:
+        """For states of `width` numbers. Untrained, it is about the unigram."""
+        return cls(config, cls._word_table(new_table, width, axis, counts), axis, counts)
+
+    @classmethod
+    def _word_table(cls, new_table: NewTable, width: int, axis: Axis, counts: np.ndarray) -> Parameter:
+        order = cls.Order(len(counts))
+        rows = order.shard(axis.size, axis.rank)
+        return new_table("output", rows, order.size, width, log_unigram(counts)[order.words_of(rows)])
 
     @abstractmethod
     def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
@@ -83,9 +101,11 @@ class OutputLayer(ABC):
         The gradients include those of the penalty on the normaliser, and the losses leave it out.
         """
 
-    @abstractmethod
-    def logits(self, states: Tensor, rows: np.ndarray) -> Tensor:
-        """Of each state's global row, in nats."""
+    def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
+        """Of each global row, in nats, for the state at its place or at `which`. One collective."""
+        found = self._target_rows(rows)
+        states = states if which is None else states.index_select(0, self._index(which))
+        return self.axis.sum((found[:, :-1] * states).sum(1).add_(found[:, -1]))
 
     @abstractmethod
     def log_normalisers(self, states: Tensor) -> Tensor:
@@ -95,9 +115,25 @@ class OutputLayer(ABC):
         """Exactly normalised. It changes nothing."""
         return self.logits(states, rows) - self.log_normalisers(states)
 
+    def distributions(self, states: Tensor) -> Tensor:
+        """Probabilities by row: (examples, V). For a stored network on an axis of one."""
+        return self.product(pad(states, (0, 1), value=1.0), self.table.value.T).softmax(1)
+
+    def vectors(self) -> Tensor:
+        """By row, without the biases. For a stored network on an axis of one."""
+        return self.table.value[:, :-1]
+
     def _pull(self, log2_sum: Tensor) -> Tensor:
         """The gradient on log s of an example's log s + penalty * (log s)^2."""
         return 1 + log2_sum * (2 * self.config.normaliser_penalty / LOG2_E)
+
+    def _target_rows(self, rows: np.ndarray) -> Tensor:
+        """T[target] where this shard owns the target, and 0 elsewhere: (B, D)."""
+        owned = self._owned(rows)
+        found = self.table.read(self._index(rows[owned] - self.table.rows.start))
+        if len(owned) == len(rows):
+            return found
+        return found.new_zeros(len(rows), found.shape[1]).index_copy_(0, self._index(owned), found)
 
     def _owned(self, rows: np.ndarray) -> np.ndarray:
         """Where in `rows` this shard's own are."""

@@ -4,6 +4,7 @@ The normaliser is estimated as exp(the target's logit), plus exp(logit) / (K q) 
 target. The whole batch shares the draws. Evaluation is the exact softmax's.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +44,7 @@ class Proposal:
 class _Touched(NamedTuple):
     """Where a step's k draws and its targets are, as far as this shard owns them."""
 
-    rows: Tensor  # (touched,)  distinct, in the table, for the global batch
+    rows: np.ndarray  # (touched,)  distinct, in the table, for the global batch
     drawn: Tensor  # (k,)        in `rows`
     log2_weights: Tensor  # (k,)
     examples: Tensor  # (own,)      this data shard's whose targets are here
@@ -54,12 +55,16 @@ class _Touched(NamedTuple):
 class SampledSoftmax(ExactSoftmax):
     def __init__(self, config: SoftmaxConfig, table: Parameter, axis: Axis, counts: np.ndarray) -> None:
         super().__init__(config, table.update_by_row(), axis, counts)
-        self.proposal = Proposal(counts[self.row_order(counts).words_of(range(len(counts)))])
+        self._counts = counts
+
+    @cached_property
+    def proposal(self) -> Proposal:
+        return Proposal(self._counts[self.order.words_of(range(self.order.size))])
 
     def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
         """Two collectives: two numbers an example for the normaliser, then the gradient on the states."""
         at = self._touched(targets)
-        table = self.table.read(at.rows)  # (touched, D)
+        table = self.table.read(self._index(at.rows))  # (touched, D)
         drawn, target_rows = table.index_select(0, at.drawn), table.index_select(0, at.targets)
         z = pad(states, (0, 1), value=1.0)  # (B, D)
         own_z = z.index_select(0, at.examples)
@@ -104,12 +109,5 @@ class SampledSoftmax(ExactSoftmax):
         column = np.full(len(rows), -1)  # of each touched row among the k drawn
         column[places[:k]] = np.arange(k)
         clashes = (examples * k + column[target_places])[column[target_places] >= 0]
-        arrays = (
-            rows - self.table.rows.start,
-            places[:k],
-            np.log2(weights[own]),
-            examples,
-            target_places,
-            clashes,
-        )
-        return _Touched(*map(self._index, arrays))
+        arrays = (places[:k], np.log2(weights[own]), examples, target_places, clashes)
+        return _Touched(rows - self.table.rows.start, *map(self._index, arrays))

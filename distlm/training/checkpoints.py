@@ -163,7 +163,8 @@ class Checkpoints:
 
     def _commit_model(self, folder: Folder, pieces: list[Piece], position: Position, **sections: Any) -> None:
         about = {"family": NEURAL, "model": asdict(self._config.model), "step": position.step}
-        about["normaliser_penalty"] = self._config.softmax.normaliser_penalty
+        softmax = self._config.softmax
+        about |= {"softmax": softmax.name, "normaliser_penalty": softmax.normaliser_penalty}
         commit_model(folder, self._vocabulary, pieces, **about, **sections)
 
     def _adopt(self, name: str, position: Position) -> None:

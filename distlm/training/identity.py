@@ -5,11 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from distlm.config.compose import to_yaml, without_credentials
-from distlm.config.schema import ParallelConfig, TrainConfig, dotted
+from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, dotted
 from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
 from distlm.model.folder import BEST, CHECKPOINTS, committed_checkpoints
-from distlm.model.stored_network import StoredNetwork
 from distlm.storage import MANIFEST, Folder
 from distlm.tracking import run_folder
 
@@ -54,7 +53,8 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
     for key, before in manifest["settings"].items():
         if now[key] != before:
             raise UserError(
-                f"{key} was {_shown(before)} in {run} and cannot become {_shown(now[key])}; {_NEW_RUN}{run}"
+                f"{key} was {as_typed(before)} in {run} and cannot become {as_typed(now[key])}; "
+                f"{_NEW_RUN}{run}"
             )
     epochs = (status.get("checkpoint") or manifest)["epochs"]
     if config.train.epochs < epochs:
@@ -77,28 +77,9 @@ def describe_run(run: Folder, config: TrainConfig, asked: ParallelConfig, data: 
     run.put(run_folder.CONFIG, to_yaml(asdict(config)).encode())
 
 
-def find_initial(config: TrainConfig, data: Dataset) -> StoredNetwork | None:
-    """The model that `train.init_from` names, if its weights fit this run."""
-    if config.train.init_from is None:
-        return None
-    stored = StoredNetwork.find(Folder(config.train.init_from))
-    stored.check_vocabulary(data, "train.init_from needs the same")
-    for key, theirs in asdict(stored.config).items():
-        if key != "dropout" and theirs != getattr(config.model, key):
-            raise UserError(
-                f"train.init_from names a model of another shape; set model.{key}={_shown(theirs)}"
-            )
-    return stored
-
-
 def fixed_settings(config: TrainConfig) -> dict[str, Any]:
     """The settings that decide the result, by dotted key."""
     settings = dotted(without_credentials(asdict(config)))
-    if config.train.init_from:
-        settings["train.init_from"] = posixpath.normpath(settings["train.init_from"])
+    for key in ("train.init_from", "train.init_features"):
+        settings[key] = settings[key] and posixpath.normpath(settings[key])
     return {key: value for key, value in settings.items() if not key.startswith(_FREE_TO_CHANGE)}
-
-
-def _shown(value: Any) -> str:
-    """As it is typed in an override."""
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -12,9 +12,9 @@ from typing import Literal
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError
-from distlm.model.stored_network import StoredNetwork
 from distlm.model.tensors import NotFiniteError
 from distlm.tracking.record import Record
+from distlm.training.beginning import Beginning
 from distlm.training.checkpoints import Checkpoints, Position
 from distlm.training.crew import Crew, Pacer
 from distlm.training.schedule import Schedule, next_multiple
@@ -52,15 +52,15 @@ class Loop:
         self.position = Position()
         self._saved_at = time.monotonic()
 
-    def start(self, initial: StoredNetwork | None) -> None:
+    def start(self, beginning: Beginning | None) -> None:
         """Go to the last checkpoint, or else to the initial weights."""
         if restored := self._checkpoints.restore():
             self.position = restored
             log.info("resuming from step %s", f"{restored.step:,}")
             if restored.finished_epochs not in (None, self._config.train.epochs):
                 restored.finished_epochs, restored.patient_since = None, restored.step
-        elif initial:
-            self._crew.call("load", initial, False)
+        elif beginning:
+            beginning(self._crew)
         log.info("training for %s steps on %s", f"{self._schedule.total_steps:,}", self._crew.layout)
         if not self._validates:
             log.warning("the data has no validation split, so there is no early stopping and no best weights")

@@ -5,9 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from distlm.model.devices import to_device
 from distlm.model.parameter import ALL, Parameter
 from distlm.parallel.mesh import Axis
 from distlm.training.buckets import Buckets
@@ -18,13 +20,14 @@ from distlm.training.schedule import Rate
 class Updater:
     def __init__(self, parameters: Sequence[Parameter], optimizer: Optimizer, axis: Axis) -> None:
         self._parameters, self._optimizer, self._axis = parameters, optimizer, axis
+        parameters = [each for each in parameters if not each.frozen]
         for parameter in parameters:
             parameter.moments = {name: torch.zeros_like(parameter.value) for name in optimizer.moments}
         # A dense gradient that is whole when it arrives is applied there and then, while its rows are
         # in the cache. The others wait for the end of the step.
         waiting = [each for each in parameters if each.marker is None and (each.tied or axis.size > 1)]
         self._dense = Buckets(waiting[::-1], parameters[0].value, axis)
-        self._sparse: dict[Parameter, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._sparse: dict[Parameter, list[tuple[np.ndarray, Tensor]]] = defaultdict(list)
         self._rate = Rate(0, 0.0, 1.0)
 
     @contextmanager
@@ -40,7 +43,7 @@ class Updater:
         for parameter in self._parameters:
             if uses := self._sparse.pop(parameter, None):
                 index, gradient = _merged(uses)
-                self._update_rows(parameter, index, self._axis.sum(gradient))
+                self._update_rows(parameter, to_device(index, gradient.device), self._axis.sum(gradient))
 
     def owe_decay(self, rate: Rate) -> None:
         """A step's weight decay, on the tables that are updated by row."""
@@ -53,34 +56,41 @@ class Updater:
         else:
             self._update_block(parameter, block, gradient.contiguous())
 
-    def add_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
+    def add_rows(self, parameter: Parameter, index: np.ndarray, gradient: Tensor) -> None:
+        if parameter.frozen:
+            return
         if parameter.marker is None:
-            self._dense.gradients[parameter].index_add_(0, index, gradient)
+            self._dense.gradients[parameter].index_add_(0, to_device(index, gradient.device), gradient)
         elif len(index):
             self._sparse[parameter].append((index, gradient))
 
     def _update_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
         value = parameter.value[block]
         value[..., parameter.decayed].mul_(self._rate.shrink)
-        self._optimizer.apply(
-            self._rate, value, gradient, *(each[block] for each in parameter.moments.values())
-        )
+        self._apply(parameter, value, gradient, [each[block] for each in parameter.moments.values()])
 
     def _update_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
         assert parameter.marker is not None
         value = parameter.read(index)  # with all the decay owed, this step's included
         moments = [each.index_select(0, index) for each in parameter.moments.values()]
-        self._optimizer.apply(self._rate, value, gradient, *moments)
+        self._apply(parameter, value, gradient, moments)
         for table, rows in zip(
             (parameter.value, *parameter.moments.values()), (value, *moments), strict=True
         ):
             table.index_copy_(0, index, rows)
         parameter.marker.index_fill_(0, index, parameter.log_decay)
 
+    def _apply(self, parameter: Parameter, value: Tensor, gradient: Tensor, moments: list[Tensor]) -> None:
+        self._optimizer.apply(self._rate, value, gradient, *moments)
+        if parameter.nonnegative:
+            value[..., parameter.decayed].clamp_(min=0)
 
-def _merged(uses: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+
+def _merged(uses: list[tuple[np.ndarray, Tensor]]) -> tuple[np.ndarray, Tensor]:
     if len(uses) == 1:
         return uses[0]
-    indices, gradients = (torch.cat(column) for column in zip(*uses, strict=True))
-    index, position = indices.unique(return_inverse=True)
-    return index, gradients.new_zeros(len(index), gradients.shape[1]).index_add_(0, position, gradients)
+    index = np.unique(np.concatenate([rows for rows, _ in uses]))
+    total = uses[0][1].new_zeros(len(index), uses[0][1].shape[1])
+    for rows, gradient in uses:
+        total.index_add_(0, to_device(index.searchsorted(rows), total.device), gradient)
+    return index, total

@@ -5,12 +5,14 @@ import time
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import Batches
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
+from distlm.features.rows import RowSource
 from distlm.model.stored_network import StoredNetwork
 from distlm.model.tensors import Piece
 from distlm.model.tuned import denormals_flushed
@@ -46,7 +48,7 @@ class Worker:
         self._schedule = Schedule(config, split.tokens)
         counts = data.counts()
         self._floor = CountFloor(counts, config.train.count_floor, config.seed)
-        self._shard = Shard(config, counts, self._mesh)
+        self._shard = Shard(config, counts, self._mesh, words=lambda: data.vocabulary().words)
         self._updater = Updater(self._shard.parameters, OPTIMIZERS[config.optimizer.name](), self._mesh.data)
         self._writer = Writer()
 
@@ -93,6 +95,11 @@ class Worker:
     def load(self, stored: StoredNetwork, resume: bool) -> None:
         stored.folder.trust()
         state.load(self._shard, stored, resume)
+
+    def set_features(self, words: np.ndarray, values: np.ndarray) -> None:
+        own = self._shard.features.sources[0]
+        assert isinstance(own, RowSource)
+        own.assign(words, torch.tensor(values))
 
     @cached_property
     def _validation(self) -> Examples:

@@ -1,5 +1,6 @@
 """`import distlm`."""
 
+import gc
 import itertools
 import json
 import math
@@ -14,6 +15,7 @@ import torch
 
 import distlm as package
 from distlm.model import folder as model_folder
+from distlm.scoring import handle
 from distlm.scoring.neural import _distinct
 
 from support import SMALL, distlm, files, made_up_text, manifest, rows, status, stored_network, vocabulary
@@ -173,3 +175,14 @@ def test_a_pickle_is_never_run(tmp_path):
     torch.save(Trap(), tmp_path / "model.pt")
     distlm("generate", tmp_path / "model.pt").refused("model.pt", "not a model")
     assert not (tmp_path / "sprung").exists()
+
+
+def test_a_worker_reads_each_of_several_models_once(models, monkeypatch):
+    copies = [pickle.dumps(package.load(each)) for each in models.values()]
+    gc.collect()
+    honest, read = handle._read, []
+    monkeypatch.setattr(handle, "_read", lambda each: read.append(each) or honest(each))
+    monkeypatch.setattr(handle.os, "getpid", lambda: -1)
+    for copy in copies * 3:
+        pickle.loads(copy).score("w1")
+    assert len(read) == len(models)

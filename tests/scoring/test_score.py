@@ -221,3 +221,28 @@ def test_standard_input_and_a_closed_pipe(models, tmp_path):
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
             process.stdout.close()
             assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_an_input_keeps_its_output_whatever_it_is_scored_with(models, tmp_path):
+    old, new, out = (
+        written(tmp_path / "old/a.txt", ["w1"]),
+        written(tmp_path / "new/a.txt", ["w2"]),
+        tmp_path / "out",
+    )
+    for inputs in ([old], [old, new], [new]):
+        result = distlm("score", models["ngram"], *inputs, "--out", out, "workers=1").ok()
+    assert [row["text"] for row in rows_in(out / "a.txt.jsonl", out / "new/a.txt.jsonl")] == ["w1", "w2"]
+    assert "other inputs" in result.err
+
+
+def test_odd_columns_and_cells_survive(models, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/nameless.csv").write_text("text,\nw1,mine\nw2,\n")
+    (tmp_path / "in/narrow.csv").write_text("text\nw1\n\nw2\n")
+    pq.write_table(pa.table({"text": pa.array(["w1", ""], pa.string_view())}), tmp_path / "in/view.parquet")
+    assert [
+        row["tokens"] for row in distlm("score", models["ngram"], tmp_path / "in/narrow.csv").json_lines()
+    ] == [2, 0, 2]
+    distlm("score", models["ngram"], tmp_path / "in", "--out", tmp_path / "out", "--min-perplexity", 1).ok()
+    assert [row.get("") for row in rows_in(tmp_path / "out/nameless.csv.jsonl")] == ["mine", None]
+    assert [row["text"] for row in rows_in(tmp_path / "out/view.parquet")] == ["w1"]

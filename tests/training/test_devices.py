@@ -4,6 +4,7 @@ on any read back to the host, and on any tensor that was left there."""
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
@@ -15,7 +16,8 @@ from distlm.training.updater import Updater
 
 from support import on_mesh, rows, train, train_config
 
-SOFTMAXES = ["softmax=exact", "softmax=sampled"]
+SOFTMAXES = ["softmax=exact", "softmax=sampled", "softmax=tree"]
+EXTENDED = "model.tied=true model.layers=2 model.subwords=true model.buckets=1024 model.nonnegative=true"
 
 
 def needs_gpus(count):
@@ -25,7 +27,7 @@ def needs_gpus(count):
 def stepper(device, *overrides):
     config = replace(train_config("model.order=5", "softmax.scratch_mb=0.05", *overrides), device=device)
     (mesh,) = on_mesh(1, 1, lambda mesh: mesh)
-    shard = Shard(config, np.arange(1000), mesh)
+    shard = Shard(config, np.arange(1000), mesh, words=lambda: pa.array([f"w{at}" for at in range(1000)]))
     updater = Updater(shard.parameters, AdamW(), mesh.data)
     words = np.random.RandomState(0).randint(0, 1000, (32, 5))
 
@@ -37,9 +39,9 @@ def stepper(device, *overrides):
 
 
 @pytest.mark.parametrize("softmax", SOFTMAXES)
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_a_step_reads_nothing_back_from_the_device(softmax, precision):
-    assert stepper("meta", softmax, f"softmax.precision={precision}")(1).is_meta
+@pytest.mark.parametrize("settings", ["", "softmax.precision=bfloat16", EXTENDED])
+def test_a_step_reads_nothing_back_from_the_device(softmax, settings):
+    assert stepper("meta", softmax, *settings.split())(1).is_meta
 
 
 def test_the_gpus_always_shifted_softmax_gives_the_same_losses(monkeypatch):

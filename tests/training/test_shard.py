@@ -55,7 +55,10 @@ def whole(config, workers):
 
 def weights(shard):
     values = {each.name: each.read(slice(None)).clone() for each in shard.parameters}
-    return values | {"words": shard.order.words_of(shard.output.table.rows), "ids": shard.features.table.rows}
+    return values | {
+        "words": shard.order.words_of(shard.output.table.rows),
+        "ids": shard.features.sources[0].table.rows,
+    }
 
 
 def initial_network(config):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -17,10 +18,10 @@ def test_a_weight_with_two_uses_is_updated_once(data, by_row):
         updater = Updater([parameter.update_by_row() if by_row else parameter], AdamW(), mesh.data)
         with updater.step(Rate(1, 0.5, 1.0)) as gradients:
             if by_row:
-                gradients.add_rows(parameter, torch.tensor([0, 1]), torch.ones(2, 2))
+                gradients.add_rows(parameter, np.array([0, 1]), torch.ones(2, 2))
             else:
                 gradients.add_block(parameter, slice(0, 2), torch.ones(2, 2))
-            gradients.add_rows(parameter, torch.tensor([1, 3]), torch.full((2, 2), -3.0))
+            gradients.add_rows(parameter, np.array([1, 3]), torch.full((2, 2), -3.0))
         return parameter.value[:, 0].tolist(), parameter.moments["mean"][:, 0].tolist()
 
     for value, mean in on_mesh(1, data, work):

@@ -1,0 +1,45 @@
+"""Features that are a row of a table: their own, or the output layer's."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import pad
+
+from distlm.features.lookup import Lookup
+from distlm.model.devices import to_device
+from distlm.model.parameter import Gradients, Parameter
+from distlm.parallel.mesh import Axis
+
+
+class RowSource(NamedTuple):
+    table: Parameter
+    """This worker's range. A column of biases is no feature."""
+    axis: Axis
+    rows_of: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """From ids to global rows. An id with a negative row gets zeros."""
+
+    def look_up(self, words: np.ndarray) -> Lookup:
+        """One collective, if the table is sharded."""
+        table, rows = self.table, self.rows_of(words)
+        held = np.flatnonzero((rows >= table.rows.start) & (rows < table.rows.stop))
+        index, places = rows[held] - table.rows.start, to_device(held, table.value.device)
+        found = table.read(to_device(index, table.value.device))[:, table.decayed].contiguous()
+        has_all = len(held) == len(rows)
+        if not has_all:
+            found = found.new_zeros(len(rows), found.shape[1]).index_copy_(0, places, found)
+
+        def backward(on_values: Tensor, gradients: Gradients) -> None:
+            own = on_values if has_all else on_values.index_select(0, places)
+            gradients.add_rows(
+                table, index, own if own.shape[1] == table.value.shape[1] else pad(own, (0, 1))
+            )
+
+        return Lookup(self.axis.sum(found), backward)
+
+    def assign(self, words: np.ndarray, values: Tensor) -> None:
+        """Before training, set the features of those words whose rows are here."""
+        rows = self.rows_of(words) - self.table.rows.start
+        held = (rows >= 0) & (rows < len(self.table.rows))
+        self.table.value[:, self.table.decayed][rows[held]] = values[held].to(self.table.value)

@@ -1,0 +1,174 @@
+"""The tree softmax: P(word) = P(its class) P(word | its class), and both are exactly normalised.
+
+The first factor is an exact softmax over a table of classes. For the second, an example reads the rows of its
+target's class alone, which one shard holds.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from distlm.config.schema import SoftmaxConfig
+from distlm.corpus.vocabulary import log_unigram
+from distlm.model.parameter import Gradients, NewTable, Parameter
+from distlm.model.ragged import ranges
+from distlm.parallel.mesh import Axis
+from distlm.softmax.exact import ExactSoftmax
+from distlm.softmax.layer import OutputLayer, RowOrder, Targets
+
+_CLASSES_PER_ROOT = 6  # a class's row is in a dense product, and far cheaper than a word's, which is gathered
+
+
+@dataclass(frozen=True)
+class ClassOrder(RowOrder):
+    """A class is a run of ids, and holds a run of rows. Stored models depend on this.
+
+    Classes grow with the square root of the id, which under Zipf's law makes the average example's the
+    smallest. They take their places as words do in `RowOrder`, so that shards get even shares.
+    """
+
+    @property
+    def most_shards(self) -> int:
+        return min(self.size, _CLASSES_PER_ROOT * math.isqrt(self.size))
+
+    @cached_property
+    def _id_edges(self) -> np.ndarray:
+        count = self.most_shards
+        return np.arange(count + 1) + (self.size - count) * np.arange(count + 1) ** 2 // count**2
+
+    @cached_property
+    def _runs(self) -> np.ndarray:
+        """Of ids: which one each class is."""
+        return RowOrder(self.most_shards).words_of(range(self.most_shards))
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self._id_edges)[self._runs]
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        """Each class's first row, and then V."""
+        return np.concatenate([[0], np.cumsum(self.sizes)])
+
+    def classes_of(self, rows: np.ndarray) -> np.ndarray:
+        return self.edges.searchsorted(rows, side="right") - 1
+
+    def rows_of(self, words: np.ndarray) -> np.ndarray:
+        runs = self._id_edges.searchsorted(words, side="right") - 1
+        return self.edges[RowOrder(self.most_shards).rows_of(runs)] + words - self._id_edges[runs]
+
+    def words_of(self, rows: range) -> np.ndarray:
+        each = np.arange(rows.start, rows.stop)
+        classes = self.classes_of(each)
+        return self._id_edges[self._runs[classes]] + each - self.edges[classes]
+
+    def shard(self, shards: int, index: int) -> range:
+        classes = RowOrder(self.most_shards).shard(shards, index)
+        return range(self.edges[classes.start], self.edges[classes.stop])
+
+    def by_class(self, values: np.ndarray) -> np.ndarray:
+        """Sums of the words' values."""
+        return np.add.reduceat(values, self._id_edges[:-1])[self._runs]
+
+
+class _Within(NamedTuple):
+    """Softmaxes within classes. A pair is an example and a row of its class."""
+
+    examples: Tensor  # (pairs,)
+    places: Tensor  # (pairs,)     of their rows
+    firsts: Tensor  # (examples,)  among the pairs
+    log_probs: Tensor  # (pairs,)
+
+
+class TreeSoftmax(OutputLayer):
+    Order = ClassOrder
+    order: ClassOrder
+
+    def __init__(self, table: Parameter, classes: ExactSoftmax, counts: np.ndarray) -> None:
+        super().__init__(classes.config, table.update_by_row(), classes.axis, counts)
+        self._classes, self.parameters = classes, [table, classes.table]
+
+    @classmethod
+    def of(
+        cls, config: SoftmaxConfig, new_table: NewTable, width: int, axis: Axis, counts: np.ndarray
+    ) -> Self:
+        masses = ClassOrder(len(counts)).by_class(np.exp(log_unigram(counts)))
+        own = axis.share(len(masses))
+        classes = new_table("classes", own, len(masses), width, np.log(masses[own.start : own.stop]))
+        words = cls._word_table(new_table, width, axis, counts)
+        return cls(words, ExactSoftmax(config, classes, axis, masses), counts)
+
+    def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
+        """Two collectives: that of the classes' softmax, and one for the loss and gradient within classes."""
+        classes, examples = self.order.classes_of(targets.rows), self._owned(targets.rows)
+        touched, which = np.unique(classes[examples], return_inverse=True)  # by the global batch
+        rows = ranges(self.order.edges[touched] - self.table.rows.start, self.order.sizes[touched])
+        table = self.table.read(self._index(rows.values))  # (touched rows, D)
+
+        mine = (examples >= targets.mine.start) & (examples < targets.mine.stop)
+        examples, starts = examples[mine], rows.firsts[which[mine]]
+        own = self._index(examples - targets.mine.start)
+        z = pad(states, (0, 1), value=1.0).index_select(0, own)  # (own, D)
+        within = self._within(table, z, starts, self.order.sizes[classes[examples]])
+        hits = within.firsts + self._index(targets.rows[examples] - self.order.edges[classes[examples]])
+
+        on_logits = (
+            within.log_probs.exp().index_add_(0, hits, z.new_ones(len(z)), alpha=-1).mul_(targets.weight)
+        )
+        on_z = embedding_bag(within.places, table, within.firsts, mode="sum", per_sample_weights=on_logits)
+        on_z[:, -1] = -within.log_probs[hits]  # the last entry of z needs no gradient, so the loss goes there
+        both = self.axis.sum(z.new_zeros(len(states), z.shape[1]).index_copy_(0, own, on_z))
+        on_pairs = z.index_select(0, within.examples).mul_(on_logits[:, None])
+        gradients.add_rows(
+            self.table, rows.values, torch.zeros_like(table).index_add_(0, within.places, on_pairs)
+        )
+
+        losses, on_states = self._classes.train(states, targets._replace(rows=classes), gradients)
+        return losses + both[:, -1], on_states + both[:, :-1]
+
+    def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
+        """The class's logit, plus the log probability within the class. Two collectives."""
+        classes, examples, count = self.order.classes_of(rows), self._owned(rows), self.order.most_shards
+        keys = (examples if which is None else which[examples]) * count + classes[examples]
+        keys, key_of = np.unique(keys, return_inverse=True)  # a state meets a class once
+        z = pad(states, (0, 1), value=1.0).index_select(0, self._index(keys // count))
+        touched, place_of = np.unique(keys % count, return_inverse=True)
+        read = ranges(self.order.edges[touched] - self.table.rows.start, self.order.sizes[touched])
+        table = self.table.read(self._index(read.values))
+        within = self._within(table, z, read.firsts[place_of], self.order.sizes[keys % count])
+        hits = within.firsts[self._index(key_of)] + self._index((rows - self.order.edges[classes])[examples])
+        found = z.new_zeros(len(rows)).index_copy_(0, self._index(examples), within.log_probs[hits])
+        return self.axis.sum(found) + self._classes.logits(states, classes, which)
+
+    def log_normalisers(self, states: Tensor) -> Tensor:
+        return self._classes.log_normalisers(states)
+
+    def distributions(self, states: Tensor) -> Tensor:
+        classes = self._index(self.order.classes_of(np.arange(self.order.size)))
+        logits = self.table.value @ pad(states, (0, 1), value=1.0).T  # (V, examples)
+        within = _log_softmax(logits, classes, self.order.most_shards).exp_()
+        return within.mul_(self._classes.distributions(states).T[classes]).T
+
+    def vectors(self) -> Tensor:
+        """A word's row plus its class's."""
+        return super().vectors() + self._classes.vectors()[self.order.classes_of(np.arange(self.order.size))]
+
+    def _within(self, table: Tensor, z: Tensor, starts: np.ndarray, sizes: np.ndarray) -> _Within:
+        """Each example's class has `sizes` rows of `table`, from `starts`."""
+        places, examples, firsts = map(self._index, ranges(starts, sizes))
+        logits = table.index_select(0, places).mul_(z.index_select(0, examples)).sum(1)
+        return _Within(examples, places, firsts, _log_softmax(logits, examples, len(z)))
+
+
+def _log_softmax(logits: Tensor, groups: Tensor, count: int) -> Tensor:
+    """Along the first dimension, within each group."""
+    blank = logits.new_zeros(count, *logits.shape[1:])
+    spread = groups.view(-1, *[1] * (logits.ndim - 1)).expand_as(logits)
+    logits = logits - blank.scatter_reduce(0, spread, logits, "amax", include_self=False)[groups]
+    return logits.sub_(blank.index_add_(0, groups, logits.exp()).log_()[groups])
