@@ -64,16 +64,7 @@ def farm(tmp_path_factory):
     shapes = [("we fed the {} today", ANIMALS)] * 2 + [("it was painted {} again", COLOURS)]
     lines = [shape.format(random.choice([*kind, "chestnut"])) for shape, kind in shapes * 400]
     (folder / "text").write_text("\n".join(lines))
-    distlm(
-        "prepare",
-        folder / "text",
-        "--out",
-        folder / "data",
-        "--valid",
-        folder / "text",
-        "--test",
-        folder / "text",
-    ).ok()
+    distlm("prepare", folder / "text", "--out", folder / "data", "split.valid=0", "split.test=0").ok()
     train(folder / "data", folder / "run", "softmax=tree", "model.subwords=true", "model.buckets=4096").ok()
     return folder
 
