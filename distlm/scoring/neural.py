@@ -26,7 +26,6 @@ from distlm.softmax import LAYERS
 from distlm.softmax.tiling import SCORED_TOGETHER
 from distlm.storage import Folder
 
-RARITY = 1.0
 _FAST_BATCH, _TABULATED_WORDS, _DISTRIBUTION_VALUES = 1024, 2**13, 2**22
 _LANES = 32  # kernels round the last, partial block of a batch differently, so no batch has one
 
@@ -142,7 +141,7 @@ class NeuralModel(Network):
         own = self._features[:-1].clone()
         if self._spelling:
             own -= _tabulated(Features([self._spelling]), len(own), range(len(own)))
-        weights = (self.vocabulary.counts + 1.0) ** -RARITY
+        weights = 1 / (self.vocabulary.counts + 1)  # a new word is like the rare ones
         weights[END] = 0
         return (pad(own, (0, 1), value=1.0) * torch.from_numpy(weights).float()[:, None])[
             np.argsort(self._rows)

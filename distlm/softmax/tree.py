@@ -17,7 +17,7 @@ from torch.nn.functional import embedding_bag, pad
 from distlm.config.schema import SoftmaxConfig
 from distlm.corpus.vocabulary import log_unigram
 from distlm.model.parameter import Gradients, NewTable, Parameter
-from distlm.model.ragged import ranges
+from distlm.model.ragged import Ragged, ranges
 from distlm.parallel.mesh import Axis
 from distlm.softmax.exact import ExactSoftmax
 from distlm.softmax.layer import OutputLayer, RowOrder, Targets
@@ -80,9 +80,7 @@ class ClassOrder(RowOrder):
 class _Within(NamedTuple):
     """Softmaxes within classes. A pair is an example and a row of its class."""
 
-    examples: Tensor  # (pairs,)
-    places: Tensor  # (pairs,)     of their rows
-    firsts: Tensor  # (examples,)  among the pairs
+    pairs: Ragged  # each example's places in the rows that were read
     log_probs: Tensor  # (pairs,)
 
 
@@ -116,18 +114,18 @@ class TreeSoftmax(OutputLayer):
         own = self._index(examples - targets.mine.start)
         z = pad(states, (0, 1), value=1.0).index_select(0, own)  # (own, D)
         within = self._within(table, z, starts, self.order.sizes[classes[examples]])
-        hits = within.firsts + self._index(targets.rows[examples] - self.order.edges[classes[examples]])
+        firsts = self._index(within.pairs.firsts)
+        hits = firsts + self._index(targets.rows[examples] - self.order.edges[classes[examples]])
 
         on_logits = (
             within.log_probs.exp().index_add_(0, hits, z.new_ones(len(z)), alpha=-1).mul_(targets.weight)
         )
-        on_z = embedding_bag(within.places, table, within.firsts, mode="sum", per_sample_weights=on_logits)
+        on_z = embedding_bag(
+            self._index(within.pairs.values), table, firsts, mode="sum", per_sample_weights=on_logits
+        )
         on_z[:, -1] = -within.log_probs[hits]  # the last entry of z needs no gradient, so the loss goes there
         both = self.axis.sum(z.new_zeros(len(states), z.shape[1]).index_copy_(0, own, on_z))
-        on_pairs = z.index_select(0, within.examples).mul_(on_logits[:, None])
-        gradients.add_rows(
-            self.table, rows.values, torch.zeros_like(table).index_add_(0, within.places, on_pairs)
-        )
+        gradients.add_rows(self.table, rows.values, self._by_row(within, on_logits, z, len(table)))
 
         losses, on_states = self._classes.train(states, targets._replace(rows=classes), gradients)
         return losses + both[:, -1], on_states + both[:, :-1]
@@ -142,7 +140,7 @@ class TreeSoftmax(OutputLayer):
         read = ranges(self.order.edges[touched] - self.table.rows.start, self.order.sizes[touched])
         table = self.table.read(self._index(read.values))
         within = self._within(table, z, read.firsts[place_of], self.order.sizes[keys % count])
-        hits = within.firsts[self._index(key_of)] + self._index((rows - self.order.edges[classes])[examples])
+        hits = self._index(within.pairs.firsts[key_of] + (rows - self.order.edges[classes])[examples])
         found = z.new_zeros(len(rows)).index_copy_(0, self._index(examples), within.log_probs[hits])
         return self.axis.sum(found) + self._classes.logits(states, classes, which)
 
@@ -161,9 +159,22 @@ class TreeSoftmax(OutputLayer):
 
     def _within(self, table: Tensor, z: Tensor, starts: np.ndarray, sizes: np.ndarray) -> _Within:
         """Each example's class has `sizes` rows of `table`, from `starts`."""
-        places, examples, firsts = map(self._index, ranges(starts, sizes))
-        logits = table.index_select(0, places).mul_(z.index_select(0, examples)).sum(1)
-        return _Within(examples, places, firsts, _log_softmax(logits, examples, len(z)))
+        pairs = ranges(starts, sizes)
+        places, examples, firsts = map(self._index, pairs)
+        # The dot product of each pair, without copies of its two vectors: the kernel behind the gradient
+        # on embedding_bag's weights.
+        logits = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            z, table, places, firsts, examples, 0
+        )
+        return _Within(pairs, _log_softmax(logits, examples, len(z)))
+
+    def _by_row(self, within: _Within, weights: Tensor, z: Tensor, rows: int) -> Tensor:
+        """For each row, the sum over its pairs of weight * z."""
+        places, examples, _ = within.pairs
+        order = np.argsort(places, kind="stable")
+        firsts = self._index(places[order].searchsorted(np.arange(rows)))
+        weights = weights[self._index(order)]
+        return embedding_bag(self._index(examples[order]), z, firsts, mode="sum", per_sample_weights=weights)
 
 
 def _log_softmax(logits: Tensor, groups: Tensor, count: int) -> Tensor:
