@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
 
-.PHONY: setup demo test test-cluster soak bench-cluster bench-prepare bench-ngram bench-score lint
+.PHONY: setup demo test test-cluster soak bench-cluster bench-prepare bench-ngram bench-score bench-extensions lint
 
 setup: .venv/.installed
 
@@ -41,6 +41,9 @@ bench-ngram: setup
 
 bench-score: .venv/.kenlm
 	$(BIN)/pytest --capture no tests/scoring/benchmarks.py
+
+bench-extensions: setup
+	$(BIN)/pytest --capture no tests/experiments/benchmarks.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -7,6 +7,9 @@ model:
   features: 96
   hidden: 256
   dropout: 0.25
+  layers: 3
+  tied: true
+  subwords: true
 train:
   batch_size: 1024
   epochs: 8
