@@ -54,9 +54,10 @@ class Planner:
         shown = rows[:_SHOWN_LAYOUTS]
         shown += [row for row in alone if row not in shown]
 
-        # The tree is another model, and not another way to train this one.
-        names = ("tree", None) if self.config.softmax.name == "tree" else ("exact", "sampled")
-        exact, sampled = ((name and self._best_batch(name)) or None for name in names)
+        if self.config.softmax.name == "tree":  # another model, and not another way to train this one
+            exact, sampled = self._best_batch("tree"), None
+        else:
+            exact, sampled = self._best_batch("exact"), self._best_batch("sampled")
         if not (exact or sampled):
             raise UserError(
                 "the model fits no layout of this cluster; raise cluster.nodes or cluster.memory_gb"
