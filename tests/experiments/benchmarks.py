@@ -120,7 +120,12 @@ def test_the_tree_on_europarl(tmp_path):
     distlm(
         "prepare", shared_data("europarl"), "--out", data, *every_word, "split.valid=0.01", "split.test=0.01"
     ).ok()
-    grid = ["bench.layouts=[2x1]", "bench.softmaxes=[exact,tree]", "bench.baselines=[]"]
+    grid = [
+        "bench.layouts=[2x1]",
+        "bench.softmaxes=[exact,tree]",
+        "bench.batch_sizes=[256,1024]",
+        "bench.baselines=[]",
+    ]
     print(distlm("bench", data, "--out", tmp_path / "bench", *settings, *grid).ok().out)
 
     models, examples = {}, Dataset(Folder(data)).split("test", 5).sample(20_000)
