@@ -320,7 +320,7 @@ class TrainConfig:
             )
         if self.train.init_features and self.model.nonnegative:
             raise UserError(
-                "train.init_features has negative values, which model.nonnegative forbids; drop one"
+                "train.init_features may have negative values, which model.nonnegative forbids; drop one"
             )
 
 

@@ -9,15 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.readers.lines import blocks, is_clean
+from distlm.corpus.readers.lines import blocks
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.vocabulary import SPECIAL_WORDS, Vocabulary
 from distlm.errors import UserError
 from distlm.storage import Folder
 
 _UNWRITABLE = re.compile(r"[\s\x00-\x1f\x7f]|\\(?=u[0-9a-f]{4})")
-_HEADER = re.compile(r"(\d+) +(\d+)")
-_NO_TEXT = "not UTF-8 text; give the vectors in text format, and not in binary"
+_HEADER = re.compile(r"(\d+) (\d+)")
+_GAPS = re.compile(r"[ \t]{2,}|\t")
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
 _WRITTEN_SO, _OTHER_CASE = 2, 1
 
 
@@ -50,7 +51,10 @@ def read_vectors(place: Folder, vocabulary: Vocabulary, width: int) -> Given:
 
 
 def _entries(place: Folder, width: int) -> Iterator[tuple[int, str, list[str]]]:
-    """Each line's number, word and numbers. Some of GloVe's words hold spaces."""
+    """Each line's number, word and numbers.
+
+    Some of GloVe's words hold spaces, and word2vec may cut one within a character. Those match no word.
+    """
     lines, count = _lines(place), 0
     if not (first := next(lines, None)):
         raise UserError(f"{place} is empty; give a text file of word vectors")
@@ -60,7 +64,7 @@ def _entries(place: Folder, width: int) -> Iterator[tuple[int, str, list[str]]]:
         raise UserError(f"{place} has vectors of {found} numbers, and the model {width}; {cure}")
     for number, line in lines if header else itertools.chain([first], lines):
         word, *numbers = line.rsplit(" ", width)
-        if len(numbers) < width:
+        if len(numbers) < width or ((extra := word.split(" ")[1:]) and all(map(_NUMBER.fullmatch, extra))):
             raise UserError(f"{place}, line {number}: not a word and {width} numbers; mend it")
         count += 1
         yield number, word, numbers
@@ -78,11 +82,11 @@ def _lines(place: Folder) -> Iterator[tuple[int, str]]:
     config = ReadingConfig(format="text")
     reading = Reading(Span.of(entry, config), config)
     if reading.is_binary():
-        raise UserError(f"{place} is {_NO_TEXT}")
+        raise UserError(
+            f"{place} is not UTF-8 text; unzip it, or give the vectors in text format and not in binary"
+        )
     for first, block in blocks(reading):
-        for number, line in enumerate(block.replace("\t", " ").split("\n"), first):
-            if not is_clean(line):
-                reading.refuse(number, _NO_TEXT)
+        for number, line in enumerate(_GAPS.sub(" ", block).split("\n"), first):
             if line := line.strip(" "):
                 yield number, line
 

@@ -42,4 +42,6 @@ class RowSource(NamedTuple):
         """Before training, set the features of those words whose rows are here."""
         rows = self.rows_of(words) - self.table.rows.start
         held = (rows >= 0) & (rows < len(self.table.rows))
-        self.table.value[:, self.table.decayed][rows[held]] = values[held].to(self.table.value)
+        for tensor in (self.table.value, self.table.anchor):
+            if tensor is not None:
+                tensor[:, self.table.decayed][rows[held]] = values[held].to(tensor)

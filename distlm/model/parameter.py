@@ -29,6 +29,8 @@ class Parameter:
     nonnegative: bool = False
     """An update stops its decayed part at 0."""
     frozen: bool = False
+    anchor: Tensor | None = None
+    """What weight decay draws the values towards, if not 0."""
     marker: Tensor | None = None
     """(rows,) float64: `log_decay` when each row was last written."""
     log_decay: float = 0.0
@@ -53,7 +55,13 @@ class Parameter:
             return rows
         rows = rows.clone() if isinstance(index, slice) else rows
         owed = (self.log_decay - self.marker[index]).exp_()
-        rows[:, self.decayed].mul_(owed.to(rows.dtype)[:, None])
+        return self.decay(rows, index, owed.to(rows.dtype)[:, None])
+
+    def decay(self, rows: Tensor, index: Tensor | slice, factor: Tensor | float) -> Tensor:
+        """In place, of the values at `index`."""
+        decayed = rows[..., self.decayed].mul_(factor)
+        if self.anchor is not None:
+            decayed += self.anchor[index][..., self.decayed] * (1 - factor)
         return rows
 
 

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.errors import Unfit, WorkerLost
+from distlm.model.folder import committed_checkpoints
 from distlm.parallel.layout import Layout
 from distlm.runtime.checks import Checks, Needs
 from distlm.runtime.costs import Job
 from distlm.runtime.site import Site
 from distlm.runtime.sizing import check_layout, default_layout, worker_bytes
 from distlm.storage import Folder
+from distlm.training.beginning import find_beginning
 
 if TYPE_CHECKING:
     from distlm.runtime.placement import Place
@@ -36,6 +38,8 @@ def examine(config: TrainConfig) -> Iterator[Finding]:
         )
         if data:
             check_layout(config, data.vocab_size)
+            if not (run and committed_checkpoints(run)):
+                find_beginning(config, data)
             job = Job(config, data.counts())
             layout = default_layout(job, site.hardware, site.gpus)
         site.check(layout)

@@ -1,5 +1,6 @@
 """What `neighbors` knows of some words: from the network, and from a corpus if there is one."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -10,11 +11,15 @@ from distlm.config.schema import ReadingConfig
 from distlm.corpus.readers import read_records
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tokens import as_records
+from distlm.corpus.vocabulary import FILE as VOCABULARY
 from distlm.errors import UserError
 from distlm.scoring.files import input_files
 from distlm.scoring.neural import NeuralModel
 from distlm.scoring.senses import Occurrence, Sense, contexts_of, occurrences, senses
 from distlm.scoring.vectors import WordVectors
+from distlm.storage import Folder
+
+log = logging.getLogger(__name__)
 
 
 class Lexicon:
@@ -66,6 +71,7 @@ class Lexicon:
 
     def _guess(self, word: str, found: list[Occurrence]) -> np.ndarray:
         if found:
+            log.info("%r is new, and is guessed from %d of its contexts", word, len(found))
             contexts = contexts_of(found, self._network)
             return self._network.guess_features(contexts, [word] * len(found)).mean(0)
         if not self._network.stored.config.subwords:
@@ -73,11 +79,16 @@ class Lexicon:
             raise UserError(
                 f"{word!r} is not in the model's vocabulary{' ' * bool(self._corpus)}{cure} that has it"
             )
+        log.info("%r is new, and is guessed from its spelling alone", word)
         return self._network.spelt([word])[0]
 
     def _occurrences(self, words: list[str]) -> dict[str, list[Occurrence]]:
         return occurrences(words, self._records(), self._vocabulary, self._network.order)
 
     def _records(self) -> Iterator[pa.Array]:
+        if Folder(str(self._corpus)).is_file(VOCABULARY):
+            raise UserError(
+                f"--corpus {Folder(str(self._corpus))} is prepared data or a model; give the text itself"
+            )
         for file in input_files([str(self._corpus)]):
             yield from read_records(Reading(Span.of(file, self._reading), self._reading))

@@ -44,6 +44,8 @@ def _fitting_model(place: Folder, config: TrainConfig, data: Dataset) -> StoredN
         for key, theirs in asdict(stored.config).items()
         if key not in _NO_SHAPE and theirs != getattr(config.model, key)
     }
+    if not stored.config.subwords:
+        needed.pop("model.buckets", None)
     if config.model.nonnegative and not stored.config.nonnegative:
         needed["model.nonnegative"] = False
     if LAYERS[stored.softmax].Order is not LAYERS[config.softmax.name].Order:

@@ -43,6 +43,9 @@ class Shard:
             table.keep_nonnegative()
         if config.train.freeze_features:
             tables[0].freeze()
+        elif config.train.init_features not in (None, "lsi"):
+            # Or rare words would lose what other text knew of them. LSI has no other text, and is worse so.
+            tables[0].anchor = torch.zeros_like(tables[0].value)
         self.parameters = [*(each for each in tables if not each.tied), *self._lower, *self.output.parameters]
         """From the bottom up: their dense gradients arrive in the reverse order."""
 

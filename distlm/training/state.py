@@ -57,6 +57,8 @@ def load(shard: Shard, stored: StoredNetwork, resume: bool) -> None:
 def _training_tensors(parameter: Parameter) -> Iterator[tuple[str, Tensor]]:
     for name, moment in parameter.moments.items():
         yield f"training.{parameter.name}.{name}", moment
+    if parameter.anchor is not None:
+        yield f"training.{parameter.name}.anchor", parameter.anchor
     if parameter.marker is not None:
         # Making up the decay rounds, so an exact resume needs the rows as they stood, beside the true ones.
         yield f"training.{parameter.name}.undecayed", parameter.value

@@ -65,8 +65,7 @@ class Updater:
             self._sparse[parameter].append((index, gradient))
 
     def _update_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
-        value = parameter.value[block]
-        value[..., parameter.decayed].mul_(self._rate.shrink)
+        value = parameter.decay(parameter.value[block], block, self._rate.shrink)
         self._apply(parameter, value, gradient, [each[block] for each in parameter.moments.values()])
 
     def _update_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:

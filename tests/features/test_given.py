@@ -2,13 +2,18 @@ import gzip
 
 import numpy as np
 import pytest
+import torch
 from gensim.models import KeyedVectors
 
 from distlm.corpus.dataset import Dataset
 from distlm.features.lsi import lsi_features
 from distlm.storage import Folder
+from distlm.training.optimizers import Sgd
+from distlm.training.schedule import Rate
+from distlm.training.shard import Shard
+from distlm.training.updater import Updater
 
-from support import distlm, stored_network, train, vocabulary
+from support import distlm, on_mesh, stored_network, train, train_config, vocabulary
 
 WORDS = ["W1", "w2", "W2", "martian", "w3"]
 VALUES = np.random.RandomState(0).randn(len(WORDS), 8).astype(np.float32)
@@ -26,6 +31,12 @@ def by_gensim(path, binary=False):
     ("name", "write"),
     [
         ("word2vec.txt", by_gensim),
+        (
+            "cut.txt",
+            lambda path: path.write_bytes(
+                "\n".join(LINES).replace(" ", "  ").encode() + b"\ncaf\xc3" + b" 0" * 8
+            ),
+        ),
         ("glove.txt", lambda path: path.write_text("\n".join([*LINES, ". . ." + " 0" * 8]))),
         (
             "fasttext.vec.gz",
@@ -70,6 +81,7 @@ def test_tied_features_start_from_the_file_and_move(data, tmp_path):
         (LINES[3], ["no word of the vocabulary"]),
         ("\n".join(["9 8", *LINES]), ["declares 9", "has 5"]),
         ("\n".join([*LINES, "w4 1 2"]), ["line 6", "8 numbers"]),
+        ("\n".join([*LINES, "w4" + " 1" * 9]), ["line 6", "8 numbers"]),
         ("\n".join([*LINES, "w4" + " 0,5" * 8]), ["line 6", "0,5"]),
         ("\n".join([*LINES, "w4" + " 1e99" * 8]), ["line 6", "finite"]),
         (None, ["not in binary"]),
@@ -100,3 +112,18 @@ def test_lsi_joins_words_that_share_contexts_in_training_alone(tmp_path):
     )
     for first, *others in kinds:
         assert {word for word, _ in vectors.most_similar(first, topn=2)} == set(others)
+
+
+@pytest.mark.parametrize("settings", [[], ["model.tied=true"]], ids=["by-row", "dense"])
+def test_decay_draws_given_features_to_their_given_values(settings):
+    config = train_config("model.features=8", "train.init_features=a.vec", *settings)
+    (mesh,) = on_mesh(1, 1, lambda mesh: mesh)
+    shard, words = Shard(config, np.ones(9), mesh), np.array([3, 5])
+    shard.features.sources[0].assign(words[:1], torch.from_numpy(VALUES[:1]))
+    shard.features.sources[0].table.value.add_(1)
+    before, updater = shard.features.of_words(words).values, Updater(shard.parameters, Sgd(), mesh.data)
+    for step in (1, 2, 3):
+        with updater.step(Rate(step, 0.1, 0.5)):
+            pass
+    expected = torch.stack([torch.from_numpy(VALUES[0]) + 1 / 8, before[1] / 8])
+    torch.testing.assert_close(shard.features.of_words(words).values, expected)

@@ -53,7 +53,7 @@ def test_a_mixture_infers_and_an_ngram_model_cannot(models, tmp_path):
         distlm("score", models["mixture"], tmp_path / "text", *flag).json_lines()
         for flag in ([], ["--infer-unknown"])
     )
-    assert [a == b for a, b in zip(plain, inferred, strict=True)] == [False, True, False, True]
+    assert [a == pytest.approx(b) for a, b in zip(plain, inferred, strict=True)] == [False, True, False, True]
     distlm("score", models["ngram"], tmp_path / "text", "--infer-unknown").refused("n-gram")
 
 

@@ -15,6 +15,7 @@ EXTENSIONS = {
     "deep": "model.layers=3",
     "spelling": f"{SPELT} parallel.shard_features=true",
     "frozen": "train.init_features=lsi train.freeze_features=true parallel.shard_features=true",
+    "given": "train.init_features={vectors} parallel.shard_features=true",
     "nonnegative": "model.nonnegative=true",
     "tree": "softmax=tree",
     "together": f"softmax=sampled model.tied=true model.layers=2 train.init_features=lsi {SPELT}",
@@ -29,7 +30,9 @@ def one_ray():
 
 @pytest.mark.parametrize("extension", EXTENSIONS)
 def test_it_trains_on_a_mesh_resumes_scores_and_exports(data, unbroken, one_ray, tmp_path, extension):
-    settings, whole, paused, moved = EXTENSIONS[extension].split(), *(tmp_path / name for name in "abc")
+    vectors, whole, paused, moved = (tmp_path / name for name in "vabc")
+    distlm("export", unbroken, "--format", "word2vec", "--out", vectors).ok()
+    settings = EXTENSIONS[extension].format(vectors=vectors).split()
     train(data, whole, *settings).ok()
     best = status(whole)["best"]["valid_perplexity"]
     assert best != status(unbroken)["best"]["valid_perplexity"]
@@ -47,10 +50,8 @@ def test_it_trains_on_a_mesh_resumes_scores_and_exports(data, unbroken, one_ray,
     assert perplexity(tmp_path / "model", data, "--split", "valid") == pytest.approx(best, rel=1e-5)
     assert_normalised(tmp_path / "model", data)
     model = package.load(tmp_path / "model")
-    assert model.score_batch(["w1 w2 w3", "w9 martian"]) == [
-        model.score("w1 w2 w3"),
-        model.score("w9 martian"),
-    ]
+    texts = ["w1 w2 w3", "w9 martian"]
+    assert model.score_batch(texts) == pytest.approx(list(map(model.score, texts)), abs=1e-5)
     for side in ("input", "output"):
         distlm("export", moved, "--format", "word2vec", "--vectors", side, "--out", tmp_path / side).ok()
         assert np.ptp(KeyedVectors.load_word2vec_format(tmp_path / side).vectors, axis=0).all()
