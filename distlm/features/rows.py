@@ -23,7 +23,7 @@ class RowSource(NamedTuple):
     def look_up(self, words: np.ndarray) -> Lookup:
         """One collective, if the table is sharded."""
         table, rows = self.table, self.rows_of(words)
-        held = np.flatnonzero((rows >= table.rows.start) & (rows < table.rows.stop))
+        held = table.held(rows)
         index, places = rows[held] - table.rows.start, to_device(held, table.value.device)
         found = table.read(to_device(index, table.value.device))[:, table.decayed].contiguous()
         has_all = len(held) == len(rows)
@@ -40,8 +40,8 @@ class RowSource(NamedTuple):
 
     def assign(self, words: np.ndarray, values: Tensor) -> None:
         """Before training, set the features of those words whose rows are here."""
-        rows = self.rows_of(words) - self.table.rows.start
-        held = (rows >= 0) & (rows < len(self.table.rows))
+        rows = self.rows_of(words)
+        held = self.table.held(rows)
         for tensor in (self.table.value, self.table.anchor):
             if tensor is not None:
-                tensor[:, self.table.decayed][rows[held]] = values[held].to(tensor)
+                tensor[:, self.table.decayed][rows[held] - self.table.rows.start] = values[held].to(tensor)

@@ -48,6 +48,10 @@ class Parameter:
     def freeze(self) -> None:
         self.frozen, self.marker = True, None
 
+    def held(self, rows: np.ndarray) -> np.ndarray:
+        """Where among some global rows this worker's own are."""
+        return np.flatnonzero((rows >= self.rows.start) & (rows < self.rows.stop))
+
     def read(self, index: Tensor | slice) -> Tensor:
         """The true values of some rows. It changes nothing."""
         rows = self.value[index] if isinstance(index, slice) else self.value.index_select(0, index)

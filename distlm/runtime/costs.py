@@ -116,7 +116,7 @@ class Job:
     """A model, a softmax and a batch size, on words with the given training counts."""
 
     def __init__(self, config: TrainConfig, counts: np.ndarray) -> None:
-        self.config, self.vocab_size, model = config, len(counts), config.model
+        self.config, model = config, config.model
         self.most_shards = LAYERS[config.softmax.name].Order(len(counts)).most_shards
         self._output = _OUTPUTS[config.softmax.name](config, counts)
         self._inputs = (model.order - 1) * model.features

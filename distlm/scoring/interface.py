@@ -40,7 +40,7 @@ class Model:
     def __contains__(self, word: str | bytes) -> bool:
         """Whether the model knows the word, as it is written or as its tokenizer reads it."""
         word = _text(word)
-        if word in ("<s>", "</s>") or self._scorer.model.vocabulary.ids.get(word, UNKNOWN) != UNKNOWN:
+        if word in ("<s>", "</s>") or self._scorer.model.vocabulary.id_of(word) != UNKNOWN:
             return True
         ids = self._ids(word)
         return len(ids) == 1 and UNKNOWN not in ids

@@ -75,10 +75,8 @@ class Lexicon:
             contexts = contexts_of(found, self._network)
             return self._network.guess_features(contexts, [word] * len(found)).mean(0)
         if not self._network.stored.config.subwords:
-            cure = "or in --corpus; give text" if self._corpus else "; add --corpus FILE, with text"
-            raise UserError(
-                f"{word!r} is not in the model's vocabulary{' ' * bool(self._corpus)}{cure} that has it"
-            )
+            cure = " or in --corpus; give text" if self._corpus else "; add --corpus FILE, with text"
+            raise UserError(f"{word!r} is not in the model's vocabulary{cure} that has it")
         log.info("%r is new, and is guessed from its spelling alone", word)
         return self._network.spelt([word])[0]
 

@@ -80,7 +80,10 @@ class NeuralModel(Network):
             axis.share(size + 1),
             next((each for each in features.sources if isinstance(each, Spelling)), None),
         )
-        self._features, self._extra = _tabulated(features, size + 1, self._own), torch.empty(0)
+        self._features, self._extra = (
+            _tabulated(features, size + 1, self._own, config.features),
+            torch.empty(0),
+        )
         if axis.size == 1:  # training never reads the end mark's features, so they can be the average word's
             shares = np.where(np.arange(size) == END, 0, counts) / max(counts[END + 1 :].sum(), 1)
             self._features[END] = torch.from_numpy(np.einsum("w,wf", shares, self.input_vectors()))
@@ -140,7 +143,7 @@ class NeuralModel(Network):
         """By row: a word's features without its spelling's, and a 1, both times its weight in a guess."""
         own = self._features[:-1].clone()
         if self._spelling:
-            own -= _tabulated(Features([self._spelling]), len(own), range(len(own)))
+            own -= _tabulated(Features([self._spelling]), len(own), range(len(own)), own.shape[1])
         weights = 1 / (self.vocabulary.counts + 1)  # a new word is like the rare ones
         weights[END] = 0
         return (pad(own, (0, 1), value=1.0) * torch.from_numpy(weights).float()[:, None])[
@@ -184,9 +187,9 @@ class FastNeuralModel(NeuralModel):
         return np.minimum(found, 0)
 
 
-def _tabulated(features: Features, total: int, own: range) -> Tensor:
+def _tabulated(features: Features, total: int, own: range, width: int) -> Tensor:
     """The features of the ids `own`, whatever they are made of. Every shard asks for every id."""
-    table = torch.empty(len(own), features.of_words(np.arange(1)).values.shape[1])
+    table = torch.empty(len(own), width)
     for batch in _batches(0, total, _TABULATED_WORDS):
         ids = np.arange(batch.start, batch.stop)
         held = torch.from_numpy((ids >= own.start) & (ids < own.stop))

@@ -129,15 +129,11 @@ class OutputLayer(ABC):
 
     def _target_rows(self, rows: np.ndarray) -> Tensor:
         """T[target] where this shard owns the target, and 0 elsewhere: (B, D)."""
-        owned = self._owned(rows)
+        owned = self.table.held(rows)
         found = self.table.read(self._index(rows[owned] - self.table.rows.start))
         if len(owned) == len(rows):
             return found
         return found.new_zeros(len(rows), found.shape[1]).index_copy_(0, self._index(owned), found)
-
-    def _owned(self, rows: np.ndarray) -> np.ndarray:
-        """Where in `rows` this shard's own are."""
-        return np.flatnonzero((rows >= self.table.rows.start) & (rows < self.table.rows.stop))
 
     def _index(self, positions: np.ndarray) -> Tensor:
         return to_device(positions, self.table.value.device)

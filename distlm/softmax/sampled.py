@@ -101,7 +101,7 @@ class SampledSoftmax(ExactSoftmax):
 
     def _touched(self, targets: Targets) -> _Touched:
         drawn, weights = self.proposal.draw(targets.key, self.config.samples)
-        own, examples = self._owned(drawn), self._owned(targets.rows)
+        own, examples = self.table.held(drawn), self.table.held(targets.rows)
         k, first, stop = len(own), targets.mine.start, targets.mine.stop
         rows, places = np.unique(np.concatenate([drawn[own], targets.rows[examples]]), return_inverse=True)
         mine = (examples >= first) & (examples < stop)

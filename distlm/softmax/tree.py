@@ -104,13 +104,11 @@ class TreeSoftmax(OutputLayer):
 
     def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
         """Two collectives: that of the classes' softmax, and one for the loss and gradient within classes."""
-        classes, examples = self.order.classes_of(targets.rows), self._owned(targets.rows)
-        touched, which = np.unique(classes[examples], return_inverse=True)  # by the global batch
-        rows = ranges(self.order.edges[touched] - self.table.rows.start, self.order.sizes[touched])
-        table = self.table.read(self._index(rows.values))  # (touched rows, D)
+        classes, examples = self.order.classes_of(targets.rows), self.table.held(targets.rows)
+        index, table, starts = self._read_classes(classes[examples])  # for the global batch
 
         mine = (examples >= targets.mine.start) & (examples < targets.mine.stop)
-        examples, starts = examples[mine], rows.firsts[which[mine]]
+        examples, starts = examples[mine], starts[mine]
         own = self._index(examples - targets.mine.start)
         z = pad(states, (0, 1), value=1.0).index_select(0, own)  # (own, D)
         within = self._within(table, z, starts, self.order.sizes[classes[examples]])
@@ -125,21 +123,19 @@ class TreeSoftmax(OutputLayer):
         )
         on_z[:, -1] = -within.log_probs[hits]  # the last entry of z needs no gradient, so the loss goes there
         both = self.axis.sum(z.new_zeros(len(states), z.shape[1]).index_copy_(0, own, on_z))
-        gradients.add_rows(self.table, rows.values, self._by_row(within, on_logits, z, len(table)))
+        gradients.add_rows(self.table, index, self._by_row(within, on_logits, z, len(table)))
 
         losses, on_states = self._classes.train(states, targets._replace(rows=classes), gradients)
         return losses + both[:, -1], on_states + both[:, :-1]
 
     def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
         """The class's logit, plus the log probability within the class. Two collectives."""
-        classes, examples, count = self.order.classes_of(rows), self._owned(rows), self.order.most_shards
+        classes, examples, count = self.order.classes_of(rows), self.table.held(rows), self.order.most_shards
         keys = (examples if which is None else which[examples]) * count + classes[examples]
         keys, key_of = np.unique(keys, return_inverse=True)  # a state meets a class once
         z = pad(states, (0, 1), value=1.0).index_select(0, self._index(keys // count))
-        touched, place_of = np.unique(keys % count, return_inverse=True)
-        read = ranges(self.order.edges[touched] - self.table.rows.start, self.order.sizes[touched])
-        table = self.table.read(self._index(read.values))
-        within = self._within(table, z, read.firsts[place_of], self.order.sizes[keys % count])
+        _, table, starts = self._read_classes(keys % count)
+        within = self._within(table, z, starts, self.order.sizes[keys % count])
         hits = self._index(within.pairs.firsts[key_of] + (rows - self.order.edges[classes])[examples])
         found = z.new_zeros(len(rows)).index_copy_(0, self._index(examples), within.log_probs[hits])
         return self.axis.sum(found) + self._classes.logits(states, classes, which)
@@ -156,6 +152,12 @@ class TreeSoftmax(OutputLayer):
     def vectors(self) -> Tensor:
         """A word's row plus its class's."""
         return super().vectors() + self._classes.vectors()[self.order.classes_of(np.arange(self.order.size))]
+
+    def _read_classes(self, classes: np.ndarray) -> tuple[np.ndarray, Tensor, np.ndarray]:
+        """Their rows, each once: the places in this shard, the values, and where each class starts."""
+        distinct, which = np.unique(classes, return_inverse=True)
+        rows = ranges(self.order.edges[distinct] - self.table.rows.start, self.order.sizes[distinct])
+        return rows.values, self.table.read(self._index(rows.values)), rows.firsts[which]
 
     def _within(self, table: Tensor, z: Tensor, starts: np.ndarray, sizes: np.ndarray) -> _Within:
         """Each example's class has `sizes` rows of `table`, from `starts`."""
