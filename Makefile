@@ -5,7 +5,7 @@ ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
 
 .PHONY: setup demo test test-cluster soak bench-cluster bench-prepare bench-ngram bench-score bench-extensions lint
 
-setup: .venv/.installed
+setup: .venv/.kenlm
 
 .venv/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -13,15 +13,15 @@ setup: .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
-# KenLM checks our ARPA files. pip builds it with a C++ compiler, so only the tests wait for that.
+# KenLM checks our ARPA files. pip builds it with a C++ compiler, so the demo does not wait for it.
 .venv/.kenlm: .venv/.installed
 	$(BIN)/pip install --quiet kenlm==0.3.0
 	touch $@
 
-demo: setup
+demo: .venv/.installed
 	$(BIN)/distlm demo
 
-test: .venv/.kenlm
+test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
 
 test-cluster: setup
@@ -39,7 +39,7 @@ bench-prepare: setup
 bench-ngram: setup
 	$(BIN)/pytest --capture no tests/ngram/benchmarks.py
 
-bench-score: .venv/.kenlm
+bench-score: setup
 	$(BIN)/pytest --capture no tests/scoring/benchmarks.py
 
 bench-extensions: setup
