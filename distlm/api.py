@@ -51,8 +51,7 @@ def train(data: Place | Sequence[Place], run: Place, *settings: str) -> dict[str
     from distlm.config.schema import TrainConfig
     from distlm.runtime import driver
 
-    paths = _paths(data)
-    literals = {"data": paths[0] if len(paths) == 1 else paths, "run": os.fspath(run)}
+    literals: dict[str, str | list[str]] = {"data": _paths(data), "run": os.fspath(run)}
     return driver.train(Settings(TrainConfig, settings, literals=literals).load())
 
 
@@ -63,6 +62,4 @@ def _load_pyfunc(path: str) -> object:
 
 
 def _paths(places: Place | Sequence[Place]) -> list[str]:
-    return (
-        [os.fspath(places)] if isinstance(places, str | os.PathLike) else [os.fspath(each) for each in places]
-    )
+    return [os.fspath(each) for each in ([places] if isinstance(places, str | os.PathLike) else places)]

@@ -29,35 +29,39 @@ from distlm.cli import (
     sync,
     train,
 )
+from distlm.cli.help import Command
 from distlm.errors import DistlmError, Interrupted, UserError
 
 app = typer.Typer(
     help="Train and evaluate the neural probabilistic language model of Bengio et al. (2003).",
-    no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("demo")(demo.command)
-app.command("prepare")(prepare.command)
-app.command("train")(train.command)
-app.command("eval")(evaluate.command)
-app.command("score")(score.command)
-app.command("rescore")(rescore.command)
-app.command("generate")(generate.command)
-app.command("neighbors")(neighbors.command)
-app.command("ngram")(ngram.command)
-app.command("mix")(mix.command)
-app.command("export")(export.command)
-app.command("status")(status.command)
-app.command("report")(report.command)
-app.command("plan")(plan.command)
-app.command("bench")(bench.command)
-app.command("reproduce")(reproduce.command)
-app.command("doctor")(doctor.command)
-app.command("submit")(submit.command)
-app.command("sync")(sync.command)
+_COMMANDS = {
+    "demo": demo,
+    "prepare": prepare,
+    "train": train,
+    "eval": evaluate,
+    "score": score,
+    "rescore": rescore,
+    "generate": generate,
+    "neighbors": neighbors,
+    "ngram": ngram,
+    "mix": mix,
+    "export": export,
+    "status": status,
+    "report": report,
+    "plan": plan,
+    "bench": bench,
+    "reproduce": reproduce,
+    "doctor": doctor,
+    "submit": submit,
+    "sync": sync,
+}
+for _name, _module in _COMMANDS.items():
+    app.command(_name, cls=Command)(_module.command)
 
 
 def _print_version(asked: bool) -> None:
@@ -97,7 +101,11 @@ def main(arguments: list[str] | None = None) -> None:
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.INFO)
     try:
-        app(arguments, prog_name="distlm")
+        arguments = sys.argv[1:] if arguments is None else arguments
+        sys.exit(app(arguments or ["--help"], prog_name="distlm", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", "distlm")
+        _fail(UserError(f"{error.format_message().rstrip('.')} (see {command} --help)"))
     except SystemExit as ending:
         if _reader_has_gone(ending):
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # for what is flushed at exit

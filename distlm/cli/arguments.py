@@ -1,31 +1,19 @@
-"""What the commands that take Hydra overrides have in common."""
+"""Options, and checks on arguments, that several commands share."""
 
-import os
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
-    from distlm.config.compose import Settings
     from distlm.storage import Entry, Folder
 
-Config = TypeVar("Config")
-
-ConfigDir = Annotated[
-    str | None, typer.Option("--config-dir", "-cd", metavar="DIR", help="A folder of your own Hydra configs.")
+ModelPlace = Annotated[
+    str | None, typer.Argument(metavar="MODEL", help="A model folder, a run folder or an ARPA file.")
 ]
-ConfigName = Annotated[
-    str | None,
-    typer.Option("--config-name", "-cn", metavar="NAME", help="Your primary config in that folder."),
-]
-Cfg = Annotated[
-    str | None, typer.Option("--cfg", metavar="job", help="Print the settings and do nothing else.")
-]
-Resolve = Annotated[bool, typer.Option("--resolve", help="With --cfg, resolve interpolations.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Fast = Annotated[
     bool,
@@ -43,17 +31,6 @@ Side = Annotated[
     str,
     typer.Option("--vectors", metavar="input|output", help="The word features, or the output layer's rows."),
 ]
-
-_OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w./@-]*=|~[A-Za-z_][\w.@-]*(=|$)")
-
-
-def split_arguments(arguments: Sequence[str] | None) -> tuple[list[str], list[str]]:
-    """Paths and overrides. Something that exists is a path, whatever it looks like."""
-    paths: list[str] = []
-    overrides: list[str] = []
-    for argument in arguments or ():
-        (overrides if _OVERRIDE.match(argument) and not os.path.exists(argument) else paths).append(argument)
-    return paths, overrides
 
 
 def piped(path: str) -> str:
@@ -93,20 +70,3 @@ def at_least_one(**options: int | None) -> None:
 def shown(text: str) -> str:
     """A corpus's words must not drive the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-
-
-def data_literal(paths: list[str]) -> str | list[str] | None:
-    """The setting `data` for the DATA arguments."""
-    return paths if len(paths) > 1 else next(iter(paths), None)
-
-
-def load_or_show(settings: "Settings[Config]", cfg: str | None, resolve: bool) -> Config:
-    """The settings, unless `--cfg` asks to see them: then print them and exit."""
-    if cfg is None:
-        if resolve:
-            raise UserError("--resolve goes with --cfg job")
-        return settings.load()
-    if cfg != "job":
-        raise UserError(f"--cfg {cfg} is not supported; use --cfg job")
-    print(settings.as_yaml(resolve), end="")
-    raise typer.Exit

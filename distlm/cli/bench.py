@@ -2,25 +2,16 @@ from typing import Annotated
 
 import typer
 
-from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Resolve, load_or_show, split_arguments
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import DistlmError
 
 
+@takes_settings("[DATA]...", "Prepared data, or none for made-up words; settings as for train, and bench.*.")
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[DATA]... [KEY=VALUE]...",
-            help="Prepared data, or none for made-up words; settings as for train, and bench.*.",
-        ),
-    ] = None,
+    line: CommandLine,
     out: Annotated[
         str, typer.Option(metavar="DIR", help="The folder for measurements, tables and plots.")
     ] = "bench",
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    cfg: Cfg = None,
-    resolve: Resolve = False,
 ) -> None:
     """Time the trainer and PyTorch baselines. The same command again goes on.
 
@@ -28,11 +19,9 @@ def command(
     Example:
       distlm bench model=mlp9 'bench.layouts=[1x1,2x1]' 'bench.vocab_sizes=[20000,200000]'
     """
-    from distlm.config.compose import Settings
     from distlm.config.schema import BenchConfig
 
-    paths, overrides = split_arguments(arguments)
-    config = load_or_show(Settings(BenchConfig, overrides, config_dir, config_name), cfg, resolve)
+    config = line.settings(BenchConfig).load()
 
     from distlm.corpus.dataset import Dataset
     from distlm.experiments.bench import OUT_OF_MEMORY, run_bench
@@ -43,7 +32,7 @@ def command(
     from distlm.tracking.mirror import how_to_open
 
     folder = Folder.for_output(out)
-    datasets = [Dataset(Folder(path)) for path in paths or config.data_paths]
+    datasets = [Dataset(Folder(path)) for path in line.paths or config.data_paths]
     with Site(config) as site:
         site.await_nodes()
         grid = points(

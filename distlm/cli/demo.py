@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Resolve, load_or_show, split_arguments
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 
 _SHOWN_WORDS = ("file", "integer", "returns", "two", "should", "first")
@@ -11,17 +11,12 @@ _SHOWN_WORDS = ("file", "integer", "returns", "two", "should", "first")
 log = logging.getLogger(__name__)
 
 
+@takes_settings("", "Settings, as for train.")
 def command(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, as for train.")
-    ] = None,
+    line: CommandLine,
     out: Annotated[
         str, typer.Option(metavar="DIR", help="The folder for the text, data and run.")
     ] = "distlm-demo",
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    cfg: Cfg = None,
-    resolve: Resolve = False,
 ) -> None:
     """Prepare, train and evaluate on Python's own documentation.
 
@@ -29,18 +24,14 @@ def command(
     Example:
       distlm demo --out /tmp/demo train.epochs=2
     """
-    from distlm.config.compose import Settings
     from distlm.config.schema import PrepareConfig, TokenizerConfig, TrainConfig, VocabConfig
     from distlm.storage import MANIFEST, Folder
 
-    paths, overrides = split_arguments(arguments)
-    if paths:
-        raise UserError(f"{paths[0]} is not a KEY=VALUE setting; name the demo's folder with --out")
+    if line.paths:
+        raise UserError(f"{line.paths[0]} is not a KEY=VALUE setting; name the demo's folder with --out")
     folder = Folder.for_output(out)
     text, prepared, run = folder / "python-docs.txt", folder / "data", folder / "run"
-    literals = {"data": prepared.location, "run": run.location}
-    settings = Settings(TrainConfig, ["recipe=demo", *overrides], config_dir, config_name, literals)
-    config = load_or_show(settings, cfg, resolve)
+    config = line.settings(TrainConfig, ["recipe=demo"], data=prepared.location, run=run.location).load()
 
     from distlm.corpus.dataset import Dataset
     from distlm.corpus.python_docs import paragraphs

@@ -2,30 +2,16 @@ from typing import Annotated
 
 import typer
 
-from distlm.cli.arguments import (
-    Cfg,
-    ConfigDir,
-    ConfigName,
-    Resolve,
-    data_literal,
-    load_or_show,
-    split_arguments,
-)
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 
 
+@takes_settings("[DATA]...", "Prepared data, and settings as for train.")
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[DATA]... [KEY=VALUE]...", help="Prepared data, and settings as for train."),
-    ] = None,
+    line: CommandLine,
     run: Annotated[
         str | None, typer.Option("--run", metavar="RUN", help="The folder that the run will use.")
     ] = None,
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    cfg: Cfg = None,
-    resolve: Resolve = False,
 ) -> None:
     """Check that a cluster can take a run, without training.
 
@@ -33,13 +19,10 @@ def command(
     Example:
       distlm doctor /shared/data --run /shared/runs/first ray.address=auto parallel.vocab=8
     """
-    from distlm.config.compose import Settings
     from distlm.config.schema import TrainConfig
     from distlm.storage import redact
 
-    paths, overrides = split_arguments(arguments)
-    literals = {"data": data_literal(paths), "run": run}
-    config = load_or_show(Settings(TrainConfig, overrides, config_dir, config_name, literals), cfg, resolve)
+    config = line.settings(TrainConfig, data=line.paths, run=run).load()
 
     from distlm.runtime.doctor import examine
 

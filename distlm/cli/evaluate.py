@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Json, Resolve, load_or_show, split_arguments
+from distlm.cli.arguments import Json
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -13,23 +14,16 @@ if TYPE_CHECKING:
     from distlm.scoring.loading import Runner
 
 
+@takes_settings(
+    "MODEL DATA|FILE", "A model folder, a run folder or an ARPA file, then prepared data or text."
+)
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="MODEL DATA|FILE [KEY=VALUE]...",
-            help="A model folder, a run folder or an ARPA file, then prepared data or text.",
-        ),
-    ] = None,
+    line: CommandLine,
     split: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The split of DATA: train, valid or test (the default)."),
     ] = None,
     as_json: Json = False,
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    cfg: Cfg = None,
-    resolve: Resolve = False,
 ) -> None:
     """Measure a model's perplexity.
 
@@ -38,12 +32,10 @@ def command(
       distlm eval runs/first data/corpus --split valid
       distlm eval runs/huge data/corpus parallel.vocab=8 ray.address=auto
     """
-    from distlm.config.compose import Settings
     from distlm.config.schema import EvalConfig
 
-    paths, overrides = split_arguments(arguments)
-    config = load_or_show(Settings(EvalConfig, overrides, config_dir, config_name), cfg, resolve)
-    if len(paths) != 2:
+    config = line.settings(EvalConfig).load()
+    if len(line.paths) != 2:
         raise UserError("give a model and what to measure it on: distlm eval MODEL DATA|FILE")
 
     from distlm.corpus.dataset import Dataset
@@ -53,7 +45,7 @@ def command(
     from distlm.scoring.perplexity import evaluate, examples_in_file, metered
     from distlm.storage import Folder
 
-    place, source = map(Folder, paths)
+    place, source = map(Folder, line.paths)
     stored = None if place.is_file() else StoredModel.find(place)  # first, in case the arguments are swapped
     if (entry := source.entry()) is None:
         raise UserError(f"{source} does not exist; check the path")

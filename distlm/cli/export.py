@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from distlm.cli.arguments import Side, new_file, one_of
+from distlm.cli.arguments import ModelPlace, Side, new_file, one_of
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -12,9 +12,7 @@ _FORMATS = ("model", "word2vec", "word2vec-binary", "mlflow", "arpa")
 
 
 def command(
-    model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="A model folder, a run folder or an ARPA file.")
-    ] = None,
+    model: ModelPlace = None,
     format: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(_FORMATS)}.")] = "model",
     out: Annotated[
         str | None,
@@ -24,7 +22,7 @@ def command(
     ] = None,
     vectors: Side = "input",
 ) -> None:
-    """Write a compact model, word vectors, an MLflow model or an ARPA file.
+    """Write a compact model, word vectors, MLflow or ARPA files.
 
     \b
     Example:

@@ -4,16 +4,14 @@ from typing import Annotated
 
 import typer
 
-from distlm.cli.arguments import at_least_one, shown
+from distlm.cli.arguments import ModelPlace, at_least_one, shown
 from distlm.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
 def command(
-    model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="A model folder, a run folder or an ARPA file.")
-    ] = None,
+    model: ModelPlace = None,
     prompt: Annotated[
         list[str] | None, typer.Argument(metavar="[PROMPT]", help="How the text starts.")
     ] = None,

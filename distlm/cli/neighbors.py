@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from distlm.cli.arguments import Json, Side, at_least_one, new_file, one_of, shown, split_arguments
+from distlm.cli.arguments import Json, Side, at_least_one, new_file, one_of, shown
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -14,11 +15,9 @@ if TYPE_CHECKING:
 _MAPPED_WORDS, _MOST_MAPPED = 300, 3000
 
 
+@takes_settings("MODEL [WORD]...", "A network, a run or a mixture; words; and settings for --corpus.")
 def command(
-    model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="A network's folder, a run folder or a mixture.")
-    ] = None,
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[WORD]... [KEY=VALUE]...")] = None,
+    line: CommandLine,
     count: Annotated[int, typer.Option(metavar="N", help="Words to list for each.")] = 10,
     among: Annotated[
         int | None, typer.Option(metavar="N", help="Look only at the N commonest words.")
@@ -44,7 +43,7 @@ def command(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """List the words nearest to others, draw a map of them, or find a word's senses.
+    """List or draw the nearest words, or find a word's senses.
 
     \b
     Example:
@@ -52,7 +51,12 @@ def command(
       distlm neighbors runs/first --map words.png
       distlm neighbors runs/first right --senses 3 --corpus article.txt
     """
-    words, overrides = split_arguments(arguments) if corpus else (arguments or [], [])
+    from distlm.config.schema import NeighborsConfig
+
+    if not (corpus or line.cfg):  # there is nothing to set, so a=b is a word
+        line.paths, line.overrides = line.arguments or [], []
+    config = line.settings(NeighborsConfig).load()
+    model, *words = line.paths or [""]
     if not model or not (words or picture or dimensions):
         raise UserError("give a model, and words or a picture: distlm neighbors MODEL WORD... [--map FILE]")
     at_least_one(count=count, among=among, senses=senses)
@@ -64,17 +68,12 @@ def command(
     if picture and _kind(picture) not in ("png", "svg", "pdf"):
         raise UserError("give --map a file whose name ends in .png, .svg or .pdf")
 
-    from distlm.config.compose import Settings
-    from distlm.config.schema import ReadingConfig
     from distlm.scoring.lexicon import Lexicon
     from distlm.scoring.loading import open_network
     from distlm.storage import Folder
 
-    file, reading = (
-        new_file(picture, "--map", replace=True) if picture else None,
-        Settings(ReadingConfig, overrides).load(),
-    )
-    lexicon = Lexicon(open_network(Folder(model)), vectors, words, corpus, reading)
+    file = new_file(picture, "--map", replace=True) if picture else None
+    lexicon = Lexicon(open_network(Folder(model)), vectors, words, corpus, config)
     space, found = lexicon.space, dict[str, Any]()
     if senses:
         found = _senses(lexicon, senses, count)
@@ -92,12 +91,12 @@ def command(
             file.put("", _map(space, groups, among, _kind(str(picture))))
         found = {space.word(index): _named(space, its) for index, its in near.items()}
         lines = (
-            line
+            each
             for word, its in found.items()
-            for line in [word, *(f"  {cosine:6.3f}  {other}" for other, cosine in its.items())]
+            for each in [word, *(f"  {cosine:6.3f}  {other}" for other, cosine in its.items())]
         )
-    for line in [json.dumps(found)] if as_json else map(shown, lines):
-        print(line)
+    for each in [json.dumps(found)] if as_json else map(shown, lines):
+        print(each)
     if file and not as_json:
         print(f"The map is in {file}")
 
@@ -133,8 +132,6 @@ def _map(space: "WordVectors", groups: list[list[int]], among: int | None, kind:
         raise UserError(
             f"a map takes 3 to {_MOST_MAPPED:,} words, not {len(places):,}; change --count or --among"
         )
-    labels, by_place = (
-        [shown(space.word(index)) for index in places],
-        [[places[each] for each in group] for group in groups],
-    )
+    labels = [shown(space.word(index)) for index in places]
+    by_place = [[places[each] for each in group] for group in groups]
     return draw_map(labels, space.directions[list(places)], by_place, kind)

@@ -1,33 +1,16 @@
 import json
-from typing import Annotated
-
-import typer
 
 from distlm.cli.arguments import (
-    Cfg,
-    ConfigDir,
-    ConfigName,
     Json,
-    Resolve,
-    data_literal,
-    load_or_show,
-    split_arguments,
 )
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 
 
+@takes_settings("DATA...", "Prepared data, settings as for train, and cluster.*.")
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="DATA... [KEY=VALUE]...", help="Prepared data, settings as for train, and cluster.*."
-        ),
-    ] = None,
+    line: CommandLine,
     as_json: Json = False,
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    cfg: Cfg = None,
-    resolve: Resolve = False,
 ) -> None:
     """Predict a run's speed and memory, and recommend settings.
 
@@ -35,12 +18,9 @@ def command(
     Example:
       distlm plan data/corpus model=mlp9 cluster.nodes=4 cluster.cores=16 cluster.link_gbps=10
     """
-    from distlm.config.compose import Settings
     from distlm.config.schema import PlanConfig
 
-    paths, overrides = split_arguments(arguments)
-    literals = {"data": data_literal(paths)}
-    config = load_or_show(Settings(PlanConfig, overrides, config_dir, config_name, literals), cfg, resolve)
+    config = line.settings(PlanConfig, data=line.paths).load()
     if not config.data_paths:
         raise UserError("give prepared data: distlm plan DATA")
     if (config.device, config.parallel.scheme) != ("cpu", "mesh"):

@@ -2,21 +2,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from distlm.cli.arguments import Cfg, ConfigDir, ConfigName, Resolve, load_or_show, split_arguments
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
     from distlm.corpus.dataset import Dataset
 
 
+@takes_settings(
+    "INPUT...", "Files, folders, globs or URIs of text, JSON Lines, Parquet, CSV or TSV, and settings."
+)
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="INPUT... [KEY=VALUE]...",
-            help="Files, folders, globs or URIs of text, JSON Lines, Parquet, CSV or TSV, and settings.",
-        ),
-    ] = None,
+    line: CommandLine,
     out: Annotated[str | None, typer.Option(metavar="DATA", help="The folder to write.")] = None,
     valid: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="Validation text, in place of split.valid.")
@@ -28,10 +25,6 @@ def command(
         str | None,
         typer.Option(metavar="brown", help="A standard corpus. INPUT is its archive, or it is downloaded."),
     ] = None,
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    cfg: Cfg = None,
-    resolve: Resolve = False,
 ) -> None:
     """Turn text into token shards and a vocabulary.
 
@@ -41,20 +34,17 @@ def command(
       distlm prepare 's3://bucket/crawl/*.jsonl.zst' --out s3://bucket/data text_field=body ray.address=auto
       distlm prepare --corpus brown --out data/brown
     """
-    from distlm.config.compose import Settings
     from distlm.config.schema import PrepareConfig, SplitConfig
     from distlm.corpus import brown
     from distlm.runtime.preparing import prepare, prepare_brown
     from distlm.storage import Folder
 
-    inputs, overrides = split_arguments(arguments)
     if max(len(valid or ()), len(test or ())) > 1:
         raise UserError("give --valid and --test once each; a folder or a quoted glob names several files")
     held_out = {name: paths[0] for name, paths in (("valid", valid), ("test", test)) if paths}
     if corpus not in (None, "brown"):
         raise UserError(f"there is no --corpus {corpus}; choose brown, or give your files as INPUT")
-    overrides = [*brown.SETTINGS, *overrides] if corpus else overrides
-    config = load_or_show(Settings(PrepareConfig, overrides, config_dir, config_name), cfg, resolve)
+    inputs, config = line.paths, line.settings(PrepareConfig, brown.SETTINGS if corpus else ()).load()
     if not out or not (inputs or corpus):
         raise UserError("give text files and a folder to write: distlm prepare INPUT... --out DATA")
     folder = Folder.for_output(out)

@@ -2,22 +2,19 @@ from typing import Annotated
 
 import typer
 
-from distlm.cli.arguments import ConfigDir, split_arguments
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 
 
+@takes_settings(
+    "[ARCHIVE|DATA]",
+    "NLTK's brown.zip, downloaded if left out, or other prepared data; settings as for train.",
+)
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[ARCHIVE|DATA] [KEY=VALUE]...",
-            help="NLTK's brown.zip, downloaded if left out, or other prepared data; settings as for train.",
-        ),
-    ] = None,
+    line: CommandLine,
     out: Annotated[
         str, typer.Option(metavar="DIR", help="The folder for the data, the models and the table.")
     ] = "table1",
-    config_dir: ConfigDir = None,
 ) -> None:
     """Reproduce the paper's Table 1. The same command again goes on.
 
@@ -29,16 +26,17 @@ def command(
     from distlm.config.schema import PrepareConfig, TrainConfig
     from distlm.corpus import brown
     from distlm.corpus.dataset import Dataset
-    from distlm.experiments.table1 import COLUMNS, Table1
+    from distlm.experiments.table1 import COLUMNS, RECIPE, Table1
     from distlm.experiments.tables import as_csv, as_text
     from distlm.runtime.preparing import prepare_brown
     from distlm.storage import Folder
 
-    paths, overrides = split_arguments(arguments)
-    if len(paths) > 1:
+    if len(line.paths) > 1:
         raise UserError("give one archive at most: distlm reproduce [ARCHIVE] --out DIR")
-    folder, source = Folder.for_output(out), next(iter(paths), None)
-    table = Table1(folder, Settings(TrainConfig, overrides, config_dir))
+    if fixed := [each for each in line.overrides if each.lstrip("+~").startswith(("model=", "recipe"))]:
+        raise UserError(f"the table chooses its own models; drop {fixed[0]}")
+    folder, source = Folder.for_output(out), next(iter(line.paths), None)
+    table = Table1(folder, line.settings(TrainConfig, [RECIPE]))
     if source and not brown.is_address(source) and Folder(source).is_folder():
         data = Dataset(Folder(source))
     else:

@@ -6,32 +6,24 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from distlm.cli.arguments import (
-    Cfg,
-    ConfigDir,
-    ConfigName,
     Fast,
     InferUnknown,
     Json,
-    Resolve,
     ShareUnknown,
     input_file,
-    load_or_show,
-    split_arguments,
 )
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
     from distlm.scoring.rescoring import Rescoring, Weights
 
 
+@takes_settings(
+    "MODEL [NBEST]", "A model, then n-best lists in Moses format or as TSV. Without NBEST, standard input."
+)
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="MODEL [NBEST] [KEY=VALUE]...",
-            help="A model, then n-best lists in Moses format or as TSV. Without NBEST, standard input.",
-        ),
-    ] = None,
+    line: CommandLine,
     weight: Annotated[
         float | None, typer.Option(metavar="X", help="On the log10 probability; 1 by default.")
     ] = None,
@@ -50,24 +42,20 @@ def command(
     fast: Fast = False,
     share_unknown: ShareUnknown = True,
     infer_unknown: InferUnknown = False,
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    cfg: Cfg = None,
-    resolve: Resolve = False,
 ) -> None:
-    """Rank n-best lists by score + weight x log10 probability + penalty x words.
+    """Rerank n-best lists with a model.
+
+    Each hypothesis gets its score + weight x log10 probability + penalty x words.
 
     \b
     Example:
       distlm rescore runs/first dev.nbest --references dev.txt --tune
       distlm rescore runs/first test.nbest --weight 0.8 --penalty 1.5 --best
     """
-    from distlm.config.compose import Settings
-    from distlm.config.schema import ReadingConfig
+    from distlm.config.schema import RescoreConfig
 
-    paths, overrides = split_arguments(arguments)
-    config = load_or_show(Settings(ReadingConfig, overrides, config_dir, config_name), cfg, resolve)
-    if len(paths) not in (1, 2):
+    config = line.settings(RescoreConfig).load()
+    if len(line.paths) not in (1, 2):
         raise UserError("give a model and one file of n-best lists: distlm rescore MODEL NBEST")
     if (tune or as_json) and not references:
         raise UserError(f"--{'tune' if tune else 'json'} needs --references FILE")
@@ -83,15 +71,13 @@ def command(
     from distlm.scoring.rescoring import Rescoring, Weights
     from distlm.storage import Folder
 
-    model = Handle.to(Folder(paths[0]), fast, share_unknown, infer_unknown)
-    lists = read_lists(input_file(paths[1] if paths[1:] else "-"), config)
+    model = Handle.to(Folder(line.paths[0]), fast, share_unknown, infer_unknown)
+    lists = read_lists(input_file(line.paths[1] if line.paths[1:] else "-"), config)
     truths = read_references(input_file(references), list(lists.by_id), config) if references else []
     if references and not "".join(truths).strip():
         raise UserError(f"there is no word in {Folder(references)}")
-    rescoring, weights = (
-        Rescoring(lists, model.open()),
-        Weights(1 if weight is None else weight, penalty or 0),
-    )
+    rescoring = Rescoring(lists, model.open())
+    weights = Weights(1 if weight is None else weight, penalty or 0)
     if references:
         return _report(rescoring, truths, None if tune else weights, as_json)
     if best:

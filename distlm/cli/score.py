@@ -5,17 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from distlm.cli.arguments import (
-    Cfg,
-    ConfigDir,
-    ConfigName,
     Fast,
     InferUnknown,
-    Resolve,
     ShareUnknown,
-    load_or_show,
     piped,
-    split_arguments,
 )
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,14 +21,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@takes_settings(
+    "MODEL [INPUT]...", "A model, then anything that prepare reads. Without INPUT, standard input."
+)
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="MODEL [INPUT]... [KEY=VALUE]...",
-            help="A model, then anything that prepare reads. Without INPUT, standard input.",
-        ),
-    ] = None,
+    line: CommandLine,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Write each file there, with the scores as new columns.")
     ] = None,
@@ -47,10 +39,6 @@ def command(
     fast: Fast = False,
     share_unknown: ShareUnknown = True,
     infer_unknown: InferUnknown = False,
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    cfg: Cfg = None,
-    resolve: Resolve = False,
 ) -> None:
     """Score text: a line of JSON for each record.
 
@@ -59,18 +47,16 @@ def command(
       echo "The jury said so ." | distlm score runs/first
       distlm score runs/first 'crawl/*.jsonl.gz' --out clean --max-perplexity 1000
     """
-    from distlm.config.compose import Settings
     from distlm.config.schema import ScoreConfig
     from distlm.scoring.files import Bounds, Job
     from distlm.scoring.handle import Handle
     from distlm.scoring.results import Columns
     from distlm.storage import Folder
 
-    paths, overrides = split_arguments(arguments)
-    config = load_or_show(Settings(ScoreConfig, overrides, config_dir, config_name), cfg, resolve)
-    if not paths:
+    config = line.settings(ScoreConfig).load()
+    if not line.paths:
         raise UserError("give a model: distlm score MODEL [INPUT...]")
-    place, inputs, bounds = Folder(paths[0]), paths[1:], Bounds(min_perplexity, max_perplexity)
+    place, inputs, bounds = Folder(line.paths[0]), line.paths[1:], Bounds(min_perplexity, max_perplexity)
     if not out and bounds != Bounds():
         raise UserError(
             "without --out every record gets a result; add --out DIR to keep a range of perplexity"

@@ -2,16 +2,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from distlm.cli.arguments import (
-    Cfg,
-    ConfigDir,
-    ConfigName,
-    Resolve,
-    data_literal,
-    load_or_show,
-    split_arguments,
-)
 from distlm.cli.report import report
+from distlm.cli.settings import CommandLine, takes_settings
 from distlm.cli.status import headline
 from distlm.errors import DistlmError
 
@@ -19,19 +11,13 @@ if TYPE_CHECKING:
     from distlm.config.schema import TrainConfig
 
 
+@takes_settings("DATA...", "Prepared data, and settings.")
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="DATA... [KEY=VALUE]...", help="Prepared data, and settings."),
-    ] = None,
+    line: CommandLine,
     run: Annotated[str | None, typer.Option("--run", metavar="RUN", help="The folder for this run.")] = None,
     multirun: Annotated[
         bool, typer.Option("--multirun", "-m", help="Sweep KEY=A,B and KEY=range(N): a run in RUN for each.")
     ] = False,
-    config_dir: ConfigDir = None,
-    config_name: ConfigName = None,
-    cfg: Cfg = None,
-    resolve: Resolve = False,
 ) -> None:
     """Train a model. The same command again resumes it.
 
@@ -40,15 +26,12 @@ def command(
       distlm train data/corpus --run runs/first model=mlp9 parallel.vocab=2
       distlm train -m data/corpus --run runs/sweep model.hidden=50,100 "seed=range(3)"
     """
-    from distlm.config.compose import Settings
     from distlm.config.schema import TrainConfig
 
-    paths, overrides = split_arguments(arguments)
-    literals = {"data": data_literal(paths), "run": run}
-    settings = Settings(TrainConfig, overrides, config_dir, config_name, literals)
-    if multirun and cfg is None:
+    settings = line.settings(TrainConfig, data=line.paths, run=run)
+    if multirun:
         return _sweep(settings.sweep())
-    config = load_or_show(settings, cfg, resolve)
+    config = settings.load()
 
     from distlm.runtime.driver import train
     from distlm.storage import Folder

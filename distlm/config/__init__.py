@@ -1,1 +1,1 @@
-"""Settings: their types and limits (`schema`), and how a command line becomes them (`compose`)."""
+"""Settings: their types (`schema`), their `limits`, and how a command line becomes them (`compose`)."""

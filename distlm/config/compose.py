@@ -22,17 +22,18 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from distlm.config.limits import check
 from distlm.config.schema import (
     BenchConfig,
     EvalConfig,
+    NeighborsConfig,
     NgramConfig,
     PlanConfig,
     PrepareConfig,
-    ReadingConfig,
+    RescoreConfig,
     ScoreConfig,
     SyncConfig,
     TrainConfig,
-    check,
     dotted,
 )
 from distlm.errors import UserError
@@ -47,7 +48,8 @@ _PRIMARY: dict[type, str] = {
     TrainConfig: "train",
     EvalConfig: "eval",
     ScoreConfig: "score",
-    ReadingConfig: "rescore",
+    RescoreConfig: "rescore",
+    NeighborsConfig: "neighbors",
     NgramConfig: "ngram",
     SyncConfig: "sync",
 }
@@ -72,7 +74,7 @@ class Settings(Generic[Config]):
     config_dir: str | None = None
     config_name: str | None = None
     literals: Mapping[str, str | list[str] | None] = field(default_factory=dict)
-    """Top-level keys given as ordinary arguments: never parsed or interpolated."""
+    """Top-level keys given as ordinary arguments: never parsed or interpolated. A list of one is its item."""
 
     def load(self) -> Config:
         with self._explained():
@@ -117,8 +119,9 @@ class Settings(Generic[Config]):
             warnings.simplefilter("ignore", UserWarning)
             config = hydra.compose("_distlm_primary", overrides)
         for key, value in self.literals.items():
-            if value is not None:
-                config[key] = _each_text(partial(re.sub, r"(\\*)\$\{", r"\1\1\\${"), value)
+            if value:
+                given = value[0] if isinstance(value, list) and len(value) == 1 else value
+                config[key] = _each_text(partial(re.sub, r"(\\*)\$\{", r"\1\1\\${"), given)
         return config
 
     def _primary(self) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """Every setting, with its type, default and limits. `docs/configuration.md` says what each does."""
 
 import io
-import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from distlm.config.limits import at_least, fraction, limited, list_of, one_of, positive
 from distlm.errors import UserError
 
 MOST_WORKERS = 1024
@@ -15,40 +14,15 @@ SCHEMES = ("mesh", "hogwild")
 BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel")
 
 
-def _limited(default: Any, holds: Callable[[Any], bool], rule: str) -> Any:
-    return field(default=default, metadata={"holds": holds, "rule": rule})
-
-
-def _at_least(least: int, default: Any) -> Any:
-    return _limited(default, lambda value: least <= value < math.inf, f"at least {least}")
-
-
-def _positive(default: Any) -> Any:
-    return _limited(default, lambda value: 0 < value < math.inf, "above 0")
-
-
-def _fraction(default: float) -> Any:
-    return _limited(default, lambda value: 0 <= value < 1, "at least 0 and below 1")
-
-
-def _one_of(*choices: str) -> Any:
-    return _limited(choices[0], lambda value: value in choices, " or ".join(choices))
-
-
-def _each(holds: Callable[[Any], Any], rule: str, *default: Any) -> Any:
-    metadata = {"holds": lambda values: all(map(holds, values)), "rule": f"a list of {rule}"}
-    return field(default_factory=lambda: list(default), metadata=metadata)
-
-
 @dataclass
 class RayConfig:
     address: str | None = None
-    wait_seconds: float = _positive(60.0)
+    wait_seconds: float = positive(60.0)
 
 
 @dataclass
 class ReadingConfig:
-    format: str = _one_of("auto", "text", "jsonl", "parquet", "csv", "tsv")
+    format: str = one_of("auto", "text", "jsonl", "parquet", "csv", "tsv")
     encoding: str = "utf-8"
     text_field: str = "text"
     split_lines: bool = False
@@ -65,7 +39,7 @@ class ReadingConfig:
 
 @dataclass
 class TokenizerConfig:
-    name: str = _one_of("words", "whitespace", "hf")
+    name: str = one_of("words", "whitespace", "hf")
     path: str | None = None
     lowercase: bool = False
     fold_digits: bool = False
@@ -79,16 +53,16 @@ class TokenizerConfig:
 
 @dataclass
 class VocabConfig:
-    min_count: int = _at_least(0, 2)
-    max_size: int | None = _at_least(3, None)
-    count_on: str = _one_of("train", "all")
+    min_count: int = at_least(0, 2)
+    max_size: int | None = at_least(3, None)
+    count_on: str = one_of("train", "all")
     source: str | None = None
 
 
 @dataclass
 class SplitConfig:
-    valid: float = _fraction(0.05)
-    test: float = _fraction(0.05)
+    valid: float = fraction(0.05)
+    test: float = fraction(0.05)
 
     def check(self) -> None:
         if self.valid + self.test >= 1:
@@ -100,15 +74,15 @@ class PrepareConfig(ReadingConfig):
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     vocab: VocabConfig = field(default_factory=VocabConfig)
     split: SplitConfig = field(default_factory=SplitConfig)
-    workers: int | None = _at_least(1, None)
+    workers: int | None = at_least(1, None)
     ray: RayConfig = field(default_factory=RayConfig)
 
 
 @dataclass
 class MeshConfig:
-    vocab: int = _at_least(1, 1)
-    data: int = _at_least(1, 1)
-    threads: int = _at_least(1, 1)
+    vocab: int = at_least(1, 1)
+    data: int = at_least(1, 1)
+    threads: int = at_least(1, 1)
 
 
 @dataclass
@@ -119,29 +93,39 @@ class EvalConfig(ReadingConfig):
 
 @dataclass
 class ScoreConfig(ReadingConfig):
-    workers: int | None = _at_least(1, None)
+    workers: int | None = at_least(1, None)
     ray: RayConfig = field(default_factory=RayConfig)
 
 
 @dataclass
+class RescoreConfig(ReadingConfig):
+    pass
+
+
+@dataclass
+class NeighborsConfig(ReadingConfig):
+    pass
+
+
+@dataclass
 class NgramConfig:
-    smoothing: str = _one_of("kneser_ney", "interpolated", "classes", "katz", "additive")
-    order: int | None = _limited(None, lambda value: 1 <= value <= 256, "from 1 to 256")
-    classes: int = _limited(500, lambda value: 4 <= value <= 5000, "from 4 to 5000")
-    delta: float = _positive(1.0)
+    smoothing: str = one_of("kneser_ney", "interpolated", "classes", "katz", "additive")
+    order: int | None = limited(None, lambda value: 1 <= value <= 256, "from 1 to 256")
+    classes: int = limited(500, lambda value: 4 <= value <= 5000, "from 4 to 5000")
+    delta: float = positive(1.0)
 
 
 @dataclass
 class ModelConfig:
-    order: int = _limited(6, lambda value: 2 <= value <= 256, "from 2 to 256")
-    features: int = _at_least(1, 128)
-    hidden: int = _at_least(0, 128)
+    order: int = limited(6, lambda value: 2 <= value <= 256, "from 2 to 256")
+    features: int = at_least(1, 128)
+    hidden: int = at_least(0, 128)
     direct: bool = False
-    dropout: float = _limited(0.15, lambda value: 0 <= value <= 0.99, "from 0 to 0.99")
-    layers: int = _limited(1, lambda value: 1 <= value <= 64, "from 1 to 64")
+    dropout: float = limited(0.15, lambda value: 0 <= value <= 0.99, "from 0 to 0.99")
+    layers: int = limited(1, lambda value: 1 <= value <= 64, "from 1 to 64")
     tied: bool = False
     subwords: bool = False
-    buckets: int = _limited(
+    buckets: int = limited(
         2**16, lambda value: MOST_WORKERS <= value < 2**31, "at least 1024, and below 2^31"
     )
     nonnegative: bool = False
@@ -155,33 +139,33 @@ class ModelConfig:
 
 @dataclass
 class SoftmaxConfig:
-    name: str = _one_of(*SOFTMAXES)
-    samples: int = _at_least(1, 512)
-    normaliser_penalty: float = _at_least(0, 0.0)
-    precision: str = _one_of("float32", "bfloat16")
-    scratch_mb: float | None = _positive(None)
+    name: str = one_of(*SOFTMAXES)
+    samples: int = at_least(1, 512)
+    normaliser_penalty: float = at_least(0, 0.0)
+    precision: str = one_of("float32", "bfloat16")
+    scratch_mb: float | None = positive(None)
 
 
 @dataclass
 class OptimizerConfig:
-    name: str = _one_of("adamw", "sgd")
-    lr: float | None = _positive(None)
-    weight_decay: float | None = _at_least(0, None)
-    warmup_steps: int = _at_least(0, 100)
-    schedule: str = _one_of("linear", "inverse")
-    slowdown: float = _at_least(0, 1e-8)
+    name: str = one_of("adamw", "sgd")
+    lr: float | None = positive(None)
+    weight_decay: float | None = at_least(0, None)
+    warmup_steps: int = at_least(0, 100)
+    schedule: str = one_of("linear", "inverse")
+    slowdown: float = at_least(0, 1e-8)
 
 
 @dataclass
 class ParallelConfig:
-    scheme: str = _one_of(*SCHEMES)
-    vocab: int | None = _at_least(1, None)
-    data: int | None = _at_least(1, None)
-    threads: int | None = _at_least(1, None)
+    scheme: str = one_of(*SCHEMES)
+    vocab: int | None = at_least(1, None)
+    data: int | None = at_least(1, None)
+    threads: int | None = at_least(1, None)
     shard_features: bool = False
-    placement: str = _one_of("packed", "spread")
-    min_workers: int | None = _at_least(1, None)
-    max_workers: int | None = _limited(None, lambda value: 1 <= value <= MOST_WORKERS, "from 1 to 1024")
+    placement: str = one_of("packed", "spread")
+    min_workers: int | None = at_least(1, None)
+    max_workers: int | None = limited(None, lambda value: 1 <= value <= MOST_WORKERS, "from 1 to 1024")
 
     @property
     def is_elastic(self) -> bool:
@@ -222,13 +206,13 @@ class ParallelConfig:
 
 @dataclass
 class LoopConfig:
-    batch_size: int = _at_least(1, 256)
-    epochs: int = _at_least(1, 8)
-    count_floor: float = _at_least(0, 1.0)
-    patience: float | None = _positive(2.0)
-    max_steps: int | None = _at_least(1, None)
-    max_time: float | None = _positive(None)
-    log_every: int = _at_least(1, 100)
+    batch_size: int = at_least(1, 256)
+    epochs: int = at_least(1, 8)
+    count_floor: float = at_least(0, 1.0)
+    patience: float | None = positive(2.0)
+    max_steps: int | None = at_least(1, None)
+    max_time: float | None = positive(None)
+    log_every: int = at_least(1, 100)
     init_from: str | None = None
     init_features: str | None = None
     freeze_features: bool = False
@@ -244,21 +228,21 @@ class LoopConfig:
 
 @dataclass
 class ValidationConfig:
-    every_steps: int | None = _at_least(1, None)
-    max_tokens: int | None = _at_least(1, None)
+    every_steps: int | None = at_least(1, None)
+    max_tokens: int | None = at_least(1, None)
 
 
 @dataclass
 class CheckpointConfig:
-    every_steps: int | None = _at_least(1, None)
-    every_seconds: float | None = _positive(300.0)
-    buffer_mb: float = _at_least(0, 1024.0)
+    every_steps: int | None = at_least(1, None)
+    every_seconds: float | None = positive(300.0)
+    buffer_mb: float = at_least(0, 1024.0)
 
 
 @dataclass
 class RecoveryConfig:
-    max_restarts: int = _at_least(0, 3)
-    silence_seconds: float = _at_least(1, 20.0)
+    max_restarts: int = at_least(0, 3)
+    silence_seconds: float = at_least(1, 20.0)
 
 
 @dataclass
@@ -269,7 +253,7 @@ class TrackingConfig:
     run_name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     log_model: bool = False
-    register_as: str | None = _limited(
+    register_as: str | None = limited(
         None, lambda name: bool(re.fullmatch("[^/:]+", name)), "a name without / or :"
     )
 
@@ -291,10 +275,10 @@ class TrackingConfig:
 
 @dataclass
 class TrainConfig:
-    data: Any = _limited(None, lambda value: not isinstance(value, dict), "a path or a list of paths")
+    data: Any = limited(None, lambda value: not isinstance(value, dict), "a path or a list of paths")
     run: str | None = None
     seed: int = 0
-    device: str = _one_of("cpu", "cuda")
+    device: str = one_of("cpu", "cuda")
     model: ModelConfig = field(default_factory=ModelConfig)
     softmax: SoftmaxConfig = field(default_factory=SoftmaxConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -331,17 +315,17 @@ class SyncConfig:
 
 @dataclass
 class GridConfig:
-    layouts: list[str] = _each(
+    layouts: list[str] = list_of(
         re.compile(r"[1-9]\d*(x[1-9]\d*){1,2}").fullmatch, "VOCABxDATA or VOCABxDATAxTHREADS"
     )
-    vocab_sizes: list[int] = _each(lambda size: size >= 3, "sizes of at least 3")
-    batch_sizes: list[int] = _each(lambda size: size >= 1, "sizes of at least 1")
-    softmaxes: list[str] = _each(SOFTMAXES.__contains__, ", ".join(SOFTMAXES))
-    schemes: list[str] = _each(SCHEMES.__contains__, ", ".join(SCHEMES))
-    baselines: list[str] = _each(BASELINES.__contains__, ", ".join(BASELINES), *BASELINES)
-    scaling: str = _one_of("strong", "vocab", "batch")
-    repeats: int = _at_least(1, 3)
-    seconds: float = _positive(5.0)
+    vocab_sizes: list[int] = list_of(lambda size: size >= 3, "sizes of at least 3")
+    batch_sizes: list[int] = list_of(lambda size: size >= 1, "sizes of at least 1")
+    softmaxes: list[str] = list_of(SOFTMAXES.__contains__, ", ".join(SOFTMAXES))
+    schemes: list[str] = list_of(SCHEMES.__contains__, ", ".join(SCHEMES))
+    baselines: list[str] = list_of(BASELINES.__contains__, ", ".join(BASELINES), *BASELINES)
+    scaling: str = one_of("strong", "vocab", "batch")
+    repeats: int = at_least(1, 3)
+    seconds: float = positive(5.0)
 
 
 @dataclass
@@ -357,27 +341,15 @@ class BenchConfig(TrainConfig):
 
 @dataclass
 class ClusterConfig:
-    nodes: int = _at_least(1, 1)
-    cores: int | None = _at_least(1, None)
-    memory_gb: float | None = _positive(None)
-    link_gbps: float = _positive(10.0)
+    nodes: int = at_least(1, 1)
+    cores: int | None = at_least(1, None)
+    memory_gb: float | None = positive(None)
+    link_gbps: float = positive(10.0)
 
 
 @dataclass
 class PlanConfig(TrainConfig):
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
-
-
-def check(config: Any, prefix: str = "") -> None:
-    """Refuse a value outside its limits, or a combination that makes no sense."""
-    for setting in fields(config):
-        key, value = prefix + setting.name, getattr(config, setting.name)
-        if is_dataclass(value):
-            check(value, f"{key}.")
-        elif value is not None and setting.metadata and not setting.metadata["holds"](value):
-            raise UserError(f"{key}={value} is not allowed: it must be {setting.metadata['rule']}")
-    if hasattr(config, "check"):
-        config.check()
 
 
 def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -45,6 +45,7 @@ class _Network(NamedTuple):
     paper: tuple[int, int] | tuple[None, None]
 
 
+RECIPE = "recipe=brown_mlp9"
 _SAMPLED = "softmax=sampled"
 _SAMPLED_NETWORKS = [
     _Network(("model=mlp1",), ("MLP1", "MLP2"), (268, 257)),
@@ -72,13 +73,8 @@ class Table1:
     """Making one checks the settings, which apply to every network. All that is finished is kept."""
 
     def __init__(self, folder: Folder, settings: Settings[TrainConfig]) -> None:
-        if fixed := [
-            each for each in settings.overrides if each.lstrip("+~").startswith(("model=", "recipe"))
-        ]:
-            raise UserError(f"the table chooses its own models; drop {fixed[0]}")
-
         def config(*own: str) -> TrainConfig:
-            return replace(settings, overrides=["recipe=brown_mlp9", *own, *settings.overrides]).load()
+            return replace(settings, overrides=[*own, *settings.overrides]).load()
 
         self._folder = folder
         self._sampled = [config(_SAMPLED, *each.settings) for each in _SAMPLED_NETWORKS]

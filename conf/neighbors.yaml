@@ -1,0 +1,3 @@
+defaults:
+  - neighbors_schema
+  - _self_
