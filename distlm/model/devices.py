@@ -13,3 +13,11 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     if device.type == "cuda":
         tensor = tensor.pin_memory()  # a copy from pageable memory waits for the device
     return tensor.to(device, non_blocking=True)
+
+
+def put_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
+    """table[index] = rows. NumPy copies a row at a time, and torch a number at a time."""
+    if table.is_cpu:
+        table.numpy()[index.numpy()] = rows.numpy()
+    else:
+        table.index_copy_(0, index, rows)

@@ -21,20 +21,22 @@ def _prefers_onednn() -> bool:
     return wide and processor.exists() and "AuthenticAMD" in processor.read_text()
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right, as a new contiguous tensor."""
+def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+    """left @ right, as a new contiguous tensor, or added to `onto`."""
     if left.dtype == torch.float32 and left.is_cpu and _prefers_onednn() and left.numel() and right.numel():
         # With gaps between its rows, the right factor would go to a reference kernel, 1,000 times slower.
         weight = right.T if right.is_contiguous() else right.T.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, None, "none", [], "")
-    return left @ right
+        result = torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, None, "none", [], "")
+        return result if onto is None else onto.add_(result)
+    return left @ right if onto is None else onto.addmm_(left, right)
 
 
-def bfloat16_product(left: Tensor, right: Tensor) -> Tensor:
+def bfloat16_product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
     """left @ right from factors rounded to bfloat16, summed in float32. It is faster on a GPU only."""
     if left.is_cuda:
-        return torch.mm(left.bfloat16(), right.bfloat16(), out_dtype=torch.float32)
-    return product(left.bfloat16().float(), right.bfloat16().float())
+        result = torch.mm(left.bfloat16(), right.bfloat16(), out_dtype=torch.float32)
+        return result if onto is None else onto.add_(result)
+    return product(left.bfloat16().float(), right.bfloat16().float(), onto)
 
 
 PRODUCTS = {"float32": product, "bfloat16": bfloat16_product}

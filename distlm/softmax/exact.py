@@ -1,6 +1,6 @@
 """The exact softmax, with one exchange between shards and a hand-written backward pass.
 
-With z = (state, 1) and T this shard's rows:
+The paper's logits are y = b + U a + W x. With z = (a, x, 1) and T this shard's (U, W, b), they are T z:
 
 1. For each cache-sized tile of T: P = exp(T z - shift); add P's sum to s, and T'P to G.
 2. Combine s, G and the target's row over the shards. The loss is log s + shift - T[target] z, and the
@@ -24,7 +24,7 @@ from distlm.model.parameter import Gradients, Parameter
 from distlm.model.products import product
 from distlm.parallel.mesh import Axis
 from distlm.softmax.layer import LOG2_E, OutputLayer, Targets
-from distlm.softmax.tiling import SCORED_TOGETHER, tiling
+from distlm.softmax.tiling import SCORED_TOGETHER, targets_by_tile, tiling
 
 _SAFE_LOG2_SUM = 60  # within 2^±60, float32 loses no term that matters, and G does not overflow
 
@@ -50,31 +50,25 @@ class ExactSoftmax(OutputLayer):
 
     def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
         """One collective, or two on a step whose logits turn out to need a shift."""
-        z, weight = pad(states, (0, 1), value=1.0), targets.weight  # (B, D)
+        z, rows, weight = pad(states, (0, 1), value=1.0), targets.rows[targets.mine], targets.weight
         z2 = (z * LOG2_E).T.contiguous()  # (D, B)
-        sums = self._sums(z2, self._target_rows(targets.rows[targets.mine]).T, training=True)
 
-        rows = targets.rows[targets.mine] - self.table.rows.start
-        by_row = np.argsort(rows, kind="stable")
-        edges = np.searchsorted(rows[by_row], [0, *(tile.block.stop for tile in sums.tiles)]).tolist()
-        hit_rows = self._index(rows[by_row] % sums.tiles[0].block.stop)  # within their tiles
-        hit_z = z.index_select(0, self._index(by_row))
-        pull = self._pull(sums.log2_sum)
-        z_over_s = z * (weight * pull * torch.exp2(-sums.log2_sum))[:, None]
-        for number, (block, shift) in enumerate(sums.tiles):
+        log2_sum, mean_row, target_row, tiles = self._sums(z2, self._target_rows(rows).T, training=True)
+        pull = self._pull(log2_sum)
+        losses = (log2_sum - (target_row * z2).sum(0)) / LOG2_E  # (B,)
+        on_states = (mean_row * pull - target_row[:-1]).T * weight  # (B, D - 1)
+
+        z_over_s = z * (weight * pull * torch.exp2(-log2_sum))[:, None]  # (B, D)
+        hits = targets_by_tile(rows - self.table.rows.start, z, [tile.block for tile in tiles])
+        for number, ((block, shift), (hit_rows, hit_z)) in enumerate(zip(tiles, hits, strict=True)):
             if (p := self._kept.get(number)) is None:  # (rows, B)
                 logits = self.product(self.table.read(block), z2)
                 p = (logits if shift is None else logits.sub_(shift)).exp2_()
             if shift is not None:
-                z_over_s = z * (weight * pull * torch.exp2(shift - sums.log2_sum))[:, None]
-            gradient = self.product(p, z_over_s)  # (rows, D)
-            hits = slice(edges[number], edges[number + 1])
-            if hits.start < hits.stop:
-                gradient.index_add_(0, hit_rows[hits], hit_z[hits], alpha=-weight)
+                z_over_s = z * (weight * pull * torch.exp2(shift - log2_sum))[:, None]
+            gradient = self.product(p, z_over_s).index_add_(0, hit_rows, hit_z, alpha=-weight)  # (rows, D)
             gradients.add_block(self.table, block, gradient)
-
-        losses = (sums.log2_sum - (sums.target_row * z2).sum(0)) / LOG2_E
-        return losses, (sums.mean_row * pull - sums.target_row[:-1]).T * weight
+        return losses, on_states
 
     def log_normalisers(self, states: Tensor) -> Tensor:
         """One collective, or two where the logits turn out to need a shift."""
@@ -108,7 +102,7 @@ class ExactSoftmax(OutputLayer):
         if training:
             self._kept = {number: p for number, p in self._kept.items() if number < kept_tiles}
         part = z2.new_zeros(len(z2) if training else 1, z2.shape[1])
-        tiles: list[_Tile] = []
+        g, s, tiles = part[:-1], part[-1], list[_Tile]()
         shift: Tensor | None = None
         for number, start in enumerate(range(0, len(self.table.rows), tile_rows)):
             block = slice(start, min(start + tile_rows, len(self.table.rows)))
@@ -121,14 +115,10 @@ class ExactSoftmax(OutputLayer):
                     part *= torch.exp2(shift - highest)
                 shift = highest
                 p -= shift
-            p.exp2_()
+            s += p.exp2_().sum(0)
             if training:
-                rows = rows.clone()
-                rows[:, -1] = 1  # in place of the biases
-                part += self.product(rows.T, p)
+                self.product(rows.T[:-1], p, g)
                 if number < kept_tiles:
                     self._kept[number] = p
-            else:
-                part += p.sum(0)
             tiles.append(_Tile(block, shift))
         return part, tiles

@@ -1,7 +1,12 @@
 """How the exact softmax cuts its rows into tiles, within the cap on scratch memory."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import torch
 from torch import Tensor
+
+from distlm.model.devices import to_device
 
 CPU_SCRATCH_MB = 512.0
 SCORED_TOGETHER = 512
@@ -26,3 +31,13 @@ def tiling(rows: int, z: Tensor, scratch_mb: float | None, least_examples: int =
     tiles = -(-rows // max(1, min(most, scratch_rows // 2)))
     tile_rows = -(-rows // tiles)
     return tile_rows, scratch_rows // tile_rows - 2
+
+
+def targets_by_tile(rows: np.ndarray, z: Tensor, blocks: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each block, the examples whose target `rows` are in it: their places there, and their z."""
+    edges = [0, *(block.stop for block in blocks)]
+    by_row = np.argsort(rows, kind="stable")
+    ends = np.searchsorted(rows[by_row], edges)
+    held, counts = by_row[ends[0] : ends[-1]], np.diff(ends).tolist()
+    places = to_device(rows[held] % edges[1], z.device)
+    return zip(places.split(counts), z.index_select(0, to_device(held, z.device)).split(counts), strict=True)

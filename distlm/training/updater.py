@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distlm.model.devices import to_device
+from distlm.model.devices import put_rows, to_device
 from distlm.model.parameter import ALL, Parameter
 from distlm.parallel.mesh import Axis
 from distlm.training.buckets import Buckets
@@ -73,10 +73,9 @@ class Updater:
         value = parameter.read(index)  # with all the decay owed, this step's included
         moments = [each.index_select(0, index) for each in parameter.moments.values()]
         self._apply(parameter, value, gradient, moments)
-        for table, rows in zip(
-            (parameter.value, *parameter.moments.values()), (value, *moments), strict=True
-        ):
-            table.index_copy_(0, index, rows)
+        put_rows(parameter.value, index, value)
+        for table, rows in zip(parameter.moments.values(), moments, strict=True):
+            put_rows(table, index, rows)
         parameter.marker.index_fill_(0, index, parameter.log_decay)
 
     def _apply(self, parameter: Parameter, value: Tensor, gradient: Tensor, moments: list[Tensor]) -> None:
