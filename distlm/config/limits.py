@@ -25,7 +25,8 @@ def fraction(default: float) -> Any:
 
 
 def one_of(*choices: str) -> Any:
-    return limited(choices[0], lambda value: value in choices, " or ".join(choices))
+    metadata = {"holds": choices.__contains__, "rule": " or ".join(choices), "choices": choices}
+    return field(default=choices[0], metadata=metadata)
 
 
 def list_of(holds: Callable[[Any], Any], rule: str, *default: Any) -> Any:

@@ -80,10 +80,8 @@ class _Probe:
         mesh = Mesh(Seat(Layout()))
         self.work, self._shard = Job(config, counts).work(Layout()), Shard(config, counts, mesh)
         self._updater = Updater(self._shard.parameters, OPTIMIZERS[config.optimizer.name](), mesh.data)
-        self._edges, self._shape = (
-            np.cumsum(counts / counts.sum())[:-1],
-            (config.train.batch_size, config.model.order),
-        )
+        self._edges = np.cumsum(counts / counts.sum())[:-1]
+        self._shape = (config.train.batch_size, config.model.order)
         self._step = 0
 
     def seconds(self, threads: int) -> float:

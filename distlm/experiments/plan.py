@@ -84,10 +84,8 @@ class Planner:
         config = self.config
         for sharded in (config.parallel.shard_features, True):
             parallel: ParallelConfig = replace(config.parallel, shard_features=sharded)
-            train, output = (
-                replace(config.train, batch_size=batch_size),
-                replace(config.softmax, name=softmax),
-            )
+            train = replace(config.train, batch_size=batch_size)
+            output = replace(config.softmax, name=softmax)
             job = Job(replace(config, parallel=parallel, train=train, softmax=output), self.counts)
             layouts = candidates(parallel, job.most_shards, self.hardware)
             if fitting := [layout for layout in layouts if self._row(job, layout)["fits"]]:

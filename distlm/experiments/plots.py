@@ -15,7 +15,14 @@ from distlm.experiments.tables import Row
 from distlm.storage import Folder
 
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
-_COLOURS = {"distlm exact": "#0b62a4", "distlm sampled": "#e07b00"}
+_COLOURS = {
+    "distlm exact": "#0b62a4",
+    "distlm sampled": "#e07b00",
+    "distlm tree": "#2a8a3e",
+    "distlm exact hogwild": "#6fb1e0",
+    "distlm sampled hogwild": "#f2b866",
+    "distlm tree hogwild": "#86c993",
+}
 _BASELINE_COLOUR = "#9a9a9a"
 _MARKERS = {"cross_entropy": "s", "chunked": "D", "ddp": "^", "loss_parallel": "v"}
 _PANELS_ACROSS = 2

@@ -47,10 +47,8 @@ class Features:
         """x for the examples `mine` of a global batch: (examples, (order - 1) * features)."""
         words, places = np.unique(contexts, return_inverse=True)
         found, words_backward = self.of_words(words)
-        my_places, width = (
-            to_device(places.reshape(contexts.shape)[mine].ravel(), found.device),
-            found.shape[1],
-        )
+        my_places = to_device(places.reshape(contexts.shape)[mine].ravel(), found.device)
+        width = found.shape[1]
 
         def backward(on_x: Tensor, gradients: Gradients) -> None:
             words_backward(

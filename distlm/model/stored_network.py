@@ -18,8 +18,8 @@ class StoredNetwork(StoredModel):
         if self.family != NEURAL:
             raise UserError(f"{folder} is of the {self.family} family; give a network from `distlm train`")
         self.config = ModelConfig(**self.manifest["model"])
-        self.softmax: str = self.manifest.get("softmax", "exact")
-        self.is_self_normalised = bool(self.manifest.get("normaliser_penalty"))
+        self.softmax: str = self.manifest["softmax"]
+        self.is_self_normalised = bool(self.manifest["normaliser_penalty"])
 
     def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
         for place, values in read_rows(self.folder, self.manifest["pieces"], name, rows):

@@ -45,11 +45,9 @@ class Backoff:
         for level, contexts in enumerate(self.trie.contexts()):
             if level:
                 parents, size = self.trie.parents(level), len(self.logs[level - 1])
-                words, lower, probs = (
-                    words[parents],
-                    probs[parents],
-                    np.exp(self.logs[level], dtype=np.float64),
-                )
+                words = words[parents]
+                lower = probs[parents]
+                probs = np.exp(self.logs[level], dtype=np.float64)
                 own, replaced = (np.bincount(contexts[words], each[words], size) for each in (probs, lower))
                 rest = np.maximum(mass[self.trie.parents(level - 1)] - replaced, 0)
                 mass = own + np.exp(self.backoffs[level - 1], dtype=np.float64) * rest

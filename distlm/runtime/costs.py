@@ -124,10 +124,8 @@ class Job:
         # The expected number of distinct words in a batch's contexts, and of the rows that they read.
         words = float(-np.expm1(-counts / counts.sum() * config.train.batch_size * (model.order - 1)).sum())
         spelling = model.subwords * min(_NGRAMS_A_WORD * words, model.buckets)
-        self._context_rows, self._feature_rows = (
-            words + spelling,
-            (not model.tied) * len(counts) + model.subwords * model.buckets,
-        )
+        self._context_rows = words + spelling
+        self._feature_rows = (not model.tied) * len(counts) + model.subwords * model.buckets
         sharded = config.parallel.shard_features
         self._exchanged = [
             rows

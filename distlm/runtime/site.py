@@ -38,11 +38,9 @@ class Site:
         with ExitStack() as stack:
             self.stop = stack.enter_context(StopSignal())
             if self.is_local:
-                nodes, cores, self.gpus = (
-                    1,
-                    local_cores(),
-                    torch.cuda.device_count() if self._needs_gpus else 0,
-                )
+                nodes = 1
+                cores = local_cores()
+                self.gpus = torch.cuda.device_count() if self._needs_gpus else 0
             else:
                 nodes, cores, self.gpus = stack.enter_context(cluster.joined(self._address))
                 self.stop.install()

@@ -212,10 +212,8 @@ def _path(place: Folder) -> str:
 
 def _output_name(name: str, span: Span, number: int, count: int) -> str:
     """Parquet stays Parquet. All else becomes JSON Lines, compressed as it was."""
-    kind, packing = (
-        "parquet" if span.format == "parquet" else "jsonl",
-        f".{span.compression}" * bool(span.compression),
-    )
+    kind = "parquet" if span.format == "parquet" else "jsonl"
+    packing = f".{span.compression}" * bool(span.compression)
     stem = re.sub(rf"(?i)(\.{kind})?({re.escape(packing)})?$", "", name, count=1)
     part = f"-{number:05}-of-{count:05}" if count > 1 else ""
     return f"{stem}{part}.{kind}{packing if kind == 'jsonl' else ''}"

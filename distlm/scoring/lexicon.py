@@ -15,6 +15,7 @@ from distlm.corpus.vocabulary import FILE as VOCABULARY
 from distlm.errors import UserError
 from distlm.scoring.files import input_files
 from distlm.scoring.neural import NeuralModel
+from distlm.scoring.new_words import guess_features, spelt
 from distlm.scoring.senses import Occurrence, Sense, contexts_of, occurrences, senses
 from distlm.scoring.vectors import WordVectors
 from distlm.storage import Folder
@@ -73,12 +74,12 @@ class Lexicon:
         if found:
             log.info("%r is new, and is guessed from %d of its contexts", word, len(found))
             contexts = contexts_of(found, self._network)
-            return self._network.guess_features(contexts, [word] * len(found)).mean(0)
+            return guess_features(self._network, contexts, [word] * len(found)).mean(0)
         if not self._network.stored.config.subwords:
             cure = " or in --corpus; give text" if self._corpus else "; add --corpus FILE, with text"
             raise UserError(f"{word!r} is not in the model's vocabulary{cure} that has it")
         log.info("%r is new, and is guessed from its spelling alone", word)
-        return self._network.spelt([word])[0]
+        return spelt(self._network, [word])[0]
 
     def _occurrences(self, words: list[str]) -> dict[str, list[Occurrence]]:
         return occurrences(words, self._records(), self._vocabulary, self._network.order)

@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from distlm.config.schema import SoftmaxConfig
 from distlm.corpus.examples import Examples
@@ -76,14 +75,10 @@ class NeuralModel(Network):
         features = features_of(config, stored.table, axis, self._output, lambda: self.vocabulary.words)
         for table in (*self._output.parameters, *(source.table for source in features.sources)):
             table.marker = None  # stored rows owe no decay
-        self._own, self._spelling = (
-            axis.share(size + 1),
-            next((each for each in features.sources if isinstance(each, Spelling)), None),
-        )
-        self._features, self._extra = (
-            _tabulated(features, size + 1, self._own, config.features),
-            torch.empty(0),
-        )
+        self._own = axis.share(size + 1)
+        self.spelling = next((each for each in features.sources if isinstance(each, Spelling)), None)
+        self._features = tabulated(features, size + 1, self._own, config.features)
+        self._extra = torch.empty(0)
         if axis.size == 1:  # training never reads the end mark's features, so they can be the average word's
             shares = np.where(np.arange(size) == END, 0, counts) / max(counts[END + 1 :].sum(), 1)
             self._features[END] = torch.from_numpy(np.einsum("w,wf", shares, self.input_vectors()))
@@ -91,10 +86,8 @@ class NeuralModel(Network):
     def terms(self, examples: Examples) -> Terms:
         """The network runs once for each distinct context."""
         contexts, which = _distinct(examples.contexts)
-        by_context, ends = (
-            np.argsort(which, kind="stable"),
-            np.concatenate([[0], np.cumsum(np.bincount(which))]),
-        )
+        by_context = np.argsort(which, kind="stable")
+        ends = np.concatenate([[0], np.cumsum(np.bincount(which))])
         logits, normalisers = np.empty(examples.size), np.empty(len(contexts))
         with denormals_flushed():
             for batch in _batches(0, len(contexts), SCORED_TOGETHER):
@@ -108,21 +101,10 @@ class NeuralModel(Network):
 
     def distributions(self, contexts: np.ndarray) -> Iterator[np.ndarray]:
         """Every word's probability after each context, some contexts at a time: (contexts, V)."""
-        return (each.numpy()[:, self._rows] for each in self._by_row(contexts))
-
-    def guess_features(self, contexts: np.ndarray, spellings: list[str]) -> np.ndarray:
-        """Of a new word after each context: the mean of those that could be there, plus its spelling's."""
-        parts = [torch.empty(0, self._features.shape[1])]
-        for chances in self._by_row(contexts):
-            sums = chances @ self._stand_ins
-            parts.append(sums[:, :-1] / sums[:, -1:].clamp(min=1e-30))
-        return torch.cat(parts).numpy() + self.spelt(spellings)
-
-    def spelt(self, words: list[str]) -> np.ndarray:
-        """The part of their features that spelling gives, which is 0 unless it was trained."""
-        if self._spelling and words:
-            return self._spelling.of_new(words).numpy()
-        return np.zeros((len(words), self._features.shape[1]), np.float32)
+        for batch in _batches(0, len(contexts), max(1, _DISTRIBUTION_VALUES // len(self._rows))):
+            with denormals_flushed():
+                by_row = self._output.distributions(self._states(contexts[batch])[: batch.stop - batch.start])
+            yield by_row.numpy().take(self._rows, axis=1)
 
     def extended(self, features: np.ndarray) -> Self:
         """With more words for contexts, whose ids follow the start mark's."""
@@ -137,24 +119,6 @@ class NeuralModel(Network):
     def output_vectors(self) -> np.ndarray:
         """By word, without the biases."""
         return self._output.vectors().numpy()[self._rows]
-
-    @cached_property
-    def _stand_ins(self) -> Tensor:
-        """By row: a word's features without its spelling's, and a 1, both times its weight in a guess."""
-        own = self._features[:-1].clone()
-        if self._spelling:
-            own -= _tabulated(Features([self._spelling]), len(own), range(len(own)), own.shape[1])
-        weights = 1 / (self.vocabulary.counts + 1)  # a new word is like the rare ones
-        weights[END] = 0
-        return (pad(own, (0, 1), value=1.0) * torch.from_numpy(weights).float()[:, None])[
-            np.argsort(self._rows)
-        ]
-
-    def _by_row(self, contexts: np.ndarray) -> Iterator[Tensor]:
-        for batch in _batches(0, len(contexts), max(1, _DISTRIBUTION_VALUES // len(self._rows))):
-            with denormals_flushed():
-                found = self._output.distributions(self._states(contexts[batch])[: batch.stop - batch.start])
-            yield found
 
     def _states(self, contexts: np.ndarray) -> Tensor:
         """With some more at the end, to fill the last block."""
@@ -187,7 +151,7 @@ class FastNeuralModel(NeuralModel):
         return np.minimum(found, 0)
 
 
-def _tabulated(features: Features, total: int, own: range, width: int) -> Tensor:
+def tabulated(features: Features, total: int, own: range, width: int) -> Tensor:
     """The features of the ids `own`, whatever they are made of. Every shard asks for every id."""
     table = torch.empty(len(own), width)
     for batch in _batches(0, total, _TABULATED_WORDS):

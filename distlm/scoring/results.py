@@ -62,10 +62,8 @@ def json_lines(file: IO[bytes], columns: Columns, name: str, text_field: str) ->
     compress = compressor_for(name)
 
     def write(rows: Rows, scores: Scores, kept: np.ndarray) -> None:
-        sources, members = (
-            rows.sources or [{text_field: text} for text in rows.texts.to_pylist()],
-            columns.members(scores),
-        )
+        sources = rows.sources or [{text_field: text} for text in rows.texts.to_pylist()]
+        members = columns.members(scores)
         lines = (f"{_opened(sources[at])}{members[at]}}}\n" for at in kept.tolist())
         file.write(compress("".join(lines).encode()))
 

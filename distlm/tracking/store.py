@@ -44,10 +44,8 @@ class Store:
 
     def describe(self, run_id: str, settings: dict[str, Any], tags: dict[str, str]) -> None:
         """MLflow's parameters cannot change, so a setting that has changed becomes a tag."""
-        logged, values = (
-            self.client.get_run(run_id).data,
-            {key: str(value) for key, value in settings.items()},
-        )
+        logged = self.client.get_run(run_id).data
+        values = {key: str(value) for key, value in settings.items()}
         changed = {
             f"resumed.{key}": value
             for key, value in values.items()

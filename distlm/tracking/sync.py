@@ -22,19 +22,18 @@ def sync(folder: Folder, asked: TrackingConfig) -> tuple[TrackingConfig, int]:
     if "running" in states:
         raise UserError(f"{folder} is running, and its trainer sends it; sync it when it has stopped")
     if not runs:
-        config = _settings(folder, asked)
+        config = _settings(folder, asked, nested=True)
         return config, send_run(folder, config)
 
-    config = _settings(runs[0], asked)
-    tags = {key: value for key, value in config.tags.items() if key != PARENT_TAG}
-    config = replace(config, uri=tracking_uri(folder, config), tags=tags)
+    config = _settings(runs[0], asked, nested=False)
+    config = replace(config, uri=tracking_uri(folder, config))
     state = next(each for each in ("failed", "paused", "finished") if each in states)
     parent = publish_group(folder, config, state, {}, patient=True)
-    nested = replace(config, run_name=None, tags=tags | {PARENT_TAG: str(parent)})
+    nested = replace(config, run_name=None, tags=config.tags | {PARENT_TAG: str(parent)})
     return config, sum(send_run(run, nested) for run in runs)
 
 
-def _settings(run: Folder, asked: TrackingConfig) -> TrackingConfig:
+def _settings(run: Folder, asked: TrackingConfig, nested: bool) -> TrackingConfig:
     """What was asked for now, or else what the run was trained with."""
     try:
         stored: dict[str, Any] = yaml.safe_load(run.get(CONFIG))["tracking"]
@@ -42,11 +41,13 @@ def _settings(run: Folder, asked: TrackingConfig) -> TrackingConfig:
         raise DamagedError(f"{run / CONFIG} is missing or damaged; restore it from a copy") from error
     if not asked.uri and "***" in (stored["uri"] or ""):
         raise UserError(f"{run} does not keep the credentials of {stored['uri']}; give tracking.uri again")
+    if asked.uri not in (None, stored["uri"]) or not nested:
+        stored["tags"].pop(PARENT_TAG, None)  # its sweep's id in the store that it was trained with
     return TrackingConfig(
         uri=asked.uri or stored["uri"],
         experiment=asked.experiment or stored["experiment"],
         run_name=asked.run_name or stored["run_name"],
         tags=stored["tags"] | asked.tags,
-        log_model=asked.log_model or stored.get("log_model", False),
-        register_as=asked.register_as or stored.get("register_as"),
+        log_model=asked.log_model or stored["log_model"],
+        register_as=asked.register_as or stored["register_as"],
     )

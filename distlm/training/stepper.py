@@ -13,12 +13,10 @@ from distlm.training.worker import Stretch
 
 class Stepper:
     def __init__(self, crew: Crew, schedule: Schedule, record: Record, log_every: int) -> None:
-        self._pacer, self._schedule, self._record, self._log_every = (
-            Pacer(crew, "train"),
-            schedule,
-            record,
-            log_every,
-        )
+        self._pacer = Pacer(crew, "train")
+        self._schedule = schedule
+        self._record = record
+        self._log_every = log_every
         self.restart_clock()
 
     def restart_clock(self) -> None:

@@ -86,10 +86,8 @@ def _could_be_rows(row: list[str], columns: int) -> bool:
 
 def _header(reading: Reading, number: int, line: str) -> tuple[dict[str, Any], list[str]]:
     """The first delimiter under which the header has the text field, and the names that it gives."""
-    quoting, field = (
-        csv.QUOTE_MINIMAL if reading.config.quoting else csv.QUOTE_NONE,
-        reading.config.text_field,
-    )
+    quoting = csv.QUOTE_MINIMAL if reading.config.quoting else csv.QUOTE_NONE
+    field = reading.config.text_field
     tried = []
     for delimiter in _DELIMITERS[reading.span.format]:
         spaced = delimiter != "\t"  # as in `1, "a, b"`
