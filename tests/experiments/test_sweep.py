@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import statistics
 
 import pytest
@@ -20,7 +21,7 @@ def points(folder):
     return sorted(path.parent.name for path in folder.glob("*/status.json"))
 
 
-def test_a_sweep_goes_past_a_failure_nests_its_runs_and_knows_them_again(data, store, tmp_path):
+def test_a_sweep_goes_past_a_failure_nests_its_runs_and_knows_them_again(data, first_run, store, tmp_path):
     folder, sgd = tmp_path / "sweep", ["optimizer=sgd", "optimizer.weight_decay=0"]
     tracked = ["tracking.enabled=true", f"tracking.uri={store}", "tracking.experiment=sweep"]
     result = sweep(data, folder, *sgd, *tracked, "optimizer.lr=1e30,0.002", "seed=range(2)")
@@ -54,6 +55,12 @@ def test_a_sweep_goes_past_a_failure_nests_its_runs_and_knows_them_again(data, s
     }
     assert sorted(nested.values()) == ["FAILED"] * 2 + ["FINISHED"] * 2
     assert (len(runs), client.get_run(parent).info.status) == (5, "FAILED")
+
+    other = f"sqlite:///{shutil.copy(first_run[0] / 'distlm/mlflow.db', tmp_path / 'other.db')}"
+    point = shutil.copytree(folder / good[0], tmp_path / "point")
+    distlm("sync", point, f"tracking.uri={other}").ok()
+    sent = MlflowClient(other).get_run(json.loads((point / "mlflow.json").read_text())[other])
+    assert "mlflow.parentRunId" not in sent.data.tags  # as that store lacks the parent
 
     # The same points in other words, at other positions, with a setting changed that is free to.
     before = [files(folder / name) for name in good]

@@ -23,16 +23,21 @@ EXTENSIONS = {
 
 
 @pytest.fixture(scope="module")
-def one_ray():
-    with cluster.embedded(2, 0):
-        yield
+def begun(data, unbroken, tmp_path_factory):
+    """Each extension's settings, and a run of it that two vocabulary shards took to step 80."""
+    folder, found = tmp_path_factory.mktemp("begun"), {}
+    distlm("export", unbroken, "--format", "word2vec", "--out", folder / "vectors").ok()
+    with cluster.embedded(2, 0):  # one Ray for all
+        for name, text in EXTENSIONS.items():
+            settings = text.format(vectors=folder / "vectors").split()
+            train(data, folder / name, *settings, "parallel.vocab=2", "train.max_steps=80").ok()
+            found[name] = settings, folder / name
+    return found
 
 
 @pytest.mark.parametrize("extension", EXTENSIONS)
-def test_it_trains_on_a_mesh_resumes_scores_and_exports(data, unbroken, one_ray, tmp_path, extension):
-    vectors, whole, paused, moved = (tmp_path / name for name in "vabc")
-    distlm("export", unbroken, "--format", "word2vec", "--out", vectors).ok()
-    settings = EXTENSIONS[extension].format(vectors=vectors).split()
+def test_it_trains_on_a_mesh_resumes_scores_and_exports(data, unbroken, begun, tmp_path, extension):
+    (settings, moved), whole, paused = begun[extension], tmp_path / "whole", tmp_path / "paused"
     train(data, whole, *settings).ok()
     best = status(whole)["best"]["valid_perplexity"]
     assert best != status(unbroken)["best"]["valid_perplexity"]
@@ -41,7 +46,6 @@ def test_it_trains_on_a_mesh_resumes_scores_and_exports(data, unbroken, one_ray,
     for limit in (33, "null"):
         train(data, paused, *settings, f"train.max_steps={limit}").ok()
     assert tensors(checkpoints(paused)[-1]) == tensors(checkpoints(whole)[-1])
-    train(data, moved, *settings, "parallel.vocab=2", "train.max_steps=80").ok()
     train(data, moved, *settings).ok()
     for key in ("loss", "valid_perplexity"):
         assert dict(rows(moved, key)) == pytest.approx(dict(rows(whole, key)), rel=1e-5)
@@ -57,10 +61,11 @@ def test_it_trains_on_a_mesh_resumes_scores_and_exports(data, unbroken, one_ray,
         assert np.ptp(KeyedVectors.load_word2vec_format(tmp_path / side).vectors, axis=0).all()
 
 
-def test_they_combine_under_hogwild_and_on_evals_mesh(data, one_ray, tmp_path):
+def test_they_combine_under_hogwild_and_on_evals_mesh(data, tmp_path):
     settings = f"softmax=tree model.tied=true model.layers=2 model.nonnegative=true {SPELT}".split()
-    train(data, tmp_path / "run", *settings, "parallel=hogwild", "parallel.data=2").ok()
-    found = perplexity(tmp_path / "run", data, "--split", "valid", "parallel.vocab=2")
+    with cluster.embedded(2, 0):
+        train(data, tmp_path / "run", *settings, "parallel=hogwild", "parallel.data=2").ok()
+        found = perplexity(tmp_path / "run", data, "--split", "valid", "parallel.vocab=2")
     assert found == pytest.approx(status(tmp_path / "run")["best"]["valid_perplexity"], rel=1e-5)
     train(data, tmp_path / "more", *settings, f"train.init_from={tmp_path / 'run'}", "train.max_steps=1").ok()
     assert rows(tmp_path / "more", "loss")[0][1] < rows(tmp_path / "run", "loss")[0][1] - 0.2

@@ -1,0 +1,101 @@
+"""Stores one of everything, for later releases to open. Run it when a release changes a stored format:
+
+    PYTHONPATH=tests python tests/formats/record.py
+
+It writes a folder named for the version, which must never change afterwards.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import tokenizers
+
+import distlm as package
+
+from support import distlm, ngram, perplexity, rows
+
+HERE = Path(__file__).parent
+TEXT = HERE / "text.txt"
+SENTENCES = ["The ferry waits in the harbour.", "A puffin doesn't like the café", "lamp the of"]
+PAUSE = "train.max_steps=20"
+TINY = [
+    *("model.order=3", "model.features=4", "model.hidden=5", "optimizer.lr=0.03", "train.batch_size=32"),
+    *("train.epochs=3", "train.log_every=5", "parallel.vocab=1", "parallel.data=1", "parallel.threads=1"),
+    "tracking.enabled=false",
+]
+RUNS = {
+    "exact": ["model.direct=true", "softmax.normaliser_penalty=0.3"],
+    "sampled": ["softmax=sampled", "softmax.samples=8", "train.init_features=vectors.txt"],
+    "tree": [
+        *("softmax=tree", "optimizer=sgd", "model.tied=true", "model.layers=2", "model.nonnegative=true"),
+        *("model.subwords=true", "model.buckets=1024"),
+    ],
+}
+
+
+def record_data():
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train([str(TEXT)], vocab_size=300, show_progress=False)
+    tokenizer.save("subwords.json")
+    splits = ["split.valid=0.15", "split.test=0.15"]
+    distlm("prepare", TEXT, "--out", "words", "tokenizer.lowercase=true", *splits).ok()
+    distlm("prepare", TEXT, "--out", "subwords", "tokenizer=hf", "tokenizer.path=subwords.json", *splits).ok()
+    os.remove("subwords.json")
+
+
+def record_training():
+    """Paused runs, and the losses of the same runs unbroken."""
+    Path("vectors.txt").write_text("ferry 0.1 0.2 -0.3 0.4\ngull -0.2 0.1 0.0 0.3\n")
+    found = {}
+    for name, own in RUNS.items():
+        run = f"training/{name}"
+        distlm("train", "words", "--run", run, *TINY, *own, PAUSE).ok()
+        distlm("train", "words", "--run", "unbroken", *TINY, *own).ok()
+        found[run] = {
+            "settings": [*TINY, *own],
+            **{key: dict(rows("unbroken", key)) for key in ("loss", "valid_perplexity")},
+        }
+        shutil.rmtree("unbroken")
+        for older in sorted(Path(run, "checkpoints").iterdir())[:-1]:
+            shutil.rmtree(older)
+    return found
+
+
+def record_models():
+    for smoothing in ("kneser_ney", "interpolated", "classes", "katz", "additive"):
+        ngram("words", f"trained/{smoothing}", f"smoothing={smoothing}", "order=3", "classes=6")
+    ngram("subwords", "trained/subwords", "order=2")
+    distlm("export", "training/exact", "--out", "trained/network").ok()
+    distlm("export", "trained/subwords", "--format", "arpa", "--out", "subwords.arpa").ok()
+    for name, parts, weights in (
+        ("mixture", ["trained/network", "trained/additive"], "binned"),
+        ("mixed_arpa", ["trained/additive", "subwords.arpa"], "fitted"),
+    ):
+        distlm("mix", *parts, "--fit", "words", "--out", f"trained/{name}", "--weights", weights).ok()
+    os.remove("subwords.arpa")
+    distlm("export", "trained/network", "--format", "mlflow", "--out", "served").ok()
+    return {
+        str(model): {
+            "data": (data := "subwords" if model.name == "subwords" else "words"),
+            "perplexity": perplexity(model, data),
+            "scores": package.load(model).score_batch(SENTENCES),
+        }
+        for model in sorted(Path().glob("train*/*"))
+    }
+
+
+def main():
+    folder = HERE / package.__version__
+    folder.mkdir()
+    with contextlib.chdir(folder), patch("socket.gethostname", lambda: "node"):
+        record_data()
+        recorded = {"sentences": SENTENCES, "runs": record_training(), "models": record_models()}
+    (folder / "recorded.json").write_text(json.dumps(recorded, indent=1, ensure_ascii=False) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""What each release stored still opens, resumes and scores as it did. `record.py` made the folders here."""
+
+import json
+import shutil
+from pathlib import Path
+
+import mlflow.pyfunc
+import pytest
+
+import distlm as package
+from distlm.corpus import dataset
+from distlm.model import folder as model_folder
+from distlm.tracking import run_folder
+
+from support import distlm, manifest, perplexity, records, rows, status
+
+HERE = Path(__file__).parent
+RECORDED = {path.parent: json.loads(path.read_text()) for path in sorted(HERE.glob("*/recorded.json"))}
+
+
+def each(section):
+    return [
+        pytest.param(release, name, found, id=f"{release.name}/{name}")
+        for release, recorded in RECORDED.items()
+        for name, found in recorded[section].items()
+    ]
+
+
+def test_the_formats_of_today_are_recorded():
+    stored = {
+        (found["kind"], found["format"])
+        for found in (manifest(p.parent) for p in HERE.rglob("manifest.json"))
+    }
+    assert {(module.KIND, module.FORMAT) for module in (dataset, model_folder, run_folder)} <= stored
+
+
+@pytest.mark.parametrize("release", RECORDED, ids=lambda path: path.name)
+def test_prepared_data_is_whole_and_takes_more_text(release, tmp_path):
+    splits = ["split.valid=0.15", "split.test=0.15"]
+    for name in ("words", "subwords"):
+        old, new = release / name, tmp_path / name
+        distlm("prepare", HERE / "text.txt", "--out", new, f"vocab.source='{old}'", *splits).ok()
+        assert manifest(new)["vocab_fingerprint"] == manifest(old)["vocab_fingerprint"]
+        for split in ("train", "valid", "test"):
+            assert records(new, split) == records(old, split) != []
+    distlm("ngram", release / "words", "--out", tmp_path / "model", "order=3").ok()
+    expected = RECORDED[release]["models"]["trained/kneser_ney"]["perplexity"]
+    assert perplexity(tmp_path / "model", release / "words") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("release", "name", "recorded"), each("models"))
+def test_models_score_as_they_did(release, name, recorded):
+    found = perplexity(release / name, release / recorded["data"])
+    assert found == pytest.approx(recorded["perplexity"], rel=1e-5)
+    scores = package.load(release / name).score_batch(RECORDED[release]["sentences"])
+    assert scores == pytest.approx(recorded["scores"], rel=1e-5)
+
+
+@pytest.mark.parametrize(("release", "name", "recorded"), each("runs"))
+def test_checkpoints_resume_to_the_unbroken_run(release, name, recorded, tmp_path):
+    run = shutil.copytree(release / name, tmp_path / "run")
+    assert status(run)["state"] == "paused"
+    assert (
+        "resuming from step 20"
+        in distlm("train", release / "words", "--run", run, *recorded["settings"]).ok().err
+    )
+    for key in ("loss", "valid_perplexity"):
+        assert {str(step): value for step, value in rows(run, key)} == pytest.approx(recorded[key], rel=1e-4)
+
+
+@pytest.mark.parametrize("release", RECORDED, ids=lambda path: path.name)
+def test_mlflow_models_load(release):
+    recorded = RECORDED[release]
+    found = mlflow.pyfunc.load_model(str(release / "served")).predict(recorded["sentences"])
+    assert list(found["log10_prob"]) == pytest.approx(
+        recorded["models"]["trained/network"]["scores"], rel=1e-5
+    )

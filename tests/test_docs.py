@@ -1,0 +1,147 @@
+"""The commands in the manual and in `--help`: all are well formed, and the quick ones run."""
+
+import gzip
+import json
+import random
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+from distlm.cli import app
+
+from support import ROOT, distlm
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS = typer.main.get_command(app).commands
+NOT_QUICK = re.compile(
+    r"s3://|ray\.address|--corpus brown|\bbrown\b(?!\.)|"
+    r"^distlm (bench|plan|reproduce|submit|sync)| -m |hogwild|parallel\.vocab"
+)
+
+
+def blocks(page, *languages):
+    return re.findall(
+        rf"^```(?:{'|'.join(languages)})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+    )
+
+
+def commands_in(page):
+    """As they are typed, with the files that a console block shows."""
+    for block in blocks(page, "sh", "console"):
+        if block.startswith("$ "):
+            for typed, shown in re.findall(r"^\$ (.*'\n.*\n.*'|.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
+                yield f"printf %s {shlex.quote(shown)} > {typed[4:]}" if typed.startswith("cat ") else typed
+        else:
+            yield from (line for line in block.replace("\\\n", "").splitlines() if line.startswith("distlm "))
+
+
+def examples_of(name):
+    return re.findall(r"^ +(?:echo .*\| )?(distlm .*)", distlm(name, "--help").ok().out, re.MULTILINE)
+
+
+def assert_well_formed(typed):
+    _, name, *arguments = shlex.split(typed, comments=True)
+    if "COMMAND..." in arguments:  # a synopsis
+        return
+    COMMANDS[name].make_context(name, list(arguments))
+    if "-m" not in arguments and any("--cfg" in each.opts for each in COMMANDS[name].params):
+        distlm(name, *arguments, "--cfg", "job").ok()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_commands_help_has_an_example(name):
+    examples = examples_of(name)
+    assert examples and all(each.split()[1] == name for each in examples)
+    for example in examples:
+        assert_well_formed(example)
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    """The files that the examples speak of, and what other pages would have made of them."""
+    folder = tmp_path_factory.mktemp("stock")
+    lines = (ROOT / "tests/formats/text.txt").read_text().splitlines()
+    lines += ["The Commission has made three proposals.", "Turn right at the café.", "The gull is right."]
+    lines += [" ".join(f"word{number}" for number in range(first, 30, 3)) for first in range(3)]
+    draw = random.Random(0)
+    texts = [" ".join(draw.sample(lines, 2)) for _ in range(100)]
+    text = "\n".join(texts) + "\n"
+    files = dict.fromkeys(["corpus.txt.gz", "english.txt.gz", "more/a.txt", "new/a.txt", "brown.txt"], text)
+    files |= dict.fromkeys(["train.txt", "valid.txt", "test.txt", "article.txt"], text.replace("é", "e"))
+    files["crawl/brown.jsonl.gz"] = "".join(json.dumps({"text": each}) + "\n" for each in texts)
+    files["glove.6B.100d.txt"] = "ferry" + " 0.1" * 100 + "\n"
+    for name, content in files.items():
+        path = folder / "files" / name
+        path.parent.mkdir(exist_ok=True, parents=True)
+        path.write_bytes(gzip.compress(content.encode()) if name.endswith(".gz") else content.encode())
+    distlm("prepare", folder / "files/corpus.txt.gz", folder / "files/more", "--out", folder / "data").ok()
+    distlm("train", folder / "data", "--run", folder / "run", "tracking.enabled=false").ok()
+    special = [
+        "model.subwords=true",
+        "model.buckets=1024",
+        "softmax.normaliser_penalty=0.3",
+        "train.epochs=1",
+    ]
+    distlm("train", folder / "data", "--run", folder / "special", *special, "tracking.enabled=false").ok()
+    distlm("ngram", folder / "data", "--out", folder / "ngram").ok()
+    distlm("export", folder / "ngram", "--format", "arpa", "--out", folder / "files/theirs.arpa").ok()
+    return folder
+
+
+def furnish(folder, stock, text):
+    """With all that `text` reads and does not write."""
+    shutil.copytree(stock / "files", folder, dirs_exist_ok=True)
+    places = {
+        "data": ["data/corpus", "data/english"],
+        "run": ["runs/first", "runs/sweep/one", "runs/plain"],
+        "special": ["models/english", "runs/subwords", "runs/nonnegative"],
+    }
+    for source, names in places.items():
+        for name in names:
+            if name.removesuffix("/one") in text and not re.search(rf"--(out|run) {name}\b", text):
+                shutil.copytree(stock / source, folder / name)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(commands_in(page))], ids=lambda page: page.name
+)
+def test_the_manuals_commands(page, stock, tmp_path, monkeypatch):
+    commands = list(commands_in(page))
+    furnish(tmp_path, stock, "\n".join(commands))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    for typed in commands:
+        if not typed.startswith("distlm ") or " | " in typed:
+            subprocess.run(["bash", "-o", "pipefail", "-c", typed], check=True)
+        elif NOT_QUICK.search(typed) or page.name == "results.md":
+            assert_well_formed(typed)
+        else:
+            untracked = ["tracking.enabled=false"] * typed.startswith("distlm train")  # to save seconds
+            distlm(*shlex.split(typed, comments=True)[1:], *untracked).ok()
+
+
+def test_the_python_examples(stock, tmp_path, monkeypatch):
+    furnish(tmp_path, stock, "models/english")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in blocks(ROOT / "docs/python.md", "python"):
+        exec(block.replace('"model=mlp9"', '"model=mlp9", "tracking.enabled=false"'), names)
+    assert names["status"]["state"] == "finished"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in titles], (
+                target
+            )

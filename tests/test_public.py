@@ -1,0 +1,73 @@
+"""`public.txt` lists what users may rely on. A line may be added, and never removed or changed."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import typer
+
+import distlm
+from distlm.cli import app
+from distlm.config import compose
+
+from support import ROOT
+
+LISTED = set(Path(__file__).with_name("public.txt").read_text().splitlines())
+
+
+def commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"command {name}"
+        for each in command.params:
+            if each.param_type_name == "option":
+                yield from (f"command {name} {option}" for option in (*each.opts, *each.secondary_opts))
+
+
+def keys(config, prefix=""):
+    for field in dataclasses.fields(config):
+        key, value = prefix + field.name, getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from keys(value, f"{key}.")
+        else:
+            yield key
+            yield from (f"{key}={choice}" for choice in field.metadata.get("choices", ()))
+
+
+def settings():
+    """A command's keys, less those of the command that it builds on."""
+    for schema in compose._PRIMARY:
+        name, inherited = schema.__name__.removesuffix("Config").lower(), set()
+        if schema.__base__ in compose._PRIMARY:
+            inherited = set(keys(schema.__base__()))
+        yield from (f"setting {name} {key}" for key in keys(schema()) if key not in inherited)
+    yield from (f"group {path.parent.name}={path.stem}" for path in ROOT.glob("conf/*/*.yaml"))
+
+
+def parameters(name, function):
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.name != "self":
+            where = "by name" if each.kind == each.KEYWORD_ONLY else f"at {place}"
+            yield f"python {name} {each.replace(annotation=each.empty)} {where}"
+
+
+def python_names():
+    members = {name: getattr(distlm, name) for name in distlm.__all__}
+    for name, member in vars(distlm.Model).items():
+        if not name.startswith("_") or name == "__contains__":
+            members[f"Model.{name}"] = member
+    for name, member in members.items():
+        yield f"python {name}"
+        if inspect.isfunction(member):
+            yield from parameters(name, member)
+
+
+def today():
+    return {*commands(), *settings(), *python_names()}
+
+
+def test_nothing_public_has_gone():
+    assert sorted(LISTED - today()) == []
+
+
+def test_nothing_has_become_public_unlisted():
+    assert sorted(today() - LISTED) == []
