@@ -18,6 +18,8 @@ from distlm.errors import DamagedError, DistlmError, UserError
 from distlm.filesystems import PatientReader, Result, locate
 
 MANIFEST = "manifest.json"
+FORMATS = {"data": 1, "model": 1, "run": 1, "sweep": 1}
+"""The format that each kind of folder is written in. Every earlier one must still be read."""
 
 _READ_BYTES = 8 * 2**20
 _TORN_READS = 3
@@ -225,24 +227,24 @@ class Folder:
         raise DamagedError(f"{self / name} is damaged: it is not valid JSON")
 
     def kind(self) -> str | None:
-        """What the manifest says that this folder holds, if there is one."""
-        manifest = self.get_json(MANIFEST) if self.is_file(MANIFEST) else None
-        return manifest.get("kind") if isinstance(manifest, dict) else None
+        """What the manifest says that this folder holds, if there is one. A newer format is refused."""
+        return self._kind_of(self.get_json(MANIFEST) if self.is_file(MANIFEST) else None)
 
-    def manifest(self, kind: str, newest_format: int) -> dict[str, Any]:
+    def manifest(self, kind: str) -> dict[str, Any]:
         """The manifest that commits this folder, checked to be of a kind and a format that can be read."""
         manifest = self.get_json(MANIFEST)
-        found = manifest.get("kind") if isinstance(manifest, dict) else None
-        if found != kind or not isinstance(manifest.get("format"), int):
-            what = (
-                f"a {found} folder"
-                if found in {"data", "model", "run", "sweep"} - {kind}
-                else "something else"
-            )
+        if (found := self._kind_of(manifest)) != kind:
+            what = f"a {found} folder" if found else "something else"
             raise DamagedError(f"{self} is not a distlm {kind} folder: its {MANIFEST} describes {what}")
-        if manifest["format"] > newest_format:
-            raise UserError(f"{self} has format {manifest['format']}, from a newer distlm; upgrade distlm")
         return dict(manifest)
+
+    def _kind_of(self, manifest: Any) -> str | None:
+        match manifest:
+            case {"kind": str(kind), "format": int(number)} if kind in FORMATS:
+                if number > FORMATS[kind]:
+                    raise UserError(f"{self} has format {number}, from a newer distlm; upgrade distlm")
+                return kind
+        return None
 
 
 def _entry(place: Folder, info: fs.FileInfo) -> Entry:

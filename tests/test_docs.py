@@ -9,11 +9,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import typer
 
 from distlm.cli import app
+from distlm.config.compose import Settings
 
 from support import ROOT, distlm
 
@@ -50,8 +52,11 @@ def assert_well_formed(typed):
     if "COMMAND..." in arguments:  # a synopsis
         return
     COMMANDS[name].make_context(name, list(arguments))
-    if "-m" not in arguments and any("--cfg" in each.opts for each in COMMANDS[name].params):
-        distlm(name, *arguments, "--cfg", "job").ok()
+    if any("--cfg" in each.opts for each in COMMANDS[name].params):
+        with patch.object(
+            Settings, "as_yaml", lambda settings, _: str(settings.sweep())
+        ):  # which checks them
+            distlm(name, *arguments, "--cfg", "job").ok()
 
 
 @pytest.mark.parametrize("name", COMMANDS)

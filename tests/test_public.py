@@ -1,14 +1,19 @@
-"""`public.txt` lists what users may rely on. A line may be added, and never removed or changed."""
+"""`public.txt` lists what users may rely on. A line may be added, and never removed or changed.
+
+Defaults and presets are in it because a run resumes only if the same command gives the same settings.
+"""
 
 import dataclasses
 import inspect
 from pathlib import Path
 
 import typer
+import yaml
 
 import distlm
 from distlm.cli import app
 from distlm.config import compose
+from distlm.config.schema import dotted
 
 from support import ROOT
 
@@ -21,6 +26,10 @@ def commands():
         for each in command.params:
             if each.param_type_name == "option":
                 yield from (f"command {name} {option}" for option in (*each.opts, *each.secondary_opts))
+                if "|" in (each.metavar or ""):
+                    yield from (
+                        f"command {name} {each.opts[0]} {choice}" for choice in each.metavar.split("|")
+                    )
 
 
 def keys(config, prefix=""):
@@ -29,7 +38,7 @@ def keys(config, prefix=""):
         if dataclasses.is_dataclass(value):
             yield from keys(value, f"{key}.")
         else:
-            yield key
+            yield f"{key}, by default {value}"
             yield from (f"{key}={choice}" for choice in field.metadata.get("choices", ()))
 
 
@@ -40,7 +49,8 @@ def settings():
         if schema.__base__ in compose._PRIMARY:
             inherited = set(keys(schema.__base__()))
         yield from (f"setting {name} {key}" for key in keys(schema()) if key not in inherited)
-    yield from (f"group {path.parent.name}={path.stem}" for path in ROOT.glob("conf/*/*.yaml"))
+    for path in ROOT.glob("conf/*/*.yaml"):
+        yield f"group {path.parent.name}={path.stem}: {dotted(yaml.safe_load(path.read_text()) or {})}"
 
 
 def parameters(name, function):

@@ -130,7 +130,7 @@ def main(arguments: list[str] | None = None) -> None:
 def _reader_has_gone(ending: SystemExit) -> bool:
     """As `head` does once it has enough."""
     try:
-        sys.stdout.flush()
+        print(end="", flush=True)
     except BrokenPipeError:
         return True
     return isinstance(ending.__context__, BrokenPipeError)

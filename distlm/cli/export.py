@@ -13,7 +13,7 @@ _FORMATS = ("model", "word2vec", "word2vec-binary", "mlflow", "arpa")
 
 def command(
     model: ModelPlace = None,
-    format: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(_FORMATS)}.")] = "model",
+    format: Annotated[str, typer.Option(metavar="|".join(_FORMATS), help="What to write.")] = "model",
     out: Annotated[
         str | None,
         typer.Option(

@@ -22,6 +22,8 @@ def command(
     from distlm.tracking.run_folder import read_status
 
     folder = Folder(run)
+    if folder.is_folder():
+        folder.kind()  # which refuses a newer format
     status = read_status(folder)
     if as_json:
         print(json.dumps(status))

@@ -29,8 +29,17 @@ def one_of(*choices: str) -> Any:
     return field(default=choices[0], metadata=metadata)
 
 
-def list_of(holds: Callable[[Any], Any], rule: str, *default: Any) -> Any:
+def list_of(holds: Callable[[Any], Any], rule: str) -> Any:
     metadata = {"holds": lambda values: all(map(holds, values)), "rule": f"a list of {rule}"}
+    return field(default_factory=list, metadata=metadata)
+
+
+def some_of(choices: tuple[str, ...], *default: str) -> Any:
+    metadata = {
+        "holds": set(choices).issuperset,
+        "rule": f"a list of {', '.join(choices)}",
+        "choices": choices,
+    }
     return field(default_factory=lambda: list(default), metadata=metadata)
 
 

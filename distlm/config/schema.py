@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from distlm.config.limits import at_least, fraction, limited, list_of, one_of, positive
+from distlm.config.limits import at_least, fraction, limited, list_of, one_of, positive, some_of
 from distlm.errors import UserError
 
 MOST_WORKERS = 1024
@@ -320,9 +320,9 @@ class GridConfig:
     )
     vocab_sizes: list[int] = list_of(lambda size: size >= 3, "sizes of at least 3")
     batch_sizes: list[int] = list_of(lambda size: size >= 1, "sizes of at least 1")
-    softmaxes: list[str] = list_of(SOFTMAXES.__contains__, ", ".join(SOFTMAXES))
-    schemes: list[str] = list_of(SCHEMES.__contains__, ", ".join(SCHEMES))
-    baselines: list[str] = list_of(BASELINES.__contains__, ", ".join(BASELINES), *BASELINES)
+    softmaxes: list[str] = some_of(SOFTMAXES)
+    schemes: list[str] = some_of(SCHEMES)
+    baselines: list[str] = some_of(BASELINES, *BASELINES)
     scaling: str = one_of("strong", "vocab", "batch")
     repeats: int = at_least(1, 3)
     seconds: float = positive(5.0)

@@ -13,9 +13,9 @@ from distlm.corpus.examples import Examples
 from distlm.corpus.shards import Shard, Split
 from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
 from distlm.errors import UserError
-from distlm.storage import MANIFEST, Folder
+from distlm.storage import FORMATS, MANIFEST, Folder
 
-KIND, FORMAT = "data", 1
+KIND = "data"
 SPLITS = ("train", "valid", "test")
 WORKSPACE = ".preparing"
 """Where `prepare` keeps its finished pieces, until it has written the manifest."""
@@ -74,7 +74,7 @@ class Dataset:
 
 def _manifest(folder: Folder) -> dict[str, Any]:
     if folder.is_file(MANIFEST):
-        return folder.manifest(KIND, FORMAT)
+        return folder.manifest(KIND)
     if not folder.exists():
         raise UserError(f"{folder} does not exist; check the path, or make it with `distlm prepare`")
     if folder.exists(WORKSPACE):
@@ -89,7 +89,7 @@ def describe_dataset(
     digests = {name: [shard["sha256"] for shard in its] for name, its in splits.items()}
     return {
         "kind": KIND,
-        "format": FORMAT,
+        "format": FORMATS[KIND],
         "fingerprint": fingerprint([vocabulary.description["vocab_fingerprint"], digests]),
         **vocabulary.description,
         **notes,

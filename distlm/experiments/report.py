@@ -51,7 +51,7 @@ class Comparison:
 
 class _Run:
     def __init__(self, folder: Folder) -> None:
-        manifest = folder.manifest(run_folder.KIND, run_folder.FORMAT)
+        manifest = folder.manifest(run_folder.KIND)
         # A layout that was left to distlm is no difference between two runs.
         config = dotted(yaml.safe_load(folder.get(run_folder.CONFIG)) | {"parallel": manifest["parallel"]})
         self.name, self.data = str(folder), " with ".join(TrainConfig(data=config["data"]).data_paths)

@@ -19,12 +19,12 @@ from distlm.parallel.layout import Layout
 from distlm.runtime.costs import Hardware
 from distlm.runtime.driver import Training
 from distlm.runtime.site import Site
-from distlm.storage import MANIFEST, Folder, redact
+from distlm.storage import FORMATS, MANIFEST, Folder, redact
 from distlm.tracking.mirror import PARENT_TAG, publish_group, tracking_uri
 from distlm.tracking.run_folder import read_status
-from distlm.training.identity import fixed_settings
+from distlm.training.identity import as_of_today, fixed_settings
 
-KIND, FORMAT = "sweep", 1
+KIND = "sweep"
 
 _LONGEST_NAME = 80
 
@@ -46,10 +46,8 @@ class Sweep:
                 "a sweep shares out the cluster itself; drop parallel.min_workers and max_workers"
             )
         self.folder = Folder.for_output(first.run, "--run")
-        empty: dict[str, Any] = {"kind": KIND, "format": FORMAT, "varied": [], "points": {}}
-        self._manifest: dict[str, Any] = (
-            self.folder.manifest(KIND, FORMAT) if self.folder.exists(MANIFEST) else empty
-        )
+        empty: dict[str, Any] = {"kind": KIND, "format": FORMATS[KIND], "varied": [], "points": {}}
+        self._manifest: dict[str, Any] = self.folder.manifest(KIND) if self.folder.exists(MANIFEST) else empty
 
         settings = [_settings(config) for _, config in points]
         varied = [key for key in settings[0] if any(each[key] != settings[0][key] for each in settings)]
@@ -92,7 +90,7 @@ class Sweep:
     def _name(self, choices: list[str], settings: dict[str, Any], keys: list[str]) -> str:
         """A point's folder: the one whose settings agree on `keys`, or a new one named for its choices."""
         known = self._manifest["points"]
-        for name, stored in known.items():
+        for name, stored in zip(known, map(as_of_today, known.values()), strict=True):
             if all(stored[key] == settings[key] for key in keys if key in stored):
                 return str(name)
         stem = re.sub(r"[^\w.,=-]+", "_", redact(",".join(choices)))[:_LONGEST_NAME].lstrip("._-") or "point"

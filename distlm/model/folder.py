@@ -15,9 +15,9 @@ from distlm.corpus.dataset import Dataset
 from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
 from distlm.errors import DamagedError, UserError
 from distlm.model.tensors import Piece, read_piece, verified_content
-from distlm.storage import MANIFEST, Folder
+from distlm.storage import FORMATS, MANIFEST, Folder
 
-KIND, FORMAT = "model", 1
+KIND = "model"
 BEST, CHECKPOINTS = "best", "checkpoints"
 NEURAL, NGRAM, MIXTURE = "neural", "ngram", "mixture"
 
@@ -27,7 +27,7 @@ _TRAINING = "training"
 class StoredModel:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self.manifest = folder.manifest(KIND, FORMAT)
+        self.manifest = folder.manifest(KIND)
         if self.manifest.pop("sha256", None) != _checksum(self.manifest):
             raise DamagedError(f"{folder / MANIFEST} is damaged: its checksum does not match")
         self.family: str = self.manifest["family"]
@@ -82,7 +82,7 @@ class StoredModel:
 def commit_model(folder: Folder, vocabulary: StoredVocabulary, pieces: list[Piece], **sections: Any) -> None:
     """Make pieces that are already stored into a model. `sections` has its `family` and its `model`."""
     folder.put_all(vocabulary.files)
-    manifest = {"kind": KIND, "format": FORMAT, **sections, **vocabulary.description, "pieces": pieces}
+    manifest = {"kind": KIND, "format": FORMATS[KIND], **sections, **vocabulary.description, "pieces": pieces}
     folder.put_json(MANIFEST, manifest | {"sha256": _checksum(manifest)})
 
 

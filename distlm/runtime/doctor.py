@@ -13,7 +13,7 @@ from distlm.parallel.layout import Layout
 from distlm.runtime.checks import Checks, Needs
 from distlm.runtime.costs import Job
 from distlm.runtime.site import Site
-from distlm.runtime.sizing import check_layout, default_layout, worker_bytes
+from distlm.runtime.sizing import check_layout, default_layout, least_layout, worker_bytes
 from distlm.storage import Folder
 from distlm.training.beginning import find_beginning
 
@@ -29,7 +29,7 @@ def examine(config: TrainConfig) -> Iterator[Finding]:
     run = Folder.for_output(config.run, "--run") if config.run else None
     with Site(config) as site, ExitStack() as stack:
         parallel, needs = config.parallel, Needs(data, run)
-        layout = _least_layout(config)
+        layout = least_layout(config)
         if data:
             check_layout(config, data.vocab_size)
             if not (run and committed_checkpoints(run)):
@@ -54,17 +54,6 @@ def examine(config: TrainConfig) -> Iterator[Finding]:
         nodes = [node["NodeID"] for node in working_nodes()]
         if set(nodes) - covered:
             yield from _findings(site, Layout(len(nodes)), list(map(on_node, nodes)), needs)
-
-
-def _least_layout(config: TrainConfig) -> Layout:
-    """What is checked where there is no data to choose a layout by."""
-    parallel = config.parallel
-    vocab, data = parallel.vocab or 1, parallel.data or 1
-    if parallel.is_elastic:
-        workers = parallel.worker_counts()[0]
-        vocab = parallel.vocab or workers // data
-        data = workers // vocab
-    return Layout(vocab, data, parallel.threads or 1, config.device)
 
 
 def _findings(site: Site, layout: Layout, places: list["Place"], needs: Needs) -> Iterator[Finding]:

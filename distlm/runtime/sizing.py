@@ -86,6 +86,17 @@ def elastic_layout(job: Job, seats: int, hardware: Hardware) -> Layout:
     return fastest(job, layouts, hardware, Speeds())
 
 
+def least_layout(config: TrainConfig) -> Layout:
+    """The smallest that the settings allow, for when there is no data to choose one by."""
+    parallel = config.parallel
+    vocab, data = parallel.vocab or 1, parallel.data or 1
+    if parallel.is_elastic:
+        workers = parallel.worker_counts()[0]
+        vocab = parallel.vocab or workers // data
+        data = workers // vocab
+    return Layout(vocab, data, parallel.threads or 1, config.device)
+
+
 def worker_bytes(job: Job, layout: Layout) -> float:
     """The main memory that a worker will take, or 0 where that is not known."""
     return job.memory_bytes(layout) if layout.device == "cpu" else 0

@@ -117,7 +117,7 @@ class ExactSoftmax(OutputLayer):
                 p -= shift
             s += p.exp2_().sum(0)
             if training:
-                self.product(rows.T[:-1], p, g)
+                self.product(rows.T[:-1], p, onto=g)
                 if number < kept_tiles:
                     self._kept[number] = p
             tiles.append(_Tile(block, shift))

@@ -53,16 +53,20 @@ class TrainingMeter(Meter):
     def __init__(self, total_steps: int, last_step: int) -> None:
         super().__init__(total_steps)
         self._total_steps, self._last_step, self._announced = total_steps, last_step, False
+        self._stretches = 0
         self._recent: deque[tuple[int, float, int, float]] = deque(maxlen=_SMOOTHED_STRETCHES)
 
     def trained(self, steps: range, loss: float, tokens: int, seconds: float) -> None:
+        self._stretches += 1
+        if self._stretches == 2:
+            self._recent.clear()  # the first step loads code and data, and says nothing of the speed
         self._recent.append((len(steps), loss, tokens, seconds))
         count, loss, tokens, seconds = map(sum, zip(*self._recent, strict=True))
         step = steps[-1]
         left = duration((self._last_step - step) * seconds / count)
         text = f"step {step:,}/{self._total_steps:,}  loss {loss / tokens:.3f}"
         text += f"  {tokens / seconds:,.0f} tokens/s  {left} left"
-        first = not self._announced and (seconds > 2 or step == self._last_step)
+        first = not self._announced and ((seconds > 2 and self._stretches > 1) or step == self._last_step)
         self._announced |= first
         self.show(step, text, now=first)
 

@@ -7,7 +7,7 @@ from typing import Any
 from distlm.errors import DamagedError, UserError
 from distlm.storage import Folder
 
-KIND, FORMAT = "run", 1
+KIND = "run"
 CONFIG, METRICS, STATUS, MIRRORS = "config.yaml", "metrics.jsonl", "status.json", "mlflow.json"
 
 LAPSE_SECONDS = 10.0

@@ -7,13 +7,15 @@ import yaml
 
 from distlm.config.schema import TrackingConfig
 from distlm.errors import DamagedError, UserError
-from distlm.storage import Folder
+from distlm.storage import Folder, redact
 from distlm.tracking.mirror import PARENT_TAG, publish_group, send_run, tracking_uri
 from distlm.tracking.run_folder import CONFIG, read_status
 
 
 def sync(folder: Folder, asked: TrackingConfig) -> tuple[TrackingConfig, int]:
     """Send a run, or a sweep's runs. Returns the settings that it used, and how many rows MLflow lacked."""
+    if not asked.enabled:
+        raise UserError("sync sends a run to MLflow, which tracking.enabled=false forbids; drop it")
     is_sweep = folder.is_folder() and folder.kind() == "sweep"
     runs = (
         [folder / name for name in folder.names() if folder.is_file(f"{name}/{CONFIG}")] if is_sweep else []
@@ -41,7 +43,7 @@ def _settings(run: Folder, asked: TrackingConfig, nested: bool) -> TrackingConfi
         raise DamagedError(f"{run / CONFIG} is missing or damaged; restore it from a copy") from error
     if not asked.uri and "***" in (stored["uri"] or ""):
         raise UserError(f"{run} does not keep the credentials of {stored['uri']}; give tracking.uri again")
-    if asked.uri not in (None, stored["uri"]) or not nested:
+    if not nested or (asked.uri and redact(tracking_uri(run, asked)) != stored["uri"]):
         stored["tags"].pop(PARENT_TAG, None)  # its sweep's id in the store that it was trained with
     return TrackingConfig(
         uri=asked.uri or stored["uri"],

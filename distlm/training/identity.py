@@ -9,7 +9,7 @@ from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, dotted
 from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
 from distlm.model.folder import BEST, CHECKPOINTS, committed_checkpoints
-from distlm.storage import MANIFEST, Folder
+from distlm.storage import FORMATS, MANIFEST, Folder
 from distlm.tracking import run_folder
 
 _FREE_TO_CHANGE = (
@@ -38,7 +38,7 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
         ]:
             raise UserError(f"{run} is not a run folder, and already holds {taken[0]}; choose another --run")
         return False
-    manifest = run.manifest(run_folder.KIND, run_folder.FORMAT)
+    manifest = run.manifest(run_folder.KIND)
     status = run_folder.read_status(run)
     finished = status["state"] == "finished" and config.train.epochs == manifest["epochs"]
     if not committed_checkpoints(run):
@@ -50,7 +50,9 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
     if manifest["data_fingerprint"] != data.fingerprint:
         raise UserError(f"data differs from what {run} was trained on; {_NEW_RUN}{run}")
     now = fixed_settings(config)
-    for key, before in manifest["settings"].items():
+    for key, before in as_of_today(manifest["settings"]).items():
+        if key not in now:
+            raise UserError(f"{run} has the setting {key}, from a newer distlm; upgrade distlm")
         if now[key] != before:
             raise UserError(
                 f"{key} was {as_typed(before)} in {run} and cannot become {as_typed(now[key])}; "
@@ -66,7 +68,7 @@ def describe_run(run: Folder, config: TrainConfig, asked: ParallelConfig, data: 
     """`config` has the layout that the run got, and `asked` what the user set of it."""
     manifest = {
         "kind": run_folder.KIND,
-        "format": run_folder.FORMAT,
+        "format": FORMATS[run_folder.KIND],
         "data_fingerprint": data.fingerprint,
         "vocab_size": data.vocab_size,
         "epochs": config.train.epochs,
@@ -83,3 +85,8 @@ def fixed_settings(config: TrainConfig) -> dict[str, Any]:
     for key in ("train.init_from", "train.init_features"):
         settings[key] = settings[key] and posixpath.normpath(settings[key])
     return {key: value for key, value in settings.items() if not key.startswith(_FREE_TO_CHANGE)}
+
+
+def as_of_today(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run from before a setting existed had its default, so a new one's default must change nothing."""
+    return fixed_settings(TrainConfig()) | stored

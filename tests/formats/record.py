@@ -8,6 +8,7 @@ It writes a folder named for the version, which must never change afterwards.
 import contextlib
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import patch
@@ -16,19 +17,20 @@ import tokenizers
 
 import distlm as package
 
-from support import distlm, ngram, perplexity, rows
+from rules import batch_order, tokens
+from support import checkpoints, distlm, ngram, perplexity, rows
 
 HERE = Path(__file__).parent
 TEXT = HERE / "text.txt"
 SENTENCES = ["The ferry waits in the harbour.", "A puffin doesn't like the café", "lamp the of"]
 PAUSE = "train.max_steps=20"
 TINY = [
-    *("model.order=3", "model.features=4", "model.hidden=5", "optimizer.lr=0.03", "train.batch_size=32"),
+    *("model.order=3", "model.features=4", "model.hidden=5", "train.batch_size=32"),
     *("train.epochs=3", "train.log_every=5", "parallel.vocab=1", "parallel.data=1", "parallel.threads=1"),
     "tracking.enabled=false",
 ]
 RUNS = {
-    "exact": ["model.direct=true", "softmax.normaliser_penalty=0.3"],
+    "exact": ["model.direct=true", "softmax.normaliser_penalty=0.3", "optimizer.lr=0.03"],
     "sampled": ["softmax=sampled", "softmax.samples=8", "train.init_features=vectors.txt"],
     "tree": [
         *("softmax=tree", "optimizer=sgd", "model.tied=true", "model.layers=2", "model.nonnegative=true"),
@@ -47,22 +49,41 @@ def record_data():
     os.remove("subwords.json")
 
 
+def keep_last_checkpoint(run):
+    for older in checkpoints(run)[:-1]:
+        shutil.rmtree(older)
+
+
 def record_training():
     """Paused runs, and the losses of the same runs unbroken."""
     Path("vectors.txt").write_text("ferry 0.1 0.2 -0.3 0.4\ngull -0.2 0.1 0.0 0.3\n")
     found = {}
     for name, own in RUNS.items():
         run = f"training/{name}"
-        distlm("train", "words", "--run", run, *TINY, *own, PAUSE).ok()
+        distlm(
+            "train", "words", "--run", run, *TINY, *own, PAUSE, f"parallel.vocab={1 + (name == 'exact')}"
+        ).ok()
         distlm("train", "words", "--run", "unbroken", *TINY, *own).ok()
         found[run] = {
             "settings": [*TINY, *own],
             **{key: dict(rows("unbroken", key)) for key in ("loss", "valid_perplexity")},
         }
         shutil.rmtree("unbroken")
-        for older in sorted(Path(run, "checkpoints").iterdir())[:-1]:
-            shutil.rmtree(older)
+        keep_last_checkpoint(run)
     return found
+
+
+def record_sweep():
+    """Of one point, which finishes."""
+    distlm("train", "-m", "words", "--run", "sweep", *TINY, "seed=range(1)").ok()
+    for report in [*Path("sweep").glob("curves*"), Path("sweep/report.csv")]:
+        report.unlink()
+    keep_last_checkpoint("sweep/seed=0")
+    config = Path("sweep/seed=0/config.yaml")
+    config.write_text(
+        re.sub(r"(?m)^(run|  uri): .*", r"\1: null", config.read_text())
+    )  # this machine's paths
+    return [*TINY, "seed=range(1)"]
 
 
 def record_models():
@@ -94,6 +115,7 @@ def main():
     with contextlib.chdir(folder), patch("socket.gethostname", lambda: "node"):
         record_data()
         recorded = {"sentences": SENTENCES, "runs": record_training(), "models": record_models()}
+        recorded |= {"sweep": record_sweep(), "tokens": tokens(), "order": batch_order()}
     (folder / "recorded.json").write_text(json.dumps(recorded, indent=1, ensure_ascii=False) + "\n")
 
 

@@ -8,14 +8,14 @@ import mlflow.pyfunc
 import pytest
 
 import distlm as package
-from distlm.corpus import dataset
-from distlm.model import folder as model_folder
-from distlm.tracking import run_folder
+from distlm.storage import FORMATS
 
+from rules import batch_order, tokens
 from support import distlm, manifest, perplexity, records, rows, status
 
 HERE = Path(__file__).parent
 RECORDED = {path.parent: json.loads(path.read_text()) for path in sorted(HERE.glob("*/recorded.json"))}
+each_release = pytest.mark.parametrize("release", RECORDED, ids=lambda path: path.name)
 
 
 def each(section):
@@ -31,10 +31,10 @@ def test_the_formats_of_today_are_recorded():
         (found["kind"], found["format"])
         for found in (manifest(p.parent) for p in HERE.rglob("manifest.json"))
     }
-    assert {(module.KIND, module.FORMAT) for module in (dataset, model_folder, run_folder)} <= stored
+    assert set(FORMATS.items()) <= stored
 
 
-@pytest.mark.parametrize("release", RECORDED, ids=lambda path: path.name)
+@each_release
 def test_prepared_data_is_whole_and_takes_more_text(release, tmp_path):
     splits = ["split.valid=0.15", "split.test=0.15"]
     for name in ("words", "subwords"):
@@ -68,10 +68,58 @@ def test_checkpoints_resume_to_the_unbroken_run(release, name, recorded, tmp_pat
         assert {str(step): value for step, value in rows(run, key)} == pytest.approx(recorded[key], rel=1e-4)
 
 
-@pytest.mark.parametrize("release", RECORDED, ids=lambda path: path.name)
+@each_release
 def test_mlflow_models_load(release):
     recorded = RECORDED[release]
     found = mlflow.pyfunc.load_model(str(release / "served")).predict(recorded["sentences"])
     assert list(found["log10_prob"]) == pytest.approx(
         recorded["models"]["trained/network"]["scores"], rel=1e-5
     )
+
+
+@each_release
+def test_text_is_tokenised_and_batches_are_ordered_as_they_were(release):
+    assert (tokens(), batch_order()) == (RECORDED[release]["tokens"], RECORDED[release]["order"])
+
+
+@each_release
+def test_a_sweep_knows_its_finished_point(release, tmp_path):
+    sweep = shutil.copytree(release / "sweep", tmp_path / "sweep")
+    result = distlm("train", "-m", release / "words", "--run", sweep, *RECORDED[release]["sweep"]).ok()
+    assert "points to train: 0 of 1" in result.err
+
+
+def altered(release, tmp_path, change):
+    run = shutil.copytree(release / "training/exact", tmp_path / "run")
+    found = manifest(run)
+    change(found)
+    (run / "manifest.json").write_text(json.dumps(found))
+    return run, [
+        "train",
+        release / "words",
+        "--run",
+        run,
+        *RECORDED[release]["runs"]["training/exact"]["settings"],
+    ]
+
+
+@each_release
+def test_a_run_from_before_a_setting_had_its_default(release, tmp_path):
+    _, resume = altered(release, tmp_path, lambda found: found["settings"].pop("train.count_floor"))
+    distlm(*resume, "train.count_floor=5").refused("train.count_floor was 1")
+    distlm(*resume).ok()
+
+
+@each_release
+def test_a_run_from_a_later_release_asks_for_an_upgrade(release, tmp_path):
+    _, resume = altered(release, tmp_path / "a", lambda found: found["settings"].update({"model.novel": 1}))
+    distlm(*resume).refused("model.novel", "upgrade")
+    run, resume = altered(release, tmp_path / "b", lambda found: found.update(format=99))
+    for command in (
+        resume,
+        ["status", run],
+        ["eval", run, release / "words"],
+        ["sync", run],
+        ["report", run],
+    ):
+        distlm(*command).refused("format 99", "upgrade")

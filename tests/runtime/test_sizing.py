@@ -4,8 +4,7 @@ import pytest
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.runtime.costs import Hardware, Job
-from distlm.runtime.doctor import _least_layout
-from distlm.runtime.sizing import default_layout
+from distlm.runtime.sizing import default_layout, least_layout
 
 from support import train_config
 
@@ -60,7 +59,7 @@ def test_elastic_bounds_that_make_no_sense_are_refused(settings):
 
 @pytest.mark.parametrize(("fixed", "shape"), [("vocab=2", (2, 3)), ("data=3", (2, 3)), ("threads=1", (5, 1))])
 def test_doctor_without_data_checks_the_least_elastic_layout(fixed, shape):
-    layout = _least_layout(
+    layout = least_layout(
         train_config("parallel.min_workers=5", "parallel.max_workers=9", f"parallel.{fixed}")
     )
     assert (layout.vocab, layout.data) == shape

@@ -105,8 +105,8 @@ def test_traffic_does_not_grow_with_the_vocabulary():
 def test_scratch_memory_is_capped(monkeypatch):
     alive, peaks = [], []
 
-    def watched(*factors):
-        result = product(*factors)
+    def watched(left, right, onto=None):
+        result = product(left, right, onto)
         if result.shape[1] == 64 and len(result) > 6:
             alive.append(weakref.ref(result))
             peaks.append(sum(each().nbytes for each in alive if each() is not None))

@@ -28,7 +28,7 @@ optimizer:
   slowdown: 1.0e-08
 parallel:
   scheme: mesh
-  vocab: 1
+  vocab: 2
   data: 1
   threads: 1
   shard_features: false

@@ -21,7 +21,7 @@ softmax:
   scratch_mb: null
 optimizer:
   name: adamw
-  lr: 0.03
+  lr: null
   weight_decay: null
   warmup_steps: 100
   schedule: linear

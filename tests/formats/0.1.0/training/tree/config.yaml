@@ -21,7 +21,7 @@ softmax:
   scratch_mb: null
 optimizer:
   name: sgd
-  lr: 0.03
+  lr: 0.001
   weight_decay: 0.0001
   warmup_steps: 0
   schedule: inverse
