@@ -1,5 +1,6 @@
 """Keeps a mesh under a run: a new one after a failure, and a larger one when an elastic run can grow."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -92,6 +93,9 @@ class Supervisor:
             log.warning("%s; going on without that node", cause)
             self._site.placer.shunned.update(failure.nodes)
             return
+        if isinstance(failure, NoRoom) and self._may_shrink():
+            log.warning("no node has replaced the lost one; going on with those that are left")
+            return self._become_elastic()
         self._failures.append(cause)
         if isinstance(failure, NoRoom) or len(self._failures) > self._most:
             first, restarts = self._failures[0], len(self._failures) - 1
@@ -99,3 +103,17 @@ class Supervisor:
             raise DistlmError(f"{first}{latest}; {_AGAIN}") from failure
         log.warning("%s; restarting (%d of %d)", cause, len(self._failures), self._most)
         self._lease.report(restarts=status["restarts"] + 1, last_failure=cause)
+
+    def _may_shrink(self) -> bool:
+        """A layout that the user did not choose is no reason to stop."""
+        parallel = self._parallel
+        is_default = parallel.scheme == "mesh" and not (parallel.vocab or parallel.data)
+        return is_default and not self._resizes and not self._site.is_local and self._layout.workers > 1
+
+    def _become_elastic(self) -> None:
+        self._parallel = replace(
+            self._parallel, max_workers=self._layout.workers, threads=self._layout.threads
+        )
+        self._job = copy.copy(self._job)
+        self._job.config = replace(self._job.config, parallel=self._parallel)
+        self._resizes = True

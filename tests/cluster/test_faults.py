@@ -70,6 +70,21 @@ def test_a_lost_node_is_waited_for(drill, cluster, on_two_hosts):
     assert_same(drill.run, on_two_hosts)
 
 
+def test_a_layout_that_was_not_chosen_goes_on_without_a_lost_node(drill, cluster, unbroken):
+    drill.trap("step", 50)
+    drill.start("ray.wait_seconds=10", layout=["parallel.shard_features=true"])  # which takes every core
+    host, _ = drill.caught()
+    before = len(status(drill.run)["workers"])
+    host.power_off()
+    drill.release()
+    try:
+        assert "going on with those that are left" in drill.driver.finish().ok().err
+    finally:
+        cluster.add(host.name)
+    assert (before, len(status(drill.run)["workers"])) == (4, 2)
+    assert_close(drill.run, unbroken)
+
+
 def test_a_link_cut_between_workers(drill, cluster, on_two_hosts):
     drill.trap("step", 50)
     drill.start()
