@@ -90,7 +90,7 @@ def stock(tmp_path_factory):
     special = [
         "model.subwords=true",
         "model.buckets=1024",
-        "softmax.normaliser_penalty=0.3",
+        "softmax.normalizer_penalty=0.3",
         "train.epochs=1",
     ]
     distlm("train", folder / "data", "--run", folder / "special", *special, "tracking.enabled=false").ok()

@@ -29,7 +29,7 @@ from distlm.cli import (
     sync,
     train,
 )
-from distlm.cli.help import Command
+from distlm.cli.help import Command, explain
 from distlm.errors import DistlmError, Interrupted, UserError
 
 app = typer.Typer(
@@ -104,8 +104,7 @@ def main(arguments: list[str] | None = None) -> None:
         arguments = sys.argv[1:] if arguments is None else arguments
         sys.exit(app(arguments or ["--help"], prog_name="distlm", standalone_mode=False) or 0)
     except typer.TyperException as error:
-        command = getattr(getattr(error, "ctx", None), "command_path", "distlm")
-        _fail(UserError(f"{error.format_message().rstrip('.')} (see {command} --help)"))
+        _fail(UserError(explain(error)))
     except SystemExit as ending:
         if _reader_has_gone(ending):
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # for what is flushed at exit

@@ -18,6 +18,7 @@ def command(
     \b
     Example:
       distlm bench model=mlp9 'bench.layouts=[1x1,2x1]' 'bench.vocab_sizes=[20000,200000]'
+      distlm bench data/corpus 'bench.softmaxes=[exact,sampled]' bench.repeats=5 bench.seconds=2
     """
     from distlm.config.schema import BenchConfig
 

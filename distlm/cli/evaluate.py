@@ -38,12 +38,12 @@ def command(
     if len(line.paths) != 2:
         raise UserError("give a model and what to measure it on: distlm eval MODEL DATA|FILE")
 
-    from distlm.corpus.dataset import Dataset
+    from distlm.corpus.dataset import WORKSPACE, Dataset
     from distlm.corpus.readers.spans import Reading, Span
     from distlm.model.folder import StoredModel
     from distlm.scoring.loading import open_model
     from distlm.scoring.perplexity import evaluate, examples_in_file, metered
-    from distlm.storage import Folder
+    from distlm.storage import MANIFEST, Folder
 
     place, source = map(Folder, line.paths)
     stored = None if place.is_file() else StoredModel.find(place)  # first, in case the arguments are swapped
@@ -51,6 +51,9 @@ def command(
         raise UserError(f"{source} does not exist; check the path")
     if split and not entry.is_folder:
         raise UserError(f"--split is for prepared data, and {source} is a file")
+    if entry.is_folder and not source.exists(MANIFEST) and not source.exists(WORKSPACE):
+        cure = f"give one file of text, or use `distlm prepare` with vocab.source={place}"
+        raise UserError(f"{source} is not prepared data; {cure}")
     data = Dataset(source) if entry.is_folder else None
     with _runner(config) as run:
         model = open_model(place, data, "give eval the text file instead", run)
@@ -69,8 +72,8 @@ def command(
         return print(json.dumps({key: value for key, value in asdict(result).items() if value is not None}))
     print(f"perplexity {result.perplexity:.2f} on {result.tokens:,} tokens")
     print(f"perplexity {result.perplexity_excluding_oov:.2f} without the {result.oov:,} unknown words")
-    if stored and stored.manifest.get("normaliser_penalty"):
-        mean, spread = result.log_normaliser_mean, result.log_normaliser_std
+    if stored and stored.manifest.get("normalizer_penalty"):
+        mean, spread = result.log_normalizer_mean, result.log_normalizer_std
         print(f"log normaliser {mean:+.3f} nats, standard deviation {spread:.3f}; --fast takes it as 0")
 
 

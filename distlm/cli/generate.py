@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 def command(
     model: ModelPlace = None,
     prompt: Annotated[
-        list[str] | None, typer.Argument(metavar="[PROMPT]", help="How the text starts.")
+        list[str] | None, typer.Argument(metavar="[PROMPT]...", help="How the text starts.")
     ] = None,
     count: Annotated[int, typer.Option(metavar="N", help="Texts to write, a line each.")] = 1,
     seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same texts.")] = 0,
@@ -37,6 +37,9 @@ def command(
     """
     if not model:
         raise UserError("give a model: distlm generate MODEL [PROMPT]")
+    for key, _, value in (each.partition("=") for each in prompt or ()):
+        if value and key in ("count", "seed", "temperature", "top_k", "max_words"):
+            raise UserError(f"generate has options, not settings; write --{key.replace('_', '-')} {value}")
     at_least_one(count=count, top_k=top_k, max_words=max_words, next=next_words)
     if not 0 <= temperature < math.inf:
         raise UserError(f"--temperature {temperature:g} is not allowed: it must be finite, and at least 0")

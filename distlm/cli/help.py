@@ -1,7 +1,8 @@
-"""The layout of a command's help."""
+"""A command's help, and what it says of a mistake in its options."""
 
 from typing import Any
 
+from typer import TyperException
 from typer.core import TyperCommand
 
 
@@ -20,3 +21,14 @@ class Command(TyperCommand):
 
     def _of_kind(self, ctx: Any, kind: str) -> list[Any]:
         return [each for each in self.get_params(ctx) if each.param_type_name == kind]
+
+
+def explain(error: TyperException) -> str:
+    context, reason = getattr(error, "ctx", None), error.format_message().rstrip(".")
+    if context and reason.startswith("No such option"):
+        usage = " ".join(context.command.collect_usage_pieces(context))
+        if "KEY=VALUE" in usage:
+            reason += "; a setting is written KEY=VALUE, and --cfg job lists them"
+        elif "-- COMMAND" in usage:
+            reason += "; put -- before the command to run"
+    return f"{reason} (see {context.command_path if context else 'distlm'} --help)"

@@ -13,6 +13,8 @@ def command(
 ) -> None:
     """Estimate an n-gram model.
 
+    smoothing= is kneser_ney, interpolated, classes, katz or additive.
+
     \b
     Example:
       distlm ngram data/corpus --out models/kn5

@@ -40,7 +40,7 @@ def command(
     check_layout(config, data.vocab_size)
     counts = data.counts()
     hardware = Hardware(cluster.nodes, cluster.cores or local_cores(), cluster.link_gbps)
-    memory = cluster.memory_gb * 2**30 if cluster.memory_gb else psutil.virtual_memory().total
+    memory = cluster.memory_gib * 2**30 if cluster.memory_gib else psutil.virtual_memory().total
     rows, best = Planner(config, counts, hardware, memory, calibrate(config, counts)).plan()
 
     if as_json:

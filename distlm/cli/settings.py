@@ -33,7 +33,7 @@ class CommandLine:
         typer.Option("--config-name", "-cn", metavar="NAME", help="Your primary config in that folder."),
     ] = None
     cfg: Annotated[
-        str | None, typer.Option("--cfg", metavar="job", help="Print the settings and do nothing else.")
+        str | None, typer.Option("--cfg", metavar="job", help="List every setting and do nothing else.")
     ] = None
     resolve: Annotated[bool, typer.Option("--resolve", help="With --cfg, resolve interpolations.")] = False
 

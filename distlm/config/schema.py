@@ -141,9 +141,9 @@ class ModelConfig:
 class SoftmaxConfig:
     name: str = one_of(*SOFTMAXES)
     samples: int = at_least(1, 512)
-    normaliser_penalty: float = at_least(0, 0.0)
+    normalizer_penalty: float = at_least(0, 0.0)
     precision: str = one_of("float32", "bfloat16")
-    scratch_mb: float | None = positive(None)
+    scratch_mib: float | None = positive(None)
 
 
 @dataclass
@@ -236,7 +236,7 @@ class ValidationConfig:
 class CheckpointConfig:
     every_steps: int | None = at_least(1, None)
     every_seconds: float | None = positive(300.0)
-    buffer_mb: float = at_least(0, 1024.0)
+    buffer_mib: float = at_least(0, 1024.0)
 
 
 @dataclass
@@ -343,7 +343,7 @@ class BenchConfig(TrainConfig):
 class ClusterConfig:
     nodes: int = at_least(1, 1)
     cores: int | None = at_least(1, None)
-    memory_gb: float | None = positive(None)
+    memory_gib: float | None = positive(None)
     link_gbps: float = positive(10.0)
 
 

@@ -60,7 +60,7 @@ class Planner:
             exact, sampled = self._best_batch("exact"), self._best_batch("sampled")
         if not (exact or sampled):
             raise UserError(
-                "the model fits no layout of this cluster; raise cluster.nodes or cluster.memory_gb"
+                "the model fits no layout of this cluster; raise cluster.nodes or cluster.memory_gib"
             )
         if exact and sampled and sampled["tokens_per_second"] < _SAMPLING_GAIN * exact["tokens_per_second"]:
             return shown, exact

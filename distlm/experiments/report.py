@@ -32,7 +32,7 @@ RESULTS = [
     Column("runs", "runs", "d"),
     Column("state", "state"),
     Column("valid_perplexity", "valid perplexity", ".2f"),
-    Column("valid_perplexity_sd", "sd", ".2f"),
+    Column("valid_perplexity_std", "sd", ".2f"),
     Column("tokens_per_second", "tokens/s", ",.0f"),
     Column("train_seconds", "train seconds", ",.0f"),
 ]
@@ -125,7 +125,7 @@ def _row(seeds: list[_Run], keys: list[str]) -> Row:
     if scores := [min(run.scores.values()) for run in seeds if run.scores]:
         row |= {
             "valid_perplexity": fmean(scores),
-            "valid_perplexity_sd": stdev(scores) if scores[1:] else None,
+            "valid_perplexity_std": stdev(scores) if scores[1:] else None,
         }
     if timed := [run for run in seeds if run.seconds]:
         row["tokens_per_second"] = fmean(run.tokens / run.seconds for run in timed)

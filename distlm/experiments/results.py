@@ -117,7 +117,7 @@ def _row(point: Point, repeats: list[Measurement]) -> Row:
         "slowest": min(rates),
         "fastest": max(rates),
         "spread": (max(rates) - min(rates)) / rate if len(rates) > 1 else None,
-        "repeats": " ".join(f"{each:.0f}" for each in rates),
+        "rates": " ".join(f"{each:.0f}" for each in rates),
         "step_ms": 1000 * step,
         "sent_bytes": middle("sent_bytes"),
         "peak_mib": middle("peak_bytes") / _MIB,

@@ -19,7 +19,7 @@ class StoredNetwork(StoredModel):
             raise UserError(f"{folder} is of the {self.family} family; give a network from `distlm train`")
         self.config = ModelConfig(**self.manifest["model"])
         self.softmax: str = self.manifest["softmax"]
-        self.is_self_normalised = bool(self.manifest["normaliser_penalty"])
+        self.is_self_normalised = bool(self.manifest["normalizer_penalty"])
 
     def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
         for place, values in read_rows(self.folder, self.manifest["pieces"], name, rows):

@@ -23,7 +23,9 @@ class Layout:
         return self.workers * self.threads
 
     def __str__(self) -> str:
-        return f"{self.vocab} vocabulary x {self.data} data shards"
+        return f"{self.vocab} vocabulary x {self.data} data shards" + f" x {self.threads} threads" * (
+            self.threads > 1
+        )
 
 
 def share(total: int, parts: int, index: int) -> range:

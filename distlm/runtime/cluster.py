@@ -59,6 +59,7 @@ def embedded(cpus: int, gpus: int) -> Iterator[None]:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_enable_metrics_collection": "0",
         "RAY_task_events_report_interval_ms": "0",
+        "RAY_worker_niceness": "0",  # at Ray's 15, any other program would starve the workers
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }

@@ -14,7 +14,7 @@ from distlm.model.network import hidden_weights, state_width
 from distlm.parallel.layout import Layout
 from distlm.softmax import LAYERS
 from distlm.softmax.sampled import PROPOSAL_POWER
-from distlm.softmax.tiling import CPU_SCRATCH_MB
+from distlm.softmax.tiling import CPU_SCRATCH_MIB
 from distlm.softmax.tree import ClassOrder
 from distlm.training.buckets import BUCKET_BYTES
 
@@ -202,4 +202,4 @@ class Job:
 
     @property
     def _scratch_bytes(self) -> float:
-        return (self.config.softmax.scratch_mb or CPU_SCRATCH_MB) * 2**20
+        return (self.config.softmax.scratch_mib or CPU_SCRATCH_MIB) * 2**20

@@ -139,7 +139,7 @@ class FastNeuralModel(NeuralModel):
         if not stored.is_self_normalised:
             raise UserError(
                 f"{stored.folder} was not trained for fast scoring; "
-                "score it exactly, or train with softmax.normaliser_penalty=0.3"
+                "score it exactly, or train with softmax.normalizer_penalty=0.3"
             )
         super().__init__(stored)
 

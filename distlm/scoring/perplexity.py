@@ -25,9 +25,9 @@ class Evaluation:
     """Without the predictions of the unknown word. It still appears in contexts."""
     tokens: int
     oov: int
-    log_normaliser_mean: float | None = None
+    log_normalizer_mean: float | None = None
     """Of a network, in nats. Fast scoring takes every log normaliser to be 0."""
-    log_normaliser_std: float | None = None
+    log_normalizer_std: float | None = None
 
 
 def evaluate(model: LanguageModel, chunks: Iterable[Examples]) -> Evaluation | None:

@@ -98,7 +98,7 @@ class ExactSoftmax(OutputLayer):
     def _sweep(self, z2: Tensor, training: bool, shifted: bool) -> tuple[Tensor, list[_Tile]]:
         """Step 1: G, in training, with s as its last row. A tile's shift is the highest logit so far."""
         least = 1 if training else SCORED_TOGETHER
-        tile_rows, kept_tiles = tiling(len(self.table.rows), z2, self.config.scratch_mb, least)
+        tile_rows, kept_tiles = tiling(len(self.table.rows), z2, self.config.scratch_mib, least)
         if training:
             self._kept = {number: p for number, p in self._kept.items() if number < kept_tiles}
         part = z2.new_zeros(len(z2) if training else 1, z2.shape[1])

@@ -125,7 +125,7 @@ class OutputLayer(ABC):
 
     def _pull(self, log2_sum: Tensor) -> Tensor:
         """The gradient on log s of an example's log s + penalty * (log s)^2."""
-        return 1 + log2_sum * (2 * self.config.normaliser_penalty / LOG2_E)
+        return 1 + log2_sum * (2 * self.config.normalizer_penalty / LOG2_E)
 
     def _target_rows(self, rows: np.ndarray) -> Tensor:
         """T[target] where this shard owns the target, and 0 elsewhere: (B, D)."""

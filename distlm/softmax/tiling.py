@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distlm.model.devices import to_device
 
-CPU_SCRATCH_MB = 512.0
+CPU_SCRATCH_MIB = 512.0
 SCORED_TOGETHER = 512
 """Outside training, tiles are cut for this many examples, so that a score does not depend on its batch."""
 
@@ -18,16 +18,16 @@ _GPU_TILE_BYTES = 2**27  # enough to hide the launch of its kernels
 _GPU_SCRATCH_SHARE = 0.25
 
 
-def tiling(rows: int, z: Tensor, scratch_mb: float | None, least_examples: int = 1) -> tuple[int, int]:
+def tiling(rows: int, z: Tensor, scratch_mib: float | None, least_examples: int = 1) -> tuple[int, int]:
     """Rows in a tile, for z of (D, B), and how many tiles may be kept beside the two being worked on."""
     row_bytes = max(z.shape[1], least_examples) * z.element_size()
     if z.is_cuda:
         scratch = _GPU_SCRATCH_SHARE * torch.cuda.get_device_properties(z.device).total_memory
         most = _GPU_TILE_BYTES // row_bytes
     else:
-        scratch = CPU_SCRATCH_MB * 2**20
+        scratch = CPU_SCRATCH_MIB * 2**20
         most = min(max(_CPU_TILE_BYTES // row_bytes, _CPU_TILE_ROWS[0]), _CPU_TILE_ROWS[1])
-    scratch_rows = int(scratch if scratch_mb is None else scratch_mb * 2**20) // row_bytes
+    scratch_rows = int(scratch if scratch_mib is None else scratch_mib * 2**20) // row_bytes
     tiles = -(-rows // max(1, min(most, scratch_rows // 2)))
     tile_rows = -(-rows // tiles)
     return tile_rows, scratch_rows // tile_rows - 2

@@ -60,7 +60,7 @@ class Checkpoints:
         self._config, self._folder = config, record.lease.run / CHECKPOINTS
         self._vocabulary = data.vocabulary().stored()
         most_on_a_node = max(Counter(member["node"] for member in crew.members[: crew.layout.vocab]).values())
-        self._buffer_bytes = int(config.checkpoint.buffer_mb * 2**20 / most_on_a_node)
+        self._buffer_bytes = int(config.checkpoint.buffer_mib * 2**20 / most_on_a_node)
         self._latest: tuple[str, Position] | None = None
         self._writing, self._committing = deque[_Save](), deque[Future[None]]()
         self._committer = ThreadPoolExecutor(1, thread_name_prefix="commit")
@@ -164,7 +164,7 @@ class Checkpoints:
     def _commit_model(self, folder: Folder, pieces: list[Piece], position: Position, **sections: Any) -> None:
         about = {"family": NEURAL, "model": asdict(self._config.model), "step": position.step}
         softmax = self._config.softmax
-        about |= {"softmax": softmax.name, "normaliser_penalty": softmax.normaliser_penalty}
+        about |= {"softmax": softmax.name, "normalizer_penalty": softmax.normalizer_penalty}
         commit_model(folder, self._vocabulary, pieces, **about, **sections)
 
     def _adopt(self, name: str, position: Position) -> None:

@@ -21,7 +21,7 @@ _FREE_TO_CHANGE = (
     "recovery.",
     "ray.",
     "tracking.",
-    "softmax.scratch_mb",
+    "softmax.scratch_mib",
     "train.epochs",
     "train.max_steps",
     "train.max_time",

@@ -17,7 +17,7 @@ from distlm.tracking.record import Record
 from distlm.training.beginning import Beginning
 from distlm.training.checkpoints import Checkpoints, Position
 from distlm.training.crew import Crew, Pacer
-from distlm.training.schedule import Schedule, next_multiple
+from distlm.training.schedule import Schedule, next_multiple, validation_tokens
 from distlm.training.stepper import Stepper
 from distlm.training.worker import VALIDATION_BATCH
 
@@ -45,7 +45,8 @@ class Loop:
     ) -> None:
         self._config, self._crew, self._record, self._limits = config, crew, record, limits
         self._schedule = Schedule(config, data.tokens("train"))
-        self._validates = data.tokens("valid") > 0
+        self._valid_tokens, self._vocab_size = data.tokens("valid"), data.vocab_size
+        self._validates = self._valid_tokens > 0
         self._checkpoints = Checkpoints(record, crew, config, data)
         self._stepper = Stepper(crew, self._schedule, record, config.train.log_every)
         self._validation = Pacer(crew, "validate")
@@ -64,6 +65,9 @@ class Loop:
         log.info("training for %s steps on %s", f"{self._schedule.total_steps:,}", self._crew.layout)
         if not self._validates:
             log.warning("the data has no validation split, so there is no early stopping and no best weights")
+        elif (size := validation_tokens(self._config, self._vocab_size)) < self._valid_tokens:
+            sample = f"{size:,} of {self._valid_tokens:,}"
+            log.info("validating on %s tokens (validation.max_tokens); distlm eval takes them all", sample)
         self._record.begin(self.position.step, self.position.validated_step, self._schedule.total_steps)
         self._record.show_progress(self._schedule.total_steps, self._config.train.max_steps)
         self._stepper.restart_clock()

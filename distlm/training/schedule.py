@@ -83,6 +83,6 @@ def adamw_rate(batch_size: int) -> float:
     return 3e-3 * math.sqrt(min(batch_size, 4096) / 256)
 
 
-def validation_tokens(vocab_size: int) -> int:
-    """The default size of a validation. Each token costs V logits, even where training samples them."""
-    return min(max(4 * 10**9 // vocab_size, 10_000), 250_000)
+def validation_tokens(config: TrainConfig, vocab_size: int) -> int:
+    """The most that a validation takes. Each token costs V logits, even where training samples them."""
+    return config.validation.max_tokens or min(max(4 * 10**9 // vocab_size, 10_000), 250_000)

@@ -103,7 +103,7 @@ class Worker:
 
     @cached_property
     def _validation(self) -> Examples:
-        size = self._config.validation.max_tokens or validation_tokens(self._data.vocab_size)
+        size = validation_tokens(self._config, self._data.vocab_size)
         return self._data.split("valid", self._config.model.order).sample(size)
 
 

@@ -98,7 +98,7 @@ def test_credentials_are_not_shown():
         ("train.batch_size=0", ["train.batch_size=0", "at least 1"]),
         ("optimizer.lr=nan", ["optimizer.lr", "above 0"]),
         ("optimizer.lr=inf", ["optimizer.lr", "finite"]),
-        ("--epochs", ["--epochs", "distlm train --help"]),
+        ("--epochs", ["--epochs", "KEY=VALUE", "distlm train --help"]),
         ("model.hidden=0", ["model.direct=true"]),
         ("seed=1,2", ["seed", "several values"]),
         ("tracking.run_name=é", ["tracking.run_name", "quote it"]),

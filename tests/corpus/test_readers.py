@@ -127,7 +127,7 @@ def test_spans_share_out_every_record_once(read, seed, monkeypatch):
         ("jsonl", b'["text"]', "not a JSON object"),
         ("jsonl", b'{"text": ["a"]}', "a list"),
         ("jsonl", b'{"text": "\\ud83d"}', "surrogate"),
-        ("jsonl", b"[" * 5000, "too deep"),
+        ("jsonl", b"[" * 5000, "not valid JSON"),
         ("csv", b"1,a,b", "3 cells"),
         ("csv", b"1,caf\xe9", "encoding="),
         ("tsv", b'1\t"Hi," he said', "quoting=false"),

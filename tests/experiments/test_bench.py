@@ -77,7 +77,7 @@ def test_ratios_are_of_medians_and_to_the_best_rival():
     row, *_ = summarise(
         dict(zip(grid("bench.layouts=[2x1]"), ([*map(measurement, each)] for each in rates), strict=True))
     )
-    assert (row["tokens_per_second"], row["repeats"], row["spread"]) == (60, "50 60 100", 50 / 60)
+    assert (row["tokens_per_second"], row["rates"], row["spread"]) == (60, "50 60 100", 50 / 60)
     assert (row["vs_one_process"], row["vs_distributed"]) == (2, 3)
     assert (row["share_of_limit"], row["waiting_share"], row["computing_ms"]) == (0.6, 0.25, 1500)
 

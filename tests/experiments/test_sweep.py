@@ -43,7 +43,7 @@ def test_a_sweep_goes_past_a_failure_nests_its_runs_and_knows_them_again(data, f
     scores = [status(folder / name)["best"]["valid_perplexity"] for name in good]
     assert (best["optimizer.lr"], best["runs"]) == ("0.002", "2")
     assert float(best["valid_perplexity"]) == pytest.approx(statistics.mean(scores))
-    assert float(best["valid_perplexity_sd"]) == pytest.approx(statistics.stdev(scores))
+    assert float(best["valid_perplexity_std"]) == pytest.approx(statistics.stdev(scores))
 
     client = MlflowClient(store)
     runs = client.search_runs([client.get_experiment_by_name("sweep").experiment_id])

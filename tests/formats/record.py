@@ -30,7 +30,7 @@ TINY = [
     "tracking.enabled=false",
 ]
 RUNS = {
-    "exact": ["model.direct=true", "softmax.normaliser_penalty=0.3", "optimizer.lr=0.03"],
+    "exact": ["model.direct=true", "softmax.normalizer_penalty=0.3", "optimizer.lr=0.03"],
     "sampled": ["softmax=sampled", "softmax.samples=8", "train.init_features=vectors.txt"],
     "tree": [
         *("softmax=tree", "optimizer=sgd", "model.tied=true", "model.layers=2", "model.nonnegative=true"),

@@ -33,7 +33,7 @@ def test_scoring_brown_on_one_core(tmp_path):
     archive, data = shared_data("brown-nltk.zip"), tmp_path / "data"
     distlm("prepare", "--corpus", "brown", archive, "--out", data).ok()
     for name, penalty in (("plain", 0), ("normalised", PENALTY)):
-        settings = [*RECIPE, *ONE_CORE, f"softmax.normaliser_penalty={penalty}"]
+        settings = [*RECIPE, *ONE_CORE, f"softmax.normalizer_penalty={penalty}"]
         distlm("train", data, "--run", tmp_path / name, *settings).ok()
         print(f"\n{name}:", result := distlm("eval", tmp_path / name, data, "--json").json())
     distlm("ngram", data, "--out", tmp_path / "kn5").ok()

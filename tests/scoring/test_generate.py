@@ -42,3 +42,8 @@ def test_the_seed_decides_the_text(unbroken):
     assert "'martian'" in result.err
     distlm("generate", unbroken, "--temperature", -1).refused("--temperature")
     distlm("generate", unbroken, "--top-k", 0).refused("--top-k")
+
+
+def test_a_setting_is_not_taken_for_a_prompt(models):
+    distlm("generate", models["ngram"], "w1", "top_k=3").refused("--top-k 3")
+    distlm("generate", models["ngram"], "w1 top_k=3").ok()

@@ -33,8 +33,8 @@ def test_a_file_scores_as_the_plain_network_does_word_by_word(data, unbroken, tm
         "perplexity_excluding_oov": pytest.approx(math.exp(-sum(known) / len(known)), rel=1e-5),
         "tokens": len(scores),
         "oov": len(scores) - len(known),
-        "log_normaliser_mean": pytest.approx(statistics.mean(normalisers), abs=1e-5),
-        "log_normaliser_std": pytest.approx(statistics.pstdev(normalisers), abs=1e-5),
+        "log_normalizer_mean": pytest.approx(statistics.mean(normalisers), abs=1e-5),
+        "log_normalizer_std": pytest.approx(statistics.pstdev(normalisers), abs=1e-5),
     }
 
 

@@ -187,7 +187,7 @@ def test_mistakes_get_one_line_and_lose_nothing(models, tmp_path):
     distlm("score", model, "--out", out).refused("standard input")
     distlm("score", model, file, "--out", out, "--min-perplexity", 9, "--max-perplexity", 8).refused("range")
     distlm("score", model, file, "--fast").refused("n-gram")
-    distlm("score", models["mixture"], file, "--fast").refused("softmax.normaliser_penalty")
+    distlm("score", models["mixture"], file, "--fast").refused("softmax.normalizer_penalty")
     assert files(tmp_path) == before
     distlm("score", model, out, "--out", tmp_path / "again").refused("log10_prob", "--prefix")
     distlm("score", model, out, "--out", tmp_path / "again", "--prefix", 'a"').ok()
@@ -196,19 +196,19 @@ def test_mistakes_get_one_line_and_lose_nothing(models, tmp_path):
 
 @pytest.mark.parametrize("softmax", ["exact", "sampled"])
 def test_a_penalised_network_scores_without_its_normaliser(data, unbroken, tmp_path, softmax):
-    train(data, tmp_path / "run", f"softmax={softmax}", "softmax.normaliser_penalty=1").ok()
+    train(data, tmp_path / "run", f"softmax={softmax}", "softmax.normalizer_penalty=1").ok()
     distlm("export", tmp_path / "run", "--out", tmp_path / "model").ok()
     model, file = tmp_path / "model", written(tmp_path / "a", LINES)
     plain, penalised = (distlm("eval", each, file, "--json").json() for each in (unbroken, model))
-    assert math.hypot(penalised["log_normaliser_mean"], penalised["log_normaliser_std"]) < 0.5 * math.hypot(
-        plain["log_normaliser_mean"], plain["log_normaliser_std"]
+    assert math.hypot(penalised["log_normalizer_mean"], penalised["log_normalizer_std"]) < 0.5 * math.hypot(
+        plain["log_normalizer_mean"], plain["log_normalizer_std"]
     )
     assert "log normaliser" in distlm("eval", model, file).out
     exact, fast = (distlm("score", model, file, *option).json_lines() for option in ([], ["--fast"]))
     assert all(row["approximate"] for row in fast)
     gaps = [a["log10_prob"] - b["log10_prob"] for a, b in zip(fast, exact, strict=True)]
     assert sum(gaps) * math.log(10) / penalised["tokens"] == pytest.approx(
-        penalised["log_normaliser_mean"], abs=1e-4
+        penalised["log_normalizer_mean"], abs=1e-4
     )
     assert package.load(model, fast=True).score(LINES[0]) == pytest.approx(fast[0]["log10_prob"])
 

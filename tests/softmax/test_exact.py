@@ -30,14 +30,14 @@ def problem(size, examples, dtype, seed=0, width=5):
     return table, states, torch.randint(size, (examples,), generator=generator).numpy()
 
 
-def sharded(table, states, targets, shards, scratch_mb=512.0):
+def sharded(table, states, targets, shards, scratch_mib=512.0):
     """The losses, both gradients, and what one shard sent in the step."""
 
     def work(mesh):
         rows = mesh.vocab.share(len(table))
         mine = Parameter("output", table[rows.start : rows.stop].clone(), rows, len(table), NONE)
         layer, blocks = (
-            ExactSoftmax(SoftmaxConfig(scratch_mb=scratch_mb), mine, mesh.vocab, np.ones(len(table))),
+            ExactSoftmax(SoftmaxConfig(scratch_mib=scratch_mib), mine, mesh.vocab, np.ones(len(table))),
             Blocks(),
         )
         log_probs = layer.log_probs(states, targets)
@@ -61,12 +61,12 @@ def by_autograd(table, states, targets):
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3, 7])
-@pytest.mark.parametrize("scratch_mb", [512, 0.01, 1e-9], ids=["kept", "some-recomputed", "row-tiles"])
+@pytest.mark.parametrize("scratch_mib", [512, 0.01, 1e-9], ids=["kept", "some-recomputed", "row-tiles"])
 @pytest.mark.parametrize("scale", [1, 300], ids=["plain", "shifted"])
-def test_uneven_shards_match_autograd_with_a_target_on_every_row(shards, scratch_mb, scale):
+def test_uneven_shards_match_autograd_with_a_target_on_every_row(shards, scratch_mib, scale):
     table, states, _ = problem(101, 150, torch.float64)
     targets = np.arange(150) * 37 % 101
-    found, traffic = sharded(table * scale, states, targets, shards, scratch_mb)
+    found, traffic = sharded(table * scale, states, targets, shards, scratch_mib)
     torch.testing.assert_close(found, by_autograd(table * scale, states, targets), rtol=1e-9, atol=1e-10)
     assert traffic.collectives == (0 if shards == 1 else 1 if scale == 1 else 2)
 
@@ -89,7 +89,7 @@ def test_extreme_logits_stay_finite_and_right(low, high):
     table, states, targets = problem(101, 40, torch.float32)
     table[:, -1] = low
     table[70:73, -1] = high
-    (losses, on_states, on_table), traffic = sharded(table, states, targets, 3, scratch_mb=0.002)
+    (losses, on_states, on_table), traffic = sharded(table, states, targets, 3, scratch_mib=0.002)
     expected = by_autograd(table, states, targets)
     torch.testing.assert_close(
         (losses, on_states, on_table), expected, rtol=1e-3, atol=1e-2, check_dtype=False
@@ -113,7 +113,7 @@ def test_scratch_memory_is_capped(monkeypatch):
         return result
 
     monkeypatch.setitem(PRODUCTS, "float32", watched)
-    sharded(*problem(100_000, 64, torch.float32), 1, scratch_mb=5)
+    sharded(*problem(100_000, 64, torch.float32), 1, scratch_mib=5)
     assert 3 * 2**20 < max(peaks) <= 5 * 2**20
 
 

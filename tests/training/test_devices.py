@@ -25,7 +25,7 @@ def needs_gpus(count):
 
 
 def stepper(device, *overrides):
-    config = replace(train_config("model.order=5", "softmax.scratch_mb=0.05", *overrides), device=device)
+    config = replace(train_config("model.order=5", "softmax.scratch_mib=0.05", *overrides), device=device)
     (mesh,) = on_mesh(1, 1, lambda mesh: mesh)
     shard = Shard(config, np.arange(1000), mesh, words=lambda: pa.array([f"w{at}" for at in range(1000)]))
     updater = Updater(shard.parameters, AdamW(), mesh.data)

@@ -29,7 +29,7 @@ SHAPES = [
     f"{SPELT} parallel.shard_features=true model.nonnegative=true",
     "train.init_features=lsi train.freeze_features=true",
     "softmax=tree",
-    f"softmax=tree softmax.normaliser_penalty=0.5 model.tied=true model.layers=2 {SPELT}",
+    f"softmax=tree softmax.normalizer_penalty=0.5 model.tied=true model.layers=2 {SPELT}",
 ]
 
 
@@ -98,7 +98,7 @@ def test_steps_and_validation_match_autograd(shape, vocab, data, size):
     for step in (1, 2, 3):
         leaves = {name: each.clone().requires_grad_() for name, each in weights.items()}
         losses, normalisers = losses_and_normalisers(config, leaves, batch(size, step))
-        (losses + config.softmax.normaliser_penalty * normalisers**2).mean().backward()
+        (losses + config.softmax.normalizer_penalty * normalisers**2).mean().backward()
         expected.append(losses.detach().sum())
         for name, weight in weights.items():
             if name == "features" and config.train.freeze_features:

@@ -27,8 +27,8 @@ SHAPES = {
     "linear": ["model.hidden=0", "model.direct=true"],
     "sharded-features": ["model.hidden=7", "parallel.shard_features=true"],
     "sampled": ["model.hidden=7", "model.direct=true", "softmax=sampled", "softmax.samples=40"],
-    "penalised": ["model.hidden=7", "softmax.normaliser_penalty=0.7"],
-    "sampled-penalised": ["model.hidden=7", "softmax=sampled", "softmax.normaliser_penalty=0.7"],
+    "penalised": ["model.hidden=7", "softmax.normalizer_penalty=0.7"],
+    "sampled-penalised": ["model.hidden=7", "softmax=sampled", "softmax.normalizer_penalty=0.7"],
     "few-samples": ["model.hidden=7", "softmax=sampled", "softmax.samples=1", "parallel.shard_features=true"],
 }
 
@@ -110,7 +110,7 @@ def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
 
     workers, network = on_mesh(vocab, data, work), initial_network(config)
     loss = summed_loss(network, config, 9, examples)
-    (summed_loss(network, config, 9, examples, config.softmax.normaliser_penalty) / 110).backward()
+    (summed_loss(network, config, 9, examples, config.softmax.normalizer_penalty) / 110).backward()
     assert [worker["loss"] for worker in workers] == pytest.approx([loss.item()] * len(workers), rel=1e-12)
     expected = {name: each.grad for name, each in network.named_parameters()}
     torch.testing.assert_close(whole(config, workers).state_dict(), expected, rtol=1e-9, atol=1e-13)

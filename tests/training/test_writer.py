@@ -39,10 +39,10 @@ def test_a_fault_ends_the_writing_and_is_raised():
     assert stored == []
 
 
-@pytest.mark.parametrize("buffer_mb", [0, 1024])
-def test_a_checkpoint_taken_on_the_move_is_that_of_a_pause(data, unbroken, tmp_path, buffer_mb):
+@pytest.mark.parametrize("buffer_mib", [0, 1024])
+def test_a_checkpoint_taken_on_the_move_is_that_of_a_pause(data, unbroken, tmp_path, buffer_mib):
     train(data, tmp_path / "paused", "train.max_steps=20").ok()
-    moving = ["checkpoint.every_steps=20", f"checkpoint.buffer_mb={buffer_mb}", "train.max_steps=39"]
+    moving = ["checkpoint.every_steps=20", f"checkpoint.buffer_mib={buffer_mib}", "train.max_steps=39"]
     train(data, tmp_path / "moving", *moving).ok()
     assert tensors(checkpoints(tmp_path / "moving")[0]) == tensors(checkpoints(tmp_path / "paused")[0])
     assert rows(tmp_path / "moving", "loss") == rows(unbroken, "loss")[:39]

@@ -16,9 +16,9 @@ model:
 softmax:
   name: tree
   samples: 512
-  normaliser_penalty: 0.0
+  normalizer_penalty: 0.0
   precision: float32
-  scratch_mb: null
+  scratch_mib: null
 optimizer:
   name: sgd
   lr: 0.001
@@ -52,7 +52,7 @@ validation:
 checkpoint:
   every_steps: null
   every_seconds: 300.0
-  buffer_mb: 1024.0
+  buffer_mib: 1024.0
 recovery:
   max_restarts: 3
   silence_seconds: 20.0
