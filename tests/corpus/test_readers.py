@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import random
+import sys
 import tracemalloc
 from functools import partial
 
@@ -127,7 +128,8 @@ def test_spans_share_out_every_record_once(read, seed, monkeypatch):
         ("jsonl", b'["text"]', "not a JSON object"),
         ("jsonl", b'{"text": ["a"]}', "a list"),
         ("jsonl", b'{"text": "\\ud83d"}', "surrogate"),
-        ("jsonl", b"[" * 5000, "not valid JSON"),
+        # From Python 3.14 the parser has the stack to reach the line's end.
+        ("jsonl", b"[" * 5000, "too deep" if sys.version_info < (3, 14) else "Expecting value"),
         ("csv", b"1,a,b", "3 cells"),
         ("csv", b"1,caf\xe9", "encoding="),
         ("tsv", b'1\t"Hi," he said', "quoting=false"),
