@@ -1,8 +1,6 @@
 import json
 
-from distlm.cli.arguments import (
-    Json,
-)
+from distlm.cli.arguments import Json
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 

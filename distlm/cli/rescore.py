@@ -5,13 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from distlm.cli.arguments import (
-    Fast,
-    InferUnknown,
-    Json,
-    ShareUnknown,
-    input_file,
-)
+from distlm.cli.arguments import Fast, InferUnknown, Json, ShareUnknown, input_file
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 

@@ -4,12 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from distlm.cli.arguments import (
-    Fast,
-    InferUnknown,
-    ShareUnknown,
-    piped,
-)
+from distlm.cli.arguments import Fast, InferUnknown, ShareUnknown, piped
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 

@@ -3,9 +3,7 @@ from distlm.errors import UserError
 
 
 @takes_settings("RUN", "A run or a sweep, and tracking.* settings.")
-def command(
-    line: CommandLine,
-) -> None:
+def command(line: CommandLine) -> None:
     """Send MLflow whatever it lacks of a run.
 
     \b

@@ -23,9 +23,8 @@ class Layout:
         return self.workers * self.threads
 
     def __str__(self) -> str:
-        return f"{self.vocab} vocabulary x {self.data} data shards" + f" x {self.threads} threads" * (
-            self.threads > 1
-        )
+        threads = f" x {self.threads} threads" if self.threads > 1 else ""
+        return f"{self.vocab} vocabulary x {self.data} data shards{threads}"
 
 
 def share(total: int, parts: int, index: int) -> range:
