@@ -6,7 +6,7 @@ from typing import Any
 
 from distlm.scoring.handle import Handle
 from distlm.scoring.interface import Model
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 Place = str | os.PathLike[str]
 
@@ -31,9 +31,9 @@ def prepare(
     test: Place | None = None,
 ) -> dict[str, Any]:
     """`distlm prepare`, with settings such as "vocab.min_count=3". Returns `vocab_size` and `splits`."""
+    from distlm.commands import prepare as preparing
     from distlm.config.compose import Settings
     from distlm.config.schema import PrepareConfig
-    from distlm.runtime import preparing
 
     config = Settings(PrepareConfig, settings).load()
     held_out = {name: os.fspath(path) for name, path in (("valid", valid), ("test", test)) if path}
@@ -49,7 +49,7 @@ def train(data: Place | Sequence[Place], run: Place, *settings: str) -> dict[str
     """`distlm train`, with settings such as "model=mlp9". Returns what `distlm status --json` prints."""
     from distlm.config.compose import Settings
     from distlm.config.schema import TrainConfig
-    from distlm.runtime import driver
+    from distlm.experiments import run as driver
 
     literals: dict[str, str | list[str]] = {"data": _paths(data), "run": os.fspath(run)}
     return driver.train(Settings(TrainConfig, settings, literals=literals).load())

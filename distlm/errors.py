@@ -19,7 +19,7 @@ class DamagedError(UserError):
     """A stored file is missing, cut short or altered."""
 
 
-class Unfit(UserError):
+class ClusterError(UserError):
     """The cluster, as it is, cannot take the run."""
 
     def __init__(self, message: str, nodes: Sequence[str] = ()) -> None:
@@ -28,7 +28,7 @@ class Unfit(UserError):
         """Ray's ids of those to blame."""
 
 
-class NoRoom(Unfit):
+class InsufficientResources(ClusterError):
     """It has too few CPUs or GPUs."""
 
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import torch
 
-from distlm.parallel import memory, network
+from distlm.parallel import memory_link, network_link
 
 from support import distlm, made_up_text, ngram, train
 
@@ -32,7 +32,7 @@ def quiet(tmp_path_factory):
                 patch.delenv(name)
         for name, value in guards.items():
             patch.setenv(name, value)
-        for link in (memory, network):  # so that one failed thread of a mesh does not hang the rest
+        for link in (memory_link, network_link):  # so that one failed thread of a mesh does not hang the rest
             patch.setattr(link, "TIMEOUT", timedelta(seconds=30))
         torch.set_num_threads(1)
         yield

@@ -24,12 +24,12 @@ from distlm.config.compose import Settings
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples, chunks_of_records
-from distlm.model.network import Network
-from distlm.model.stored_network import StoredNetwork
+from distlm.network.plain import PlainNetwork
+from distlm.network.stored import StoredNetwork
 from distlm.parallel.layout import Layout
-from distlm.parallel.mesh import Mesh, Seat
+from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.scoring.loading import open_model
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 ROOT = Path(__file__).parents[1]
 DISTLM = [sys.executable, "-m", "distlm"]
@@ -246,7 +246,7 @@ def train_config(*overrides):
 
 def plain_network(config, features, hidden, output):
     """The whole network, from a feature table, hidden weights by name, and output rows in order of word."""
-    network = Network(config, len(output)).to(output.dtype)
+    network = PlainNetwork(config, len(output)).to(output.dtype)
     weights = {"features.weight": features, "output.weight": output[:, :-1], "output.bias": output[:, -1]}
     network.load_state_dict(weights | hidden)
     return network
@@ -255,7 +255,7 @@ def plain_network(config, features, hidden, output):
 def stored_network(model):
     stored = StoredNetwork.find(Folder(model))
     size = stored.vocab_size
-    shapes = Network(stored.config, size)
+    shapes = PlainNetwork(stored.config, size)
     hidden = {
         name: stored.read(name, *each.shape) for name, each in shapes.named_parameters() if "hidden" in name
     }
@@ -265,17 +265,16 @@ def stored_network(model):
     return plain_network(stored.config, features, hidden, output[by_word])
 
 
-class DictBoard(dict):
-    post = dict.__setitem__
-    read = dict.get
+class DictRendezvous(dict):
+    set = dict.__setitem__
 
 
 def on_mesh(vocab, data, work, one_node=False):
     """Run `work(mesh)` in a thread for each worker, joined by real gloo or by real shared memory."""
-    layout, board = Layout(vocab, data), DictBoard()
+    layout, rendezvous = Layout(vocab, data), DictRendezvous()
 
     def run(rank):
-        return work(Mesh(Seat(layout, rank, board, node="" if one_node else f"node{rank}")))
+        return work(Mesh(WorkerContext(layout, rank, rendezvous, node="" if one_node else f"node{rank}")))
 
     with ThreadPoolExecutor(layout.workers) as threads:
         return list(threads.map(run, range(layout.workers)))

@@ -136,7 +136,7 @@ def _reader_has_gone(ending: SystemExit) -> bool:
 
 
 def _fail(error: DistlmError) -> None:
-    from distlm.storage import redact
+    from distlm.store.folder import redact
 
     label = "interrupted" if isinstance(error, Interrupted) else "error"
     _say(f"{label}: {redact(' '.join(str(error).splitlines()))}")

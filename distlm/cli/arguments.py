@@ -9,7 +9,7 @@ import typer
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
-    from distlm.storage import Entry, Folder
+    from distlm.store.folder import Entry, Folder
 
 ModelPlace = Annotated[
     str | None, typer.Argument(metavar="MODEL", help="A model folder, a run folder or an ARPA file.")
@@ -38,7 +38,7 @@ def piped(path: str) -> str:
 
 
 def input_file(path: str) -> "Entry":
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
     if (entry := Folder(piped(path)).entry()) is None:
         raise UserError(f"{Folder(path)} does not exist; check the path")
@@ -48,7 +48,7 @@ def input_file(path: str) -> "Entry":
 
 
 def new_file(path: str, option: str = "--out", replace: bool = False) -> "Folder":
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
     file = Folder(path)
     if file.is_folder() or (file.exists() and not (replace and file.is_file())):

@@ -28,19 +28,24 @@ def command(
     from distlm.experiments.bench import OUT_OF_MEMORY, run_bench
     from distlm.experiments.grid import points
     from distlm.experiments.results import publish
-    from distlm.runtime.site import Site
-    from distlm.storage import Folder
-    from distlm.tracking.mirror import how_to_open
+    from distlm.runs.mirror import how_to_open
+    from distlm.runtime.cluster import Cluster
+    from distlm.store.folder import Folder
 
     folder = Folder.for_output(out)
     datasets = [Dataset(Folder(path)) for path in line.paths or config.data_paths]
-    with Site(config) as site:
-        site.await_nodes()
+    with Cluster(config) as cluster:
+        cluster.await_nodes()
         grid = points(
-            config, datasets, site.gpus if config.device == "cuda" else site.cores, site.hardware.cores
+            config,
+            datasets,
+            cluster.gpus if config.device == "cuda" else cluster.cores,
+            cluster.hardware.cores,
         )
-        site.check(max((point.layout for point in grid), key=lambda layout: (layout.workers, layout.cores)))
-        measured = run_bench(config, grid, site, folder)
+        cluster.check(
+            max((point.layout for point in grid), key=lambda layout: (layout.workers, layout.cores))
+        )
+        measured = run_bench(config, grid, cluster, folder)
     print(publish(config, measured, folder))
     if where := how_to_open(folder, config.tracking):
         print(f"MLflow: {where}")

@@ -25,7 +25,7 @@ def command(
       distlm demo --out /tmp/demo train.epochs=2
     """
     from distlm.config.schema import PrepareConfig, TokenizerConfig, TrainConfig, VocabConfig
-    from distlm.storage import MANIFEST, Folder
+    from distlm.store.folder import MANIFEST, Folder
 
     if line.paths:
         raise UserError(f"{line.paths[0]} is not a KEY=VALUE setting; name the demo's folder with --out")
@@ -33,15 +33,15 @@ def command(
     text, prepared, run = folder / "python-docs.txt", folder / "data", folder / "run"
     config = line.settings(TrainConfig, ["recipe=demo"], data=prepared.location, run=run.location).load()
 
+    from distlm.commands.prepare import prepare
     from distlm.corpus.dataset import Dataset
     from distlm.corpus.python_docs import paragraphs
-    from distlm.runtime.driver import train
-    from distlm.runtime.preparing import prepare
+    from distlm.experiments.run import train
+    from distlm.lexical.vectors import WordVectors
+    from distlm.runs.mirror import how_to_open
     from distlm.scoring.loading import open_network
     from distlm.scoring.models import Unigram
     from distlm.scoring.perplexity import evaluate
-    from distlm.scoring.vectors import WordVectors
-    from distlm.tracking.mirror import how_to_open
 
     if not (prepared.exists(MANIFEST) and text.exists()):
         log.info("preparing Python's documentation in %s", folder)

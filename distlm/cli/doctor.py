@@ -20,11 +20,11 @@ def command(
       distlm doctor /shared/data --run /shared/runs/first ray.address=auto parallel.vocab=8
     """
     from distlm.config.schema import TrainConfig
-    from distlm.storage import redact
+    from distlm.store.folder import redact
 
     config = line.settings(TrainConfig, data=line.paths, run=run).load()
 
-    from distlm.runtime.doctor import examine
+    from distlm.commands.doctor import examine
 
     found: dict[str, None] = {}
     for name, where, faults in examine(config):

@@ -40,10 +40,10 @@ def command(
 
     from distlm.corpus.dataset import WORKSPACE, Dataset
     from distlm.corpus.readers.spans import Reading, Span
-    from distlm.model.folder import StoredModel
+    from distlm.model_folder import StoredModel
     from distlm.scoring.loading import open_model
     from distlm.scoring.perplexity import evaluate, examples_in_file, metered
-    from distlm.storage import MANIFEST, Folder
+    from distlm.store.folder import MANIFEST, Folder
 
     place, source = map(Folder, line.paths)
     stored = None if place.is_file() else StoredModel.find(place)  # first, in case the arguments are swapped

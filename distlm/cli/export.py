@@ -6,7 +6,7 @@ from distlm.cli.arguments import ModelPlace, Side, new_file, one_of
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
 _FORMATS = ("model", "word2vec", "word2vec-binary", "mlflow", "arpa")
 
@@ -37,7 +37,7 @@ def command(
     if vectors != "input" and not format.startswith("word2vec"):
         raise UserError("--vectors goes with --format word2vec or word2vec-binary")
 
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
     if format == "model":
         _model(Folder(model), out)
@@ -50,7 +50,7 @@ def command(
 
 
 def _model(place: "Folder", out: str) -> None:
-    from distlm.model.folder import new_model_folder
+    from distlm.model_folder import new_model_folder
     from distlm.scoring.loading import open_model, unloaded
 
     folder = new_model_folder(out)
@@ -59,9 +59,9 @@ def _model(place: "Folder", out: str) -> None:
 
 
 def _mlflow(place: "Folder", out: str) -> None:
+    from distlm.runs.packaging import write_mlflow_model
     from distlm.scoring.loading import open_model, unloaded
-    from distlm.storage import Folder
-    from distlm.tracking.packaging import write_mlflow_model
+    from distlm.store.folder import Folder
 
     folder = Folder.for_output(out)
     if folder.names():
@@ -71,7 +71,7 @@ def _mlflow(place: "Folder", out: str) -> None:
 
 
 def _arpa(place: "Folder", file: "Folder") -> None:
-    from distlm.model.folder import NGRAM, StoredModel
+    from distlm.model_folder import NGRAM, StoredModel
     from distlm.ngram.arpa_writer import write_arpa
     from distlm.ngram.model import NgramModel
 
@@ -86,8 +86,8 @@ def _arpa(place: "Folder", file: "Folder") -> None:
 
 def _word2vec(place: "Folder", file: "Folder", side: str, binary: bool) -> None:
     from distlm.corpus.readers.compression import compressor_for
+    from distlm.lexical.vectors import WordVectors
     from distlm.scoring.loading import open_network
-    from distlm.scoring.vectors import WordVectors
 
     space = WordVectors.of(open_network(place), side)
     file.put_chunks("", lambda: map(compressor_for(file.name), space.as_word2vec(binary)))

@@ -49,7 +49,7 @@ def command(
     from distlm.scoring.generation import Sampler
     from distlm.scoring.handle import Handle
     from distlm.scoring.interface import Model
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
     handle, text = Handle.to(Folder(model), fast=False, share_unknown=False), " ".join(prompt or ())
     scorer, opened = handle.open(), Model(handle)

@@ -39,12 +39,12 @@ def command(
     import numpy as np
 
     from distlm.corpus.dataset import Dataset
-    from distlm.experiments.tables import Column, as_text
-    from distlm.model.folder import new_model_folder
+    from distlm.model_folder import new_model_folder
     from distlm.scoring.loading import open_model
     from distlm.scoring.mixture import FITTED_TOKENS, Mixture
     from distlm.scoring.perplexity import metered
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
+    from distlm.tables import Column, as_text
 
     data, folder, places = Dataset(Folder(fit)), new_model_folder(out), list(map(Folder, models or ()))
     cure = "make both models and DATA with one vocabulary, as prepare's vocab.source gives"

@@ -9,8 +9,8 @@ from distlm.cli.settings import CommandLine, takes_settings
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
-    from distlm.scoring.lexicon import Lexicon
-    from distlm.scoring.vectors import WordVectors
+    from distlm.lexical.lexicon import Lexicon
+    from distlm.lexical.vectors import WordVectors
 
 _MAPPED_WORDS, _MOST_MAPPED = 300, 3000
 
@@ -68,9 +68,9 @@ def command(
     if picture and _kind(picture) not in ("png", "svg", "pdf"):
         raise UserError("give --map a file whose name ends in .png, .svg or .pdf")
 
-    from distlm.scoring.lexicon import Lexicon
+    from distlm.lexical.lexicon import Lexicon
     from distlm.scoring.loading import open_network
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
     file = new_file(picture, "--map", replace=True) if picture else None
     lexicon = Lexicon(open_network(Folder(model)), vectors, words, corpus, config)
@@ -124,7 +124,7 @@ def _senses_as_lines(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _map(space: "WordVectors", groups: list[list[int]], among: int | None, kind: str) -> bytes:
-    from distlm.experiments.word_map import draw_map
+    from distlm.lexical.word_map import draw_map
 
     ids = [index for group in groups for index in group] or space.commonest(among or _MAPPED_WORDS).tolist()
     places = {index: at for at, index in enumerate(dict.fromkeys(ids))}

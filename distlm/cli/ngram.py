@@ -27,7 +27,7 @@ def command(
         raise UserError("give prepared data and a folder to write: distlm ngram DATA --out MODEL")
 
     from distlm.corpus.dataset import Dataset
-    from distlm.model.folder import new_model_folder
+    from distlm.model_folder import new_model_folder
     from distlm.ngram.estimate import estimate
 
     data, folder = Dataset.at(line.paths), new_model_folder(out)

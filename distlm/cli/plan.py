@@ -27,12 +27,12 @@ def command(
     import psutil
 
     from distlm.corpus.dataset import Dataset
-    from distlm.experiments.calibration import calibrate
-    from distlm.experiments.plan import COLUMNS, Planner
-    from distlm.experiments.tables import as_text
-    from distlm.runtime.costs import Hardware
-    from distlm.runtime.machine import local_cores
-    from distlm.runtime.sizing import check_layout
+    from distlm.machine import local_cores
+    from distlm.parallel.layout import Hardware
+    from distlm.planning.calibration import calibrate
+    from distlm.planning.layouts import check_layout
+    from distlm.planning.planner import COLUMNS, Planner
+    from distlm.tables import as_text
 
     data, cluster = Dataset.at(config.data_paths), config.cluster
     check_layout(config, data.vocab_size)

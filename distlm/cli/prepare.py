@@ -34,10 +34,10 @@ def command(
       distlm prepare 's3://bucket/crawl/*.jsonl.zst' --out s3://bucket/data text_field=body ray.address=auto
       distlm prepare --corpus brown --out data/brown
     """
+    from distlm.commands.prepare import prepare, prepare_brown
     from distlm.config.schema import PrepareConfig, SplitConfig
     from distlm.corpus import brown
-    from distlm.runtime.preparing import prepare, prepare_brown
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
     if max(len(valid or ()), len(test or ())) > 1:
         raise UserError("give --valid and --test once each; a folder or a quoted glob names several files")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
 
 def command(
@@ -19,7 +19,7 @@ def command(
     Example:
       distlm report runs/sweep runs/first --out report
     """
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
     report([Folder(run) for run in runs], Folder.for_output(out))
 
@@ -27,7 +27,7 @@ def command(
 def report(runs: Sequence["Folder"], out: "Folder") -> None:
     from distlm.experiments.plots import plot_curves
     from distlm.experiments.report import RESULTS, compare
-    from distlm.experiments.tables import Column, as_csv, as_text
+    from distlm.tables import Column, as_csv, as_text
 
     comparisons = compare(runs)
     out.put("report.csv", as_csv([{"data": each.title, **row} for each in comparisons for row in each.rows]))

@@ -22,14 +22,14 @@ def command(
     Example:
       distlm reproduce brown.zip --out table1
     """
+    from distlm.commands.prepare import prepare_brown
     from distlm.config.compose import Settings
     from distlm.config.schema import PrepareConfig, TrainConfig
     from distlm.corpus import brown
     from distlm.corpus.dataset import Dataset
     from distlm.experiments.table1 import COLUMNS, RECIPE, Table1
-    from distlm.experiments.tables import as_csv, as_text
-    from distlm.runtime.preparing import prepare_brown
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
+    from distlm.tables import as_csv, as_text
 
     if len(line.paths) > 1:
         raise UserError("give one archive at most: distlm reproduce [ARCHIVE] --out DIR")

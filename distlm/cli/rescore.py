@@ -63,7 +63,7 @@ def command(
     from distlm.scoring.handle import Handle
     from distlm.scoring.nbest import read_lists, read_references
     from distlm.scoring.rescoring import Rescoring, Weights
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
     model = Handle.to(Folder(line.paths[0]), fast, share_unknown, infer_unknown)
     lists = read_lists(input_file(line.paths[1] if line.paths[1:] else "-"), config)

@@ -46,7 +46,7 @@ def command(
     from distlm.scoring.files import Bounds, Job
     from distlm.scoring.handle import Handle
     from distlm.scoring.results import Columns
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
     config = line.settings(ScoreConfig).load()
     if not line.paths:
@@ -65,7 +65,7 @@ def command(
     if not out:
         return _print_scores(scorer, [piped(path) for path in inputs or ["-"]], config, columns)
 
-    from distlm.runtime.scoring import score_files
+    from distlm.commands.score import score_files
 
     folder = Folder.for_output(out)
     tallies = score_files(Job(model, config, columns, bounds, folder), inputs, config)
@@ -80,9 +80,9 @@ def command(
 
 
 def _print_scores(scorer: "Scorer", inputs: list[str], config: "ScoreConfig", columns: "Columns") -> None:
+    from distlm.corpus.inputs import input_files
     from distlm.corpus.readers import describe_skipped, read_rows
     from distlm.corpus.readers.spans import Reading, Span
-    from distlm.scoring.files import input_files
 
     for reading in [Reading(Span.of(file, config), config) for file in input_files(inputs)]:
         for rows in read_rows(reading):

@@ -6,7 +6,7 @@ import typer
 from distlm.cli.arguments import Json
 
 if TYPE_CHECKING:
-    from distlm.storage import Folder
+    from distlm.store.folder import Folder
 
 
 def command(
@@ -18,8 +18,8 @@ def command(
     Example:
       distlm status runs/first
     """
-    from distlm.storage import Folder
-    from distlm.tracking.run_folder import read_status
+    from distlm.runs.run_folder import read_status
+    from distlm.store.folder import Folder
 
     folder = Folder(run)
     if folder.is_folder():

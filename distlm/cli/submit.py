@@ -28,7 +28,7 @@ def command(
     Example:
       distlm submit --address http://127.0.0.1:8265 -- train s3://bucket/data --run s3://bucket/runs/first
     """
-    from distlm.storage import redact
+    from distlm.store.folder import redact
 
     words = words[1:] if words[0] == "distlm" else words
     commands = sorted(set(context.find_root().command.commands) - {"submit"})  # type: ignore[attr-defined]

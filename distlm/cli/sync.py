@@ -11,9 +11,9 @@ def command(line: CommandLine) -> None:
       distlm sync runs/first tracking.uri=http://mlflow.example:5000
     """
     from distlm.config.schema import SyncConfig
-    from distlm.storage import Folder
-    from distlm.tracking.mirror import how_to_open
-    from distlm.tracking.sync import sync
+    from distlm.runs.mirror import how_to_open
+    from distlm.runs.sync import sync
+    from distlm.store.folder import Folder
 
     config = line.settings(SyncConfig).load()
     if len(line.paths) != 1:

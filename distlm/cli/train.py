@@ -33,9 +33,9 @@ def command(
         return _sweep(settings.sweep())
     config = settings.load()
 
-    from distlm.runtime.driver import train
-    from distlm.storage import Folder
-    from distlm.tracking.mirror import how_to_open
+    from distlm.experiments.run import train
+    from distlm.runs.mirror import how_to_open
+    from distlm.store.folder import Folder
 
     status = train(config)
     folder = Folder(str(config.run))
@@ -46,10 +46,10 @@ def command(
 
 def _sweep(points: "list[tuple[list[str], TrainConfig]]") -> None:
     from distlm.experiments.sweep import Sweep
-    from distlm.tracking.mirror import how_to_open
+    from distlm.runs.mirror import how_to_open
 
     sweep = Sweep(points)
-    failures = sweep.carry_out()
+    failures = sweep.execute()
     if runs := [each.run for each in sweep.trainings.values() if each.run.exists()]:
         report(runs, sweep.folder)
     if where := how_to_open(sweep.folder, points[0][1].tracking):

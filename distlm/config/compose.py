@@ -37,7 +37,7 @@ from distlm.config.schema import (
     dotted,
 )
 from distlm.errors import UserError
-from distlm.storage import redact
+from distlm.store.folder import redact
 
 Config = TypeVar("Config")
 

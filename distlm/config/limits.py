@@ -49,7 +49,7 @@ def check(config: Any, prefix: str = "") -> None:
         key, value = prefix + setting.name, getattr(config, setting.name)
         if is_dataclass(value):
             check(value, f"{key}.")
-        elif value is not None and setting.metadata:
+        elif value is not None and "holds" in setting.metadata:
             endless = isinstance(value, float) and math.isinf(value)
             if endless or not setting.metadata["holds"](value):
                 rule = "finite, and " * endless + setting.metadata["rule"]

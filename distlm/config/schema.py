@@ -9,7 +9,8 @@ from distlm.config.limits import at_least, fraction, limited, list_of, one_of, p
 from distlm.errors import UserError
 
 MOST_WORKERS = 1024
-SOFTMAXES = ("exact", "sampled", "tree")
+SOFTMAXES = {"choices": ("exact", "sampled", "tree")}
+"""The built-in output layers. The network's registry checks the name, so that others can be added."""
 SCHEMES = ("mesh", "hogwild")
 BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel")
 
@@ -129,17 +130,20 @@ class ModelConfig:
         2**16, lambda value: MOST_WORKERS <= value < 2**31, "at least 1024, and below 2^31"
     )
     nonnegative: bool = False
+    encoder: str | None = None
 
     def check(self) -> None:
         if self.hidden == 0 and self.layers > 1:
             raise UserError(f"model.layers={self.layers} needs hidden units; set model.hidden above 0")
+        if self.encoder == "tanh" and self.layers > 1:
+            raise UserError(f"model.layers={self.layers} needs model.encoder=highway; drop model.encoder")
         if self.hidden == 0 and not self.direct:
             raise UserError("model.hidden=0 cuts the output off from the context; add model.direct=true")
 
 
 @dataclass
 class SoftmaxConfig:
-    name: str = one_of(*SOFTMAXES)
+    name: str = field(default="exact", metadata=SOFTMAXES)
     samples: int = at_least(1, 512)
     normalizer_penalty: float = at_least(0, 0.0)
     precision: str = one_of("float32", "bfloat16")
@@ -172,7 +176,7 @@ class ParallelConfig:
         return self.max_workers is not None
 
     @property
-    def seating(self) -> str:
+    def strategy(self) -> str:
         """`placement`, or `together` for workers that must share a node."""
         return "together" if self.scheme == "hogwild" else self.placement
 
@@ -320,7 +324,7 @@ class GridConfig:
     )
     vocab_sizes: list[int] = list_of(lambda size: size >= 3, "sizes of at least 3")
     batch_sizes: list[int] = list_of(lambda size: size >= 1, "sizes of at least 1")
-    softmaxes: list[str] = some_of(SOFTMAXES)
+    softmaxes: list[str] = field(default_factory=list, metadata=SOFTMAXES)
     schemes: list[str] = some_of(SCHEMES)
     baselines: list[str] = some_of(BASELINES, *BASELINES)
     scaling: str = one_of("strong", "vocab", "batch")

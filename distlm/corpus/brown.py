@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 
 from distlm.errors import UserError
-from distlm.storage import Folder, redact
+from distlm.store.folder import Folder, redact
 
 URL = "https://raw.githubusercontent.com/nltk/nltk_data/gh-pages/packages/corpora/brown.zip"
 SETTINGS = ("tokenizer=whitespace", "vocab.min_count=4", "vocab.count_on=all")

@@ -13,7 +13,7 @@ from distlm.corpus.examples import Examples
 from distlm.corpus.shards import Shard, Split
 from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
 from distlm.errors import UserError
-from distlm.storage import FORMATS, MANIFEST, Folder
+from distlm.store.folder import FORMATS, MANIFEST, Folder
 
 KIND = "data"
 SPLITS = ("train", "valid", "test")
@@ -42,9 +42,9 @@ class Dataset:
     def __str__(self) -> str:
         return " with ".join(map(str, self.folders))
 
-    def trust(self) -> None:
+    def mark_reachable(self) -> None:
         for folder in self.folders:
-            folder.trust()
+            folder.mark_reachable()
 
     def vocabulary(self) -> Vocabulary:
         return replace(Vocabulary.load(self.folders[0], self.manifests[0]), counts=self.counts())

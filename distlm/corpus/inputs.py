@@ -1,16 +1,19 @@
 """From the files, folders, globs and URIs that a user names to a list of files."""
 
+import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from distlm.errors import UserError
-from distlm.storage import Entry, Folder
+from distlm.store.folder import Entry, Folder
 
 _HIDDEN = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
 _ABOUT_THE_DATA = re.compile(
     r"(README|LICEN[CS]E)(\.(md|txt))?|dataset_infos?\.json|.*\.bak|.*~", re.IGNORECASE
 )
+
+log = logging.getLogger(__name__)
 
 
 class Finder:
@@ -68,3 +71,13 @@ def _matches(folder: Folder, patterns: list[str]) -> Iterator[Entry]:
                 yield entry
             elif entry.is_folder:
                 yield from _matches(entry.place, rest)
+
+
+def input_files(inputs: Sequence[str]) -> list[Entry]:
+    finder = Finder()
+    files = [file for path in inputs for file in finder.files(path)]
+    if finder.left_out:
+        log.info(
+            "left out %d files that describe the data, such as %s", len(finder.left_out), finder.left_out[0]
+        )
+    return files

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 _SKIPPED_FOLDERS = {
-    "site-packages",
+    "cluster-packages",
     "dist-packages",
     "test",
     "tests",

@@ -17,7 +17,7 @@ from distlm.corpus.examples import Examples, concatenate, examples_at
 from distlm.corpus.tables import as_parquet, read_table
 from distlm.corpus.vocabulary import END, UNKNOWN
 from distlm.errors import DamagedError
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 BLOCK_TOKENS, SHARD_BLOCKS = 2**14, 2**9
 

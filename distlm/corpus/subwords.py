@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from distlm.corpus.tokens import Tokens
 from distlm.errors import UserError
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 FILE = "tokenizer.json"
 _BATCH_BYTES = 2**18  # the library takes about 50 times the text's size

@@ -8,7 +8,7 @@ from distlm.corpus.dataset import Dataset, describe_dataset
 from distlm.corpus.shards import BLOCK_TOKENS, describe_shard, shard_name, write_shard
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import END, SPECIAL_WORDS, Vocabulary
-from distlm.storage import MANIFEST, Folder
+from distlm.store.folder import MANIFEST, Folder
 
 TOKENS = 2**21
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distlm.errors import DamagedError
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 Groups = Callable[[pq.FileMetaData], Iterable[int]]
 
@@ -38,7 +38,7 @@ def read_table(
             return stored.read_row_groups(list(chosen), columns, use_threads=False)
 
     try:
-        return file.patiently(read)
+        return file.with_retries(read)
     except (OSError, pa.ArrowException) as error:
         if isinstance(error, MemoryError):
             raise

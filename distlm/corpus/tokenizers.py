@@ -17,7 +17,7 @@ from distlm.corpus.patterns import replaced
 from distlm.corpus.tokens import Tokens, from_spelling, spelling
 from distlm.corpus.words import at_white_space, into_words
 from distlm.errors import DamagedError
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 _PIECE_BYTES = 3 * 2**19  # more than a reader gives at once, unless a record is very long
 

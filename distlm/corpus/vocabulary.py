@@ -14,7 +14,7 @@ from distlm.corpus.tables import as_parquet, read_table
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.tokens import spelling, with_end_marks
 from distlm.errors import DamagedError
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 END, UNKNOWN = 0, 1
 SPECIAL_WORDS = ("</s>", "<unk>")

@@ -18,14 +18,14 @@ from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import Batches
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
-from distlm.model.devices import to_device
-from distlm.model.network import Network
-from distlm.model.tuned import denormals_flushed
-from distlm.parallel.board import TIMEOUT, BoardStore
+from distlm.network.devices import to_device
+from distlm.network.plain import PlainNetwork
+from distlm.network.tuned import denormals_flushed
 from distlm.parallel.layout import share
-from distlm.parallel.mesh import Seat
+from distlm.parallel.mesh import WorkerContext
+from distlm.parallel.rendezvous import TIMEOUT, RendezvousStore
 from distlm.training.schedule import adamw_rate
-from distlm.training.worker import Stretch
+from distlm.training.worker import StepResults
 
 _CHUNKS = (64, 128, 256, 512, 1024)
 _TRIALS = 3
@@ -34,7 +34,7 @@ _TRIALS = 3
 class _Loss(nn.Module):
     def __init__(self, config: TrainConfig, vocab_size: int) -> None:
         super().__init__()
-        self.network, self._dropout = Network(config.model, vocab_size), config.model.dropout
+        self.network, self._dropout = PlainNetwork(config.model, vocab_size), config.model.dropout
         self.chunk: int | None = None
 
     def forward(self, contexts: Tensor, targets: Tensor) -> Tensor:
@@ -51,10 +51,10 @@ class _Loss(nn.Module):
 class CrossEntropy:
     """One process, with `F.cross_entropy`."""
 
-    def __init__(self, seat: Seat, config: TrainConfig, data: Dataset) -> None:
-        torch.set_num_threads(seat.layout.threads)
+    def __init__(self, context: WorkerContext, config: TrainConfig, data: Dataset) -> None:
+        torch.set_num_threads(context.layout.threads)
         torch.manual_seed(config.seed)
-        self._seat, self._config, self._device = seat, config, torch.device(config.device)
+        self._context, self._config, self._device = context, config, torch.device(config.device)
         self._batches = Batches(data.split("train", config.model.order), config.train.batch_size, config.seed)
         self._steps = 0
         self.loss = _Loss(config, data.vocab_size).to(self._device)
@@ -68,7 +68,7 @@ class CrossEntropy:
             fused=True,
         )
 
-    def train(self, steps: range) -> Stretch:
+    def train(self, steps: range) -> StepResults:
         losses, seconds = [], []
         with denormals_flushed():
             for step in steps:
@@ -78,7 +78,7 @@ class CrossEntropy:
                 self._optimizer.step()
                 seconds.append(time.perf_counter() - start)
         self._steps += len(steps)
-        return Stretch([float(loss) for loss in losses], seconds)
+        return StepResults([float(loss) for loss in losses], seconds)
 
     def traffic(self) -> tuple[int | None, float | None]:
         """Bytes put into collectives so far and seconds spent in them, where torch lets them be known."""
@@ -87,21 +87,21 @@ class CrossEntropy:
     def _adapt(self) -> None:
         """Turn the plain model into this baseline's."""
 
-    def _context(self) -> AbstractContextManager[Any]:
+    def _scope(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def _backward(self, batch: Examples) -> Tensor:
-        layout = self._seat.layout
-        mine = batch.take(share(batch.size, layout.data, self._seat.rank // layout.vocab))
+        layout = self._context.layout
+        mine = batch.take(share(batch.size, layout.data, self._context.rank // layout.vocab))
         narrow = self._config.softmax.precision == "bfloat16"
-        with self._context():
+        with self._scope():
             with torch.autocast(self._device.type, torch.bfloat16, enabled=narrow):
                 loss = self._call(*(to_device(each, self._device) for each in mine))
             (loss * (layout.data / self._config.train.batch_size)).backward()
         return loss.detach()
 
     def _use_fastest_chunk(self, *others: None) -> None:
-        examples = -(-self._config.train.batch_size // self._seat.layout.data)
+        examples = -(-self._config.train.batch_size // self._context.layout.data)
         seconds: dict[int | None, float] = {}
         for chunk in dict.fromkeys([*others, *(min(each, examples) for each in _CHUNKS)]):
             self.loss.chunk, trials = chunk, []
@@ -117,11 +117,11 @@ class CrossEntropy:
             Path("/proc/self/clear_refs").write_text("5")
 
     def _join(self) -> None:
-        assert self._seat.board is not None
-        self._store = BoardStore(self._seat.board, "baseline/")
-        backend, size = "nccl" if self._device.type == "cuda" else "gloo", self._seat.layout.workers
+        assert self._context.rendezvous is not None
+        self._store = RendezvousStore(self._context.rendezvous, "baseline/")
+        backend, size = "nccl" if self._device.type == "cuda" else "gloo", self._context.layout.workers
         dist.init_process_group(
-            backend, store=self._store, rank=self._seat.rank, world_size=size, timeout=TIMEOUT
+            backend, store=self._store, rank=self._context.rank, world_size=size, timeout=TIMEOUT
         )
 
 
@@ -153,10 +153,10 @@ class LossParallel(CrossEntropy):
         from torch.distributed.tensor import Shard, init_device_mesh, parallel  # slow to import
 
         self._join()
-        mesh = init_device_mesh(self._device.type, (self._seat.layout.workers,))
+        mesh = init_device_mesh(self._device.type, (self._context.layout.workers,))
         style = parallel.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
         parallel.parallelize_module(self.loss.network, mesh, {"output": style})
-        self._context = parallel.loss_parallel  # type: ignore[method-assign]
+        self._scope = parallel.loss_parallel  # type: ignore[method-assign]
 
     def traffic(self) -> tuple[int | None, float | None]:
         return None, None

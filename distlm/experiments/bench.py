@@ -14,14 +14,14 @@ from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
 from distlm.experiments.baselines import BASELINES
 from distlm.experiments.grid import Point
 from distlm.experiments.probe import Probe
-from distlm.model.network import state_width
-from distlm.runtime.checks import Needs
-from distlm.runtime.site import Site
-from distlm.storage import Folder
-from distlm.tracking.lease import Lease
-from distlm.tracking.record import Record
+from distlm.network.encoders import encoder_size
+from distlm.runs.lease import Lease
+from distlm.runs.logger import RunLogger
+from distlm.runtime.checks import Requirements
+from distlm.runtime.cluster import Cluster
+from distlm.store.folder import Folder
 from distlm.training.checkpoints import Position
-from distlm.training.crew import Crew
+from distlm.training.group import WorkerGroup
 from distlm.training.hogwild import worker_for
 from distlm.training.schedule import Schedule
 from distlm.training.stepper import Stepper
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 def run_bench(
-    config: BenchConfig, points: list[Point], site: Site, out: Folder
+    config: BenchConfig, points: list[Point], cluster: Cluster, out: Folder
 ) -> dict[Point, list[Measurement]]:
     """Go round the points `bench.repeats` times, skipping what `out` already holds."""
     lease = Lease(out / _SCRATCH, layout=None)
@@ -54,8 +54,8 @@ def run_bench(
             for point, done in found.items():
                 if len(done) > repeat or any("failure" in each for each in done):
                     continue
-                site.start_ray([each.layout for each in points])
-                measurement = _attempt(config, point, site, out, lease)
+                cluster.start_ray([each.layout for each in points])
+                measurement = _attempt(config, point, cluster, out, lease)
                 done.append(measurement)
                 outcome = measurement.get("failure") or f"{measurement['tokens_per_second']:,.0f} tokens/s"
                 log.info("round %d of %d: %s: %s", repeat + 1, config.bench.repeats, point, outcome)
@@ -70,7 +70,7 @@ def run_bench(
     return {point: done[: config.bench.repeats] for point, done in found.items()}
 
 
-def _attempt(base: BenchConfig, point: Point, site: Site, out: Folder, lease: Lease) -> Measurement:
+def _attempt(base: BenchConfig, point: Point, cluster: Cluster, out: Folder, lease: Lease) -> Measurement:
     config = point.config(base)
     data = (
         Dataset(Folder(point.data))
@@ -78,19 +78,21 @@ def _attempt(base: BenchConfig, point: Point, site: Site, out: Folder, lease: Le
         else zipf_dataset(out / f"zipf-{point.vocab_size}", point.vocab_size)
     )
     worker = partial(BASELINES.get(point.method, worker_for), config=config, data=data)
-    schedule, record = Schedule(config, data.tokens("train")), Record(lease, None)
-    record.begin(0, 0, schedule.total_steps)
+    schedule, logger = Schedule(config, data.tokens("train")), RunLogger(lease, None)
+    logger.begin(0, 0, schedule.total_steps)
     try:
-        with closing(record), site.crew(point.layout, config.parallel.seating, Needs(data)) as crew:
-            crew.build(partial(Probe, make=worker))
-            stepper = Stepper(crew, schedule, record, config.train.log_every)
-            measurement = _measure(crew, stepper, schedule, base.bench.seconds, site)
-            fastest, plain = map(sum, zip(*crew.call("product_rates", config.softmax.precision), strict=True))
-            operations = 6 * point.vocab_size * state_width(config.model)
-            machines = [
-                json.loads(each) for each in sorted({json.dumps(each) for each in crew.call("machine")})
-            ]
-            nodes = len({member["node_id"] for member in crew.members})
+        with (
+            closing(logger),
+            cluster.group(point.layout, config.parallel.strategy, Requirements(data)) as group,
+        ):
+            probes, precision = group.build(partial(Probe, make=worker)), config.softmax.precision
+            stepper = Stepper(probes, schedule, logger, config.train.log_every)
+            measurement = _measure(probes, stepper, schedule, base.bench.seconds, cluster)
+            rates = probes.call(lambda probe: probe.product_rates(precision))
+            fastest, plain = map(sum, zip(*rates, strict=True))
+            operations = 6 * point.vocab_size * encoder_size(config.model)[0]
+            machines = list({str(each): each for each in probes.call(lambda probe: probe.machine())}.values())
+            nodes = len({member["node_id"] for member in group.members})
     except OutOfMemory:
         return {"failure": OUT_OF_MEMORY}
     except (Interrupted, UserError):
@@ -101,21 +103,27 @@ def _attempt(base: BenchConfig, point: Point, site: Site, out: Folder, lease: Le
     return measurement | limits | {"call": lease.attempt, "nodes": nodes, "machines": machines}
 
 
-def _measure(crew: Crew, stepper: Stepper, schedule: Schedule, seconds: float, site: Site) -> Measurement:
+def _measure(
+    group: WorkerGroup[Probe], stepper: Stepper, schedule: Schedule, seconds: float, cluster: Cluster
+) -> Measurement:
     position = Position()
 
     def train_for(seconds: float) -> None:
         first, end = position.step, time.monotonic() + seconds
         stepper.restart_clock()
         while time.monotonic() < end or position.step < first + _FEWEST_STEPS:
-            if site.stop():
+            if cluster.stop():
                 raise Interrupted("what was measured is kept; run the same command again to go on")
             stepper.advance(position, schedule.total_steps)
 
     train_for(_WARM_UP_SHARE * seconds)
-    first, started, before = position.step, position.train_seconds, crew.call("traffic")
+    first, started, before = position.step, position.train_seconds, group.call(lambda probe: probe.traffic())
     train_for(seconds)
-    steps, wall, after = position.step - first, position.train_seconds - started, crew.call("traffic")
+    steps, wall, after = (
+        position.step - first,
+        position.train_seconds - started,
+        group.call(lambda probe: probe.traffic()),
+    )
 
     def mean_growth(column: int) -> float | None:
         if after[0][column] is None:
@@ -126,7 +134,7 @@ def _measure(crew: Crew, stepper: Stepper, schedule: Schedule, seconds: float, s
             / steps
         )
 
-    peak, idle = max(crew.call("memory"))
+    peak, idle = max(group.call(lambda probe: probe.memory()))
     return {
         "tokens_per_second": (schedule.tokens_through(position.step) - schedule.tokens_through(first)) / wall,
         "step_seconds": wall / steps,

@@ -6,12 +6,12 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from distlm.config.schema import SOFTMAXES, BenchConfig, TrainConfig
+from distlm.config.schema import BASELINES, BenchConfig, TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
+from distlm.experiments.run import with_layout
+from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.parallel.layout import Layout
-from distlm.runtime.driver import with_layout
-from distlm.softmax import LAYERS
 from distlm.training.identity import fixed_settings
 
 ONE_PROCESS, DISTRIBUTED = ("cross_entropy", "chunked"), ("ddp", "loss_parallel")
@@ -35,7 +35,12 @@ class Point:
 
     @property
     def is_baseline(self) -> bool:
-        return self.method not in SOFTMAXES
+        return self.method in BASELINES
+
+    @property
+    def growth(self) -> float:
+        """The power of V with which the work of a step grows."""
+        return 1 if self.is_baseline else OUTPUT_LAYERS[self.method].growth
 
     @property
     def shape(self) -> str:
@@ -94,7 +99,7 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
         grown = {"vocab": size, "batch": batch}
         if grid.scaling in grown:
             grown[grid.scaling] = grown[grid.scaling] * layout.cores // fewest
-        if layout.vocab > min(LAYERS[name].Order(grown["vocab"]).most_shards for name in softmaxes):
+        if layout.vocab > min(OUTPUT_LAYERS[name].Order(grown["vocab"]).most_shards for name in softmaxes):
             raise UserError(f"bench.layouts has {layout.vocab} shards for {grown['vocab']} words; use fewer")
         marks = {name: "+" * (name == grid.scaling) for name in grown}
         source = data.partition("?")[0].rstrip("/").rpartition("/")[2] if data else "Zipf"

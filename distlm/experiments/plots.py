@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter, LogLocator, NullLocator
 
-from distlm.experiments.tables import Row
-from distlm.storage import Folder
+from distlm.store.folder import Folder
+from distlm.tables import Row
 
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 _COLOURS = {

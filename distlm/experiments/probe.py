@@ -16,17 +16,17 @@ import torch
 from torch import Tensor
 
 from distlm import __version__
-from distlm.model.products import PRODUCTS
-from distlm.parallel.mesh import Seat
+from distlm.network.products import PRODUCTS
+from distlm.parallel.mesh import WorkerContext
 
 _SIDES = {"cpu": 1024, "cuda": 8192}
 _PRODUCT_SECONDS = 0.3
 
 
 class Probe:
-    def __init__(self, seat: Seat, make: Callable[[Seat], Any]) -> None:
-        self._device, self._idle_bytes = seat.layout.device, psutil.Process().memory_info().rss
-        self._worker = make(seat)
+    def __init__(self, context: WorkerContext, make: Callable[[WorkerContext], Any]) -> None:
+        self._device, self._idle_bytes = context.layout.device, psutil.Process().memory_info().rss
+        self._worker = make(context)
         self.train, self.traffic = self._worker.train, self._worker.traffic
 
     def memory(self) -> tuple[int, int]:

@@ -13,9 +13,9 @@ import yaml
 from distlm.config.schema import TrainConfig, dotted
 from distlm.errors import UserError
 from distlm.experiments.plots import Curve
-from distlm.experiments.tables import Column, Row
-from distlm.storage import MANIFEST, Folder
-from distlm.tracking import run_folder
+from distlm.runs import run_folder
+from distlm.store.folder import MANIFEST, Folder
+from distlm.tables import Column, Row
 
 _BESIDE_THE_POINT = (
     "seed",

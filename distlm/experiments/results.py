@@ -9,11 +9,10 @@ from distlm.config.schema import BenchConfig, dotted
 from distlm.experiments.bench import Measurement
 from distlm.experiments.grid import DISTRIBUTED, ONE_PROCESS, Point
 from distlm.experiments.plots import plot_bench
-from distlm.experiments.tables import Column, Row, as_csv, as_text
-from distlm.storage import Folder
-from distlm.tracking.mirror import publish_group
+from distlm.runs.mirror import publish_group
+from distlm.store.folder import Folder
+from distlm.tables import Column, Row, as_csv, as_text
 
-_WORK_POWERS = {"sampled": 0, "tree": 0.5}  # of V, in a step that does not read every row
 _MIB = 2**20
 
 COLUMNS = [
@@ -77,7 +76,7 @@ def summarise(measured: dict[Point, list[Measurement]]) -> list[Row]:
         peers = [other for other in rates if (other.series, other.name) == (point.series, point.name)]
         first = min(peers, key=lambda other: (other.layout.cores, other.layout.workers))
         if len(peers) > 1:
-            growth = (point.vocab_size / first.vocab_size) ** _WORK_POWERS.get(point.method, 1)
+            growth = (point.vocab_size / first.vocab_size) ** point.growth
             rows[point]["speed_up"] = speed_up = rate * growth / rates[first]
             rows[point]["efficiency"] = speed_up * first.layout.cores / point.layout.cores
         for name, methods in (("vs_one_process", ONE_PROCESS), ("vs_distributed", DISTRIBUTED)):
@@ -130,7 +129,7 @@ def _row(point: Point, repeats: list[Measurement]) -> Row:
             "waiting_ms": 1000 * waiting,
             "waiting_share": waiting / step,
         }
-    if point.method not in _WORK_POWERS:
+    if point.growth == 1:
         row |= {"limit": middle("limit"), "share_of_limit": rate / middle("limit")}
         row |= {"share_of_mm_limit": rate / middle("mm_limit")}
     return row

@@ -15,13 +15,12 @@ from distlm.config.compose import without_credentials
 from distlm.config.schema import TrainConfig, dotted
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError, Interrupted, UserError
-from distlm.parallel.layout import Layout
-from distlm.runtime.costs import Hardware
-from distlm.runtime.driver import Training
-from distlm.runtime.site import Site
-from distlm.storage import FORMATS, MANIFEST, Folder, redact
-from distlm.tracking.mirror import PARENT_TAG, publish_group, tracking_uri
-from distlm.tracking.run_folder import read_status
+from distlm.experiments.run import TrainingRun
+from distlm.parallel.layout import Hardware, Layout
+from distlm.runs.mirror import PARENT_TAG, publish_group, tracking_uri
+from distlm.runs.run_folder import read_status
+from distlm.runtime.cluster import Cluster
+from distlm.store.folder import FORMATS, MANIFEST, Folder, redact
 from distlm.training.identity import as_of_today, fixed_settings
 
 KIND = "sweep"
@@ -52,38 +51,38 @@ class Sweep:
         settings = [_settings(config) for _, config in points]
         varied = [key for key in settings[0] if any(each[key] != settings[0][key] for each in settings)]
         self._manifest["varied"] = sorted({*self._manifest["varied"], *varied})
-        self.trainings: dict[str, Training] = {}
+        self.trainings: dict[str, TrainingRun] = {}
         for (choices, config), own in zip(points, settings, strict=True):
             name = self._name(choices, own, [*fixed_settings(config), "data", *self._manifest["varied"]])
             self._manifest["points"][name] = own
             try:
-                self.trainings[name] = Training(replace(config, run=(self.folder / name).location))
+                self.trainings[name] = TrainingRun(replace(config, run=(self.folder / name).location))
             except UserError as error:
                 raise UserError(f"at {' '.join(choices) or name}: {error}") from error
 
-    def carry_out(self) -> dict[str, str]:
+    def execute(self) -> dict[str, str]:
         """Train the points that have not finished. Returns the causes of those that failed."""
         waiting = {name: each for name, each in self.trainings.items() if not each.finished}
         log.info("points to train: %d of %d", len(waiting), len(self.trainings))
         if not waiting:
             return {}
-        with Site(self._first) as site:
-            site.await_nodes()
-            layouts = _layouts(waiting, site)
+        with Cluster(self._first) as cluster:
+            cluster.await_nodes()
+            layouts = _layouts(waiting, cluster)
             self.folder.put_json(MANIFEST, self._manifest)
             self._nest(waiting)
             state, failures = "failed", {}
             try:
-                site.start_ray(list(layouts.values()))
-                failures = _run_all(waiting, layouts, site)
-                if site.stop():
+                cluster.start_ray(list(layouts.values()))
+                failures = _run_all(waiting, layouts, cluster)
+                if cluster.stop():
                     state = "paused"
                 elif not failures:
                     states = {read_status(each.run)["state"] for each in waiting.values()}
                     state = "finished" if states == {"finished"} else "paused"
             finally:
                 publish_group(self.folder, self._first.tracking, state, {})
-            if site.stop():
+            if cluster.stop():
                 raise Interrupted("the running points are saved; run the same command again to go on")
         return failures
 
@@ -97,7 +96,7 @@ class Sweep:
         names = (stem if number == 1 else f"{stem},{number}" for number in itertools.count(1))
         return next(name for name in names if name not in known and not self.folder.exists(name))
 
-    def _nest(self, trainings: dict[str, Training]) -> None:
+    def _nest(self, trainings: dict[str, TrainingRun]) -> None:
         tracking = self._first.tracking
         parent = publish_group(self.folder, tracking, "running", {})
         tags = tracking.tags | ({PARENT_TAG: parent} if parent else {})
@@ -112,35 +111,35 @@ def _settings(config: TrainConfig) -> dict[str, Any]:
     return dotted(without_credentials(asdict(config))) | {"data": data.fingerprint}
 
 
-def _layouts(trainings: dict[str, Training], site: Site) -> dict[str, Layout]:
+def _layouts(trainings: dict[str, TrainingRun], cluster: Cluster) -> dict[str, Layout]:
     """Runs side by side lose nothing to exchanges, so each gets only its share of the cores."""
-    cores = max(1, site.cores // len(trainings))
-    nodes = max(1, cores // site.hardware.cores)
-    share = Hardware(nodes, min(cores, site.hardware.cores))
-    layouts = {name: each.layout(share, site.gpus // len(trainings)) for name, each in trainings.items()}
+    cores = max(1, cluster.cores // len(trainings))
+    nodes = max(1, cores // cluster.hardware.cores)
+    share = Hardware(nodes, min(cores, cluster.hardware.cores))
+    layouts = {name: each.layout(share, cluster.gpus // len(trainings)) for name, each in trainings.items()}
     for layout in set(layouts.values()):
-        site.check(layout)
+        cluster.check(layout)
     return layouts
 
 
-def _run_all(waiting: dict[str, Training], layouts: dict[str, Layout], site: Site) -> dict[str, str]:
+def _run_all(waiting: dict[str, TrainingRun], layouts: dict[str, Layout], cluster: Cluster) -> dict[str, str]:
     def run(name: str) -> None:
         threading.current_thread().name = name  # which labels its messages
-        waiting[name].carry_out(site, layouts[name], time.monotonic())
+        waiting[name].execute(cluster, layouts[name], time.monotonic())
 
     def fits(names: list[str]) -> bool:
         gpus = sum(layouts[name].workers for name in names if layouts[name].device == "cuda")
         taken = sum(
-            Fraction(layouts[name].workers, max(site.hardware.seats(layouts[name].threads), 1))
+            Fraction(layouts[name].workers, max(cluster.hardware.slots(layouts[name].threads), 1))
             for name in names
         )
-        return len(names) == 1 or (taken <= 1 and gpus <= site.gpus)
+        return len(names) == 1 or (taken <= 1 and gpus <= cluster.gpus)
 
     queue, running, failures = list(waiting), dict[Future[None], str](), {}
     with ThreadPoolExecutor(len(queue)) as threads:
-        while running or (queue and not site.stop()):
+        while running or (queue and not cluster.stop()):
             for name in list(queue):
-                if not site.stop() and fits([*running.values(), name]):
+                if not cluster.stop() and fits([*running.values(), name]):
                     running[threads.submit(run, name)] = name
                     queue.remove(name)
             for future in wait(running, return_when=FIRST_COMPLETED).done:

@@ -12,15 +12,15 @@ from distlm.config.schema import NgramConfig, TrainConfig
 from distlm.corpus.dataset import Dataset, fingerprint
 from distlm.corpus.examples import concatenate
 from distlm.errors import DistlmError, UserError
+from distlm.experiments.run import TrainingRun, train
 from distlm.experiments.sweep import Sweep
-from distlm.experiments.tables import Column, Row
-from distlm.model.folder import StoredModel
+from distlm.model_folder import StoredModel
 from distlm.ngram.estimate import estimate
-from distlm.runtime.driver import Training, train
+from distlm.runs.run_folder import read_status
 from distlm.scoring.loading import open_model
 from distlm.scoring.mixture import Mixture
-from distlm.storage import MANIFEST, Folder
-from distlm.tracking.run_folder import read_status
+from distlm.store.folder import MANIFEST, Folder
+from distlm.tables import Column, Row
 
 COLUMNS = [
     Column("model", "model"),
@@ -109,14 +109,14 @@ class Table1:
             return replace(config, data=data.folders[0].location, run=(self._folder / name).location)
 
         try:
-            Training(placed(self._mlp9, "mlp9"))  # before the others have taken their time
+            TrainingRun(placed(self._mlp9, "mlp9"))  # before the others have taken their time
         except UserError as error:
             raise UserError(str(error).replace("--run", "--out")) from error
         points = zip(_SAMPLED_NETWORKS, self._sampled, strict=True)
         sweep = Sweep([(list(each.settings), placed(config, "sampled")) for each, config in points])
         if len(sweep.trainings) < len(_SAMPLED_NETWORKS):
             raise UserError("these settings make two of the table's models the same; drop the model.* ones")
-        if failures := sweep.carry_out():
+        if failures := sweep.execute():
             raise DistlmError(f"{'; '.join(failures)} failed; the same command tries again")
         train(placed(self._mlp9, "mlp9"))
         runs = [*(each.run for each in sweep.trainings.values()), self._folder / "mlp9"]

@@ -16,11 +16,11 @@ from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, Vocabulary, is_word
 from distlm.errors import UserError
-from distlm.memory import available_bytes
+from distlm.machine import available_bytes
 from distlm.ngram.backoff import Backoff
 from distlm.ngram.model import NgramModel
 from distlm.ngram.trie import Trie
-from distlm.storage import Entry
+from distlm.store.folder import Entry
 
 _HEADING = re.compile(r"^[ \t]*\\(data\\|end\\|\d+-grams:)[ \t]*$", re.MULTILINE)
 _DECLARED = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)")

@@ -12,7 +12,7 @@ from distlm.corpus.tokens import spelling
 from distlm.errors import UserError
 from distlm.ngram.backoff import Backoff
 from distlm.ngram.model import NgramModel
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 _CHUNK_LINES = 2**18
 

@@ -7,7 +7,7 @@ import numpy as np
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.vocabulary import END
 from distlm.errors import UserError
-from distlm.memory import available_bytes
+from distlm.machine import available_bytes
 from distlm.ngram.trie import Trie
 
 MOST_NGRAMS = 2**31 - 1

@@ -8,11 +8,11 @@ import numpy as np
 
 from distlm.corpus.examples import Examples
 from distlm.corpus.vocabulary import END, UNKNOWN, Vocabulary, ids_of
-from distlm.model.folder import NGRAM, StoredModel, commit_model
-from distlm.model.tensors import write_arrays
+from distlm.model_folder import NGRAM, StoredModel, commit_model
 from distlm.ngram.backoff import Backoff
 from distlm.ngram.interpolated import Interpolated
-from distlm.storage import Folder
+from distlm.store.folder import Folder
+from distlm.store.tensors import write_arrays
 
 log = logging.getLogger(__name__)
 

@@ -27,20 +27,32 @@ class Layout:
         return f"{self.vocab} vocabulary x {self.data} data shards{threads}"
 
 
+@dataclass(frozen=True)
+class Hardware:
+    nodes: int
+    cores: int
+    """On each node."""
+    link_gbps: float = 10.0
+
+    def slots(self, threads: int) -> int:
+        """How many workers of that many threads it holds."""
+        return self.nodes * (self.cores // threads)
+
+
 def share(total: int, parts: int, index: int) -> range:
     """One of `parts` consecutive ranges that cover `total`. Their lengths differ by one at most."""
     return range(total * index // parts, total * (index + 1) // parts)
 
 
 def rank_order(nodes: Sequence[str], vocab: int) -> list[int]:
-    """Given each seat's node, the seat for each rank, so that a vocabulary group spans few nodes."""
+    """Given each slot's node, the slot for each rank, so that a vocabulary group spans few nodes."""
     free, order = defaultdict(list), list[int]()
-    for seat, node in enumerate(nodes):
-        free[node].append(seat)
+    for slot, node in enumerate(nodes):
+        free[node].append(slot)
     while len(order) < len(nodes):
         wanted = vocab - len(order) % vocab
-        enough = [seats for seats in free.values() if len(seats) >= wanted]
-        seats = min(enough, key=len) if enough else max(free.values(), key=len)
-        order += seats[:wanted]
-        del seats[:wanted]
+        enough = [slots for slots in free.values() if len(slots) >= wanted]
+        slots = min(enough, key=len) if enough else max(free.values(), key=len)
+        order += slots[:wanted]
+        del slots[:wanted]
     return order

@@ -9,10 +9,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from distlm.parallel.board import Board, BoardStore
 from distlm.parallel.layout import Layout, share
-from distlm.parallel.memory import MemoryLink
-from distlm.parallel.network import NetworkLink
+from distlm.parallel.memory_link import MemoryLink
+from distlm.parallel.network_link import NetworkLink
+from distlm.parallel.rendezvous import Rendezvous, RendezvousStore
 
 
 class Link(Protocol):
@@ -86,30 +86,30 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerContext:
     """A worker's place in the mesh, and the means to find the others."""
 
     layout: Layout
     rank: int = 0
-    board: Board | None = None
+    rendezvous: Rendezvous | None = None
     node: str = ""
     """The same for workers that may share memory."""
 
 
 class Mesh:
-    def __init__(self, seat: Seat) -> None:
-        data_shard, vocab_shard = divmod(seat.rank, seat.layout.vocab)
-        self.vocab = _connect(seat, f"vocab{data_shard}/", vocab_shard, seat.layout.vocab)
+    def __init__(self, context: WorkerContext) -> None:
+        data_shard, vocab_shard = divmod(context.rank, context.layout.vocab)
+        self.vocab = _connect(context, f"vocab{data_shard}/", vocab_shard, context.layout.vocab)
         """The workers that see the same examples and own different output rows."""
-        self.data = _connect(seat, f"data{vocab_shard}/", data_shard, seat.layout.data)
+        self.data = _connect(context, f"data{vocab_shard}/", data_shard, context.layout.data)
         """The workers that own the same output rows and see different examples."""
 
 
-def _connect(seat: Seat, name: str, rank: int, size: int) -> Axis:
+def _connect(context: WorkerContext, name: str, rank: int, size: int) -> Axis:
     if size == 1:
         return Axis()
-    assert seat.board is not None
-    store = BoardStore(seat.board, name)
-    device = seat.layout.device
-    in_memory = MemoryLink.connect(store, rank, size, seat.node) if device == "cpu" else None
+    assert context.rendezvous is not None
+    store = RendezvousStore(context.rendezvous, name)
+    device = context.layout.device
+    in_memory = MemoryLink.connect(store, rank, size, context.node) if device == "cpu" else None
     return Axis(rank, size, in_memory or NetworkLink(store, rank, size, device))

@@ -15,10 +15,10 @@ from distlm.corpus.tables import read_table
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import SPECIAL_WORDS, Vocabulary, ids_of, is_word
 from distlm.errors import UserError
-from distlm.model.folder import StoredModel
+from distlm.model_folder import StoredModel
 from distlm.preparation.merge import by_count, commonest, counted, total
 from distlm.preparation.parts import CURE, Part
-from distlm.storage import MANIFEST, Entry, Folder
+from distlm.store.folder import MANIFEST, Entry, Folder
 
 _SPECIALS = pa.array(SPECIAL_WORDS, pa.large_string())
 _LISTED = r"^\S+(\s+[-+.\deE]+)?$"

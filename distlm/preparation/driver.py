@@ -25,8 +25,8 @@ from distlm.preparation.encode import Encode, shard_ranges
 from distlm.preparation.parts import Part
 from distlm.preparation.sources import OUTPUT, SHARD, Sources
 from distlm.preparation.workspace import Runner, Task, Workspace, guarded, results
-from distlm.storage import MANIFEST, Folder
-from distlm.tracking.progress import Meter
+from distlm.runs.progress import Meter
+from distlm.store.folder import MANIFEST, Folder
 
 SMALL_BYTES = 128 * 2**20
 """One process prepares this much text in about the time that Ray takes to start."""
@@ -91,7 +91,7 @@ class Preparation:
                 self._out.delete(WORKSPACE if self._out_existed else "")
             raise
 
-    def carry_out(self, run: Runner) -> Dataset:
+    def execute(self, run: Runner) -> Dataset:
         if self.sources.has_pipe:  # whose name says nothing of its content
             self._work.pieces.delete("")
         self._work.take()

@@ -10,7 +10,7 @@ from distlm.corpus.shards import describe_shard, write_shard
 from distlm.corpus.tables import read_table
 from distlm.preparation.parts import CURE, Part
 from distlm.preparation.workspace import Workspace
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 Range = tuple[Part, int, int]
 

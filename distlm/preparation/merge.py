@@ -13,7 +13,7 @@ from distlm.corpus.tables import as_parquet, read_table
 from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, ids_of, is_word
 from distlm.preparation.parts import BUCKETS, CURE, Part
 from distlm.preparation.workspace import Workspace
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 PARTITION_WORDS = 2**20
 _MOST_PARTITIONS = 256  # each reads a little of every part

@@ -10,7 +10,7 @@ from distlm.corpus.dataset import WORKSPACE
 from distlm.corpus.tables import as_parquet, read_table
 from distlm.corpus.tokens import with_end_marks
 from distlm.corpus.vocabulary import END, ids_of
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 BUCKETS = 2**16
 CURE = f"delete the {WORKSPACE} folder, and run the same command again"

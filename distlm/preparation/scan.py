@@ -18,7 +18,7 @@ from distlm.errors import UserError
 from distlm.preparation.hashing import record_hashes, word_hashes
 from distlm.preparation.parts import Part, store_part
 from distlm.preparation.workspace import Workspace
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 PIECE_BYTES = 16 * 2**20
 _PIECE_FILES = 500
@@ -115,7 +115,7 @@ class Scan:
 
 def _check_unchanged(span: Span) -> None:
     """Since the input was listed, which may have been on another node."""
-    span.file.place.trust()
+    span.file.place.mark_reachable()
     if (now := span.file.place.entry()) is None or now.size != span.file.size:
         cure = "keep it unchanged, on storage that every node shares, or set workers=1"
         raise UserError(f"{span.file.place} {'has changed' if now else 'is not there'}; {cure}")

@@ -8,7 +8,7 @@ from distlm.corpus.dataset import SPLITS
 from distlm.corpus.inputs import Finder
 from distlm.corpus.readers.spans import Span
 from distlm.errors import UserError
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 SHARD = re.compile(rf"({'|'.join(SPLITS)})-\d{{5,}}\.parquet")
 OUTPUT = re.compile(rf"{SHARD.pattern}|vocabulary\.parquet|tokenizer\.json|manifest\.json")

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from distlm.corpus.dataset import WORKSPACE
 from distlm.errors import UserError
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 _OWNER, _PIECES = "owner.json", "pieces"
 _READERS = 16
@@ -53,7 +53,7 @@ class Workspace:
 
     def check(self) -> None:
         """That this process sees the same folder, and that no other `prepare` has taken it."""
-        self.out.trust()
+        self.out.mark_reachable()
         if not self.root.is_file(_OWNER):
             cure = "put --out on storage that every node shares, or set workers=1"
             raise UserError(f"{self.root} is gone, or is not shared; {cure}")

@@ -4,22 +4,24 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from distlm.corpus.dataset import Dataset
-from distlm.errors import Unfit, WorkerLost
+from distlm.errors import ClusterError, WorkerLost
 from distlm.runtime.inspector import MARK, Inspector, eventually
-from distlm.runtime.machine import differences, versions
-from distlm.storage import Folder
+from distlm.runtime.versions import differences, versions
+from distlm.store.folder import Folder
+from distlm.training.group import Result
 
 if TYPE_CHECKING:
-    from distlm.runtime.actors import RayCrew
+    from distlm.runtime.actor_group import ActorGroup
 
 _CHECK_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     data: Dataset | None = None
     run: Folder | None = None
     worker_bytes: float = 0
@@ -32,28 +34,28 @@ class Fault(NamedTuple):
     """Names the node and the cure."""
 
 
-def require(crew: "RayCrew", needs: Needs) -> None:
-    for name, faults in Checks(crew, needs):
+def require(group: "ActorGroup", needs: Requirements) -> None:
+    for name, faults in Checks(group, needs):
         if faults:
             nodes = {each.node_id for each in faults}
             others = len(nodes) - 1
             note = f" (and {others} more; distlm doctor lists them)" if others else ""
             # Leaving nodes out cures neither a layout that is too large nor a fault that all of them have.
-            is_general = name == "memory" or nodes == {member["node_id"] for member in crew.members}
-            raise Unfit(faults[0].text + note, [] if is_general else sorted(nodes))
+            is_general = name == "memory" or nodes == {member["node_id"] for member in group.members}
+            raise ClusterError(faults[0].text + note, [] if is_general else sorted(nodes))
 
 
 class Checks:
     """Gives each check's name and faults in turn."""
 
-    def __init__(self, crew: "RayCrew", needs: Needs) -> None:
-        self._crew, self._needs = crew, needs
-        self._nodes = [member["node_id"] for member in crew.members]
+    def __init__(self, group: "ActorGroup", needs: Requirements) -> None:
+        self._group, self._needs = group, needs
+        self._nodes = [member["node_id"] for member in group.members]
         self._firsts = sorted(self._nodes.index(node) for node in set(self._nodes))
         """The first rank on each node."""
 
     def __iter__(self) -> Iterator[tuple[str, list[Fault]]]:
-        self._crew.build(Inspector)
+        self._group.build(Inspector)
         checks: dict[str, Callable[[], Iterator[tuple[int, str]]] | None] = {
             "versions": self._versions,
             "memory": self._memory if self._needs.worker_bytes else None,
@@ -64,31 +66,31 @@ class Checks:
         for name, check in checks.items():
             if check:
                 found = (
-                    Fault(self._nodes[rank], f"{self._crew.node_of(rank)} {text}") for rank, text in check()
+                    Fault(self._nodes[rank], f"{self._group.node_of(rank)} {text}") for rank, text in check()
                 )
                 yield name, list(dict.fromkeys(found))
 
-    def _ask(self, what: str, method: str, *arguments: Any) -> list[Any]:
+    def _ask(self, what: str, question: Callable[[Inspector], Result]) -> list[Result]:
         try:
-            return self._crew.call(method, *arguments, seconds=_CHECK_SECONDS)
+            return self._group.call(question, seconds=_CHECK_SECONDS)
         except WorkerLost as error:
             raise WorkerLost(f"{error}, in the check of {what}") from error
 
-    def _ask_about(self, folder: Folder, method: str, *arguments: Any) -> list[str | None]:
+    def _ask_about(self, folder: Folder, question: Callable[[Inspector], str | None]) -> list[str | None]:
         """The storage may be out for everyone. The driver outwaits that, and then asks again."""
-        faults = self._ask(str(folder), method, folder, *arguments)
+        faults = self._ask(str(folder), question)
         if any(faults) and _is_uri(folder):
             folder.exists()
-            faults = self._ask(str(folder), method, folder, *arguments)
+            faults = self._ask(str(folder), question)
         return faults
 
     def _versions(self) -> Iterator[tuple[int, str]]:
-        for rank, theirs in enumerate(self._ask("versions", "versions")):
+        for rank, theirs in enumerate(self._ask("versions", lambda node: node.versions())):
             yield from ((rank, fault) for fault in differences(theirs, versions()))
 
     def _memory(self) -> Iterator[tuple[int, str]]:
         workers = Counter(self._nodes)
-        for rank, supply in enumerate(self._ask("memory", "memory_bytes")):
+        for rank, supply in enumerate(self._ask("memory", lambda node: node.memory_bytes())):
             need = workers[self._nodes[rank]] * self._needs.worker_bytes
             if need > supply:
                 cure = "spread more vocabulary shards over more nodes, or set parallel.shard_features=true"
@@ -101,7 +103,8 @@ class Checks:
         data = self._needs.data
         assert data
         for folder, manifest in zip(data.folders, data.manifests, strict=True):
-            for rank, fault in enumerate(self._ask_about(folder, "read_data", manifest["fingerprint"])):
+            read = partial(Inspector.read_data, folder=folder, fingerprint=manifest["fingerprint"])
+            for rank, fault in enumerate(self._ask_about(folder, read)):
                 if fault:
                     yield rank, f"cannot read the data: {fault}; {_storage_cure(folder)}"
 
@@ -112,7 +115,7 @@ class Checks:
         folder = run / name
         folder.put(MARK, b"\n")
         try:
-            faults = self._ask_about(folder, "answer_mark")
+            faults = self._ask_about(folder, lambda node: node.answer_mark(folder))
             expected = {str(rank) for rank, fault in enumerate(faults) if not fault}
             eventually(lambda: expected <= set(folder.names()))
             seen = folder.names()
@@ -128,15 +131,16 @@ class Checks:
         faults = list(self._links()) if len(self._firsts) > 1 else []
         yield from faults
         if not faults:
-            self._ask("the collectives", "connect")
+            self._ask("the collectives", lambda node: node.connect())
 
     def _links(self) -> Iterator[tuple[int, str]]:
         cure = "set GLOO_SOCKET_IFNAME on that node to the interface that the others reach, or unset it"
-        endpoints = self._ask("the links", "listen")
+        endpoints = self._ask("the links", lambda node: node.listen())
         if deaf := [rank for rank in self._firsts if isinstance(endpoints[rank], str)]:
             yield from ((rank, f"cannot listen for gloo: {endpoints[rank]}; {cure}") for rank in deaf)
             return
-        reached = self._ask("the links", "reach", [endpoints[rank] for rank in self._firsts])
+        targets = [each for rank in self._firsts if not isinstance(each := endpoints[rank], str)]
+        reached = self._ask("the links", lambda node: node.reach(targets))
         cut = [
             (source, target)
             for source in self._firsts
@@ -150,7 +154,7 @@ class Checks:
             yield (
                 worst,
                 (
-                    f"cannot be reached at {endpoints[worst][0]} from {self._crew.node_of(source)}; "
+                    f"cannot be reached at {endpoints[worst][0]} from {self._group.node_of(source)}; "
                     f"open every TCP port between the nodes, and {cure}"
                 ),
             )

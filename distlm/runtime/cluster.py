@@ -1,154 +1,117 @@
-"""A connection to Ray: to the user's cluster, or to a private one that lives as long as the run."""
+"""The place where workers run: this machine, or the user's cluster."""
 
 import logging
-import os
-import secrets
-import site
-import socket
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from pathlib import Path
-from unittest.mock import patch
-from urllib.parse import urlsplit
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from distlm.config.schema import RayConfig
-from distlm.errors import UserError
-from distlm.runtime.janitor import janitor
-from distlm.storage import redact
+import torch
 
-_REAL_HOME = "DISTLM_REAL_HOME"
-_LONGEST_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path has 107 bytes
-_CONNECT_SECONDS = 10
-_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+from distlm.config.schema import TrainConfig
+from distlm.errors import UserError, WorkerLost
+from distlm.machine import local_cores
+from distlm.parallel.layout import Hardware, Layout
+from distlm.runtime import connection
+from distlm.runtime.checks import Requirements, require
+from distlm.runtime.signals import StopSignal
+from distlm.training.group import LocalGroup, WorkerGroup
 
+if TYPE_CHECKING:  # these import Ray, which must come after its guards
+    from distlm.runtime.actor_group import ActorGroup
+    from distlm.runtime.placement import Place, Placer
 
-def address_of(config: RayConfig) -> str:
-    """Of the user's cluster, or "local"."""
-    return _callers() or config.address or os.environ.get("RAY_ADDRESS") or "local"
+log = logging.getLogger(__name__)
 
 
-def _callers() -> str | None:
-    """The cluster that the program around distlm has joined. A process can be in one only."""
-    ray = sys.modules.get("ray")
-    return str(ray.get_runtime_context().gcs_address) if ray and ray.is_initialized() else None
+class Cluster:
+    """Entering joins the cluster, if there is one, and starts to catch signals. It starts no worker."""
 
+    def __init__(self, config: TrainConfig) -> None:
+        self._address = connection.address_of(config.ray)
+        self.is_local, self._wait_seconds = self._address == "local", config.ray.wait_seconds
+        self._needs_gpus, self._has_ray = config.device == "cuda", not self.is_local
+        self._silence_seconds, self._stack = config.recovery.silence_seconds, ExitStack()
 
-def return_home() -> None:
-    """In a worker of an embedded Ray. The user's home is where credentials for storage are."""
-    if _REAL_HOME in os.environ:
-        os.environ["HOME"] = os.environ[_REAL_HOME]
+    def __enter__(self) -> "Cluster":
+        with ExitStack() as stack:
+            self.stop = stack.enter_context(StopSignal())
+            if self.is_local:
+                nodes = 1
+                cores = local_cores()
+                self.gpus = torch.cuda.device_count() if self._needs_gpus else 0
+            else:
+                nodes, cores, self.gpus = stack.enter_context(connection.joined(self._address))
+                self.stop.install()
+            self.hardware = Hardware(max(nodes, 1), max(cores // max(nodes, 1), 1))
+            self.cores = max(cores, 1)
+            """That were free on arrival, as were the `gpus`."""
+            self._stack = stack.pop_all()
+        return self
 
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.close()
 
-@contextmanager
-def embedded(cpus: int, gpus: int) -> Iterator[None]:
-    """A Ray that listens on loopback, talks to nobody, and leaves no process or file behind."""
-    parent = tempfile.gettempdir()
-    scratch = Path(
-        tempfile.mkdtemp(prefix="dlm", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp")
-    )
-    # A head asks cloud metadata addresses where it is, unless its home folder holds this file.
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    private_home = {"HOME": str(scratch), _REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
-    guards = {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every Ray service on loopback, on Linux too
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        "RAY_enable_metrics_collection": "0",
-        "RAY_task_events_report_interval_ms": "0",
-        "RAY_worker_niceness": "0",  # at Ray's 15, any other program would starve the workers
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
-    with janitor(scratch) as adopt, patch.dict(os.environ, guards):
-        import ray  # reads some of the guards as it is imported
+    def await_nodes(self) -> None:
+        """For work that is sized by the hardware: have a cluster without CPUs add a node, and look at it."""
+        if self.is_local:
+            return
+        from distlm.runtime.placement import working_nodes
 
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # in case it was imported earlier
-        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # and has seen another token
-        try:
-            with patch.dict(os.environ, private_home), _lean_start():
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    num_gpus=gpus,
-                    include_dashboard=False,
-                    object_store_memory=100 * 2**20,  # tensors do not pass through it
-                    _temp_dir=str(scratch),
-                    **_QUIET,
-                )
-            adopt()
-            yield
-        finally:
-            adopt()
-            ray.shutdown(wait_for_processes=True)
+        if not working_nodes():
+            self.placer.room(Layout(device="cuda" if self._needs_gpus else "cpu"), 1, 1)
+            sizes = [node["Resources"] for node in working_nodes()]
+            self.cores, self.gpus = (int(sum(each.get(kind, 0) for each in sizes)) for kind in ("CPU", "GPU"))
+            self.hardware = Hardware(len(sizes), self.cores // len(sizes))
 
+    def check(self, layout: Layout) -> None:
+        """A cluster may still grow or empty, so only this machine's limits are known in advance."""
+        if self.is_local and layout.device == "cuda" and layout.workers > self.gpus:
+            raise UserError(
+                f"device=cuda needs a GPU for each of {layout.workers} workers, and torch finds {self.gpus}; "
+                "use a smaller layout, a CUDA build of torch, or device=cpu"
+            )
+        if self.is_local and layout.cores > self.cores:
+            log.warning(
+                "the layout asks for %d cores and this machine has %d, so it will be slow",
+                layout.cores,
+                self.cores,
+            )
 
-@contextmanager
-def _lean_start() -> Iterator[None]:
-    """Leaves out the services that a private Ray has no use for. Whenever one runs, every worker waits."""
-    from ray._private import node, services, utils
+    def start_ray(self, layouts: Sequence[Layout]) -> None:
+        """From now on every worker is an actor, even one on its own. Any of `layouts` will fit."""
+        if not self._has_ray:
+            cpus = max(self.cores, *(layout.cores for layout in layouts))
+            self._stack.enter_context(connection.embedded(cpus, self.gpus))
+            self.stop.install()
+            self._has_ray = True
 
-    # In sessions of their own, Ray's processes miss a signal that is sent to the whole process group,
-    # and so last for as long as the save takes.
-    detached = partial(services.ConsolePopen, start_new_session=True)
-    with (
-        patch.object(services, "ConsolePopen", detached),
-        patch.object(node.Node, "start_monitor", create=True),
-        patch.object(node.Node, "start_log_monitor", create=True),
-        patch.object(utils, "get_dashboard_dependency_error", ImportError, create=True),  # no metrics ports
-        _unechoed(),
-    ):
-        yield
+    @cached_property
+    def placer(self) -> "Placer":
+        from distlm.runtime.placement import Placer
 
+        return Placer(self._wait_seconds, self.stop)
 
-@contextmanager
-def joined(address: str) -> Iterator[tuple[int, int, int]]:
-    """A connection to a running cluster. Yields how many nodes have CPUs, and the free CPUs and GPUs."""
-    with nullcontext() if _callers() else _connected(address):
-        import ray
+    def actors(self, layout: Layout, places: Sequence["Place"]) -> AbstractContextManager["ActorGroup"]:
+        from distlm.runtime.actor_group import actor_group
 
-        free = ray.available_resources()
-        nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
-        yield nodes, int(free.get("CPU", 0)), int(free.get("GPU", 0))
+        return actor_group(layout, places, self._silence_seconds, self.stop)
 
-
-@contextmanager
-def _connected(address: str) -> Iterator[None]:
-    _check_reachable(address)
-    import ray
-
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # of an embedded Ray's token
-    try:
-        with _unechoed():
-            ray.init(address=address, **_QUIET)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"cannot join the Ray cluster at ray.address={address}: {reason}") from error
-    try:
-        yield
-    finally:
-        ray.shutdown()
-
-
-def _unechoed() -> AbstractContextManager[object]:
-    """Ray would print a paragraph of its own about each dead worker, which the supervisor names in a line."""
-    return patch("ray._private.worker.listen_error_messages", create=True)
-
-
-def _check_reachable(address: str) -> None:
-    """Ray itself retries a wrong address for minutes."""
-    if address == "auto":
-        return
-    cure = "give the head's HOST:PORT or auto, and run this on a node of the cluster"
-    if "://" in address:
-        raise UserError(f"ray.address={redact(address)} is a client or dashboard address; {cure}")
-    try:
-        parts = urlsplit(f"//{address}")
-        if parts.port is None:
-            raise ValueError("it has no port")
-        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot reach ray.address={address} ({error}); {cure}") from error
+    @contextmanager
+    def group(
+        self, layout: Layout, placement: str, needs: Requirements, wait_seconds: float | None = None
+    ) -> Iterator[WorkerGroup]:
+        """Seats for workers, on nodes that have what they need."""
+        if layout.workers == 1 and not self._has_ray:
+            yield LocalGroup(layout)
+            return
+        self.start_ray([layout])
+        with self.placer.places(layout, placement, wait_seconds) as places:
+            try:
+                with self.actors(layout, places) as group:
+                    if not self.is_local:
+                        require(group, needs)
+                    yield group
+            except WorkerLost:
+                self.placer.await_node_health({place.node_id for place in places})
+                raise

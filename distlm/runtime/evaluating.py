@@ -9,16 +9,15 @@ import numpy as np
 from distlm.config.schema import EvalConfig, TrainConfig
 from distlm.corpus.examples import Examples
 from distlm.errors import Interrupted
-from distlm.model.stored_network import StoredNetwork
+from distlm.network.inference import NeuralModel, NeuralModelBase, Terms
+from distlm.network.softmax import check_shards
+from distlm.network.stored import StoredNetwork
 from distlm.parallel.layout import Layout
-from distlm.parallel.mesh import Mesh, Seat
-from distlm.runtime.checks import Needs
-from distlm.runtime.site import Site
-from distlm.runtime.sizing import check_shards
+from distlm.parallel.mesh import Mesh, WorkerContext
+from distlm.runtime.checks import Requirements
+from distlm.runtime.cluster import Cluster
 from distlm.scoring.loading import Runner
-from distlm.scoring.models import Terms
-from distlm.scoring.neural import Network, NeuralModel
-from distlm.training.crew import Crew
+from distlm.training.group import WorkerGroup
 from distlm.training.worker import set_up_torch
 
 
@@ -26,41 +25,45 @@ from distlm.training.worker import set_up_torch
 def on_mesh(config: EvalConfig) -> Iterator[Runner]:
     """The workers start when the first network needs them."""
     layout = Layout(config.parallel.vocab, config.parallel.data, config.parallel.threads)
-    with Site(TrainConfig(ray=config.ray)) as site, ExitStack() as stack:
+    with Cluster(TrainConfig(ray=config.ray)) as cluster, ExitStack() as stack:
 
         @cache
-        def crew() -> Crew:
-            site.check(layout)
-            found = stack.enter_context(site.crew(layout, "packed", Needs()))
-            found.build(_Worker)
-            return found
+        def group() -> WorkerGroup[_Worker]:
+            cluster.check(layout)
+            return stack.enter_context(cluster.group(layout, "packed", Requirements())).build(_Worker)
 
-        def run(stored: StoredNetwork) -> Network:
+        def run(stored: StoredNetwork) -> NeuralModelBase:
             check_shards(layout.vocab, stored.softmax, stored.vocab_size)
-            return _Spread(stored, crew(), site.stop)
+            return _Spread(stored, group(), cluster.stop)
 
         yield run
 
 
-class _Spread(Network):
-    def __init__(self, stored: StoredNetwork, crew: Crew, signalled: Callable[[], bool]) -> None:
+class _Spread(NeuralModelBase):
+    def __init__(
+        self, stored: StoredNetwork, group: "WorkerGroup[_Worker]", signalled: Callable[[], bool]
+    ) -> None:
         super().__init__(stored)
-        self._crew, self._signalled, self._number = crew, signalled, crew.call("load", stored)[0]
+        self._group, self._signalled = group, signalled
+        self._number = group.call(lambda worker: worker.load(stored))[0]
 
     def terms(self, examples: Examples) -> Terms:
         if self._signalled():
             raise Interrupted("stopped before the end; run the same command again")
-        by_data_shard = self._crew.call("terms", self._number, examples)[:: self._crew.layout.vocab]
+        number = self._number
+        by_data_shard = self._group.call(lambda worker: worker.terms(number, examples))[
+            :: self._group.layout.vocab
+        ]
         return Terms(*map(np.concatenate, zip(*by_data_shard, strict=True)))
 
 
 class _Worker:
-    def __init__(self, seat: Seat) -> None:
-        set_up_torch(seat.layout)
-        self._mesh, self._networks = Mesh(seat), list[NeuralModel]()
+    def __init__(self, context: WorkerContext) -> None:
+        set_up_torch(context.layout)
+        self._mesh, self._networks = Mesh(context), list[NeuralModel]()
 
     def load(self, stored: StoredNetwork) -> int:
-        stored.folder.trust()
+        stored.folder.mark_reachable()
         self._networks.append(NeuralModel(stored, self._mesh.vocab))
         return len(self._networks) - 1
 

@@ -11,10 +11,10 @@ import torch
 
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError
-from distlm.memory import total_bytes
-from distlm.parallel.mesh import Mesh, Seat
-from distlm.runtime.machine import versions
-from distlm.storage import Folder
+from distlm.machine import total_bytes
+from distlm.parallel.mesh import Mesh, WorkerContext
+from distlm.runtime.versions import versions
+from distlm.store.folder import Folder
 
 MARK = "driver"
 _CONNECT_SECONDS = 5.0
@@ -26,8 +26,8 @@ Endpoint = tuple[str, int]
 class Inspector:
     """A method that looks for a fault returns it as text, or None."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
 
     def versions(self) -> dict[str, str]:
         return versions()
@@ -54,7 +54,7 @@ class Inspector:
         try:
             if not eventually(lambda: MARK in folder.names()):
                 return "it does not see what the driver wrote there"
-            folder.put(str(self._seat.rank), b"\n")
+            folder.put(str(self._context.rank), b"\n")
         except (OSError, DistlmError) as error:
             return _reason(error)
         return None
@@ -75,10 +75,10 @@ class Inspector:
 
     def connect(self) -> None:
         """One real collective along each axis."""
-        mesh = Mesh(self._seat)
-        total = mesh.data.sum(mesh.vocab.sum(torch.ones(1, device=self._seat.layout.device))).item()
-        if total != self._seat.layout.workers:
-            raise RuntimeError(f"a sum over {self._seat.layout.workers} workers came to {total}")
+        mesh = Mesh(self._context)
+        total = mesh.data.sum(mesh.vocab.sum(torch.ones(1, device=self._context.layout.device))).item()
+        if total != self._context.layout.workers:
+            raise RuntimeError(f"a sum over {self._context.layout.workers} workers came to {total}")
 
 
 def eventually(condition: Callable[[], bool]) -> bool:

@@ -20,7 +20,7 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from distlm.errors import DistlmError, Interrupted, UserError
-from distlm.storage import redact
+from distlm.store.folder import redact
 
 _CONFIGS = "distlm_job_configs"
 _CONFIG_DIR, _CONFIG_NAME = ("--config-dir", "-cd"), ("--config-name", "-cn")

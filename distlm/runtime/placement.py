@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from distlm.errors import Interrupted, NoRoom
+from distlm.errors import InsufficientResources, Interrupted
 from distlm.parallel.layout import Layout, rank_order
 
 _POLL_SECONDS = 0.2
 _PROMPT_SECONDS = 2.0  # room that is already there is granted within this
-_VERDICT_SECONDS = 120.0
+_HEALTH_SECONDS = 120.0
 _STRATEGIES = {"packed": "PACK", "spread": "SPREAD", "together": "STRICT_PACK"}
 
 log = logging.getLogger(__name__)
@@ -31,18 +31,18 @@ class Place(NamedTuple):
 class Placer:
     wait_seconds: float
     signalled: Callable[[], bool]
-    shunned: set[str] = field(default_factory=set)
+    excluded: set[str] = field(default_factory=set)
     """Nodes to keep off."""
 
     @contextmanager
     def places(self, layout: Layout, placement: str, seconds: float | None = None) -> Iterator[list[Place]]:
         """One for each rank, in one placement group, with each vocabulary group on as few nodes as can be."""
-        seats = layout.vocab if placement == "packed" and _most_on_a_node(layout) >= layout.vocab else 1
-        group = self._request(layout, layout.workers // seats, seats, placement)
+        slots = layout.vocab if placement == "packed" and _most_on_a_node(layout) >= layout.vocab else 1
+        group = self._request(layout, layout.workers // slots, slots, placement)
         try:
-            if seats > 1 and not group.wait(_PROMPT_SECONDS):
+            if slots > 1 and not group.wait(_PROMPT_SECONDS):
                 ray.util.remove_placement_group(group)
-                group, seats = self._request(layout, layout.workers, 1, placement), 1
+                group, slots = self._request(layout, layout.workers, 1, placement), 1
             self._await(
                 lambda: bool(group.wait(_POLL_SECONDS)), layout, layout.workers, seconds or self.wait_seconds
             )
@@ -53,7 +53,7 @@ class Placer:
                     nodes[bundle],
                     needs | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)},
                 )
-                for bundle in (seat // seats for seat in range(layout.workers))
+                for bundle in (slot // slots for slot in range(layout.workers))
             ]
             yield [found[each] for each in rank_order([place.node_id for place in found], layout.vocab)]
         finally:
@@ -91,33 +91,37 @@ class Placer:
                     return before
             return nodes
 
-    def await_verdicts(self, node_ids: Collection[str]) -> None:
+    def await_node_health(self, node_ids: Collection[str]) -> None:
         """Until each node has answered, or Ray has given it up and so will place no more work on it."""
         probe = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
         probes = {probe.options(**on_node(node).options).remote(): node for node in node_ids}
-        deadline = time.monotonic() + _VERDICT_SECONDS
+        deadline = time.monotonic() + _HEALTH_SECONDS
         while probes and time.monotonic() < deadline and not self.signalled():
             _, silent = ray.wait(list(probes), num_returns=len(probes), timeout=_POLL_SECONDS)
             alive = {node["NodeID"] for node in working_nodes()}
             probes = {each: probes[each] for each in silent if probes[each] in alive}
 
-    def _request(self, layout: Layout, bundles: int, seats: int, placement: str) -> Any:
-        bundle = {"CPU": layout.threads * seats, "GPU": int(layout.device == "cuda") * seats}
-        elsewhere = [{"ray.io/node-id": f"!in({','.join(self.shunned)})"}] * bundles if self.shunned else None
+    def _request(self, layout: Layout, bundles: int, slots: int, placement: str) -> Any:
+        bundle = {"CPU": layout.threads * slots, "GPU": int(layout.device == "cuda") * slots}
+        elsewhere = (
+            [{"ray.io/node-id": f"!in({','.join(self.excluded)})"}] * bundles if self.excluded else None
+        )
         return ray.util.placement_group(
             [bundle] * bundles, _STRATEGIES[placement], bundle_label_selector=elsewhere
         )
 
     def _await(self, granted: Callable[[], bool], layout: Layout, workers: int, seconds: float) -> None:
         started, announced = time.monotonic(), False
-        aside = f", but {len(self.shunned)} of its nodes failed a check" if self.shunned else ""
+        aside = f", but {len(self.excluded)} of its nodes failed a check" if self.excluded else ""
         while not granted():
             waited = time.monotonic() - started
             if self.signalled():
                 raise Interrupted("stopped while waiting for the cluster; run the same command again")
             if waited > seconds:
                 cure = "add nodes, use a smaller layout, or raise ray.wait_seconds"
-                raise NoRoom(f"after {seconds:g} s, {_need_and_supply(layout, workers)}{aside}; {cure}")
+                raise InsufficientResources(
+                    f"after {seconds:g} s, {_need_and_supply(layout, workers)}{aside}; {cure}"
+                )
             if waited > _PROMPT_SECONDS and not announced:
                 log.info("%s; waiting up to %g s", _need_and_supply(layout, workers), seconds)
                 announced = True

@@ -11,9 +11,9 @@ from ray.exceptions import RayError, RayTaskError
 
 from distlm.errors import DistlmError, UserError
 from distlm.parallel.layout import Layout
-from distlm.runtime.cluster import return_home
-from distlm.runtime.machine import differences, versions
+from distlm.runtime.connection import restore_home
 from distlm.runtime.placement import Placer, working_nodes
+from distlm.runtime.versions import differences, versions
 
 _MOST_SUBMITTED = 1024
 _TICK_SECONDS = 0.5
@@ -21,14 +21,16 @@ _TICK_SECONDS = 0.5
 Task = Callable[[], Iterator[Any]]
 
 
-def on_ray(tasks: list[Task], most: int | None, placer: Placer, heed: Callable[[], None]) -> Iterator[Any]:
-    """What the tasks give, with at most `most` running. `heed` may raise to stop them."""
-    remote, waiting, running = ray.remote(num_cpus=1)(_carry_out), deque(tasks), list[Any]()
+def on_ray(
+    tasks: list[Task], most: int | None, placer: Placer, check_stop: Callable[[], None]
+) -> Iterator[Any]:
+    """What the tasks give, with at most `most` running. `check_stop` may raise to stop them."""
+    remote, waiting, running = ray.remote(num_cpus=1)(_execute), deque(tasks), list[Any]()
     while waiting or running:
         while waiting and len(running) < (most or _MOST_SUBMITTED):
             running.append(remote.remote(waiting.popleft(), versions(), socket.gethostname()))
         ready, _ = ray.wait(running, timeout=_TICK_SECONDS)
-        heed()
+        check_stop()
         if not ready and not working_nodes():
             placer.room(Layout(), 1, 1)
         for generator in ready:
@@ -41,8 +43,8 @@ def on_ray(tasks: list[Task], most: int | None, placer: Placer, heed: Callable[[
                 raise _explained(error) from error
 
 
-def _carry_out(task: Task, drivers_versions: dict[str, str], drivers_host: str) -> Iterator[Any]:
-    return_home()
+def _execute(task: Task, drivers_versions: dict[str, str], drivers_host: str) -> Iterator[Any]:
+    restore_home()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a task has one core
     host = socket.gethostname()
     if faults := differences(versions(), drivers_versions):

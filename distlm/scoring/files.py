@@ -14,7 +14,7 @@ import numpy as np
 
 from distlm.config.schema import ReadingConfig
 from distlm.corpus.dataset import fingerprint
-from distlm.corpus.inputs import Finder, split_glob
+from distlm.corpus.inputs import input_files, split_glob
 from distlm.corpus.readers import describe_skipped, read_rows
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import UserError
@@ -22,7 +22,7 @@ from distlm.scoring import results
 from distlm.scoring.handle import Handle
 from distlm.scoring.results import Columns
 from distlm.scoring.scorer import joined
-from distlm.storage import Entry, Folder
+from distlm.store.folder import Entry, Folder
 
 SPAN_BYTES = 2**24
 
@@ -102,7 +102,7 @@ class Task:
     def __call__(self) -> Iterator[int]:
         """Says now and then how many more tokens it has scored. The output appears whole, or not at all."""
         out, tally = self.job.out, Tally()
-        out.trust()
+        out.mark_reachable()
         if not out.is_file(f"{_RECORD}/{_PLAN}"):
             raise UserError(
                 f"{out} is not shared; put --out on storage that every node has, or set workers=1"
@@ -194,16 +194,6 @@ def _named_files(inputs: Sequence[str], out: Folder) -> Iterator[tuple[Entry, st
         [_path(each) if each.is_folder() else posixpath.dirname(_path(each)) for each in places]
     )
     return ((file, posixpath.relpath(_path(file.place), root)) for file in files.values())
-
-
-def input_files(inputs: Sequence[str]) -> list[Entry]:
-    finder = Finder()
-    files = [file for path in inputs for file in finder.files(path)]
-    if finder.left_out:
-        log.info(
-            "left out %d files that describe the data, such as %s", len(finder.left_out), finder.left_out[0]
-        )
-    return files
 
 
 def _path(place: Folder) -> str:

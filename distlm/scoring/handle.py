@@ -9,10 +9,10 @@ from weakref import WeakValueDictionary
 
 from distlm.corpus.dataset import fingerprint
 from distlm.errors import UserError
-from distlm.model.folder import StoredModel
+from distlm.model_folder import StoredModel
 from distlm.scoring.loading import exactly, networks_in, open_model, quickly
 from distlm.scoring.scorer import Scorer
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 _open = WeakValueDictionary["Handle", Scorer]()
 _kept = deque[Scorer](maxlen=16)

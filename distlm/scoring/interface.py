@@ -11,7 +11,7 @@ from distlm.corpus.vocabulary import UNKNOWN
 from distlm.errors import UserError
 from distlm.scoring.handle import Handle
 from distlm.scoring.scorer import Marks, Scorer, Scores, joined
-from distlm.storage import redact
+from distlm.store.folder import redact
 
 _BATCH_CHARACTERS = 2**20
 

@@ -8,38 +8,38 @@ from safetensors import SafetensorError
 
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DamagedError, UserError
-from distlm.model.folder import MIXTURE, NEURAL, NGRAM, StoredModel
+from distlm.model_folder import MIXTURE, NEURAL, NGRAM, StoredModel
 from distlm.ngram.arpa_reader import read_arpa
 from distlm.ngram.model import NgramModel
 from distlm.scoring.mixture import Mixture
 from distlm.scoring.models import StorableModel
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 if TYPE_CHECKING:  # torch takes seconds to import
-    from distlm.model.stored_network import StoredNetwork
-    from distlm.scoring.neural import NeuralModel
+    from distlm.network.inference import NeuralModel
+    from distlm.network.stored import StoredNetwork
 
 Runner = Callable[["StoredNetwork"], StorableModel]
 """A way to run a network."""
 
 
 def exactly(stored: "StoredNetwork") -> StorableModel:
-    from distlm.scoring.neural import NeuralModel
+    from distlm.network.inference import NeuralModel
 
     return NeuralModel(stored)
 
 
 def quickly(stored: "StoredNetwork") -> StorableModel:
-    from distlm.scoring.neural import FastNeuralModel
+    from distlm.network.inference import FastNeuralModel
 
     return FastNeuralModel(stored)
 
 
 def unloaded(stored: "StoredNetwork") -> StorableModel:
     """It can be copied, whatever its size, and cannot score."""
-    from distlm.scoring.neural import Network
+    from distlm.network.inference import NeuralModelBase
 
-    return Network(stored)
+    return NeuralModelBase(stored)
 
 
 def open_model(
@@ -69,7 +69,7 @@ def open_model(
 
 def open_network(place: Folder) -> "NeuralModel":
     """The network that MODEL is, or the first that it mixes."""
-    from distlm.scoring.neural import NeuralModel
+    from distlm.network.inference import NeuralModel
 
     for model in networks_in(open_model(place)):
         assert isinstance(model, NeuralModel)
@@ -87,7 +87,7 @@ def networks_in(model: StorableModel) -> Iterator[StorableModel]:
 
 def _load(stored: StoredModel, run: Runner) -> StorableModel:
     if stored.family == NEURAL:
-        from distlm.model.stored_network import StoredNetwork
+        from distlm.network.stored import StoredNetwork
 
         model = run(StoredNetwork(stored.folder))
         len(model.vocabulary)  # now, as a run that is still training may replace it

@@ -8,12 +8,12 @@ import numpy as np
 
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
-from distlm.model.folder import MIXTURE, StoredModel, commit_model
-from distlm.model.tensors import write_arrays
+from distlm.model_folder import MIXTURE, StoredModel, commit_model
 from distlm.ngram.counting import count, training_text
 from distlm.ngram.weights import ContextCounts, fit_weights
 from distlm.scoring.models import StorableModel
-from distlm.storage import Folder
+from distlm.store.folder import Folder
+from distlm.store.tensors import write_arrays
 
 FITTED_TOKENS = 250_000
 

@@ -1,12 +1,12 @@
 """What evaluation asks of any language model, and the simplest one."""
 
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from distlm.corpus.examples import Examples
 from distlm.corpus.vocabulary import Vocabulary, log_unigram
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 
 class LanguageModel(Protocol):
@@ -31,16 +31,10 @@ class StorableModel(LanguageModel, Protocol):
         """As a model folder that needs nothing else."""
 
 
-class Terms(NamedTuple):
-    """Each is (examples,), in nats."""
-
-    log_probs: np.ndarray
-    log_normalisers: np.ndarray
-
-
 @runtime_checkable
 class Normalising(Protocol):
-    def terms(self, examples: Examples) -> Terms: ...
+    def terms(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+        """Return each target's log probability and its context's log normaliser."""
 
 
 class Unigram:

@@ -12,7 +12,7 @@ from distlm.config.schema import ReadingConfig
 from distlm.corpus.readers import describe_skipped, read_rows
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import UserError
-from distlm.storage import Entry
+from distlm.store.folder import Entry
 
 _BAR = "|||"
 _MOSES_LINE = "ID ||| TEXT ||| FEATURES ||| SCORE"

@@ -12,8 +12,8 @@ from distlm.corpus.examples import Examples, chunks_of_records
 from distlm.corpus.readers import describe_skipped, read_records
 from distlm.corpus.readers.spans import Reading
 from distlm.corpus.vocabulary import UNKNOWN
+from distlm.runs.progress import Meter
 from distlm.scoring.models import LanguageModel, Normalising
-from distlm.tracking.progress import Meter
 
 log = logging.getLogger(__name__)
 

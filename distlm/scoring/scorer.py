@@ -51,7 +51,7 @@ class Scorer:
         """For one pass over the records' examples, in order."""
         if not self.infer_unknown:
             return self
-        from distlm.scoring.new_words import learning  # it imports torch
+        from distlm.scoring.unknown_words import learning  # it imports torch
 
         return replace(self, model=learning(self.model, self.model.vocabulary.unknown_words(records)))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from distlm.model.parameter import Parameter
+from distlm.network.parameter import Parameter
 from distlm.parallel.mesh import Axis
 
 BUCKET_BYTES = 2**21

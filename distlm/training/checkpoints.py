@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DamagedError, DistlmError
-from distlm.model.folder import BEST, CHECKPOINTS, NEURAL, commit_model, committed_checkpoints
-from distlm.model.stored_network import StoredNetwork
-from distlm.model.tensors import NotFiniteError, Piece
-from distlm.storage import Folder
-from distlm.tracking.record import Record
-from distlm.training.crew import Crew
+from distlm.model_folder import BEST, CHECKPOINTS, NEURAL, commit_model, committed_checkpoints
+from distlm.network.stored import StoredNetwork
+from distlm.runs.logger import RunLogger
+from distlm.store.folder import Folder
+from distlm.store.tensors import NotFiniteError, Piece
+from distlm.training.group import WorkerGroup
+from distlm.training.worker import Worker
 
 _SERIAL = itertools.count()
 
@@ -55,11 +56,15 @@ class _Save(NamedTuple):
 
 
 class Checkpoints:
-    def __init__(self, record: Record, crew: Crew, config: TrainConfig, data: Dataset) -> None:
-        self._record, self._lease, self._crew = record, record.lease, crew
-        self._config, self._folder = config, record.lease.run / CHECKPOINTS
+    def __init__(
+        self, logger: RunLogger, group: WorkerGroup[Worker], config: TrainConfig, data: Dataset
+    ) -> None:
+        self._logger, self._lease, self._group = logger, logger.lease, group
+        self._config, self._folder = config, logger.lease.run / CHECKPOINTS
         self._vocabulary = data.vocabulary().stored()
-        most_on_a_node = max(Counter(member["node"] for member in crew.members[: crew.layout.vocab]).values())
+        most_on_a_node = max(
+            Counter(member["node"] for member in group.members[: group.layout.vocab]).values()
+        )
         self._buffer_bytes = int(config.checkpoint.buffer_mib * 2**20 / most_on_a_node)
         self._latest: tuple[str, Position] | None = None
         self._writing, self._committing = deque[_Save](), deque[Future[None]]()
@@ -78,8 +83,7 @@ class Checkpoints:
         _prune(self._folder, set(committed))
         for name in committed:
             try:
-                stored = StoredNetwork(self._folder / name)
-                self._crew.call("load", stored, True)
+                stored = self._load(name)
             except DamagedError as error:
                 faults.append(error)
                 continue
@@ -112,10 +116,10 @@ class Checkpoints:
         """Commit what the workers have written, and raise what went wrong in saving."""
         while self._writing:
             save = self._writing[0]
-            written = self._crew.call("saved", save.folder, save.prefix, wait)
+            written = self._written(save.folder, save.prefix, wait)
             if None in written:
                 break
-            pieces = [piece for each in written for piece in each]
+            pieces = [piece for each in written for piece in each or ()]
             self._committing.append(
                 self._committer.submit(self._in_turn, save, pieces, list(self._committing))
             )
@@ -134,10 +138,19 @@ class Checkpoints:
         """Never used twice, as a lost worker may live on and still write under an earlier one."""
         return f"step-{position.step:010}-{self._lease.attempt}-{next(_SERIAL):07}"
 
+    def _load(self, name: str) -> StoredNetwork:
+        stored = StoredNetwork(self._folder / name)
+        self._group.call(lambda worker: worker.load(stored, resume=True))
+        return stored
+
+    def _written(self, folder: Folder, prefix: str, wait: bool) -> list[list[Piece] | None]:
+        return self._group.call(lambda worker: worker.saved(folder, prefix, wait))
+
     def _start(self, save: _Save, resumable: bool) -> None:
+        folder, prefix, buffer_bytes = save.folder, save.prefix, self._buffer_bytes
         self._writing.append(save)
         try:
-            self._crew.call("start_saving", save.folder, save.prefix, resumable, self._buffer_bytes)
+            self._group.call(lambda worker: worker.start_saving(folder, prefix, resumable, buffer_bytes))
         except NotFiniteError:
             self._writing.pop()
             raise
@@ -145,7 +158,7 @@ class Checkpoints:
     def _in_turn(self, save: _Save, pieces: list[Piece], earlier: list[Future[None]]) -> None:
         for each in earlier:
             each.result()  # a checkpoint must not speak of best weights that are not there
-        self._record.flush()
+        self._logger.flush()
         self._lease.confirm()
         save.commit(pieces)
 

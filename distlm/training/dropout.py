@@ -4,8 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from distlm import randomness
-from distlm.model.devices import to_device
-from distlm.model.network import Dropout, keep_all
+from distlm.network.devices import to_device
+from distlm.network.encoders import Dropout, keep_all
 
 _LEVELS = 2**16
 

@@ -11,37 +11,37 @@ import torch
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
-from distlm.model.tuned import denormals_flushed
-from distlm.parallel.commons import Commons
-from distlm.parallel.mesh import Seat
-from distlm.storage import Folder
-from distlm.training.worker import Stretch, Worker
+from distlm.network.tuned import denormals_flushed
+from distlm.parallel.mesh import WorkerContext
+from distlm.parallel.shared_tensors import SharedTensors
+from distlm.store.folder import Folder
+from distlm.training.worker import StepResults, Worker
 
 
 class HogwildWorker(Worker):
-    def __init__(self, seat: Seat, config: TrainConfig, data: Dataset) -> None:
-        super().__init__(Seat(replace(seat.layout, data=1)), config, data)
-        self._rank, self._workers = seat.rank, seat.layout.workers
-        tensors: list[torch.Tensor] = [*self._shard.hidden.parameters()]
+    def __init__(self, context: WorkerContext, config: TrainConfig, data: Dataset) -> None:
+        super().__init__(WorkerContext(replace(context.layout, data=1)), config, data)
+        self._rank, self._workers = context.rank, context.layout.workers
+        tensors: list[torch.Tensor] = [*self._shard.encoder.parameters()]
         for parameter in self._shard.parameters:
             tensors += [parameter.value, *parameter.moments.values()]
             tensors += [] if parameter.marker is None else [parameter.marker]
         # The hidden layer's weights are two tensors on one memory.
         distinct = {each.data_ptr(): each.detach() for each in tensors}
-        self._commons = Commons(seat, list(distinct.values()))
-        shared = dict(zip(distinct, self._commons.tensors, strict=True))
+        self._shared = SharedTensors(context, list(distinct.values()))
+        shared = dict(zip(distinct, self._shared.tensors, strict=True))
         for each in tensors:
             each.data = shared[each.data_ptr()]
 
-    def train(self, steps: range) -> Stretch:
+    def train(self, steps: range) -> StepResults:
         """The others' steps count as a loss of 0, and all steps as equally long."""
         losses, done = torch.zeros(len(steps), dtype=torch.float64), steps.start
         with denormals_flushed():
-            while step := self._commons.claim(steps):
+            while step := self._shared.claim(steps):
                 self._pass_over(range(done, step))
                 losses[step - steps.start], done = self._step(step), step + 1
         self._pass_over(range(done, steps.stop))
-        return Stretch(losses.tolist(), [1.0] * len(steps))
+        return StepResults(losses.tolist(), [1.0] * len(steps))
 
     def _pass_over(self, steps: range) -> None:
         for step in steps:
@@ -58,6 +58,6 @@ class HogwildWorker(Worker):
             self._writer.start((folder / prefix).location, (), buffer_bytes)
 
 
-def worker_for(seat: Seat, config: TrainConfig, data: Dataset) -> Worker:
-    shares = config.parallel.scheme == "hogwild" and seat.layout.workers > 1
-    return (HogwildWorker if shares else Worker)(seat, config, data)
+def worker_for(context: WorkerContext, config: TrainConfig, data: Dataset) -> Worker:
+    shares = config.parallel.scheme == "hogwild" and context.layout.workers > 1
+    return (HogwildWorker if shares else Worker)(context, config, data)

@@ -8,9 +8,9 @@ from distlm.config.compose import to_yaml, without_credentials
 from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, dotted
 from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
-from distlm.model.folder import BEST, CHECKPOINTS, committed_checkpoints
-from distlm.storage import FORMATS, MANIFEST, Folder
-from distlm.tracking import run_folder
+from distlm.model_folder import BEST, CHECKPOINTS, committed_checkpoints
+from distlm.runs import run_folder
+from distlm.store.folder import FORMATS, MANIFEST, Folder
 
 _FREE_TO_CHANGE = (
     "data",  # its place may change, and its fingerprint may not

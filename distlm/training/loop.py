@@ -12,14 +12,14 @@ from typing import Literal
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError
-from distlm.model.tensors import NotFiniteError
-from distlm.tracking.record import Record
-from distlm.training.beginning import Beginning
+from distlm.runs.logger import RunLogger
+from distlm.store.tensors import NotFiniteError
 from distlm.training.checkpoints import Checkpoints, Position
-from distlm.training.crew import Crew, Pacer
+from distlm.training.group import Pacer, WorkerGroup
 from distlm.training.schedule import Schedule, next_multiple, validation_tokens
 from distlm.training.stepper import Stepper
-from distlm.training.worker import VALIDATION_BATCH
+from distlm.training.warm_start import WarmStart
+from distlm.training.worker import VALIDATION_BATCH, Worker
 
 Ending = Literal["finished", "paused", "interrupted", "outgrown"]
 
@@ -41,35 +41,40 @@ class Limits:
 
 class Loop:
     def __init__(
-        self, config: TrainConfig, data: Dataset, crew: Crew, record: Record, limits: Limits
+        self,
+        config: TrainConfig,
+        data: Dataset,
+        group: WorkerGroup[Worker],
+        logger: RunLogger,
+        limits: Limits,
     ) -> None:
-        self._config, self._crew, self._record, self._limits = config, crew, record, limits
+        self._config, self._group, self._logger, self._limits = config, group, logger, limits
         self._schedule = Schedule(config, data.tokens("train"))
         self._valid_tokens, self._vocab_size = data.tokens("valid"), data.vocab_size
         self._validates = self._valid_tokens > 0
-        self._checkpoints = Checkpoints(record, crew, config, data)
-        self._stepper = Stepper(crew, self._schedule, record, config.train.log_every)
-        self._validation = Pacer(crew, "validate")
+        self._checkpoints = Checkpoints(logger, group, config, data)
+        self._stepper = Stepper(group, self._schedule, logger, config.train.log_every)
+        self._validation = Pacer(group, lambda worker, batches: worker.validate(batches))
         self.position = Position()
         self._saved_at = time.monotonic()
 
-    def start(self, beginning: Beginning | None) -> None:
+    def start(self, warm_start: WarmStart | None) -> None:
         """Go to the last checkpoint, or else to the initial weights."""
         if restored := self._checkpoints.restore():
             self.position = restored
             log.info("resuming from step %s", f"{restored.step:,}")
             if restored.finished_epochs not in (None, self._config.train.epochs):
                 restored.finished_epochs, restored.patient_since = None, restored.step
-        elif beginning:
-            beginning(self._crew)
-        log.info("training for %s steps on %s", f"{self._schedule.total_steps:,}", self._crew.layout)
+        elif warm_start:
+            warm_start(self._group)
+        log.info("training for %s steps on %s", f"{self._schedule.total_steps:,}", self._group.layout)
         if not self._validates:
             log.warning("the data has no validation split, so there is no early stopping and no best weights")
         elif (size := validation_tokens(self._config, self._vocab_size)) < self._valid_tokens:
             sample = f"{size:,} of {self._valid_tokens:,}"
             log.info("validating on %s tokens (validation.max_tokens); distlm eval takes them all", sample)
-        self._record.begin(self.position.step, self.position.validated_step, self._schedule.total_steps)
-        self._record.show_progress(self._schedule.total_steps, self._config.train.max_steps)
+        self._logger.begin(self.position.step, self.position.validated_step, self._schedule.total_steps)
+        self._logger.show_progress(self._schedule.total_steps, self._config.train.max_steps)
         self._stepper.restart_clock()
         self._saved_at = time.monotonic()
 
@@ -137,7 +142,7 @@ class Loop:
     def _validate(self) -> bool:
         """Whether the weights are the best so far. A signal leaves the validation for the next call."""
         position, losses = self.position, []
-        examples = self._crew.call("validation_size")[0]
+        examples = self._group.call(lambda worker: worker.validation_size())[0]
         batches = range(-(-examples // VALIDATION_BATCH))
         while batches:
             if self._limits.signalled():
@@ -156,7 +161,7 @@ class Loop:
             position.best_perplexity, position.best_step = perplexity, position.step
             position.patient_since = position.step
             self._checkpoints.save_best(position)
-        self._record.validated(
+        self._logger.validated(
             position.step, position.step / self._schedule.epoch_steps, perplexity, improved
         )
         self._stepper.restart_clock()

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from distlm.model.parameter import Parameter
-from distlm.model.stored_network import StoredNetwork
-from distlm.model.tensors import NotFiniteError, cut_rows, write_piece
+from distlm.network.parameter import Parameter
+from distlm.network.stored import StoredNetwork
 from distlm.parallel.mesh import Mesh
-from distlm.storage import Folder
+from distlm.store.folder import Folder
+from distlm.store.tensors import NotFiniteError, cut_rows, write_piece
 from distlm.training.shard import Shard
 from distlm.training.writer import Part
 

@@ -3,19 +3,21 @@
 import math
 import time
 
-from distlm.model.tensors import NotFiniteError
-from distlm.tracking.record import Record
+from distlm.runs.logger import RunLogger
+from distlm.store.tensors import NotFiniteError
 from distlm.training.checkpoints import Position
-from distlm.training.crew import Crew, Pacer
+from distlm.training.group import Pacer, WorkerGroup
 from distlm.training.schedule import Schedule
-from distlm.training.worker import Stretch
+from distlm.training.worker import Trainer
 
 
 class Stepper:
-    def __init__(self, crew: Crew, schedule: Schedule, record: Record, log_every: int) -> None:
-        self._pacer = Pacer(crew, "train")
+    def __init__(
+        self, group: WorkerGroup[Trainer], schedule: Schedule, logger: RunLogger, log_every: int
+    ) -> None:
+        self._pacer = Pacer(group, lambda worker, steps: worker.train(steps))
         self._schedule = schedule
-        self._record = record
+        self._logger = logger
         self._log_every = log_every
         self.restart_clock()
 
@@ -25,7 +27,6 @@ class Stepper:
 
     def advance(self, position: Position, stop: int) -> None:
         """Move `position` on by one stretch, to step `stop` at most."""
-        stretches: list[Stretch]
         steps, stretches = self._pacer.run(range(position.step + 1, stop + 1))
         started, self._clock = self._clock, time.monotonic()
         wall, busy = self._clock - started, stretches[0].seconds
@@ -43,9 +44,9 @@ class Stepper:
                 if step % self._log_every == 0 or step == self._schedule.total_steps:
                     rows.append(self._close_row(position))
         finally:
-            self._record.add(rows)
+            self._logger.add(rows)
         tokens = self._schedule.tokens_through(steps[-1]) - self._schedule.tokens_through(steps[0] - 1)
-        self._record.trained(steps, sum(losses), tokens, wall)
+        self._logger.trained(steps, sum(losses), tokens, wall)
 
     def _close_row(self, position: Position) -> dict[str, float]:
         row = {

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distlm.model.devices import put_rows, to_device
-from distlm.model.parameter import ALL, Parameter
+from distlm.network.devices import put_rows, to_device
+from distlm.network.parameter import ALL, Parameter
 from distlm.parallel.mesh import Axis
 from distlm.training.buckets import Buckets
 from distlm.training.optimizers import Optimizer

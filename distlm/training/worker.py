@@ -3,7 +3,7 @@
 import os
 import time
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,13 +12,13 @@ from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import Batches
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
-from distlm.features.rows import RowSource
-from distlm.model.stored_network import StoredNetwork
-from distlm.model.tensors import Piece
-from distlm.model.tuned import denormals_flushed
+from distlm.network.features.rows import RowSource
+from distlm.network.stored import StoredNetwork
+from distlm.network.tuned import denormals_flushed
 from distlm.parallel.layout import Layout
-from distlm.parallel.mesh import Mesh, Seat
-from distlm.storage import Folder
+from distlm.parallel.mesh import Mesh, WorkerContext
+from distlm.store.folder import Folder
+from distlm.store.tensors import Piece
 from distlm.training import state
 from distlm.training.optimizers import OPTIMIZERS
 from distlm.training.rare import CountFloor
@@ -30,7 +30,7 @@ from distlm.training.writer import Writer
 VALIDATION_BATCH = 512
 
 
-class Stretch(NamedTuple):
+class StepResults(NamedTuple):
     """One worker's account of consecutive steps."""
 
     losses: list[float]
@@ -38,11 +38,19 @@ class Stretch(NamedTuple):
     seconds: list[float]
 
 
+class Trainer(Protocol):
+    """What a benchmark needs of a worker, and so all that a baseline has to provide."""
+
+    def train(self, steps: range) -> StepResults: ...
+
+    def traffic(self) -> tuple[int | None, float | None]: ...
+
+
 class Worker:
-    def __init__(self, seat: Seat, config: TrainConfig, data: Dataset) -> None:
-        set_up_torch(seat.layout)
-        data.trust()
-        self._config, self._mesh, self._data = config, Mesh(seat), data
+    def __init__(self, context: WorkerContext, config: TrainConfig, data: Dataset) -> None:
+        set_up_torch(context.layout)
+        data.mark_reachable()
+        self._config, self._mesh, self._data = config, Mesh(context), data
         split = self._data.split("train", config.model.order)
         self._batches = Batches(split, config.train.batch_size, config.seed)
         self._schedule = Schedule(config, split.tokens)
@@ -52,14 +60,14 @@ class Worker:
         self._updater = Updater(self._shard.parameters, OPTIMIZERS[config.optimizer.name](), self._mesh.data)
         self._writer = Writer()
 
-    def train(self, steps: range) -> Stretch:
+    def train(self, steps: range) -> StepResults:
         losses, seconds = [], []
         with denormals_flushed():
             for step in steps:
                 start = time.perf_counter()
                 losses.append(self._step(step))
                 seconds.append(time.perf_counter() - start)
-        return Stretch(torch.stack(losses).tolist(), seconds)
+        return StepResults(torch.stack(losses).tolist(), seconds)
 
     def _step(self, step: int) -> torch.Tensor:
         with self._updater.step(self._schedule.rate(step)) as gradients:
@@ -85,7 +93,7 @@ class Worker:
         return max(self._mesh.vocab.waited_seconds(), self._mesh.data.waited_seconds())
 
     def start_saving(self, folder: Folder, prefix: str, resumable: bool, buffer_bytes: int) -> None:
-        folder.trust()
+        folder.mark_reachable()
         parts = state.parts(self._shard, self._mesh, folder, prefix, resumable)
         self._writer.start((folder / prefix).location, parts, buffer_bytes)
 
@@ -93,7 +101,7 @@ class Worker:
         return self._writer.pieces((folder / prefix).location, wait)
 
     def load(self, stored: StoredNetwork, resume: bool) -> None:
-        stored.folder.trust()
+        stored.folder.mark_reachable()
         state.load(self._shard, stored, resume)
 
     def set_features(self, words: np.ndarray, values: np.ndarray) -> None:

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from torch import Tensor
 
-from distlm.model.tensors import Piece
+from distlm.store.tensors import Piece
 
 Part = tuple[Tensor, Callable[[Tensor], Piece]]
 """Rows that training may go on to change, and how to store them."""

@@ -5,9 +5,9 @@ import time
 import pytest
 from pyarrow import fs
 
-from distlm import filesystems
 from distlm.errors import Unreachable
-from distlm.storage import Folder
+from distlm.store import filesystems
+from distlm.store.folder import Folder
 
 from drills import Drill, assert_same
 from hosts import Running
@@ -88,7 +88,7 @@ def test_the_endpoint_may_be_in_the_uri(s3, remote_data, unbroken):
 def test_patience_has_an_end(s3, remote_data, monkeypatch):
     folder = Folder(remote_data)
     assert folder.exists()
-    monkeypatch.setattr(filesystems, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(filesystems, "RETRY_SECONDS", 1)
     s3.stop()
     with pytest.raises(Unreachable, match="has not answered"):
         folder.get("manifest.json")

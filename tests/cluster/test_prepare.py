@@ -37,7 +37,7 @@ def tasks():
     return [
         each
         for each in psutil.process_iter(["cmdline"])
-        if "".join(each.info["cmdline"] or []).startswith("ray::_carry_out")
+        if "".join(each.info["cmdline"] or []).startswith("ray::_execute")
     ]
 
 

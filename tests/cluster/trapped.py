@@ -11,18 +11,18 @@ import time
 from pathlib import Path
 
 from distlm.cli import main
-from distlm.runtime import driver, supervisor
-from distlm.runtime.sizing import elastic_layout
+from distlm.experiments import run
+from distlm.planning.layouts import LayoutChooser
 from distlm.training import state
-from distlm.training.worker import Stretch, Worker
+from distlm.training.worker import StepResults, Worker
 
 FOLDER = Path(sys.argv[1])
 
 
 class TrappedWorker(Worker):
-    def __init__(self, seat, **arguments):
-        super().__init__(seat, **arguments)
-        self._rank, self._under_way, honest = seat.rank, 0, state.write_piece
+    def __init__(self, context, **arguments):
+        super().__init__(context, **arguments)
+        self._rank, self._under_way, honest = context.rank, 0, state.write_piece
 
         def write_piece(folder, prefix, name, *rest):
             piece = honest(folder, prefix, name, *rest)
@@ -33,7 +33,7 @@ class TrappedWorker(Worker):
         state.write_piece = write_piece
 
     def train(self, steps):
-        whole = Stretch([], [])
+        whole = StepResults([], [])
         for self._under_way in steps:
             self._halt_at("step", self._under_way)
             for column, part in zip(
@@ -60,10 +60,11 @@ def halt_at(name):
 
 
 def counted_layout(*arguments):
-    halt_at("count-0-0")
+    if sys._getframe(1).f_code.co_name == "_elastic_group":
+        halt_at("count-0-0")
     return elastic_layout(*arguments)
 
 
-supervisor.elastic_layout = counted_layout
-driver.worker_for = TrappedWorker
+elastic_layout, LayoutChooser.elastic_layout = LayoutChooser.elastic_layout, counted_layout
+run.worker_for = TrappedWorker
 main(sys.argv[2:])

@@ -9,7 +9,7 @@ from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import concatenate
 from distlm.corpus.shards import Shard, Split, write_shard
 from distlm.errors import DamagedError
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 from support import manifest, rows, train
 

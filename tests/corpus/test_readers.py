@@ -17,7 +17,7 @@ from distlm.config.schema import ReadingConfig
 from distlm.corpus.readers import read_records, spans
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import UserError
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 LINES = ["één", "007", 'two\u2028halves\x0cand, "more"; too', "NA", "1.50", "last"]
 COMPRESSORS = {

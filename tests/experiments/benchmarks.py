@@ -14,10 +14,10 @@ import distlm as package
 from distlm.corpus import brown
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.vocabulary import SPECIAL_WORDS
-from distlm.model.folder import StoredModel
-from distlm.model.tensors import read_piece
+from distlm.model_folder import StoredModel
 from distlm.scoring.loading import open_model
-from distlm.storage import Folder
+from distlm.store.folder import Folder
+from distlm.store.tensors import read_piece
 
 from support import distlm, rows, shared_data
 

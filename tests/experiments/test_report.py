@@ -3,9 +3,9 @@ import csv
 import pytest
 
 from distlm.experiments.report import compare
-from distlm.experiments.tables import as_csv
 from distlm.parallel.layout import Layout
-from distlm.storage import Folder
+from distlm.store.folder import Folder
+from distlm.tables import as_csv
 
 from support import distlm, made_up_text, rows, train
 
@@ -39,7 +39,9 @@ def test_a_curve_is_validation_against_tokens_and_seconds(unbroken):
 
 def test_seeds_are_averaged_whatever_layout_they_were_given(data, tmp_path, monkeypatch):
     for seed, layout in enumerate([Layout(threads=2), Layout()]):
-        monkeypatch.setattr("distlm.runtime.driver.default_layout", lambda *job, layout=layout: layout)
+        monkeypatch.setattr(
+            "distlm.planning.layouts.LayoutChooser.default_layout", lambda *job, layout=layout: layout
+        )
         train(data, tmp_path / str(seed), f"seed={seed}", "parallel.threads=null", "train.epochs=1").ok()
     (comparison,) = compare([Folder(tmp_path)])
     assert (comparison.keys, [row["runs"] for row in comparison.rows]) == ([], [2])

@@ -6,7 +6,7 @@ import statistics
 import pytest
 from mlflow import MlflowClient
 
-from distlm.runtime.machine import local_cores
+from distlm.machine import local_cores
 
 from support import SMALL, distlm, files, rows, status, train
 

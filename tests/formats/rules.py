@@ -10,7 +10,7 @@ from distlm.corpus.batches import Batches
 from distlm.corpus.shards import Shard, Split, write_shard
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.tokens import as_records
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 AWKWARD = (
     "Don\u2019t pay $1,200.50 (or \u0663\u0664) for a cafe\u0301-bar_stool... <unk> soft\u00adly\u00a0ΟΔΟΣ "

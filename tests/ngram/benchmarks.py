@@ -8,7 +8,7 @@ import pytest
 from distlm.corpus.dataset import Dataset
 from distlm.scoring.loading import open_model
 from distlm.scoring.perplexity import evaluate
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 from support import DISTLM, distlm, measured, shared_data
 

@@ -9,7 +9,7 @@ from distlm.corpus.examples import Examples
 from distlm.corpus.readers import spans
 from distlm.ngram import arpa_reader, arpa_writer
 from distlm.scoring.loading import open_model
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 from support import assert_normalised, distlm, log_probs, made_up_text, ngram, perplexity, records
 

@@ -11,7 +11,7 @@ from distlm.ngram import counting
 from distlm.ngram.clustering import Exchange
 from distlm.ngram.model import NgramModel
 from distlm.scoring.loading import open_model
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 from support import (
     assert_normalised,

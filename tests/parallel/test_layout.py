@@ -15,5 +15,5 @@ def test_as_many_vocabulary_groups_as_can_be_are_on_one_node():
         ]
         assert sorted(order) == list(range(len(nodes)))
         assert sum(len(group) == 1 for group in groups) == sum(
-            seats // vocab for seats in Counter(nodes).values()
+            slots // vocab for slots in Counter(nodes).values()
         )

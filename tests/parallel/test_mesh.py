@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from distlm.parallel import memory
-from distlm.parallel.memory import MemoryLink
-from distlm.parallel.network import NetworkLink
+from distlm.parallel import memory_link
+from distlm.parallel.memory_link import MemoryLink
+from distlm.parallel.network_link import NetworkLink
 
 from support import on_mesh, wait_until
 
@@ -44,6 +44,6 @@ def test_every_member_gets_the_same_bits_at_any_size(one_node):
 
 
 def test_gloo_takes_over_where_memory_cannot_be_shared(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_FOLDER", tmp_path / "absent")
+    monkeypatch.setattr(memory_link, "_FOLDER", tmp_path / "absent")
     results = on_mesh(2, 1, lambda mesh: (type(mesh.vocab.link), mesh.vocab.sum(torch.ones(1)).item()), True)
     assert results == [(NetworkLink, 2)] * 2

@@ -24,12 +24,12 @@ import sys, time
 from distlm.cli import main
 from distlm.preparation.driver import Preparation
 
-def timed(*call, carry_out=Preparation.carry_out):
-    started, data = time.perf_counter(), carry_out(*call)
+def timed(*call, execute=Preparation.execute):
+    started, data = time.perf_counter(), execute(*call)
     print(f"worked for {time.perf_counter() - started}")
     return data
 
-Preparation.carry_out = timed
+Preparation.execute = timed
 main()
 """
 

@@ -18,7 +18,7 @@ from distlm.corpus import shards
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.preparation import driver, hashing, merge, scan
 from distlm.preparation.encode import Encode
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 from support import Command, distlm, files, made_up_text, manifest, records, vocabulary, wait_until
 
@@ -180,7 +180,7 @@ def test_a_bad_line_in_a_large_input_costs_no_finished_piece(text, tmp_path, sma
     assert "already finished" in done.err and "skipped 1 bad record;" in done.err and "line 601" in done.err
     assert manifest(tmp_path / "data")["skipped"] == 1
 
-    monkeypatch.delattr(driver.Preparation, "carry_out")
+    monkeypatch.delattr(driver.Preparation, "execute")
     assert distlm(*command, "skip_bad=true").ok().out == done.out
 
 

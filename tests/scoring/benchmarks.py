@@ -10,7 +10,7 @@ import torch
 
 import distlm as package
 from distlm.corpus import brown
-from distlm.model.products import product
+from distlm.network.products import product
 
 from support import distlm, shared_data
 

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import distlm as package
-from distlm.model import folder as model_folder
+from distlm import model_folder
+from distlm.network.inference import _distinct
 from distlm.scoring import handle
-from distlm.scoring.neural import _distinct
 
 from support import SMALL, distlm, files, made_up_text, manifest, rows, status, stored_network, vocabulary
 

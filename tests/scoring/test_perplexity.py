@@ -10,7 +10,7 @@ import torch
 from distlm.corpus.dataset import Dataset
 from distlm.scoring.models import Unigram
 from distlm.scoring.perplexity import evaluate
-from distlm.storage import Folder
+from distlm.store.folder import Folder
 
 from support import distlm, made_up_text, stored_network, train
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 import distlm as package
+from distlm.network.softmax.exact import ExactSoftmax
 from distlm.scoring.rescoring import edit_distance
-from distlm.softmax.exact import ExactSoftmax
 
 from support import distlm, made_up_text
 

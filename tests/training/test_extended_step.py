@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import linear
 
 from distlm.corpus.examples import Examples
-from distlm.features.spelling import hashed_ngrams
-from distlm.softmax.tree import ClassOrder
+from distlm.network.features.spelling import hashed_ngrams
+from distlm.network.softmax.tree import ClassOrder
 from distlm.training.optimizers import Sgd
 from distlm.training.schedule import Rate
 from distlm.training.shard import Shard

@@ -4,27 +4,27 @@ import pytest
 
 from distlm.corpus.dataset import Dataset
 from distlm.parallel.layout import Layout
-from distlm.parallel.mesh import Seat
-from distlm.storage import Folder
+from distlm.parallel.mesh import WorkerContext
+from distlm.store.folder import Folder
 from distlm.training.hogwild import worker_for
 
-from support import SMALL, DictBoard, train, train_config
+from support import SMALL, DictRendezvous, train, train_config
 
 
 def workers(data, count, *overrides):
-    config, board = train_config(*SMALL, "parallel=hogwild", *overrides), DictBoard()
-    seats = [Seat(Layout(data=count), rank, board) for rank in range(count)]
+    config, rendezvous = train_config(*SMALL, "parallel=hogwild", *overrides), DictRendezvous()
+    slots = [WorkerContext(Layout(data=count), rank, rendezvous) for rank in range(count)]
     with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(lambda seat: worker_for(seat, config, Dataset(Folder(data))), seats))
+        return list(threads.map(lambda seat: worker_for(seat, config, Dataset(Folder(data))), slots))
 
 
 @pytest.mark.parametrize("softmax", ["exact", "sampled"])
 def test_workers_that_take_turns_are_one_worker(data, softmax):
-    (alone,), crew = workers(data, 1, f"softmax={softmax}"), workers(data, 3, f"softmax={softmax}")
+    (alone,), group = workers(data, 1, f"softmax={softmax}"), workers(data, 3, f"softmax={softmax}")
     for turn in range(9):
-        steps, order = range(1 + 4 * turn, 5 + 4 * turn), crew[turn % 3 :] + crew[: turn % 3]
+        steps, order = range(1 + 4 * turn, 5 + 4 * turn), group[turn % 3 :] + group[: turn % 3]
         assert [each.train(steps).losses for each in order] == [alone.train(steps).losses, [0] * 4, [0] * 4]
-    assert [loss for each in crew for loss in each.validate(range(2))] == alone.validate(range(2))
+    assert [loss for each in group for loss in each.validate(range(2))] == alone.validate(range(2))
 
 
 def test_racing_workers_take_each_step_once(data):

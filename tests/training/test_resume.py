@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from distlm.model import tensors as stored_tensors
+from distlm.store import tensors as stored_tensors
 from distlm.training import checkpoints as checkpointing
 from distlm.training.worker import Worker
 

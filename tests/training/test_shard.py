@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from distlm.corpus.examples import Examples
-from distlm.softmax.layer import RowOrder
-from distlm.softmax.sampled import Proposal
+from distlm.network.softmax.layer import RowOrder
+from distlm.network.softmax.sampled import Proposal
 from distlm.training import buckets
 from distlm.training.dropout import seeded_dropout
 from distlm.training.optimizers import OPTIMIZERS

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from distlm.model.parameter import ALL, Parameter
+from distlm.network.parameter import ALL, Parameter
 from distlm.training.optimizers import AdamW, Sgd
 from distlm.training.schedule import Rate
 from distlm.training.updater import Updater

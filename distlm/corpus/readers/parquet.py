@@ -20,7 +20,7 @@ _WIDEST_CHARACTER = 4
 def read(reading: Reading) -> Iterator[Rows]:
     span, field, number = reading.span, reading.config.text_field, 1
     with reading.damage_explained(lambda: number), _seekable(span) as source:
-        file = span.file.place.patiently(
+        file = span.file.place.with_retries(
             lambda: pq.ParquetFile(
                 source, buffer_size=8 * spans.BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
             )
@@ -55,7 +55,7 @@ def _seekable(span: Span) -> Iterator[pa.NativeFile]:
     """A name like `.parquet.gz` is also given to plain Parquet whose pages are compressed."""
     if span.file.size is not None:
         with span.file.place.open() as source:
-            if not span.compression or span.file.place.patiently(lambda: source.read_at(4, 0)) == b"PAR1":
+            if not span.compression or span.file.place.with_retries(lambda: source.read_at(4, 0)) == b"PAR1":
                 yield source
                 return
     with tempfile.TemporaryFile() as copy, span.bytes() as stream:
@@ -86,7 +86,7 @@ def _batches(
         batches = rest
         return batch
 
-    while (batch := span.file.place.patiently(following)) is not None:
+    while (batch := span.file.place.with_retries(following)) is not None:
         given += 1
         yield batch
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from distlm.config.schema import ReadingConfig
 from distlm.corpus.readers.compression import DECOMPRESSORS
 from distlm.errors import UserError
-from distlm.storage import Entry
+from distlm.store.folder import Entry
 
 MAX_RECORD_CHARACTERS = 2**24
 BATCH_BYTES = 2**20

@@ -1,0 +1,1 @@
+"""One function for each command, which the command line and the Python interface both call."""

@@ -1,0 +1,73 @@
+"""The checks before step 1, on the layout's workers and on every other node, without training."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from distlm.config.schema import TrainConfig
+from distlm.corpus.dataset import Dataset
+from distlm.errors import ClusterError, WorkerLost
+from distlm.model_folder import committed_checkpoints
+from distlm.parallel.layout import Layout
+from distlm.planning.layouts import LayoutChooser, check_layout, least_layout
+from distlm.runtime.checks import Checks, Requirements
+from distlm.runtime.cluster import Cluster
+from distlm.store.folder import Folder
+from distlm.training.warm_start import find_warm_start
+
+if TYPE_CHECKING:
+    from distlm.runtime.placement import Place
+
+Finding = tuple[str, str, list[str]]
+"""What was checked, where, and the faults."""
+
+
+def examine(config: TrainConfig) -> Iterator[Finding]:
+    data = Dataset.at(config.data_paths) if config.data_paths else None
+    run = Folder.for_output(config.run, "--run") if config.run else None
+    with Cluster(config) as cluster, ExitStack() as stack:
+        parallel, needs = config.parallel, Requirements(data, run)
+        layout = least_layout(config)
+        if data:
+            check_layout(config, data.vocab_size)
+            if not (run and committed_checkpoints(run)):
+                find_warm_start(config, data)
+            chooser = LayoutChooser(config, data.counts())
+            layout = chooser.default_layout(cluster.hardware, cluster.gpus)
+        cluster.check(layout)
+        cluster.start_ray([layout])
+        from distlm.runtime.placement import on_node, working_nodes  # Ray must be imported after its guards
+
+        if run and not run.exists():
+            stack.callback(_remove_if_empty, run)
+        covered = set[str]()
+        try:
+            with cluster.placer.places(layout, parallel.strategy) as places:
+                covered = {place.node_id for place in places}
+                yield "resources", str(layout), []
+                sized = replace(needs, worker_bytes=chooser.worker_bytes(layout) if data else 0)
+                yield from _findings(cluster, layout, places, sized)
+        except ClusterError as error:
+            yield "resources", str(layout), [str(error)]
+        nodes = [node["NodeID"] for node in working_nodes()]
+        if set(nodes) - covered:
+            yield from _findings(cluster, Layout(len(nodes)), list(map(on_node, nodes)), needs)
+
+
+def _findings(
+    cluster: Cluster, layout: Layout, places: list["Place"], needs: Requirements
+) -> Iterator[Finding]:
+    nodes = len({place.node_id for place in places})
+    where = f"{layout.workers} worker{'s' * (layout.workers > 1)} on {nodes} node{'s' * (nodes > 1)}"
+    try:
+        with cluster.actors(layout, places) as group:
+            for name, faults in Checks(group, needs):
+                yield name, where, [each.text for each in faults]
+    except (ClusterError, WorkerLost) as error:
+        yield "workers", where, [str(error)]
+
+
+def _remove_if_empty(folder: Folder) -> None:
+    if not folder.names():
+        folder.delete("")

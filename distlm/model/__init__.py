@@ -1,1 +1,0 @@
-"""The network in plain torch, and the folder that stores its weights."""

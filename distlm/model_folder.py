@@ -1,0 +1,103 @@
+"""The model folder of any family: tensors, a vocabulary, and the manifest that commits them.
+
+A checkpoint is a model folder with more tensors and a `training` section.
+"""
+
+import hashlib
+import json
+import posixpath
+from collections import defaultdict
+from typing import Any, Self
+
+import numpy as np
+
+from distlm.corpus.dataset import Dataset
+from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
+from distlm.errors import DamagedError, UserError
+from distlm.store.folder import FORMATS, MANIFEST, Folder
+from distlm.store.tensors import Piece, read_piece, verified_content
+
+KIND = "model"
+BEST, CHECKPOINTS = "best", "checkpoints"
+NEURAL, NGRAM, MIXTURE = "neural", "ngram", "mixture"
+
+_TRAINING = "training"
+
+
+class StoredModel:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.manifest = folder.manifest(KIND)
+        if self.manifest.pop("sha256", None) != _checksum(self.manifest):
+            raise DamagedError(f"{folder / MANIFEST} is damaged: its checksum does not match")
+        self.family: str = self.manifest["family"]
+        self.vocab_size: int = self.manifest["vocab_size"]
+
+    @classmethod
+    def find(cls, folder: Folder) -> Self:
+        """The model in a model folder, or a run's best weights, or its latest until there is a best."""
+        if not folder.exists():
+            raise UserError(f"{folder} does not exist; check the path")
+        if not folder.is_file(MANIFEST):
+            raise UserError(f"{folder} is neither a model folder nor a run folder: it has no {MANIFEST}")
+        if folder.kind() != "run":
+            return cls(folder)
+        if folder.is_file(f"{BEST}/{MANIFEST}"):
+            return cls(folder / BEST)
+        if names := committed_checkpoints(folder):
+            return cls(folder / CHECKPOINTS / names[0])
+        raise UserError(f"{folder} has saved no weights yet; wait for its first checkpoint")
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Every tensor, whole."""
+        pieces = defaultdict(list)
+        for piece in sorted(self.manifest["pieces"], key=lambda piece: piece["start"]):
+            pieces[piece["tensor"]].append(piece)
+        return {
+            name: np.concatenate([read_piece(self.folder, piece) for piece in its])
+            for name, its in pieces.items()
+        }
+
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.load(self.folder, self.manifest)
+
+    def counts(self) -> np.ndarray:
+        return load_counts(self.folder)
+
+    def check_vocabulary(self, data: Dataset, cure: str) -> None:
+        if data.vocab_fingerprint != self.manifest["vocab_fingerprint"]:
+            raise UserError(f"{data} has another vocabulary or tokenizer than {self.folder}; {cure}")
+
+    def copy_to(self, folder: Folder) -> None:
+        """Without what only training needs."""
+        pieces = []
+        for piece in self.manifest["pieces"]:
+            if not piece["tensor"].startswith(f"{_TRAINING}."):
+                pieces.append(piece | {"file": posixpath.basename(piece["file"])})
+                folder.put(pieces[-1]["file"], verified_content(self.folder, piece))
+        sections = {key: value for key, value in self.manifest.items() if key not in (_TRAINING, "pieces")}
+        commit_model(folder, self.vocabulary().stored(), pieces, **sections)
+
+
+def commit_model(folder: Folder, vocabulary: StoredVocabulary, pieces: list[Piece], **sections: Any) -> None:
+    """Make pieces that are already stored into a model. `sections` has its `family` and its `model`."""
+    folder.put_all(vocabulary.files)
+    manifest = {"kind": KIND, "format": FORMATS[KIND], **sections, **vocabulary.description, "pieces": pieces}
+    folder.put_json(MANIFEST, manifest | {"sha256": _checksum(manifest)})
+
+
+def new_model_folder(location: str) -> Folder:
+    folder = Folder.for_output(location)
+    if folder.exists(MANIFEST):
+        raise UserError(f"{folder} already has a {MANIFEST}; delete the folder, or choose another --out")
+    return folder
+
+
+def committed_checkpoints(run: Folder) -> list[str]:
+    """The names of a run's checkpoints, newest first."""
+    folder = run / CHECKPOINTS
+    return [name for name in reversed(folder.names()) if folder.is_file(f"{name}/{MANIFEST}")]
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

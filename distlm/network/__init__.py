@@ -1,0 +1,1 @@
+"""The network: word features, an encoder and an output layer, which `assembly` puts together."""

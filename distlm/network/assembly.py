@@ -1,0 +1,52 @@
+"""Puts a worker's part of the network together, for training and for scoring alike."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from distlm.config.schema import ModelConfig, SoftmaxConfig
+from distlm.network.encoders import Encoder, new_encoder
+from distlm.network.features import features_of
+from distlm.network.features.lookup import Features
+from distlm.network.parameter import Parameter, WeightSource
+from distlm.network.softmax import OUTPUT_LAYERS
+from distlm.network.softmax.layer import OutputLayer
+from distlm.network.tuned import fast_tanh_layer
+from distlm.parallel.mesh import Axis
+
+
+class Network(NamedTuple):
+    features: Features
+    encoder: Encoder
+    encoder_parameters: list[Parameter]
+    """These share their memory with `encoder.parameters()`, and are in the same order."""
+    output: OutputLayer
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        """List every parameter once, from the bottom up. Dense gradients arrive in the reverse order."""
+        tables = [source.table for source in self.features.sources if not source.table.tied]
+        return [*tables, *self.encoder_parameters, *self.output.parameters]
+
+
+def assemble(
+    model: ModelConfig,
+    softmax: SoftmaxConfig,
+    weights: WeightSource,
+    counts: np.ndarray,
+    words: Callable[[], pa.Array],
+    axis: Axis,
+    shard_features: bool,
+) -> Network:
+    """Build one vocabulary shard of `axis`. `words` reads the vocabulary, which only spelling needs."""
+    with torch.random.fork_rng(devices=[]):  # so that every worker's encoder starts alike
+        torch.default_generator.manual_seed(weights.seed % 2**63)
+        encoder = new_encoder(model).to(weights.device, weights.dtype)
+    vars(encoder)["activate"] = fast_tanh_layer
+    adopted = [weights.adopt(f"hidden.{name}", each) for name, each in encoder.named_parameters()]
+    output = OUTPUT_LAYERS[softmax.name].of(softmax, weights.table, encoder.width, axis, counts)
+    features = features_of(model, weights.table, axis if shard_features else Axis(), output, words)
+    return Network(features, encoder, adopted, output)

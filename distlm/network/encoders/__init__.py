@@ -1,0 +1,40 @@
+"""Encoders turn the features of a context into the state that the output layer reads."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from distlm.config.schema import ModelConfig
+from distlm.registry import Registry
+
+Dropout = Callable[[str, Tensor], Tensor]
+"""Drops entries of an (examples, width) activation. Its name selects the stream of random numbers."""
+
+
+def keep_all(name: str, activation: Tensor) -> Tensor:
+    return activation
+
+
+class Encoder(nn.Module):
+    """A plain torch module, made from a `ModelConfig`, that trains through autograd.
+
+    Its `forward(x, dropout)` maps (examples, (order - 1) * features) to (examples, width). With `model.tied`,
+    `width` must be `model.features`.
+    """
+
+    width: int
+
+
+ENCODERS = Registry[Callable[[ModelConfig], Encoder]]("model.encoder", __name__)
+
+
+def new_encoder(config: ModelConfig) -> Encoder:
+    return ENCODERS[config.encoder or ("highway" if config.layers > 1 else "tanh")](config)
+
+
+def encoder_size(config: ModelConfig) -> tuple[int, int]:
+    """Return the width of the encoder's state and the number of its weights, without allocating them."""
+    with torch.device("meta"):
+        encoder = new_encoder(config)
+    return encoder.width, sum(each.numel() for each in encoder.parameters())

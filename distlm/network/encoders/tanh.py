@@ -1,0 +1,35 @@
+"""The paper's hidden layer, a = tanh(d + H x). The state is a, x or both, as `model.direct` asks."""
+
+import torch
+from torch import Tensor, nn
+
+from distlm.config.schema import ModelConfig
+from distlm.network.encoders import ENCODERS, Dropout, Encoder, keep_all
+
+
+@ENCODERS.register("tanh")
+class TanhEncoder(Encoder):
+    """Tied features are narrower or wider than (a, x), so a projection then takes it to their width."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        inputs = (config.order - 1) * config.features
+        self.layer = nn.Linear(inputs, config.hidden) if config.hidden else None
+        self.direct, given = config.direct, config.hidden + inputs * config.direct
+        self.width = config.features if config.tied else given
+        self.projection = nn.Identity() if given == self.width else nn.Linear(given, self.width, bias=False)
+
+    def forward(self, x: Tensor, dropout: Dropout = keep_all) -> Tensor:
+        x = dropout("x", x)
+        if self.layer is None:
+            return self.projection(x)
+        a = dropout("a", self.hidden(x))
+        return self.projection(torch.cat([a, x], dim=1) if self.direct else a)
+
+    def hidden(self, x: Tensor) -> Tensor:
+        assert self.layer
+        return self.activate(self.layer, x)
+
+    @staticmethod
+    def activate(layer: nn.Module, x: Tensor) -> Tensor:
+        return torch.tanh(layer(x))

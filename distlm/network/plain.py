@@ -1,0 +1,27 @@
+"""The paper's network, whole and in plain torch. The trainer must agree with it, and the baselines train it.
+
+x = (C[w(t-1)], ..., C[w(t-n+1)])
+a = tanh(d + H x)
+y = b + U a + W x
+"""
+
+from torch import Tensor, nn
+
+from distlm.config.schema import ModelConfig
+from distlm.network.encoders import Dropout, keep_all, new_encoder
+
+
+class PlainNetwork(nn.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.features = nn.Embedding(vocab_size + 1, config.features)  # the last row pads a record's start
+        self.hidden = new_encoder(config)
+        self.output = nn.Linear(self.hidden.width, vocab_size)  # weight (U, W) and bias b
+
+    def states(self, contexts: Tensor, dropout: Dropout = keep_all) -> Tensor:
+        """Map contexts, (examples, order - 1), to states, (examples, width)."""
+        return self.hidden(self.features(contexts).flatten(1), dropout)
+
+    def forward(self, contexts: Tensor, dropout: Dropout = keep_all) -> Tensor:
+        """Map contexts, (examples, order - 1), to logits, (examples, V)."""
+        return self.output(self.states(contexts, dropout))

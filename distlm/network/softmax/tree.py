@@ -1,0 +1,198 @@
+"""The tree softmax: P(word) = P(its class) P(word | its class), and both are exactly normalised.
+
+The first factor is an exact softmax over a table of classes. For the second, an example reads the rows of its
+target's class alone, which one shard holds.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from distlm.config.schema import SoftmaxConfig, TrainConfig
+from distlm.corpus.vocabulary import log_unigram
+from distlm.network.parameter import Gradients, NewTable, Parameter
+from distlm.network.ragged import Ragged, ranges
+from distlm.network.softmax import OUTPUT_LAYERS
+from distlm.network.softmax.exact import ExactSoftmax
+from distlm.network.softmax.layer import PASS_COST, OutputLayer, RowOrder, Targets, Workload
+from distlm.parallel.mesh import Axis
+
+_CLASSES_PER_ROOT = 6  # a class's row is in a dense product, and far cheaper than a word's, which is gathered
+
+
+@dataclass(frozen=True)
+class ClassOrder(RowOrder):
+    """A class is a run of ids, and holds a run of rows. Stored models depend on this.
+
+    Classes grow with the square root of the id, which under Zipf's law makes the average example's the
+    smallest. They take their places as words do in `RowOrder`, so that shards get even shares.
+    """
+
+    @property
+    def most_shards(self) -> int:
+        return min(self.size, _CLASSES_PER_ROOT * math.isqrt(self.size))
+
+    @cached_property
+    def _id_edges(self) -> np.ndarray:
+        count = self.most_shards
+        return np.arange(count + 1) + (self.size - count) * np.arange(count + 1) ** 2 // count**2
+
+    @cached_property
+    def _runs(self) -> np.ndarray:
+        """Of ids: which one each class is."""
+        return RowOrder(self.most_shards).words_of(range(self.most_shards))
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self._id_edges)[self._runs]
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        """Each class's first row, and then V."""
+        return np.concatenate([[0], np.cumsum(self.sizes)])
+
+    def classes_of(self, rows: np.ndarray) -> np.ndarray:
+        return self.edges.searchsorted(rows, side="right") - 1
+
+    def rows_of(self, words: np.ndarray) -> np.ndarray:
+        runs = self._id_edges.searchsorted(words, side="right") - 1
+        return self.edges[RowOrder(self.most_shards).rows_of(runs)] + words - self._id_edges[runs]
+
+    def words_of(self, rows: range) -> np.ndarray:
+        each = np.arange(rows.start, rows.stop)
+        classes = self.classes_of(each)
+        return self._id_edges[self._runs[classes]] + each - self.edges[classes]
+
+    def shard(self, shards: int, index: int) -> range:
+        classes = RowOrder(self.most_shards).shard(shards, index)
+        return range(self.edges[classes.start], self.edges[classes.stop])
+
+    def by_class(self, values: np.ndarray) -> np.ndarray:
+        """Sums of the words' values."""
+        return np.add.reduceat(values, self._id_edges[:-1])[self._runs]
+
+
+class _Within(NamedTuple):
+    """Softmaxes within classes. A pair is an example and a row of its class."""
+
+    pairs: Ragged  # each example's places in the rows that were read
+    log_probs: Tensor  # (pairs,)
+
+
+@OUTPUT_LAYERS.register("tree")
+class TreeSoftmax(OutputLayer):
+    Order, growth = ClassOrder, 0.5
+    order: ClassOrder
+
+    def __init__(self, table: Parameter, classes: ExactSoftmax, counts: np.ndarray) -> None:
+        super().__init__(classes.config, table.update_by_row(), classes.axis, counts)
+        self._classes, self.parameters = classes, [table, classes.table]
+
+    @classmethod
+    def of(
+        cls, config: SoftmaxConfig, new_table: NewTable, width: int, axis: Axis, counts: np.ndarray
+    ) -> Self:
+        masses = ClassOrder(len(counts)).by_class(np.exp(log_unigram(counts)))
+        own = axis.share(len(masses))
+        classes = new_table("classes", own, len(masses), width, np.log(masses[own.start : own.stop]))
+        words = cls._word_table(new_table, width, axis, counts)
+        return cls(words, ExactSoftmax(config, classes, axis, masses), counts)
+
+    @classmethod
+    def workload(cls, config: TrainConfig, counts: np.ndarray) -> Workload:
+        order = ClassOrder(len(counts))
+        shares = order.by_class(counts / counts.sum())
+        touched = float(-np.expm1(-shares * config.train.batch_size) @ order.sizes)
+        return Workload(len(shares), len(counts), touched, PASS_COST * float(shares @ order.sizes), 0, (2, 3))
+
+    def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
+        """Two collectives: that of the classes' softmax, and one for the loss and gradient within classes."""
+        classes, examples = self.order.classes_of(targets.rows), self.table.held(targets.rows)
+        index, table, starts = self._read_classes(classes[examples])  # for the global batch
+
+        mine = (examples >= targets.mine.start) & (examples < targets.mine.stop)
+        examples, starts = examples[mine], starts[mine]
+        own = self._index(examples - targets.mine.start)
+        z = pad(states, (0, 1), value=1.0).index_select(0, own)  # (own, D)
+        within = self._within(table, z, starts, self.order.sizes[classes[examples]])
+        firsts = self._index(within.pairs.firsts)
+        hits = firsts + self._index(targets.rows[examples] - self.order.edges[classes[examples]])
+
+        grad_logits = (
+            within.log_probs.exp().index_add_(0, hits, z.new_ones(len(z)), alpha=-1).mul_(targets.weight)
+        )
+        grad_z = embedding_bag(
+            self._index(within.pairs.values), table, firsts, mode="sum", per_sample_weights=grad_logits
+        )
+        grad_z[:, -1] = -within.log_probs[
+            hits
+        ]  # the last entry of z needs no gradient, so the loss goes there
+        both = self.axis.sum(z.new_zeros(len(states), z.shape[1]).index_copy_(0, own, grad_z))
+        gradients.add_rows(self.table, index, self._by_row(within, grad_logits, z, len(table)))
+
+        losses, grad_states = self._classes.train(states, targets._replace(rows=classes), gradients)
+        return losses + both[:, -1], grad_states + both[:, :-1]
+
+    def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
+        """The class's logit, plus the log probability within the class. Two collectives."""
+        classes, examples, count = self.order.classes_of(rows), self.table.held(rows), self.order.most_shards
+        keys = (examples if which is None else which[examples]) * count + classes[examples]
+        keys, key_of = np.unique(keys, return_inverse=True)  # a state meets a class once
+        z = pad(states, (0, 1), value=1.0).index_select(0, self._index(keys // count))
+        _, table, starts = self._read_classes(keys % count)
+        within = self._within(table, z, starts, self.order.sizes[keys % count])
+        hits = self._index(within.pairs.firsts[key_of] + (rows - self.order.edges[classes])[examples])
+        found = z.new_zeros(len(rows)).index_copy_(0, self._index(examples), within.log_probs[hits])
+        return self.axis.sum(found) + self._classes.logits(states, classes, which)
+
+    def log_normalisers(self, states: Tensor) -> Tensor:
+        return self._classes.log_normalisers(states)
+
+    def distributions(self, states: Tensor) -> Tensor:
+        classes = self._index(self.order.classes_of(np.arange(self.order.size)))
+        logits = self.table.value @ pad(states, (0, 1), value=1.0).T  # (V, examples)
+        within = _log_softmax(logits, classes, self.order.most_shards).exp_()
+        return within.mul_(self._classes.distributions(states).T[classes]).T
+
+    def vectors(self) -> Tensor:
+        """A word's row plus its class's."""
+        return super().vectors() + self._classes.vectors()[self.order.classes_of(np.arange(self.order.size))]
+
+    def _read_classes(self, classes: np.ndarray) -> tuple[np.ndarray, Tensor, np.ndarray]:
+        """Their rows, each once: the places in this shard, the values, and where each class starts."""
+        distinct, which = np.unique(classes, return_inverse=True)
+        rows = ranges(self.order.edges[distinct] - self.table.rows.start, self.order.sizes[distinct])
+        return rows.values, self.table.read(self._index(rows.values)), rows.firsts[which]
+
+    def _within(self, table: Tensor, z: Tensor, starts: np.ndarray, sizes: np.ndarray) -> _Within:
+        """Each example's class has `sizes` rows of `table`, from `starts`."""
+        pairs = ranges(starts, sizes)
+        places, examples, firsts = map(self._index, pairs)
+        # The dot product of each pair, without copies of its two vectors: the kernel behind the gradient
+        # on embedding_bag's weights.
+        logits = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            z, table, places, firsts, examples, 0
+        )
+        return _Within(pairs, _log_softmax(logits, examples, len(z)))
+
+    def _by_row(self, within: _Within, weights: Tensor, z: Tensor, rows: int) -> Tensor:
+        """For each row, the sum over its pairs of weight * z."""
+        places, examples, _ = within.pairs
+        order = np.argsort(places, kind="stable")
+        firsts = self._index(places[order].searchsorted(np.arange(rows)))
+        weights = weights[self._index(order)]
+        return embedding_bag(self._index(examples[order]), z, firsts, mode="sum", per_sample_weights=weights)
+
+
+def _log_softmax(logits: Tensor, groups: Tensor, count: int) -> Tensor:
+    """Along the first dimension, within each group."""
+    blank = logits.new_zeros(count, *logits.shape[1:])
+    spread = groups.view(-1, *[1] * (logits.ndim - 1)).expand_as(logits)
+    logits = logits - blank.scatter_reduce(0, spread, logits, "amax", include_self=False)[groups]
+    return logits.sub_(blank.index_add_(0, groups, logits.exp()).log_()[groups])

@@ -1,0 +1,44 @@
+"""A model folder of the neural family, read into torch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distlm.config.schema import ModelConfig
+from distlm.errors import UserError
+from distlm.model_folder import NEURAL, StoredModel
+from distlm.network.parameter import ALL, ALL_BUT_LAST, Parameter
+from distlm.store.folder import Folder
+from distlm.store.tensors import read_rows
+
+
+class StoredNetwork(StoredModel):
+    """The `WeightSource` of scoring."""
+
+    seed, device, dtype = 0, "cpu", torch.float32
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        if self.family != NEURAL:
+            raise UserError(f"{folder} is of the {self.family} family; give a network from `distlm train`")
+        self.config = ModelConfig(**self.manifest["model"])
+        self.softmax: str = self.manifest["softmax"]
+        self.is_self_normalised = bool(self.manifest["normalizer_penalty"])
+
+    def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
+        for place, values in read_rows(self.folder, self.manifest["pieces"], name, rows):
+            out[place] = torch.from_numpy(values)
+        return out
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.read_into(name, range(shape[0]), torch.empty(shape, dtype=dtype))
+
+    def table(
+        self, name: str, rows: range, total: int, width: int, biases: np.ndarray | None = None
+    ) -> Parameter:
+        values = self.read_into(name, rows, torch.empty(len(rows), width + (biases is not None)))
+        return Parameter(name, values, rows, total, ALL if biases is None else ALL_BUT_LAST)
+
+    def adopt(self, name: str, weight: torch.nn.Parameter) -> Parameter:
+        rows = range(len(weight))
+        return Parameter(name, self.read_into(name, rows, weight.requires_grad_(False)), rows, len(rows), ALL)

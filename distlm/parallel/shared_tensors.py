@@ -1,0 +1,61 @@
+"""Memory that the workers on one node all read and write.
+
+It is a file without a name, which the others open through the first worker's descriptor. So it lasts only
+as long as a worker does, however they end, and the size of /dev/shm does not limit it.
+"""
+
+import fcntl
+import itertools
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distlm.parallel.mesh import WorkerContext
+from distlm.parallel.rendezvous import RendezvousStore
+
+_ALIGNMENT = 128
+
+
+class SharedTensors:
+    def __init__(self, context: WorkerContext, tensors: Sequence[Tensor]) -> None:
+        """`self.tensors` are the shared ones. They start as the first worker's `tensors`."""
+        assert context.rendezvous is not None
+        store, member = (
+            RendezvousStore(context.rendezvous, "commons/"),
+            (context.rank, context.layout.workers),
+        )
+        sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
+        edges = list(itertools.accumulate(sizes, initial=_ALIGNMENT))
+        if context.rank == 0:
+            self._file = os.memfd_create("distlm")
+            os.posix_fallocate(self._file, 0, edges[-1])
+            store.set("file", f"/proc/{os.getpid()}/fd/{self._file}")
+        else:
+            self._file = os.open(store.get("file"), os.O_RDWR)
+        weakref.finalize(self, os.close, self._file)
+
+        memory = mmap.mmap(self._file, edges[-1])
+        self._next = memoryview(memory)[:8].cast("q")
+        self.tensors = [
+            torch.frombuffer(memory, dtype=each.dtype, count=each.numel(), offset=start).view_as(each)
+            for each, start in zip(tensors, edges, strict=False)
+        ]
+        if context.rank == 0:
+            for shared, own in zip(self.tensors, tensors, strict=True):
+                shared.copy_(own)
+        store.exchange("ready", "", *member)
+
+    def claim(self, numbers: range) -> int | None:
+        """The first of `numbers` that no worker has had. Later calls must have later ranges."""
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            if (number := max(self._next[0], numbers.start)) >= numbers.stop:
+                return None
+            self._next[0] = number + 1
+            return number
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)

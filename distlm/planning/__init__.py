@@ -1,0 +1,1 @@
+"""The cost model, its calibration, and the layouts and settings that it chooses."""

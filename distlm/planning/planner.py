@@ -1,0 +1,121 @@
+"""Predictions for a data set, a model and a cluster, and the settings that they point to."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distlm.config.schema import ParallelConfig, PlanConfig
+from distlm.corpus.batches import steps_per_epoch
+from distlm.errors import UserError
+from distlm.parallel.layout import Hardware, Layout
+from distlm.planning.costs import Job, Speeds
+from distlm.planning.layouts import candidates, fastest
+from distlm.tables import Column, Row
+
+_BATCH_SIZES = (256, 512, 1024, 2048, 4096, 8192)
+_FEWEST_EPOCH_STEPS = 500  # with fewer updates, a larger batch learns less from the same tokens
+_LARGER_BATCH_GAIN, _SAMPLING_GAIN = 1.15, 2.0
+_CHECKED_CORES = 2
+_SHOWN_LAYOUTS = 5
+
+COLUMNS = [
+    Column("softmax", "softmax"),
+    Column("batch_size", "batch", ",d"),
+    Column("layout", "layout"),
+    Column("tokens_per_second", "tokens/s", ",.0f"),
+    Column("hours", "hours", ",.3g"),
+    Column("waiting_share", "exchange", ".0%"),
+    Column("sent_bytes", "bytes/step", ",.0f"),
+    Column("worker_mib", "MiB/worker", ",.0f"),
+    Column("note", "note"),
+]
+
+
+@dataclass
+class Planner:
+    config: PlanConfig
+    counts: np.ndarray
+    hardware: Hardware
+    node_bytes: float
+    speeds: Speeds
+
+    def plan(self) -> tuple[list[Row], Row]:
+        """The settings as given on their most promising layouts, and the recommendation."""
+        given = Job(self.config, self.counts)
+        layouts = candidates(self.config.parallel, given.most_shards, self.hardware)
+        if layouts[0].workers > self.hardware.slots(layouts[0].threads):
+            raise UserError(
+                f"parallel.* needs {layouts[0].cores} cores; raise cluster.nodes or cluster.cores"
+            )
+        rows = sorted(
+            (self._row(given, layout) for layout in layouts), key=lambda row: (not row["fits"], row["hours"])
+        )
+        alone = [row for row in rows if row["workers"] == 1][:1]
+        shown = rows[:_SHOWN_LAYOUTS]
+        shown += [row for row in alone if row not in shown]
+
+        if self.config.softmax.name == "tree":  # another model, and not another way to train this one
+            exact, sampled = self._best_batch("tree"), None
+        else:
+            exact, sampled = self._best_batch("exact"), self._best_batch("sampled")
+        if not (exact or sampled):
+            raise UserError(
+                "the model fits no layout of this cluster; raise cluster.nodes or cluster.memory_gib"
+            )
+        if exact and sampled and sampled["tokens_per_second"] < _SAMPLING_GAIN * exact["tokens_per_second"]:
+            return shown, exact
+        return shown, sampled or exact or {}
+
+    def _best_batch(self, softmax: str) -> Row | None:
+        """A larger batch has to pay for itself."""
+        tokens, best = int(self.counts.sum()), None
+        for size in _BATCH_SIZES:
+            if best and steps_per_epoch(tokens, size) < _FEWEST_EPOCH_STEPS:
+                break
+            row = self._best_layout(softmax, size)
+            if row and (
+                not best or row["tokens_per_second"] > _LARGER_BATCH_GAIN * best["tokens_per_second"]
+            ):
+                best = row
+        return best
+
+    def _best_layout(self, softmax: str, batch_size: int) -> Row | None:
+        """Features are sharded only where memory calls for it."""
+        config = self.config
+        for sharded in (config.parallel.shard_features, True):
+            parallel: ParallelConfig = replace(config.parallel, shard_features=sharded)
+            train = replace(config.train, batch_size=batch_size)
+            output = replace(config.softmax, name=softmax)
+            job = Job(replace(config, parallel=parallel, train=train, softmax=output), self.counts)
+            layouts = candidates(parallel, job.most_shards, self.hardware)
+            if fitting := [layout for layout in layouts if self._row(job, layout)["fits"]]:
+                return self._row(job, fastest(job, fitting, self.hardware, self.speeds))
+        return None
+
+    def _row(self, job: Job, layout: Layout) -> Row:
+        config, estimate = job.config, job.estimate(layout, self.hardware, self.speeds)
+        rate = config.train.batch_size / estimate.seconds
+        on_node = min(layout.workers, max(1, self.hardware.cores // layout.threads))
+        fits = estimate.memory_bytes * on_node <= self.node_bytes
+        beyond = layout.cores > min(_CHECKED_CORES, self.hardware.cores)
+        notes = {"out of memory": not fits, "one process": layout.workers == 1, "extrapolated": beyond}
+        overrides = {
+            "softmax": config.softmax.name,
+            "train.batch_size": config.train.batch_size,
+            **{f"parallel.{name}": getattr(layout, name) for name in ("vocab", "data", "threads")},
+            **({"parallel.shard_features": "true"} if config.parallel.shard_features else {}),
+        }
+        return {
+            "softmax": config.softmax.name,
+            "batch_size": config.train.batch_size,
+            "layout": f"{layout.vocab}x{layout.data}x{layout.threads}",
+            "workers": layout.workers,
+            "tokens_per_second": rate,
+            "hours": config.train.epochs * float(self.counts.sum()) / rate / 3600,
+            "waiting_share": estimate.exchange_seconds / estimate.seconds,
+            "sent_bytes": estimate.sent_bytes,
+            "worker_mib": estimate.memory_bytes / 2**20,
+            "fits": fits,
+            "note": ", ".join(note for note, applies in notes.items() if applies),
+            "overrides": [f"{key}={value}" for key, value in overrides.items()],
+        }

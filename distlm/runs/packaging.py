@@ -1,0 +1,60 @@
+"""A model folder as an MLflow model. Nothing in it is pickled: it names `distlm` as its loader."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from distlm import __version__
+from distlm.store.folder import Folder
+
+_DESCRIPTION = "MLmodel"
+
+Save = Callable[[Folder], None]
+
+
+def write_mlflow_model(save: Save, out: Folder) -> None:
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    import mlflow.pyfunc
+
+    with _flavour(save) as flavour, tempfile.TemporaryDirectory() as scratch:
+        mlflow.pyfunc.save_model(scratch, **flavour)
+        files = [path for path in Path(scratch).rglob("*") if path.is_file()]
+        for path in sorted(files, key=lambda path: path.name == _DESCRIPTION):  # it commits the rest
+            out.put(path.relative_to(scratch).as_posix(), path.read_bytes())
+
+
+def log_mlflow_model(save: Save, uri: str, run_id: str) -> str:
+    """Returns the model's URI. It sets the store for the whole process."""
+    import mlflow.pyfunc
+
+    mlflow.set_tracking_uri(uri)
+    with _flavour(save) as flavour:
+        logged = mlflow.models.Model.log(None, mlflow.pyfunc, name="model", run_id=run_id, **flavour)
+    return str(logged.model_uri)
+
+
+@contextmanager
+def _flavour(save: Save) -> Iterator[dict[str, Any]]:
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
+    results = {"log10_prob": "double", "perplexity": "double", "tokens": "long", "oov": "long"}
+    signature = ModelSignature(
+        None,  # MLflow would either refuse a plain list, or take a frame's first column whatever it is
+        Schema([ColSpec(kind, name) for name, kind in results.items()]),
+        ParamSchema([ParamSpec("share_unknown", "boolean", True)]),
+    )
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        # With an example, MLflow would load the whole model here to try it.
+        warnings.filterwarnings("ignore", ".*input example was not provided")
+        save(folder := Folder(scratch) / "model")
+        yield {
+            "loader_module": "distlm",
+            "data_path": folder.location,
+            "signature": signature,
+            "pip_requirements": [f"distlm=={__version__}"],
+        }

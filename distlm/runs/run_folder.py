@@ -1,0 +1,57 @@
+"""The files that describe a run, and how to read them."""
+
+import json
+import time
+from typing import Any
+
+from distlm.errors import DamagedError, UserError
+from distlm.store.folder import Folder
+
+KIND = "run"
+CONFIG, METRICS, STATUS, MIRRORS = "config.yaml", "metrics.jsonl", "status.json", "mlflow.json"
+
+LAPSE_SECONDS = 10.0
+"""A writer whose last heartbeat is older than this is taken for dead."""
+
+
+def read_status(run: Folder) -> dict[str, Any]:
+    """The run's state as last written, or as failed if its writer has fallen silent."""
+    try:
+        status: dict[str, Any] = run.get_json(STATUS)
+    except (FileNotFoundError, NotADirectoryError, DamagedError) as error:
+        kind = run.kind() if run.is_folder() else None
+        if kind == KIND:  # a power cut may take the status, which is not flushed at each heartbeat
+            return {
+                "state": "failed",
+                "error": f"its {STATUS} is lost",
+                "step": 0,
+                "restarts": 0,
+                "layout": None,
+                "workers": [],
+            }
+        if kind == "sweep":
+            raise UserError(f"{run} is a sweep; give one of the runs in it, or use distlm report") from error
+        reason = f"it has no {STATUS}" if run.exists() else "it does not exist"
+        raise UserError(f"{run} is not a run folder: {reason}") from error
+    if status["state"] == "running" and time.time() - status["heartbeat"] > LAPSE_SECONDS:
+        status |= {"state": "failed", "error": "its process stopped without saving"}
+    return status
+
+
+def read_metrics(run: Folder, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
+    """The whole rows from a byte offset on, and the offset after them."""
+    if not run.is_file(METRICS):
+        return [], offset
+    content = run.get(METRICS, offset)
+    whole = content[: content.rfind(b"\n") + 1]
+    rows = []
+    for line in whole.splitlines():
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            continue  # torn by a power cut
+    return rows, offset + len(whole)
+
+
+def as_lines(rows: list[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()

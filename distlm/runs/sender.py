@@ -1,0 +1,160 @@
+"""The process that writes to MLflow. `mirror` starts it and talks to it on stdin."""
+
+import json
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import yaml
+from mlflow.entities import Metric
+
+from distlm.config.schema import dotted
+from distlm.model_folder import StoredModel
+from distlm.runs.mirror import PARENT_TAG
+from distlm.runs.packaging import log_mlflow_model
+from distlm.runs.run_folder import CONFIG, STATUS, read_metrics
+from distlm.runs.store import Store
+from distlm.store.folder import MANIFEST, Folder
+
+_POLL_SECONDS = 5.0
+_ORPHAN_SECONDS = 60.0
+_BATCH = 1000
+_BEST = "best_valid_perplexity"
+_ROW_KINDS = ("loss", "valid_perplexity")
+
+
+class RunSender:
+    """Copies a run folder as it grows."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        self._attempt, self._run, self.offset = request.get("attempt"), Folder(request["folder"]), 0
+        self._store = Store(request["uri"], request["experiment"])
+        self._id = self._store.run_of(self._run, request["name"])
+        if self._attempt:
+            self._store.set_state(self._id, "running")
+        config = yaml.safe_load(self._run.get(CONFIG))
+        del config["tracking"]
+        fingerprint = self._run.get_json(MANIFEST)["data_fingerprint"]
+        self._store.describe(self._id, dotted(config) | {"data.fingerprint": fingerprint}, request["tags"])
+        history = {kind: self._store.client.get_metric_history(self._id, kind) for kind in _ROW_KINDS}
+        self._sent = {(kind, metric.step) for kind, metrics in history.items() for metric in metrics}
+
+    def send_news(self) -> int:
+        """Send the rows that MLflow lacks, and return how many."""
+        rows, offset = read_metrics(self._run, self.offset)
+        keyed = {(kind, row["step"]): row for row in rows for kind in _ROW_KINDS if kind in row}
+        missing, now = [key for key in keyed if key not in self._sent], int(time.time() * 1000)
+        step = _BATCH // max(map(len, rows), default=1)
+        for start in range(0, len(missing), step):
+            keys = missing[start : start + step]
+            metrics = [
+                Metric(name, value, now, keyed[key]["step"])
+                for key in keys
+                for name, value in keyed[key].items()
+                if name != "step"
+            ]
+            self._store.client.log_batch(self._id, metrics=metrics)
+            self._sent.update(keys)
+        self.offset = offset
+        return len(missing)
+
+    def send_ending(self) -> None:
+        status = self._run.get_json(STATUS)
+        if self._attempt not in (None, status["writer"]["attempt"]):
+            return  # a later writer's mirror speaks for the run now
+        logged, best = self._store.client.get_run(self._id).data, status.get("best")
+        if best and logged.metrics.get(_BEST) != best["valid_perplexity"]:
+            self._store.client.log_metric(self._id, _BEST, best["valid_perplexity"], step=best["step"])
+        self._store.set_state(self._id, "failed" if status["state"] == "running" else status["state"])
+
+    def send_model(self, register_as: str | None) -> None:
+        """Of a finished run. Tags say what has been sent, so that nothing is sent twice."""
+        if self._run.get_json(STATUS)["state"] != "finished":
+            return
+        model, client = StoredModel.find(self._run), self._store.client
+        tag = f"distlm.model.step-{model.manifest['step']}"
+        if not (uri := client.get_run(self._id).data.tags.get(tag)):
+            uri = log_mlflow_model(model.copy_to, client.tracking_uri, self._id)
+            client.set_tag(self._id, tag, uri)
+        if register_as:
+            self._store.register(register_as, uri, self._id)
+
+
+def send_group(request: dict[str, Any]) -> None:
+    """A parent run, with a run under it for each of its results."""
+    store, folder = Store(request["uri"], request["experiment"]), Folder(request["folder"])
+    parent, now = store.run_of(folder, request["name"]), int(time.time() * 1000)
+    store.describe(parent, request["settings"], request["tags"])
+    for result in request["results"]:
+        child = store.run_of(folder, result["name"], result["key"])
+        store.describe(child, result["settings"], request["tags"] | {PARENT_TAG: parent})
+        logged = store.client.get_run(child).data.metrics
+        changed = [
+            Metric(key, value, now, 0) for key, value in result["metrics"].items() if logged.get(key) != value
+        ]
+        store.client.log_batch(child, metrics=changed)
+        store.set_state(child, result["state"])
+    store.set_state(parent, request["state"])
+
+
+def send_run(request: dict[str, Any]) -> int:
+    sender = RunSender(request)
+    sent = sender.send_news()
+    sender.send_ending()
+    if request["log_model"]:
+        sender.send_model(request["register_as"])
+    return sent
+
+
+def follow_run(request: dict[str, Any]) -> None:
+    """Keep sending until stdin closes. A fault counts only if it lasts until then."""
+    cuts, ended = list[str](), threading.Event()
+    threading.Thread(target=_listen, args=(cuts, ended), daemon=True).start()
+    sender, known_cuts = None, 0
+    while True:
+        last = ended.is_set()
+        try:
+            sender = sender or RunSender(request)
+            if known_cuts < len(cuts):
+                known_cuts, sender.offset = len(cuts), 0
+            if known_cuts:
+                sender.send_news()
+            if last:
+                return sender.send_ending()
+        except Exception:
+            if last:
+                raise
+            sender = None  # a call that failed may still have arrived, so ask again what is there
+        ended.wait(_POLL_SECONDS)
+
+
+def _listen(cuts: list[str], ended: threading.Event) -> None:
+    for line in sys.stdin:
+        cuts.append(line)
+    ended.set()
+    time.sleep(_ORPHAN_SECONDS)  # with the trainer gone, nobody else would end a call that hangs
+    os._exit(1)
+
+
+def main() -> int:
+    request = json.loads(sys.stdin.readline())
+    answers, sys.stdout = sys.stdout, sys.stderr  # MLflow's own prints would fill the pipe
+    try:
+        send = send_group if "results" in request else follow_run if "attempt" in request else send_run
+        sent = send(request)
+    except Exception as error:
+        cause: BaseException = error
+        while not isinstance(cause, ConnectionError | TimeoutError) and cause.__context__:
+            cause = cause.__context__  # MLflow and its HTTP libraries wrap a lost connection many times
+        print(cause if isinstance(cause, ConnectionError | TimeoutError) else error, file=answers, flush=True)
+        return 1
+    with suppress(BrokenPipeError):
+        print(sent, file=answers, flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(main())

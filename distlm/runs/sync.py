@@ -1,0 +1,55 @@
+"""Sends a run folder to MLflow afterwards."""
+
+from dataclasses import replace
+from typing import Any
+
+import yaml
+
+from distlm.config.schema import TrackingConfig
+from distlm.errors import DamagedError, UserError
+from distlm.runs.mirror import PARENT_TAG, publish_group, send_run, tracking_uri
+from distlm.runs.run_folder import CONFIG, read_status
+from distlm.store.folder import Folder, redact
+
+
+def sync(folder: Folder, asked: TrackingConfig) -> tuple[TrackingConfig, int]:
+    """Send a run, or a sweep's runs. Returns the settings that it used, and how many rows MLflow lacked."""
+    if not asked.enabled:
+        raise UserError("sync sends a run to MLflow, which tracking.enabled=false forbids; drop it")
+    is_sweep = folder.is_folder() and folder.kind() == "sweep"
+    runs = (
+        [folder / name for name in folder.names() if folder.is_file(f"{name}/{CONFIG}")] if is_sweep else []
+    )
+    states = {read_status(run)["state"] for run in (runs if is_sweep else [folder])}
+    if "running" in states:
+        raise UserError(f"{folder} is running, and its trainer sends it; sync it when it has stopped")
+    if not runs:
+        config = _settings(folder, asked, nested=True)
+        return config, send_run(folder, config)
+
+    config = _settings(runs[0], asked, nested=False)
+    config = replace(config, uri=tracking_uri(folder, config))
+    state = next(each for each in ("failed", "paused", "finished") if each in states)
+    parent = publish_group(folder, config, state, {}, patient=True)
+    nested = replace(config, run_name=None, tags=config.tags | {PARENT_TAG: str(parent)})
+    return config, sum(send_run(run, nested) for run in runs)
+
+
+def _settings(run: Folder, asked: TrackingConfig, nested: bool) -> TrackingConfig:
+    """What was asked for now, or else what the run was trained with."""
+    try:
+        stored: dict[str, Any] = yaml.safe_load(run.get(CONFIG))["tracking"]
+    except (FileNotFoundError, yaml.YAMLError, KeyError, TypeError) as error:
+        raise DamagedError(f"{run / CONFIG} is missing or damaged; restore it from a copy") from error
+    if not asked.uri and "***" in (stored["uri"] or ""):
+        raise UserError(f"{run} does not keep the credentials of {stored['uri']}; give tracking.uri again")
+    if not nested or (asked.uri and redact(tracking_uri(run, asked)) != stored["uri"]):
+        stored["tags"].pop(PARENT_TAG, None)  # its sweep's id in the store that it was trained with
+    return TrackingConfig(
+        uri=asked.uri or stored["uri"],
+        experiment=asked.experiment or stored["experiment"],
+        run_name=asked.run_name or stored["run_name"],
+        tags=stored["tags"] | asked.tags,
+        log_model=asked.log_model or stored["log_model"],
+        register_as=asked.register_as or stored["register_as"],
+    )

@@ -1,0 +1,61 @@
+"""Scoring that guesses the features of each unknown word, for the sake of the words that follow it."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from distlm.corpus.examples import Examples
+from distlm.corpus.vocabulary import END, UNKNOWN
+from distlm.lexical.new_words import guess_features
+from distlm.network.inference import NeuralModel, NeuralModelBase
+from distlm.scoring.mixture import Mixture
+from distlm.scoring.models import StorableModel
+
+_MOST_REMEMBERED = 2**14
+
+
+def learning(model: StorableModel, spellings: Sequence[str]) -> StorableModel:
+    """The model for one pass, in order, over a text whose unknown words are spelt so."""
+    if isinstance(model, Mixture):
+        return replace(model, parts=[learning(part, spellings) for part in model.parts])
+    return _Learner(model, iter(spellings)) if isinstance(model, NeuralModel) else model
+
+
+class _Learner(NeuralModelBase):
+    """A new word has the mean of the features guessed at its occurrences so far in the record."""
+
+    def __init__(self, network: NeuralModel, spellings: Iterator[str]) -> None:
+        super().__init__(network.stored)
+        self._network, self._spellings, self.vocabulary = network, spellings, network.vocabulary
+        self._sums = OrderedDict[str, tuple[np.ndarray, int]]()
+        self._recent = np.zeros((self.order - 1, network.stored.config.features), np.float32)
+
+    def log_probs(self, examples: Examples) -> np.ndarray:
+        contexts, targets = examples
+        is_new = targets == UNKNOWN
+        spellings = [next(self._spellings) for _ in range(is_new.sum())]
+        guesses = guess_features(self._network, contexts[is_new], spellings)
+        occurrences = zip(spellings, guesses, strict=True)
+        for target in targets[is_new | (targets == END)].tolist():
+            if target == END:
+                self._sums.clear()
+            else:
+                self._average(*next(occurrences))
+
+        # The k-th unknown word of a context is the k-th last that was a target.
+        table = np.concatenate([self._recent, guesses])
+        earlier = len(self._recent) + np.cumsum(is_new) - is_new
+        rows = earlier[:, None] - np.cumsum(contexts == UNKNOWN, axis=1)
+        self._recent = table[-len(self._recent) :]
+        extended = np.where(contexts == UNKNOWN, self.stored.vocab_size + 1 + rows, contexts)
+        return self._network.extended(table).log_probs(Examples(extended, targets))
+
+    def _average(self, word: str, guess: np.ndarray) -> None:
+        """Replaces `guess` with the mean."""
+        total, count = self._sums.pop(word, (0.0, 0))
+        self._sums[word] = total, count = guess + total, count + 1
+        guess[:] = total / count
+        if len(self._sums) > _MOST_REMEMBERED:
+            self._sums.popitem(last=False)

@@ -1,0 +1,1 @@
+"""Paths and URIs, with retries, manifests and tensors on disk."""

@@ -1,0 +1,79 @@
+"""Named tensors, stored as checksummed safetensors pieces in global row coordinates."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypedDict
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import ArrayLike
+
+from distlm.errors import DamagedError, DistlmError
+from distlm.store.folder import Folder
+
+PIECE_BYTES = 16 * 2**20
+
+
+class Piece(TypedDict):
+    """Rows `start` to `stop` of a tensor, in a file named relative to the manifest."""
+
+    tensor: str
+    start: int
+    stop: int
+    file: str
+    sha256: str
+
+
+class NotFiniteError(DistlmError):
+    """Weights that have overflowed are never stored."""
+
+
+def cut_rows(rows: int, row_bytes: int) -> list[slice]:
+    """A tensor without rows has one piece, which gives its type."""
+    step = max(1, PIECE_BYTES // max(row_bytes, 1))
+    return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
+
+
+def write_piece(folder: Folder, prefix: str, name: str, rows: range, values: ArrayLike) -> Piece:
+    content = safetensors.numpy.save({name: np.ascontiguousarray(values)})
+    file = f"{prefix}{name}-{rows.start:09}.safetensors"
+    folder.put(file, content)
+    digest = hashlib.sha256(content).hexdigest()
+    return {"tensor": name, "start": rows.start, "stop": rows.stop, "file": file, "sha256": digest}
+
+
+def write_arrays(folder: Folder, arrays: Mapping[str, np.ndarray]) -> list[Piece]:
+    return [
+        write_piece(folder, "", name, range(len(array))[block], array[block])
+        for name, array in arrays.items()
+        for block in cut_rows(len(array), array[:1].nbytes)
+    ]
+
+
+def read_rows(
+    folder: Folder, pieces: Iterable[Piece], name: str, rows: range
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """`rows` of a tensor in parts, each after its place among them. It reads only the pieces with any."""
+    filled = 0
+    for piece in pieces:
+        start, stop = max(rows.start, piece["start"]), min(rows.stop, piece["stop"])
+        if piece["tensor"] == name and start < stop:
+            values = read_piece(folder, piece)[start - piece["start"] : stop - piece["start"]]
+            yield slice(start - rows.start, stop - rows.start), values
+            filled += stop - start
+    if filled != len(rows):
+        raise DamagedError(f"{folder} is damaged: it lacks rows of {name}")
+
+
+def read_piece(folder: Folder, piece: Piece) -> np.ndarray:
+    return safetensors.numpy.load(verified_content(folder, piece))[piece["tensor"]]
+
+
+def verified_content(folder: Folder, piece: Piece) -> bytes:
+    try:
+        content = folder.get(piece["file"])
+    except FileNotFoundError as error:
+        raise DamagedError(f"{folder / piece['file']} is missing") from error
+    if hashlib.sha256(content).hexdigest() != piece["sha256"]:
+        raise DamagedError(f"{folder / piece['file']} is damaged: its checksum does not match")
+    return content

@@ -1,0 +1,75 @@
+"""The loop's view of the workers, wherever they run."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, Protocol, TypeVar
+
+from distlm.errors import OutOfMemory
+from distlm.parallel.layout import Layout
+from distlm.parallel.mesh import WorkerContext
+
+STRETCH_SECONDS = 0.5
+
+Worker = TypeVar("Worker", covariant=True)
+Built = TypeVar("Built")
+Result = TypeVar("Result")
+
+
+class WorkerGroup(Protocol[Worker]):
+    layout: Layout
+    members: list[dict[str, Any]]
+    """Each worker's rank, node and pid."""
+
+    def build(self, make: Callable[[WorkerContext], Built]) -> "WorkerGroup[Built]":
+        """Make a worker at every rank, in place of any that is there, and return this group."""
+
+    def call(self, action: Callable[[Worker], Result]) -> list[Result]:
+        """Run `action` on every worker at once, and return the results in rank order.
+
+        It is sent to other processes, so it should capture only the arguments that it passes on.
+        """
+
+
+class LocalGroup:
+    """One worker in this process."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.members = [{"rank": 0, "node": socket.gethostname(), "pid": os.getpid()}]
+
+    def build(self, make: Callable[[WorkerContext], Any]) -> "LocalGroup":
+        with _shortage_explained():
+            self._worker = make(WorkerContext(self.layout))
+        return self
+
+    def call(self, action: Callable[[Any], Result]) -> list[Result]:
+        with _shortage_explained():
+            return [action(self._worker)]
+
+
+@contextmanager
+def _shortage_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if shortage := OutOfMemory.behind(error, "the worker"):
+            raise shortage from error
+        raise
+
+
+class Pacer(Generic[Built, Result]):
+    """Hands out work in stretches long enough to hide a call's cost, and short enough to stop soon."""
+
+    def __init__(self, group: WorkerGroup[Built], action: Callable[[Built, range], Result]) -> None:
+        self._group, self._action, self._length = group, action, 1
+
+    def run(self, work: range) -> tuple[range, list[Result]]:
+        """Do the first part of `work`. Returns that part, and one result for each data shard."""
+        action, part, start = self._action, work[: self._length], time.perf_counter()
+        results = self._group.call(lambda worker: action(worker, part))
+        fitting = int(len(part) * STRETCH_SECONDS / (time.perf_counter() - start))
+        self._length = max(1, min(fitting, 8 * self._length))
+        return part, results[:: self._group.layout.vocab]

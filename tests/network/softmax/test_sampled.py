@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+
+from distlm.corpus.examples import Examples
+from distlm.network.softmax.layer import RowOrder
+from distlm.network.softmax.sampled import Proposal
+from distlm.parallel.layout import share
+from distlm.training.optimizers import AdamW
+from distlm.training.schedule import Rate
+from distlm.training.shard import Shard
+from distlm.training.updater import Updater
+
+from support import on_mesh, train_config
+
+SAMPLED = ["softmax=sampled", "softmax.samples=16", "model.order=3", "model.features=4", "model.hidden=6"]
+
+
+def zipf(size):
+    return 10**6 // np.arange(1, size + 1)
+
+
+def test_the_weighted_draws_estimate_any_sum_without_bias():
+    proposal, values = Proposal(np.array([500, 0, 3, 80, 0, 9, 1, 200])), np.random.RandomState(0).rand(8)
+    draws = (proposal.draw((0, step), 5) for step in range(4000))
+    assert np.mean([(values[rows] * weights).sum() for rows, weights in draws]) == pytest.approx(
+        values.sum(), rel=0.04
+    )
+
+
+def test_shards_get_even_shares_of_the_draws():
+    proposal = Proposal(zipf(17_906)[RowOrder(17_906).words_of(range(17_906))])
+    for step in range(20):
+        rows, _ = proposal.draw((0, step), 512)
+        loads = [sum(row in share(17_906, 4, shard) for row in rows.tolist()) for shard in range(4)]
+        assert max(loads) < 1.1 * np.mean(loads)
+
+
+def step_once(mesh, config, size, prepare=lambda shard: None):
+    shard = Shard(config, zipf(size), mesh)
+    updater = Updater(shard.parameters, AdamW(), mesh.data)
+    prepare(shard)
+    before = shard.output.table.value.clone()
+    words = np.random.RandomState(0).randint(0, 500, (20, 3))
+    with updater.step(Rate(1, 0.01, 0.9)) as gradients:
+        loss = shard.step(1, Examples(words[:, 1:], words[:, 0]), gradients)
+    return shard, before, loss
+
+
+def test_a_step_writes_only_the_rows_that_it_touched():
+    ((shard, before, _),) = on_mesh(1, 1, lambda mesh: step_once(mesh, train_config(*SAMPLED), 5000))
+    table = shard.output.table
+    written = (table.value != before).any(1)
+    assert 20 < written.sum() <= 20 + 16
+    assert all((moment[~written] == 0).all() for moment in table.moments.values())
+    owed = torch.tensor([0.9] * 6 + [1.0])  # but not by the biases
+    torch.testing.assert_close(table.read(slice(None))[~written], before[~written] * owed)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_bytes_a_step_do_not_follow_the_vocabulary(sharded):
+    config = train_config(*SAMPLED, f"parallel.shard_features={sharded}")
+
+    def sent(size):
+        def work(mesh):
+            step_once(mesh, config, size)
+            return mesh.vocab.traffic.bytes, mesh.data.traffic.bytes
+
+        return np.sum(on_mesh(2, 2, work), axis=0)
+
+    assert sent(200_000) == pytest.approx(sent(2_000), rel=0.1)
+
+
+def test_extreme_logits_stay_finite():
+    def extreme(shard):
+        shard.output.table.value[::2, -1], shard.output.table.value[1::2, -1] = 10_000, -10_000
+
+    config = train_config(*SAMPLED)
+    for shard, _, loss in on_mesh(3, 1, lambda mesh: step_once(mesh, config, 500, extreme)):
+        assert 10_000 < loss < 20 * 20_020
+        assert all(each.value.isfinite().all() for each in shard.parameters)

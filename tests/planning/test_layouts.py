@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+from distlm.errors import UserError
+from distlm.parallel.layout import Hardware, Layout
+from distlm.planning.layouts import LayoutChooser, least_layout
+
+from support import train_config
+
+
+def chosen(vocab_size, hardware, *overrides, gpus=0):
+    job = LayoutChooser(train_config("model=mlp9", *overrides), 10**7 // np.arange(1, vocab_size + 1))
+    return job.default_layout(hardware, gpus)
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "hardware", "overrides", "layout"),
+    [
+        (17_906, Hardware(1, 2), [], Layout(2, 1, 1)),
+        (17_906, Hardware(1, 1), [], Layout(1, 1, 1)),
+        (100, Hardware(1, 2), ["train.batch_size=32"], Layout(1, 1, 1)),
+        (500, Hardware(1, 2), ["parallel.vocab=3"], Layout(3, 1, 1)),
+        (1_000_000, Hardware(1, 8), ["parallel.data=2"], Layout(4, 2, 1)),
+        (1_000_000, Hardware(1, 8), ["softmax=sampled", "parallel.shard_features=true"], Layout(8, 1, 1)),
+        (1_000_000, Hardware(4, 4), ["parallel.threads=4"], Layout(4, 1, 4)),
+    ],
+)
+def test_the_default_layout_suits_the_job_and_the_cores(vocab_size, hardware, overrides, layout):
+    assert chosen(vocab_size, hardware, *overrides) == layout
+
+
+def test_a_slow_link_keeps_a_small_job_on_one_node():
+    assert chosen(17_906, Hardware(8, 8, link_gbps=0.1)).cores <= 8
+
+
+def test_each_gpu_is_a_vocabulary_shard():
+    assert chosen(17_906, Hardware(1, 32), "device=cuda", gpus=4) == Layout(4, 1, 1, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("fixed", "slots", "shape"),
+    [("parallel.vocab=2", 7, (2, 3)), ("parallel.data=3", 99, (2, 3)), ("parallel.data=1", 1, (3, 1))],
+)
+def test_an_elastic_layout_is_the_largest_within_its_bounds(fixed, slots, shape):
+    job = LayoutChooser(
+        train_config(fixed, "parallel.min_workers=3", "parallel.max_workers=8"), np.ones(1000)
+    )
+    layout = job.default_layout(Hardware(1, slots), 0)
+    assert (layout.vocab, layout.data) == shape
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["min_workers=2", "max_workers=4 vocab=2 data=2", "max_workers=3 vocab=4", "max_workers=1 min_workers=2"],
+)
+def test_elastic_bounds_that_make_no_sense_are_refused(settings):
+    with pytest.raises(UserError, match="max_workers"):
+        train_config(*(f"parallel.{each}" for each in settings.split()))
+
+
+@pytest.mark.parametrize(("fixed", "shape"), [("vocab=2", (2, 3)), ("data=3", (2, 3)), ("threads=1", (5, 1))])
+def test_doctor_without_data_checks_the_least_elastic_layout(fixed, shape):
+    layout = least_layout(
+        train_config("parallel.min_workers=5", "parallel.max_workers=9", f"parallel.{fixed}")
+    )
+    assert (layout.vocab, layout.data) == shape

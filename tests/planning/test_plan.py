@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+
+from distlm.config.compose import Settings
+from distlm.config.schema import PlanConfig
+from distlm.corpus.examples import Examples
+from distlm.errors import UserError
+from distlm.parallel.layout import Layout
+from distlm.planning import calibration
+from distlm.planning.costs import IDLE_WORKER_BYTES, Hardware, Job, Speeds
+from distlm.planning.planner import Planner
+from distlm.training.optimizers import AdamW
+from distlm.training.schedule import Rate
+from distlm.training.shard import Shard
+from distlm.training.updater import Updater
+
+from support import distlm, on_mesh, train_config
+
+
+def zipf(size):
+    return 10**7 // np.arange(1, size + 1) + 1
+
+
+def recommended(size, hardware, gib, *overrides):
+    return Planner(
+        Settings(PlanConfig, overrides).load(), zipf(size), hardware, gib * 2**30, Speeds()
+    ).plan()[1]
+
+
+@pytest.mark.parametrize("softmax", ["exact", "sampled"])
+@pytest.mark.parametrize(("vocab", "data", "sharded"), [(2, 1, False), (1, 2, False), (2, 2, True)])
+def test_predicted_traffic_and_memory_are_those_of_a_real_step(softmax, vocab, data, sharded):
+    config, counts = (
+        train_config("model=mlp9", f"softmax={softmax}", f"parallel.shard_features={sharded}"),
+        zipf(8000),
+    )
+    words = np.random.RandomState(0).choice(8000, (256, 5), p=counts / counts.sum())
+
+    def work(mesh):
+        shard = Shard(config, counts, mesh)
+        updater = Updater(shard.parameters, AdamW(), mesh.data)
+        with updater.step(Rate(1, 0.01, 1.0)) as gradients:
+            shard.step(1, Examples(words[:, 1:], words[:, 0]), gradients)
+        held = [*shard.output._kept.values(), *updater._dense.gradients.values()]
+        held += [tensor for each in shard.parameters for tensor in (each.value, *each.moments.values())]
+        return mesh.vocab.traffic.bytes + mesh.data.traffic.bytes, sum(tensor.nbytes for tensor in held)
+
+    estimate = Job(config, counts).estimate(Layout(vocab, data), Hardware(1, 4), Speeds())
+    predicted = estimate.sent_bytes, estimate.memory_bytes - IDLE_WORKER_BYTES
+    assert predicted == pytest.approx(np.mean(on_mesh(vocab, data, work), axis=0), rel=0.06)
+
+
+def test_prices_fitted_to_some_steps_predict_others():
+    truth = Speeds().seconds._replace(product=9e-11, rows=2e-8)
+    jobs = [
+        Job(train_config(f"softmax={softmax}", f"train.batch_size={batch}"), zipf(size))
+        for softmax, size, batch in [
+            ("exact", 500, 128),
+            ("exact", 30_000, 64),
+            ("exact", 9000, 1024),
+            ("sampled", 9000, 256),
+            ("sampled", 9000, 2048),
+        ]
+    ]
+    works = [job.work(Layout()) for job in jobs]
+    prices = calibration.fit_prices(works, [np.dot(work, truth) for work in works])
+    for work in (job.work(Layout(2, 2)) for job in jobs):
+        assert np.dot(work, prices) == pytest.approx(np.dot(work, truth), rel=0.1)
+
+
+def test_recommendations():
+    tiny = recommended(200, Hardware(1, 2), 16, "model=mlp9")
+    assert (tiny["softmax"], tiny["note"].count("extrapolated")) == ("exact", 0)
+    assert recommended(500_000, Hardware(1, 2), 16)["softmax"] == "sampled"
+    huge = recommended(3_000_000, Hardware(8, 4), 3, "model.features=128")
+    assert "parallel.shard_features=true" in huge["overrides"]
+    assert "extrapolated" in huge["note"]
+    with pytest.raises(UserError, match="fits no layout"):
+        recommended(3_000_000, Hardware(1, 4), 1)
+    with pytest.raises(UserError, match="needs 16 cores"):
+        recommended(200, Hardware(1, 4), 16, "parallel.vocab=16")
+
+
+def test_the_command_recommends_settings_that_train_takes(data, monkeypatch):
+    monkeypatch.setattr(calibration, "_ROUNDS", 1)
+    found = distlm("plan", data, "cluster.nodes=2", "cluster.cores=4", "--json").json()
+    assert any("one process" in row["note"] for row in found["predictions"])
+    assert train_config(*found["recommended"]["overrides"]).parallel.vocab >= 1
+    assert "Recommended: softmax=" in distlm("plan", data).ok().out
