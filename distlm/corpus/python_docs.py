@@ -1,4 +1,4 @@
-"""A corpus that needs no download: the installed Python's own documentation."""
+"""Make a corpus of the installed Python's own documentation, which needs no download."""
 
 import ast
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 _SKIPPED_FOLDERS = {
-    "cluster-packages",
+    "site-packages",
     "dist-packages",
     "test",
     "tests",
@@ -21,7 +21,7 @@ _PROSE = re.compile(r"(?:[A-Za-z]+[,.]? ){3}")
 
 
 def paragraphs() -> Iterator[str]:
-    """Each distinct paragraph of prose in the language reference and the standard library's docstrings."""
+    """Yield each distinct paragraph of prose in the language reference and the library's docstrings."""
     seen = set()
     for text in (*topics.values(), *_docstrings(Path(sysconfig.get_path("stdlib")))):
         for block in re.split(r"\n\s*\n", text):
@@ -33,7 +33,7 @@ def paragraphs() -> Iterator[str]:
 
 
 def _docstrings(folder: Path) -> Iterator[str]:
-    """Sources are parsed, not imported: importing some of them opens a window or a browser."""
+    """Yield a folder's docstrings by parsing, because importing some modules opens a window."""
     for path in sorted(folder.iterdir()):
         if path.is_dir() and path.name not in _SKIPPED_FOLDERS:
             yield from _docstrings(path)
