@@ -1,16 +1,16 @@
-"""Failures that are reported in one line, without a traceback."""
+"""These errors are reported in one line, without a traceback."""
 
 from collections.abc import Sequence
 
 
 class DistlmError(Exception):
-    """A failure with a known cause that is not the user's doing."""
+    """The work failed for a known cause that is not the user's mistake."""
 
     exit_code = 1
 
 
 class UserError(DistlmError):
-    """A mistake in the command or its inputs. The message gives the cause and the cure."""
+    """The command or its inputs have a mistake. The message gives the cause and the cure."""
 
     exit_code = 2
 
@@ -20,36 +20,35 @@ class DamagedError(UserError):
 
 
 class ClusterError(UserError):
-    """The cluster, as it is, cannot take the run."""
+    """The cluster cannot take the run. `nodes` holds Ray's ids of the nodes at fault."""
 
     def __init__(self, message: str, nodes: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.nodes = nodes
-        """Ray's ids of those to blame."""
 
 
 class InsufficientResources(ClusterError):
-    """It has too few CPUs or GPUs."""
+    """The cluster has too few CPUs or GPUs."""
 
 
 class Interrupted(DistlmError):
-    """A signal stopped the work. The same command carries on from where it got to."""
+    """A signal stopped the work. Running the same command again resumes it."""
 
     exit_code = 75
 
 
 class WorkerLost(DistlmError):
-    """The mesh broke for a reason that a new mesh may not meet."""
+    """The worker group failed in a way that restarting it may fix."""
 
 
 class Unreachable(DistlmError):
-    """Storage that used to answer no longer does."""
+    """Storage that answered earlier has stopped answering."""
 
 
 class OutOfMemory(DistlmError):
     @classmethod
     def behind(cls, error: BaseException, who: str) -> "OutOfMemory | None":
-        """The shortage that an error from Python, NumPy, torch or Ray reports, if it reports one."""
+        """Translate an out-of-memory error of Python, NumPy, torch or Ray. Any other gives None."""
         if "MemoryError" not in type(error).__name__ and "can't allocate memory" not in str(error):
             return None
         return cls(f"{who} ran out of memory; raise parallel.vocab, or set parallel.shard_features=true")

@@ -1,4 +1,4 @@
-"""The cores and the memory of this machine, or of its container."""
+"""Count the cores and the memory of this machine, or of its container."""
 
 import os
 from contextlib import suppress
@@ -8,7 +8,7 @@ import psutil
 
 
 def local_cores() -> int:
-    """The cores that this process may use, within a container's quota."""
+    """Return the number of cores that this process may use, within a container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -24,5 +24,5 @@ def total_bytes() -> int:
 
 
 def available_bytes() -> int:
-    """What this process may still take."""
+    """Return how much more memory this process may allocate."""
     return min(psutil.virtual_memory().available, total_bytes() - psutil.Process().memory_info().rss)

@@ -1,4 +1,4 @@
-"""The model folder of any family: tensors, a vocabulary, and the manifest that commits them.
+"""A model folder of any family holds tensors, a vocabulary, and the manifest that commits them.
 
 A checkpoint is a model folder with more tensors and a `training` section.
 """
@@ -35,7 +35,7 @@ class StoredModel:
 
     @classmethod
     def find(cls, folder: Folder) -> Self:
-        """The model in a model folder, or a run's best weights, or its latest until there is a best."""
+        """Open a model folder. For a run, take its best weights, or else its latest checkpoint."""
         if not folder.exists():
             raise UserError(f"{folder} does not exist; check the path")
         if not folder.is_file(MANIFEST):
@@ -49,13 +49,13 @@ class StoredModel:
         raise UserError(f"{folder} has saved no weights yet; wait for its first checkpoint")
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Every tensor, whole."""
+        """Read every tensor in full, by joining its pieces."""
         pieces = defaultdict(list)
         for piece in sorted(self.manifest["pieces"], key=lambda piece: piece["start"]):
             pieces[piece["tensor"]].append(piece)
         return {
-            name: np.concatenate([read_piece(self.folder, piece) for piece in its])
-            for name, its in pieces.items()
+            name: np.concatenate([read_piece(self.folder, piece) for piece in own_pieces])
+            for name, own_pieces in pieces.items()
         }
 
     def vocabulary(self) -> Vocabulary:
@@ -69,7 +69,7 @@ class StoredModel:
             raise UserError(f"{data} has another vocabulary or tokenizer than {self.folder}; {cure}")
 
     def copy_to(self, folder: Folder) -> None:
-        """Without what only training needs."""
+        """Copy the model, leaving out the tensors and the section that only training needs."""
         pieces = []
         for piece in self.manifest["pieces"]:
             if not piece["tensor"].startswith(f"{_TRAINING}."):
@@ -80,7 +80,7 @@ class StoredModel:
 
 
 def commit_model(folder: Folder, vocabulary: StoredVocabulary, pieces: list[Piece], **sections: Any) -> None:
-    """Make pieces that are already stored into a model. `sections` has its `family` and its `model`."""
+    """Write the vocabulary and the manifest for stored pieces. `sections` needs `family` and `model`."""
     folder.put_all(vocabulary.files)
     manifest = {"kind": KIND, "format": FORMATS[KIND], **sections, **vocabulary.description, "pieces": pieces}
     folder.put_json(MANIFEST, manifest | {"sha256": _checksum(manifest)})
@@ -94,7 +94,7 @@ def new_model_folder(location: str) -> Folder:
 
 
 def committed_checkpoints(run: Folder) -> list[str]:
-    """The names of a run's checkpoints, newest first."""
+    """Return the names of a run's complete checkpoints, newest first."""
     folder = run / CHECKPOINTS
     return [name for name in reversed(folder.names()) if folder.is_file(f"{name}/{MANIFEST}")]
 

@@ -1,6 +1,6 @@
-"""Random numbers addressed by seed, purpose and position, so that no worker needs another's draws.
+"""Random numbers are addressed by seed, purpose and position, so no worker needs another's draws.
 
-Only streams that NumPy keeps fixed between releases are used: raw Philox and `RandomState`.
+They come only from raw Philox and `RandomState`, because NumPy keeps those fixed between releases.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ def _digest(key: Key) -> bytes:
 
 
 def bits(key: Key, rows: range, width: int, dtype: type[np.unsignedinteger]) -> np.ndarray:
-    """The given rows of an endless table of uniform integers: (len(rows), width)."""
+    """Return the given rows of an endless table of uniform integers, shaped (len(rows), width)."""
     size = np.dtype(dtype).itemsize
     blocks = -(-width * size // _PHILOX_BLOCK_BYTES)
     stream = np.random.Philox(key=int.from_bytes(_digest(key), "little"), counter=rows.start * blocks)
@@ -26,10 +26,10 @@ def bits(key: Key, rows: range, width: int, dtype: type[np.unsignedinteger]) -> 
 
 
 def uniform(key: Key, rows: range, width: int) -> np.ndarray:
-    """The given rows of an endless table of floats in (0, 1): (len(rows), width)."""
+    """Return the given rows of an endless table of floats in (0, 1), shaped (len(rows), width)."""
     return (bits(key, rows, width, np.uint32) + 0.5) / 2**32
 
 
 def generator(key: Key) -> np.random.RandomState:
-    """A generator for draws that every worker makes in full."""
+    """Return a sequential generator, for draws that every worker makes in full."""
     return np.random.RandomState(np.frombuffer(_digest(key), "<u4"))

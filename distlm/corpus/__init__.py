@@ -1,1 +1,1 @@
-"""From text to token ids, and from token ids to batches."""
+"""This package turns text into token ids, and token ids into batches."""

@@ -1,4 +1,4 @@
-"""Prepared data: a manifest, a vocabulary, and the shards of each split."""
+"""Prepared data consists of a manifest, a vocabulary, and the shards of each split."""
 
 import hashlib
 import json
@@ -18,11 +18,11 @@ from distlm.store.folder import FORMATS, MANIFEST, Folder
 KIND = "data"
 SPLITS = ("train", "valid", "test")
 WORKSPACE = ".preparing"
-"""Where `prepare` keeps its finished pieces, until it has written the manifest."""
+"""`prepare` keeps its finished pieces in this subfolder until it has written the manifest."""
 
 
 class Dataset:
-    """One folder of prepared data, or several with one vocabulary, whose splits then follow one another."""
+    """A dataset is one or more folders of prepared data with one vocabulary, read one after another."""
 
     def __init__(self, *folders: Folder) -> None:
         self.folders, self.manifests = folders, [_manifest(folder) for folder in folders]
@@ -66,7 +66,7 @@ class Dataset:
         return Split(found, self.vocab_size, order)
 
     def to_fit_on(self, order: int, most_tokens: int) -> Examples:
-        """The validation split, or an even sample of it."""
+        """Return the validation split, or an even sample of it, to fit mixing weights on."""
         if not self.tokens("valid"):
             raise UserError(f"{self} has no validation split to fit weights on; prepare it with --valid FILE")
         return self.split("valid", order).sample(most_tokens)
@@ -85,8 +85,8 @@ def _manifest(folder: Folder) -> dict[str, Any]:
 def describe_dataset(
     vocabulary: StoredVocabulary, splits: Mapping[str, list[dict[str, Any]]], **notes: Any
 ) -> dict[str, Any]:
-    """The manifest for the shards of each split."""
-    digests = {name: [shard["sha256"] for shard in its] for name, its in splits.items()}
+    """Return the manifest of a dataset, given the shards of each split."""
+    digests = {name: [shard["sha256"] for shard in entries] for name, entries in splits.items()}
     return {
         "kind": KIND,
         "format": FORMATS[KIND],
@@ -95,9 +95,9 @@ def describe_dataset(
         **notes,
         "block_tokens": shards.BLOCK_TOKENS,
         "splits": {
-            name: {key: sum(shard[key] for shard in its) for key in ("records", "tokens", "oov")}
-            | {"shards": its}
-            for name, its in splits.items()
+            name: {key: sum(shard[key] for shard in entries) for key in ("records", "tokens", "oov")}
+            | {"shards": entries}
+            for name, entries in splits.items()
         },
     }
 

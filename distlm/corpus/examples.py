@@ -1,4 +1,4 @@
-"""Contexts and targets from a stream of token ids."""
+"""Turn a stream of token ids into contexts and targets."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,9 +12,8 @@ CHUNK_EXAMPLES = 2**14
 
 class Examples(NamedTuple):
     contexts: np.ndarray
-    """(examples, order - 1), nearest word first. The id V, outside the vocabulary, pads a record's start."""
+    """The shape is (examples, order - 1), nearest word first. The id V, the start mark, is padding."""
     targets: np.ndarray
-    """(examples,)"""
 
     @property
     def size(self) -> int:
@@ -31,7 +30,7 @@ class Examples(NamedTuple):
 
 
 def examples_at(tokens: np.ndarray, positions: np.ndarray, order: int, vocab_size: int) -> Examples:
-    """The examples that predict `tokens[positions]`. Each position has `order - 1` tokens before it."""
+    """Return the examples that predict `tokens[positions]`. Each needs `order - 1` tokens before it."""
     contexts = np.empty((len(positions), order - 1), np.int64)
     before_start = np.zeros(len(positions), bool)
     for back in range(1, order):
@@ -44,7 +43,7 @@ def examples_at(tokens: np.ndarray, positions: np.ndarray, order: int, vocab_siz
 def chunks_of_records(
     ids: np.ndarray, order: int, vocab_size: int, size: int = CHUNK_EXAMPLES
 ) -> Iterator[Examples]:
-    """Every example in whole records, given one after another with their end marks, `size` at a time."""
+    """Yield the examples of `ids`, `size` at a time. `ids` holds whole records with their end marks."""
     tokens = np.concatenate([np.full(order - 1, END, ids.dtype), ids])
     for start in range(order - 1, len(tokens), size):
         yield examples_at(tokens, np.arange(start, min(start + size, len(tokens))), order, vocab_size)

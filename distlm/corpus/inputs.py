@@ -1,4 +1,4 @@
-"""From the files, folders, globs and URIs that a user names to a list of files."""
+"""Expand the files, folders, globs and URIs that a user names into a list of files."""
 
 import logging
 import re
@@ -9,7 +9,7 @@ from distlm.errors import UserError
 from distlm.store.folder import Entry, Folder
 
 _HIDDEN = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
-_ABOUT_THE_DATA = re.compile(
+_DOCUMENTATION = re.compile(
     r"(README|LICEN[CS]E)(\.(md|txt))?|dataset_infos?\.json|.*\.bak|.*~", re.IGNORECASE
 )
 
@@ -17,23 +17,23 @@ log = logging.getLogger(__name__)
 
 
 class Finder:
-    """Goes through folders and globs in order of name."""
+    """A finder expands folders and globs in order of name."""
 
     def __init__(self) -> None:
         self.left_out: list[Folder] = []
-        """Files in folders that are not taken for text, though a user might expect it."""
+        """These files, such as a README, were skipped although a user might expect them to be read."""
 
     def files(self, path: str) -> list[Entry]:
         entry = Folder(path).entry()
         base, patterns = split_glob(path)
         if entry is None and not patterns:
             raise UserError(f"{Folder(path)} does not exist; check the path")
-        found = list(self._within([entry] if entry else _matches(Folder(base), patterns)))
+        found = list(self._files_in([entry] if entry else _matches(Folder(base), patterns)))
         if not found:
             raise UserError(f"{Folder(path)} {'holds' if entry else 'matches'} no files; check the path")
         return found
 
-    def _within(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+    def _files_in(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         for entry in entries:
             if not entry.is_folder:
                 if entry.size == 0 and not entry.place.exists():
@@ -41,10 +41,10 @@ class Finder:
                 yield entry
                 continue
             for inner in _visible(entry.place):
-                if _ABOUT_THE_DATA.fullmatch(inner.place.name):
+                if _DOCUMENTATION.fullmatch(inner.place.name):
                     self.left_out.append(inner.place)
                 elif inner.is_folder or inner.size is not None:
-                    yield from self._within([inner])
+                    yield from self._files_in([inner])
 
 
 def _visible(folder: Folder) -> list[Entry]:
@@ -52,7 +52,7 @@ def _visible(folder: Folder) -> list[Entry]:
 
 
 def split_glob(path: str) -> tuple[str, list[str]]:
-    """The folder above the first wildcard, and the names from there on. In a URI, `?` starts the query."""
+    """Return the folder above the first wildcard, and the names after it. A URI's `?` is its query."""
     path, mark, query = path.partition("?") if "://" in path else (path, "", "")
     if not (wildcard := re.search(r"[*?\[]", path)):
         return path, []
@@ -76,8 +76,6 @@ def _matches(folder: Folder, patterns: list[str]) -> Iterator[Entry]:
 def input_files(inputs: Sequence[str]) -> list[Entry]:
     finder = Finder()
     files = [file for path in inputs for file in finder.files(path)]
-    if finder.left_out:
-        log.info(
-            "left out %d files that describe the data, such as %s", len(finder.left_out), finder.left_out[0]
-        )
+    if left_out := finder.left_out:
+        log.info("left out %d files that describe the data, such as %s", len(left_out), left_out[0])
     return files

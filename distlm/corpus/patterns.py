@@ -1,7 +1,7 @@
-"""Regular expressions that are quick on short text.
+"""Apply regular expressions in a way that is also quick on short text.
 
-Arrow compiles a pattern at every call, which takes 20 ms for one with Unicode classes. For a sentence, each
-class is first cut down to the stretches of Unicode that the sentence uses.
+Arrow compiles a pattern at every call, which takes 20 ms if it has Unicode classes. For short text, each
+class is therefore first narrowed to the blocks of Unicode that the text uses.
 """
 
 import re
@@ -18,14 +18,14 @@ _NOTHING = r"^\x00-\x{10ffff}"
 
 
 def matches(text: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(text, _for(text, pattern))
+    return pc.match_substring_regex(text, _pattern_for(text, pattern))
 
 
-def replaced(text: pa.Array, pattern: str, replacement: str) -> pa.Array:
-    return pc.replace_substring_regex(text, _for(text, pattern), replacement)
+def replace_matches(text: pa.Array, pattern: str, replacement: str) -> pa.Array:
+    return pc.replace_substring_regex(text, _pattern_for(text, pattern), replacement)
 
 
-def _for(text: pa.Array, pattern: str) -> str:
+def _pattern_for(text: pa.Array, pattern: str) -> str:
     if text.nbytes > _SHORT_BYTES:
         return pattern
     return _narrowed(pattern, frozenset(ord(each) // _BLOCK for each in set("".join(text.to_pylist()))))

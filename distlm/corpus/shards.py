@@ -1,6 +1,6 @@
-"""A split as one stream of ids in Parquet shards.
+"""Store a split as one stream of ids in Parquet shards.
 
-A shard's row groups are its blocks. All but the last hold exactly `block_tokens` ids, so the manifest
+A shard's row groups are called blocks. All but the last hold exactly `block_tokens` ids, so the manifest
 alone says where any token is.
 """
 
@@ -23,7 +23,7 @@ BLOCK_TOKENS, SHARD_BLOCKS = 2**14, 2**9
 
 _SAMPLED_BLOCKS = 128
 _BLOCKS_IN_ORDER = 64
-_READERS = 8  # an object store's requests mostly wait
+_READERS = 8  # Threads help because requests to an object store mostly wait.
 _CURE = "delete the data, and prepare it again"
 
 
@@ -34,7 +34,7 @@ class Shard(NamedTuple):
 
 
 class Split:
-    """One split, read some blocks at a time as examples of the given order."""
+    """A split is read a few blocks at a time, as examples of the given order."""
 
     def __init__(self, shards: Sequence[Shard], vocab_size: int, order: int) -> None:
         self._shards, self._vocab_size, self._order = shards, vocab_size, order
@@ -47,7 +47,7 @@ class Split:
         self.tokens = int(lengths.sum())
 
     def read(self, blocks: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The blocks' ids, each after the words that lead up to it, and the positions of their own ids."""
+        """Return the blocks' ids, each block after its preceding context, and the targets' positions."""
         history, wanted = self._order - 1, list(map(int, blocks))
         found = self._read_blocks(sorted({*wanted, *(block - 1 for block in wanted if block)}))
         parts, positions, end = [], [], 0
@@ -62,7 +62,7 @@ class Split:
         return examples_at(tokens, positions, self._order, self._vocab_size)
 
     def __iter__(self) -> Iterator[Examples]:
-        """Every example once, in order, a block at a time."""
+        """Yield every example once, in order, a block at a time."""
         for first in range(0, len(self.block_sizes), _BLOCKS_IN_ORDER):
             sizes = self.block_sizes[first : first + _BLOCKS_IN_ORDER]
             tokens, positions = self.read(range(first, first + len(sizes)))
@@ -70,7 +70,7 @@ class Split:
                 yield self.examples(tokens, part)
 
     def sample(self, size: int) -> Examples:
-        """All the examples if there are at most `size`, and otherwise that many, spread evenly."""
+        """Return `size` evenly spread examples, or all of them if there are no more than that."""
         if self.tokens <= size:
             return concatenate(list(self))
         count = len(self.block_sizes)
@@ -80,12 +80,10 @@ class Split:
         return self.examples(tokens, positions[np.arange(size) * len(positions) // size])
 
     def _read_blocks(self, blocks: list[int]) -> dict[int, np.ndarray]:
-        """`blocks` rise."""
-        by_shard = itertools.groupby(
-            blocks, lambda block: self._first_blocks.searchsorted(block, "right") - 1
-        )
+        """Read the blocks, which must be in ascending order, with one task for each shard."""
+        by_shard = itertools.groupby(blocks, lambda at: self._first_blocks.searchsorted(at, "right") - 1)
         with ThreadPoolExecutor(_READERS) as threads:
-            reads = [threads.submit(self._read_from, shard, list(its)) for shard, its in by_shard]
+            reads = [threads.submit(self._read_from, shard, list(group)) for shard, group in by_shard]
             return dict(zip(blocks, (ids for read in reads for ids in read.result()), strict=True))
 
     def _read_from(self, shard: int, blocks: list[int]) -> list[np.ndarray]:
@@ -101,7 +99,7 @@ def shard_name(split: str, index: int) -> str:
 
 
 def describe_shard(name: str, ids: np.ndarray) -> dict[str, Any]:
-    """Its entry in the manifest."""
+    """Return the shard's entry in the manifest."""
     return {
         "file": name,
         "records": int(np.count_nonzero(ids == END)),

@@ -1,4 +1,4 @@
-"""`tokenizer=hf`: a tokenizer of Hugging Face's `tokenizers` library."""
+"""Implement `tokenizer=hf` with Hugging Face's `tokenizers` library."""
 
 import itertools
 import json
@@ -15,22 +15,21 @@ from distlm.errors import UserError
 from distlm.store.folder import Folder
 
 FILE = "tokenizer.json"
-_BATCH_BYTES = 2**18  # the library takes about 50 times the text's size
+_BATCH_BYTES = 2**18  # The library needs about 50 times the text's size in memory.
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(?<!\.json)")
 
 
 def fetch(path: str) -> str:
-    """The definition in a file, a folder or the hub, without truncation, padding or dropout."""
+    """Fetch a definition from a file, a folder or the hub. Turn off truncation, padding and dropout."""
     place = Folder(path) / FILE if Folder(path).is_folder() else Folder(path)
     if not (is_file := place.is_file()) and not _HUB_NAME.fullmatch(path):
         raise UserError(f"{place} does not exist; set tokenizer.path to a {FILE} or a hub name")
     try:
-        found = (
-            Tokenizer.from_str(place.get("").decode("utf-8-sig"))
-            if is_file
-            else Tokenizer.from_pretrained(path)
-        )
-    except Exception as error:  # the library raises no narrower class
+        if is_file:
+            found = Tokenizer.from_str(place.get("").decode("utf-8-sig"))
+        else:
+            found = Tokenizer.from_pretrained(path)
+    except Exception as error:  # The library raises no narrower class.
         what = f"is not a {FILE}" if is_file else "is neither a file nor a model that the hub gives"
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"tokenizer.path={place} {what} ({reason}); check the name") from error
@@ -54,7 +53,7 @@ def _loaded(definition: str) -> tuple[Tokenizer, pa.Array]:
 
 
 def words_of(definition: str) -> pa.Array:
-    """By the library's ids, with `<unk>` for its unknown token."""
+    """Return the tokens in the order of the library's ids, with `<unk>` for its unknown token."""
     return _loaded(definition)[1]
 
 
@@ -63,7 +62,7 @@ def joined(words: list[str], definition: str) -> str:
     return str(decoder.decode(words)) if decoder and words else " ".join(words)
 
 
-def into_subwords(records: pa.Array, definition: str) -> Tokens:
+def split_into_subwords(records: pa.Array, definition: str) -> Tokens:
     tokenizer, words = _loaded(definition)
     records = pc.replace_substring_regex(pc.utf8_trim_whitespace(records), r"\r\n?", "\n")
     batch_of = np.cumsum(pc.binary_length(records).to_numpy() + 1) // _BATCH_BYTES

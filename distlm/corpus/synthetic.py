@@ -1,4 +1,4 @@
-"""Made-up data with any size of vocabulary, for timing. Its words follow Zipf's law and nothing else."""
+"""Make synthetic data with any size of vocabulary, for timing. Its words are drawn by Zipf's law."""
 
 import numpy as np
 import pyarrow as pa

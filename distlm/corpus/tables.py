@@ -1,4 +1,4 @@
-"""The Parquet files that distlm itself writes."""
+"""Write and read distlm's own Parquet files."""
 
 from collections.abc import Callable, Iterable
 
@@ -29,7 +29,7 @@ def as_parquet(table: pa.Table, group_rows: int | None = None, compression: str 
 def read_table(
     file: Folder, cure: str, columns: list[str] | None = None, groups: Groups | None = None
 ) -> pa.Table:
-    """All of it, or the row groups that `groups` chooses."""
+    """Read the whole file, or only the row groups that `groups` chooses."""
 
     def read() -> pa.Table:
         with file.open() as source:

@@ -1,4 +1,4 @@
-"""The tokenizer that prepared data and models carry."""
+"""Prepared data and models carry their tokenizer, so that new text is split in the same way."""
 
 import hashlib
 import itertools
@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 
 from distlm.config.schema import TokenizerConfig
 from distlm.corpus import subwords
-from distlm.corpus.patterns import replaced
-from distlm.corpus.tokens import Tokens, from_spelling, spelling
-from distlm.corpus.words import at_white_space, into_words
+from distlm.corpus.patterns import replace_matches
+from distlm.corpus.tokens import Tokens, from_buffers, string_buffers
+from distlm.corpus.words import split_at_whitespace, split_into_words
 from distlm.errors import DamagedError
 from distlm.store.folder import Folder
 
-_PIECE_BYTES = 3 * 2**19  # more than a reader gives at once, unless a record is very long
+_PIECE_BYTES = 3 * 2**19  # This exceeds a reader's batch, unless a record is very long.
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Tokenizer:
     lowercase: bool = False
     fold_digits: bool = False
     definition: str = field(default="", repr=False)
-    """Of an `hf` tokenizer."""
+    """This is the JSON that defines an `hf` tokenizer. It is empty for the others."""
 
     @classmethod
     def configured(cls, config: TokenizerConfig) -> "Tokenizer":
@@ -46,7 +46,7 @@ class Tokenizer:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """For a manifest."""
+        """Return the tokenizer's entry in a manifest."""
         stored = {"sha256": hashlib.sha256(self.definition.encode()).hexdigest()} if self.definition else {}
         return {"name": self.name, "lowercase": self.lowercase, "fold_digits": self.fold_digits, **stored}
 
@@ -54,33 +54,33 @@ class Tokenizer:
         return {subwords.FILE: self.definition.encode()} if self.definition else {}
 
     def own_words(self) -> pa.Array:
-        """All that it can give, if they are a fixed set."""
+        """Return every token that this tokenizer can produce, or none if they are not a fixed set."""
         return subwords.words_of(self.definition) if self.definition else pa.array([], pa.large_string())
 
     def __call__(self, records: pa.Array) -> Tokens:
         if self.definition:
-            return subwords.into_subwords(self._fold(records), self.definition)
-        return {"words": into_words, "whitespace": at_white_space}[self.name](records, self._fold)
+            return subwords.split_into_subwords(self._fold(records), self.definition)
+        return {"words": split_into_words, "whitespace": split_at_whitespace}[self.name](records, self._fold)
 
     def in_pieces(self, records: pa.Array) -> Iterator[Tokens]:
-        """Tokenising takes many times the text's size, so long text is cut at spaces.
+        """Tokenise long text in pieces cut at spaces, because it takes many times the text's memory.
 
-        Each piece has a length for every record. Subwords may depend on the spaces, and are not cut.
+        Each piece has a length for every record. Subwords may depend on the spaces, so their text is not cut.
         """
-        content, edges = spelling(records)
+        content, edges = string_buffers(records)
         space, cuts = re.compile(b" "), [0]
         while not self.definition and (found := space.search(content.data, cuts[-1] + _PIECE_BYTES)):
             cuts.append(found.start())
         for start, stop in itertools.pairwise([*cuts, len(content)]):
-            yield self(from_spelling(content, edges.clip(start, stop)))
+            yield self(from_buffers(content, edges.clip(start, stop)))
 
     def joined(self, words: list[str]) -> str:
-        """Tokens as text."""
+        """Join tokens back into text."""
         return subwords.joined(words, self.definition) if self.definition else " ".join(words)
 
     def _fold(self, text: pa.Array) -> pa.Array:
-        if self.lowercase:  # Arrow does not know that a sigma has another form at a word's end
-            text = pc.utf8_lower(replaced(text, r"(\pL\pM*)Σ(\PL|$)", r"\1ς\2"))
+        if self.lowercase:  # Arrow does not know that sigma has another form at a word's end.
+            text = pc.utf8_lower(replace_matches(text, r"(\pL\pM*)Σ(\PL|$)", r"\1ς\2"))
         if self.fold_digits:
-            text = replaced(text, r"\p{Nd}", "0")
+            text = replace_matches(text, r"\p{Nd}", "0")
         return text

@@ -1,4 +1,4 @@
-"""Tokenised records, as arrays."""
+"""Hold tokenised records as arrays."""
 
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ from distlm.errors import UserError
 
 class Tokens(NamedTuple):
     words: pa.Array
-    """No word is there twice, `<unk>` apart. Some may not occur."""
+    """These are distinct, apart from `<unk>`. Some may not occur in the records."""
     indices: np.ndarray
-    """(tokens,), into `words`."""
+    """Each token of each record in turn is given as an index into `words`."""
     lengths: np.ndarray
-    """(records,), with 0 for a blank record."""
+    """Each record has this many tokens, which is 0 for a blank one."""
 
 
 def as_records(texts: list[str]) -> pa.Array:
@@ -25,16 +25,16 @@ def as_records(texts: list[str]) -> pa.Array:
 
 
 def with_end_marks(ids: np.ndarray, lengths: np.ndarray, mark: int) -> np.ndarray:
-    """Records that lie one after another, with a mark after each that is not blank."""
+    """Insert `mark` after each record that is not blank, given the records' concatenated ids."""
     return np.insert(ids, np.cumsum(lengths[lengths > 0]), mark)
 
 
-def spelling(words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The bytes of large strings, and the offsets of each word and of the end in them."""
+def string_buffers(words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return the bytes of a large-string array, and the offsets of each string and of the end."""
     _, offsets, content = words.buffers()
     edges = np.frombuffer(offsets, np.int64)[words.offset : words.offset + len(words) + 1]
     return np.frombuffer(content, np.uint8)[edges[0] : edges[-1]], edges - edges[0]
 
 
-def from_spelling(content: np.ndarray | bytes, edges: np.ndarray) -> pa.Array:
+def from_buffers(content: np.ndarray | bytes, edges: np.ndarray) -> pa.Array:
     return pa.LargeStringArray.from_buffers(len(edges) - 1, pa.py_buffer(edges), pa.py_buffer(content))

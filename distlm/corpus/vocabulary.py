@@ -1,4 +1,4 @@
-"""The words that a model knows, their ids and their counts in the training split."""
+"""A vocabulary holds the words that a model knows, their ids, and their counts in the training split."""
 
 import hashlib
 import json
@@ -12,25 +12,24 @@ import pyarrow.compute as pc
 
 from distlm.corpus.tables import as_parquet, read_table
 from distlm.corpus.tokenizers import Tokenizer
-from distlm.corpus.tokens import spelling, with_end_marks
+from distlm.corpus.tokens import string_buffers, with_end_marks
 from distlm.errors import DamagedError
 from distlm.store.folder import Folder
 
 END, UNKNOWN = 0, 1
 SPECIAL_WORDS = ("</s>", "<unk>")
 MARKS = ("<unk>", "<s>", "</s>")
-"""Tokens that read as the unknown word: nothing in the text starts or ends a record."""
+"""These tokens are read as the unknown word, so that nothing in the text can start or end a record."""
 
 FILE = "vocabulary.parquet"
 _CURE = "restore it from a copy"
-_LOOKUP_COST = 20  # of a token in Python, against a word of the vocabulary in Arrow
+_LOOKUP_COST = 20  # Looking up a token in Python costs as much as scanning 20 words in Arrow.
 
 
 class StoredVocabulary(NamedTuple):
-    """What prepared data or a model holds of one."""
+    """A stored vocabulary consists of entries in a manifest, and of files beside it."""
 
     description: dict[str, Any]
-    """In its manifest."""
     files: dict[str, bytes]
 
 
@@ -52,9 +51,9 @@ class Vocabulary:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """For a manifest. The fingerprint is equal for vocabularies that turn any text into the same ids."""
+        """Return the manifest's entries. Equal fingerprints mean that any text gets the same ids."""
         digest = hashlib.sha256(json.dumps(self.tokenizer.description, sort_keys=True).encode())
-        content, edges = spelling(self.words)
+        content, edges = string_buffers(self.words)
         digest.update(edges.astype("<i8", copy=False).data)
         digest.update(content.data)
         return {
@@ -67,7 +66,7 @@ class Vocabulary:
         return self.ids.get(token, UNKNOWN)
 
     def unknown_words(self, records: pa.Array) -> list[str]:
-        """The tokens that read as the unknown word, in order."""
+        """Return the records' tokens that are read as the unknown word, in order."""
         found = []
         for tokens in self.tokenizer.in_pieces(records):
             is_unknown = np.array([self.id_of(word) == UNKNOWN for word in tokens.words.to_pylist()], bool)
@@ -75,11 +74,11 @@ class Vocabulary:
         return found
 
     def encode(self, records: pa.Array) -> np.ndarray:
-        """The records' ids, with an end mark after each that is not blank."""
+        """Return the records' ids, with an end mark after each record that is not blank."""
         return with_end_marks(*self.ids_and_lengths(records), END)
 
     def ids_and_lengths(self, records: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        """The records' ids one after another, without marks, and how many each record has."""
+        """Return the records' concatenated ids, without end marks, and each record's length."""
         ids, lengths = [], np.zeros(len(records), np.int64)
         for tokens in self.tokenizer.in_pieces(records):
             lengths += tokens.lengths
@@ -96,7 +95,7 @@ class Vocabulary:
 
     @classmethod
     def load(cls, folder: Folder, manifest: dict[str, Any]) -> "Vocabulary":
-        """From prepared data or a model."""
+        """Load the vocabulary of prepared data or of a model, and check it against the manifest."""
         words = read_table(folder / FILE, _CURE, ["word"])["word"].combine_chunks()
         found = cls(words, load_counts(folder), Tokenizer.load(folder, manifest["tokenizer"]))
         if found.description["vocab_fingerprint"] != manifest["vocab_fingerprint"]:
@@ -105,7 +104,7 @@ class Vocabulary:
 
 
 def ids_of(words: pa.Array, vocabulary: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """It makes a hash table of `words`, since the vocabulary may be far larger."""
+    """Return the ids of distinct `words`. They are hashed, because the vocabulary may be far larger."""
     first, ids = len(SPECIAL_WORDS), np.full(len(words), UNKNOWN, np.int32)
     places = pc.index_in(vocabulary[first:], words).fill_null(-1).to_numpy()
     found = np.flatnonzero(places >= 0)
@@ -118,10 +117,10 @@ def is_word(tokens: pa.Array) -> pa.Array:
 
 
 def load_counts(folder: Folder) -> np.ndarray:
-    """The counts without the words, which a worker has no use for."""
+    """Load the counts alone, because a worker does not need the words."""
     return read_table(folder / FILE, _CURE, ["count"])["count"].to_numpy()
 
 
 def log_unigram(counts: np.ndarray) -> np.ndarray:
-    """Each word's log probability, with one added to every count."""
+    """Return each word's log probability under add-one smoothing."""
     return np.log((counts + 1) / (counts.sum() + len(counts)))

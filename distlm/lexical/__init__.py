@@ -1,1 +1,1 @@
-"""What a network knows of words: their vectors, neighbours and senses, and guesses for new ones."""
+"""This package finds a network's word vectors, neighbours and senses, and guesses vectors for new words."""

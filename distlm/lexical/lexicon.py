@@ -1,4 +1,4 @@
-"""What `neighbors` knows of some words: from the network, and from a corpus if there is one."""
+"""Look words up for `distlm neighbors`, in the network and in a corpus if there is one."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import FILE as VOCABULARY
 from distlm.errors import UserError
-from distlm.lexical.new_words import guess_features, spelt
+from distlm.lexical.new_words import guess_features, spelling_features
 from distlm.lexical.senses import Occurrence, Sense, contexts_of, occurrences, senses
 from distlm.lexical.vectors import WordVectors
 from distlm.network.inference import NeuralModel
@@ -37,7 +37,7 @@ class Lexicon:
         self._words = list(dict.fromkeys(map(self._token, words)))
 
     def with_words(self) -> tuple[WordVectors, list[int]]:
-        """The vectors, with guesses for the words that are new, and every word's id there."""
+        """Return the vectors, extended with guesses for new words, and each requested word's id."""
         known = self._vocabulary.ids
         if not (new := [word for word in self._words if word not in known]):
             return self.space, [known[word] for word in self._words]
@@ -54,15 +54,15 @@ class Lexicon:
 
     def senses(self, count: int, shown: int) -> dict[str, list[Sense]]:
         found = self._occurrences(self._words)
-        for word, its in found.items():
-            if len(its) < count:
+        for word, uses in found.items():
+            if len(uses) < count:
                 raise UserError(
-                    f"--corpus has {word!r} {len(its)} times, too few for {count} senses; give more text"
+                    f"--corpus has {word!r} {len(uses)} times, too few for {count} senses; give more text"
                 )
-        return {word: senses(its, self._network, count, shown) for word, its in found.items()}
+        return {word: senses(uses, self._network, count, shown) for word, uses in found.items()}
 
     def _token(self, word: str) -> str:
-        """As it is written, or as the tokenizer reads it."""
+        """Return the word as written if the model knows it, and otherwise as the tokenizer reads it."""
         if word in self._vocabulary.ids:
             return word
         tokens = self._vocabulary.tokenizer(as_records([word]))
@@ -79,15 +79,13 @@ class Lexicon:
             cure = " or in --corpus; give text" if self._corpus else "; add --corpus FILE, with text"
             raise UserError(f"{word!r} is not in the model's vocabulary{cure} that has it")
         log.info("%r is new, and is guessed from its spelling alone", word)
-        return spelt(self._network, [word])[0]
+        return spelling_features(self._network, [word])[0]
 
     def _occurrences(self, words: list[str]) -> dict[str, list[Occurrence]]:
         return occurrences(words, self._records(), self._vocabulary, self._network.order)
 
     def _records(self) -> Iterator[pa.Array]:
-        if Folder(str(self._corpus)).is_file(VOCABULARY):
-            raise UserError(
-                f"--corpus {Folder(str(self._corpus))} is prepared data or a model; give the text itself"
-            )
+        if (corpus := Folder(str(self._corpus))).is_file(VOCABULARY):
+            raise UserError(f"--corpus {corpus} is prepared data or a model; give the text itself")
         for file in input_files([str(self._corpus)]):
             yield from read_records(Reading(Span.of(file, self._reading), self._reading))

@@ -1,4 +1,4 @@
-"""A word's occurrences in a corpus, and its senses: clusters of them by what could stand in its place."""
+"""Find a word's occurrences in a corpus, and cluster them into senses by their likely substitutes."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ MOST_OCCURRENCES = 500
 
 _SHOWN_BEFORE, _SHOWN_AFTER = 8, 6
 _CANDIDATES, _WORDS_AHEAD = 60, 2
-_RARITY = 0.5  # the power of its frequency that a substitute is divided by, or "the" would lead everywhere
+_RARITY = 0.5  # Substitutes are divided by this power of their count, or "the" would always lead.
 _EXAMPLES = 3
 
 
@@ -26,7 +26,7 @@ class Occurrence(NamedTuple):
     before: list[str]
     word: str
     after: list[str]
-    """Up to the end of the record, if that is near."""
+    """These words stop early if the record ends."""
 
     def __str__(self) -> str:
         return " ".join([*self.before[-_SHOWN_BEFORE:], f"[{self.word}]", *self.after])
@@ -41,7 +41,7 @@ class Sense(NamedTuple):
 def occurrences(
     words: Sequence[str], batches: Iterable[pa.Array], vocabulary: Vocabulary, order: int
 ) -> dict[str, list[Occurrence]]:
-    """All of each word's, or a random sample."""
+    """Return each word's occurrences, or a reservoir sample of them if there are too many."""
     kept, seen = {word: list[Occurrence]() for word in words}, dict.fromkeys(words, 0)
     random = {word: randomness.generator(("occurrences",)) for word in words}
     for tokens in (piece for records in batches for piece in vocabulary.tokenizer.in_pieces(records)):
@@ -61,63 +61,65 @@ def occurrences(
 
 
 def contexts_of(found: list[Occurrence], network: NeuralModel) -> np.ndarray:
-    return _following(_windows(found, network), network, 0).contexts
+    return _examples_ahead(_windows(found, network), network, 0).contexts
 
 
 def senses(found: list[Occurrence], network: NeuralModel, count: int, shown: int) -> list[Sense]:
-    """From the commonest. There are fewer than `count` if too few contexts differ."""
+    """Return the senses, commonest first. There are fewer than `count` if too few contexts differ."""
     require_extra("analysis", "--senses")
     from sklearn.cluster import KMeans
 
-    words, chances = _substitutes(found, network)
+    words, probs = _substitutes(found, network)
     space = WordVectors.of(network, "input")
-    points = np.einsum("oc,ocf->of", chances, space.directions[words])
+    points = np.einsum("oc,ocf->of", probs, space.directions[words])
     points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-30)
     distinct = len(np.unique(points.round(4), axis=0))
     clusters = KMeans(min(count, distinct), n_init=10, random_state=0).fit(points)
     result = []
     for number, centre in enumerate(clusters.cluster_centers_):
-        its = np.flatnonzero(clusters.labels_ == number)
-        totals = np.bincount(words[its].ravel(), chances[its].ravel())
+        members = np.flatnonzero(clusters.labels_ == number)
+        totals = np.bincount(words[members].ravel(), probs[members].ravel())
         likeliest = [space.word(each) for each in np.argsort(-totals, kind="stable")[:shown] if totals[each]]
-        typical = its[np.argsort(-points[its] @ centre, kind="stable")]
+        typical = members[np.argsort(-points[members] @ centre, kind="stable")]
         lines = {str(found[each]): found[each] for each in typical}
-        result.append(Sense(len(its) / len(found), likeliest, list(lines.values())[:_EXAMPLES]))
+        result.append(Sense(len(members) / len(found), likeliest, list(lines.values())[:_EXAMPLES]))
     return sorted(result, key=lambda sense: -sense.share)
 
 
 def _substitutes(found: list[Occurrence], network: NeuralModel) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and weights, (occurrences, candidates): chosen by the words before, and weighed by both sides."""
+    """Return the ids and the weights of each occurrence's substitutes, as (occurrences, candidates).
+
+    The words before an occurrence choose the candidates, and the words on both sides weight them.
+    """
     windows, vocabulary = _windows(found, network), network.vocabulary
     weights = (vocabulary.counts + 1.0) ** -_RARITY
     weights[: len(SPECIAL_WORDS)] = weights[windows[0, network.order - 1]] = 0
     count, best, logs = max(min(_CANDIDATES, int(np.count_nonzero(weights))), 1), [], []
-    for chances in network.distributions(_following(windows, network, 0).contexts):
-        weighted = chances * weights
+    for probs in network.distributions(_examples_ahead(windows, network, 0).contexts):
+        weighted = probs * weights
         best.append(np.argpartition(-weighted, count - 1)[:, :count].copy())
         logs.append(np.log(np.take_along_axis(weighted, best[-1], 1) + 1e-300))
     words, total = np.concatenate(best), np.concatenate(logs)
 
     trials = np.repeat(windows, count, axis=0)
     trials[:, network.order - 1] = words.ravel()
-    for ahead in range(1, min(_WORDS_AHEAD, network.order - 1) + 1):  # past a record's end, all are alike
-        total += network.log_probs(_following(trials, network, ahead)).reshape(total.shape)
-    chances = np.exp(total - total.max(1, keepdims=True))
-    return words, chances / chances.sum(1, keepdims=True)
+    for ahead in range(1, min(_WORDS_AHEAD, network.order - 1) + 1):  # Past a record's end, all tie.
+        total += network.log_probs(_examples_ahead(trials, network, ahead)).reshape(total.shape)
+    probs = np.exp(total - total.max(1, keepdims=True))
+    return words, probs / probs.sum(1, keepdims=True)
 
 
 def _windows(found: list[Occurrence], network: NeuralModel) -> np.ndarray:
-    """Ids, with the word at order - 1, and end marks beyond the record."""
+    """Return the ids around each occurrence, with the word at `order - 1`, padded with end marks."""
     back, ids = network.order - 1, network.vocabulary.id_of
-    return np.array(
-        [
-            ([END] * back + list(map(ids, each.before)))[-back:]
-            + [*map(ids, [each.word, *each.after]), *[END] * _WORDS_AHEAD][: 1 + _WORDS_AHEAD]
-            for each in found
-        ]
-    )
+    windows = []
+    for each in found:
+        before = [END] * back + list(map(ids, each.before))
+        rest = list(map(ids, [each.word, *each.after])) + [END] * _WORDS_AHEAD
+        windows.append(before[-back:] + rest[: 1 + _WORDS_AHEAD])
+    return np.array(windows)
 
 
-def _following(windows: np.ndarray, network: NeuralModel, ahead: int) -> Examples:
+def _examples_ahead(windows: np.ndarray, network: NeuralModel, ahead: int) -> Examples:
     positions = np.arange(len(windows)) * windows.shape[1] + network.order - 1 + ahead
     return examples_at(windows.ravel(), positions, network.order, network.stored.vocab_size)

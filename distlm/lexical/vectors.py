@@ -1,4 +1,4 @@
-"""A network's word vectors: which are near one another, and word2vec's files."""
+"""Find the neighbours among a network's word vectors, and write the vectors in word2vec's formats."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,17 +18,16 @@ _CHUNK_WORDS = 4096
 
 @dataclass
 class WordVectors:
+    """`values` has a row for each word id. The ids of `new_words` follow those of the vocabulary."""
+
     vocabulary: Vocabulary
     values: np.ndarray
-    """(words, width), by id."""
     new_words: Sequence[str] = ()
-    """Whose ids follow the vocabulary's."""
 
     @classmethod
     def of(cls, network: "NeuralModel", side: str) -> Self:
-        return cls(
-            network.vocabulary, {"input": network.input_vectors, "output": network.output_vectors}[side]()
-        )
+        read_vectors = {"input": network.input_vectors, "output": network.output_vectors}[side]
+        return cls(network.vocabulary, read_vectors())
 
     @cached_property
     def directions(self) -> np.ndarray:
@@ -39,13 +38,13 @@ class WordVectors:
         return str(self.vocabulary.words[index].as_py()) if index < size else self.new_words[index - size]
 
     def nearest(self, index: int, count: int, among: int | None = None) -> list[tuple[int, float]]:
-        """Other words and their cosines, from the nearest, out of the `among` commonest."""
+        """Return the nearest other words and their cosines, out of the `among` commonest."""
         candidates = self.commonest(among)
         candidates = candidates[candidates != index]
         return _best(candidates, self.directions[candidates] @ self.directions[index], count)
 
     def highest(self, feature: int, count: int, among: int | None = None) -> list[tuple[int, float]]:
-        """Words and their values of one feature."""
+        """Return the words with the highest values of one feature, and those values."""
         return _best(self.commonest(among), self.values[self.commonest(among), feature], count)
 
     def commonest(self, count: int | None) -> np.ndarray:
@@ -58,14 +57,11 @@ class WordVectors:
         yield f"{size} {width}\n".encode()
         for start in range(0, size, _CHUNK_WORDS):
             words = self.vocabulary.words[start : start + _CHUNK_WORDS].to_pylist()
-            yield b"".join(
-                b"%s %s\n"
-                % (
-                    escaped(word).encode(),
-                    row.astype("<f4").tobytes() if binary else numbers % tuple(row.tolist()),
-                )
-                for word, row in zip(words, self.values[start : start + _CHUNK_WORDS], strict=True)
-            )
+            lines = []
+            for word, row in zip(words, self.values[start : start + _CHUNK_WORDS], strict=True):
+                vector = row.astype("<f4").tobytes() if binary else numbers % tuple(row.tolist())
+                lines.append(b"%s %s\n" % (escaped(word).encode(), vector))
+            yield b"".join(lines)
 
 
 def _best(words: np.ndarray, values: np.ndarray, count: int) -> list[tuple[int, float]]:

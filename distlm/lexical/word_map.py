@@ -1,4 +1,4 @@
-"""Words on a plane, near those whose vectors are near."""
+"""Draw words on a plane with t-SNE, so that words with similar vectors lie close together."""
 
 import io
 import logging
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def draw_map(
     words: Sequence[str], directions: np.ndarray, groups: Sequence[Sequence[int]], kind: str
 ) -> bytes:
-    """A group is a word and its neighbours, by place in `words`, and has a colour. `kind` is a suffix."""
+    """Draw an image of format `kind`. Each group indexes a word and its neighbours, in one colour."""
     require_extra("analysis", "--map")
     from sklearn.manifold import TSNE
 
@@ -33,9 +33,8 @@ def draw_map(
         word if len(word) <= _LABEL_CHARACTERS else f"{word[: _LABEL_CHARACTERS - 1]}…" for word in words
     ]
     side = max(5.0, 0.7 * len(words) ** 0.5)
-    places = _apart(
-        points * side * 72, np.array([0.7 * len(label) + 0.5 for label in labels]) * _LABEL_POINTS
-    )
+    widths = np.array([0.7 * len(label) + 0.5 for label in labels]) * _LABEL_POINTS
+    places = _separate_labels(points * side * 72, widths)
 
     picture = io.BytesIO()
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings(record=True) as caught:
@@ -54,8 +53,8 @@ def draw_map(
     return picture.getvalue()
 
 
-def _apart(places: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    """From the bottom up, lift each label until it covers none of those before it."""
+def _separate_labels(places: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Lift each label, from the bottom up, until it covers none of those before it."""
     height, order = 1.25 * _LABEL_POINTS, np.argsort(places[:, 1])
     for done, at in enumerate(order):
         below = order[:done]

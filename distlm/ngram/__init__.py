@@ -1,1 +1,1 @@
-"""Count-based language models, on sorted arrays."""
+"""This package holds count-based language models, stored as sorted arrays."""

@@ -1,4 +1,4 @@
-"""An ARPA file as a back-off model. The text that it scores is split at white space."""
+"""Read an ARPA file as a back-off model. The model splits the text that it scores at white space."""
 
 import logging
 import math
@@ -28,15 +28,15 @@ _KENLM_BINARY = b"mmap lm "
 _NO_MODEL = "is not a model; give a model folder, a run folder or an ARPA file in UTF-8"
 _PREAMBLE_LINES = 1000
 _NGRAM_BYTES = 100
-_NEVER = -99  # the format's log10 of 0
-_LEAST_LIKELY = -35  # in nats; no corpus is large enough to count a rarer word
+_LOG10_ZERO = -99  # ARPA files write this for the log10 of 0.
+_LEAST_LIKELY = -35  # This is in nats. No corpus is large enough to count a rarer word.
 
 log = logging.getLogger(__name__)
 
 
 class _Table(NamedTuple):
     words: np.ndarray
-    """(n-grams, order), from the last word back."""
+    """The shape is (n-grams, order), with each n-gram's last word first."""
     logs: np.ndarray
     backoffs: np.ndarray
 
@@ -50,14 +50,13 @@ def read_arpa(file: Entry) -> NgramModel:
     if reading.is_binary():
         raise UserError(f"{file.place} {_NO_MODEL}")
     words, tables = _Parser(reading).parse()
-    ngrams = _assembled(tables, len(words), str(file.place))
-    return NgramModel(
-        Vocabulary(words, _counts(ngrams.logs[0][:-1]), Tokenizer("whitespace")), "arpa", ngrams
-    )
+    ngrams = _build_backoff(tables, len(words), str(file.place))
+    vocabulary = Vocabulary(words, _counts(ngrams.logs[0][:-1]), Tokenizer("whitespace"))
+    return NgramModel(vocabulary, "arpa", ngrams)
 
 
 def _counts(unigrams: np.ndarray) -> np.ndarray:
-    """The file has none, so take its least likely word to have been seen once."""
+    """Estimate the counts, which the file lacks, by taking its least likely word to occur once."""
     words = unigrams[len(SPECIAL_WORDS) :]
     least = words[words > _LEAST_LIKELY].min(initial=0)
     return np.exp(unigrams - least, dtype=np.float64).round().astype(np.int64)
@@ -68,11 +67,11 @@ class _Parser:
         self._reading, self._place = reading, reading.span.file.place
 
     def parse(self) -> tuple[pa.Array, list[_Table]]:
-        """The vocabulary, and the n-grams by order."""
+        """Return the vocabulary, and a table of n-grams for each order."""
         declared: dict[int, int] = {}
         unigrams: list[tuple[pa.Array, np.ndarray, np.ndarray]] = []
         parts: dict[int, list[_Table]] = {}
-        marked = None  # the vocabulary as the file spells it, and then the start mark
+        marked = None  # This will be the vocabulary as the file spells it, then the start mark.
         for heading, number, text in self._sections():
             if heading == "data\\":
                 declared |= {int(order): int(size) for order, size in _DECLARED.findall(text)}
@@ -99,7 +98,7 @@ class _Parser:
         return pa.concat_arrays([specials, marked[len(specials) : -1]]), tables
 
     def _sections(self) -> Iterator[tuple[str, int, str]]:
-        """Runs of lines after `\\data\\`, each after its section's heading and its first line's number."""
+        """Yield (section heading, first line's number, lines) for the text after `\\data\\`."""
         heading = None
         for number, block in blocks(self._reading):
             if not is_clean(block):
@@ -128,7 +127,7 @@ class _Parser:
             )
 
     def _entries(self, order: int, first: int, text: str) -> tuple[pa.Array, np.ndarray, np.ndarray]:
-        """All their words in a row, their log probabilities and their log weights."""
+        """Parse lines into one flat array of words, log probabilities, and log back-off weights."""
         lines = pc.ascii_trim_whitespace(pa.array(text.split("\n"), pa.large_string()))
         numbers = np.flatnonzero(pc.binary_length(lines).to_numpy())
         fields = pc.ascii_split_whitespace(lines.take(numbers))
@@ -143,7 +142,7 @@ class _Parser:
             raise UserError(f"{self._place} has a wrong {order}-gram ({error}); mend it") from error
         if len(wrong := numbers[~(values < np.inf).all(0) | (values[0] > 0)]):
             self._reading.refuse(first + wrong[0], "this is not the log of a probability; mend it")
-        logs, backoffs = np.maximum(values, _NEVER) * np.float32(math.log(10))
+        logs, backoffs = np.maximum(values, _LOG10_ZERO) * np.float32(math.log(10))
         return fields.values.take((starts[:, None] + np.arange(order, 0, -1)).ravel()), logs, backoffs
 
     def _vocabulary(self, unigrams: list[tuple[pa.Array, np.ndarray, np.ndarray]]) -> pa.Array:
@@ -153,9 +152,8 @@ class _Parser:
             raise UserError(f"{self._place} has no </s> among its unigrams; build it with sentence ends")
         unknown = "<unk>" if "<unk>" in marks else "<UNK>"
         first, last = (pa.array(each, words.type) for each in (["</s>", unknown], ["<s>"]))
-        return pa.concat_arrays(
-            [first, words.filter(pc.and_(is_word(words), pc.not_equal(words, unknown))), last]
-        )
+        ordinary = words.filter(pc.and_(is_word(words), pc.not_equal(words, unknown)))
+        return pa.concat_arrays([first, ordinary, last])
 
     def _ids(self, words: pa.Array, marked: pa.Array, order: int) -> np.ndarray:
         ids = pc.index_in(words, marked)
@@ -165,14 +163,14 @@ class _Parser:
         return np.asarray(ids).reshape(-1, order)
 
 
-def _assembled(tables: list[_Table], vocab_size: int, name: str) -> Backoff:
-    """Pruning may have left an n-gram without its parent. That gets what backing off would give it."""
+def _build_backoff(tables: list[_Table], vocab_size: int, name: str) -> Backoff:
+    """Build the model. If pruning removed an n-gram's parent, that gets its backed-off probability."""
     trie = Trie.of_words(vocab_size)
-    # A record has one start mark, so no more than that can be asked for.
+    # A context holds at most one start mark, so n-grams with a later one can never be looked up.
     tables = [
         _Table(*(each[(table.words[:, :-1] != vocab_size).all(1)] for each in table)) for table in tables
     ]
-    nodes = [table.words[:, 0] for table in tables]  # of each n-gram's ending, in the last level so far
+    nodes = [table.words[:, 0] for table in tables]  # These are each n-gram's suffix in the latest level.
     for level in range(1, len(tables)):
         wanted = [trie.key(nodes[each], tables[each].words[:, level]) for each in range(level, len(tables))]
         keys, places = np.unique(np.concatenate(wanted), return_inverse=True)
@@ -188,7 +186,7 @@ def _assembled(tables: list[_Table], vocab_size: int, name: str) -> Backoff:
         if level:
             logs = model.backoffs[-1][contexts] + model.logs[-1][trie.parents(level)]
         else:
-            logs = np.full(vocab_size + 1, _NEVER * math.log(10), np.float32)
+            logs = np.full(vocab_size + 1, _LOG10_ZERO * math.log(10), np.float32)
         model.logs.append(logs)
         model.backoffs.append(np.zeros_like(logs))
         logs[nodes[level]], model.backoffs[-1][nodes[level]] = table.logs, table.backoffs

@@ -1,4 +1,4 @@
-"""A back-off model as an ARPA file."""
+"""Write a back-off model as an ARPA file."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.corpus.readers.compression import compressor_for
-from distlm.corpus.tokens import spelling
+from distlm.corpus.tokens import string_buffers
 from distlm.errors import UserError
 from distlm.ngram.backoff import Backoff
 from distlm.ngram.model import NgramModel
@@ -18,7 +18,7 @@ _CHUNK_LINES = 2**18
 
 
 def write_arpa(model: NgramModel, file: Folder) -> None:
-    """Compressed, if the file's suffix says so."""
+    """Write the model to `file`, compressed if the suffix asks for that."""
     ngrams = model.ngrams
     if model.groups or not isinstance(ngrams, Backoff):
         raise UserError(
@@ -54,4 +54,4 @@ def _lines(model: Backoff, words: pa.Array, level: int, nodes: np.ndarray) -> by
         suffixes = model.trie.parents(each, suffixes)
     weight = map(number, model.backoffs[level : level + 1])
     lines = joined("\t", number(np.minimum(model.logs[level], 0)), joined(" ", *ngram), *weight)
-    return spelling(joined("\n", lines, pa.scalar("", words.type)))[0].tobytes()
+    return string_buffers(joined("\n", lines, pa.scalar("", words.type)))[0].tobytes()

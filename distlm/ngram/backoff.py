@@ -1,7 +1,7 @@
-"""A model in the form that ARPA files have.
+"""A back-off model is the form of n-gram model that ARPA files hold.
 
-A word's probability is that of the longest n-gram that ends in it, times the back-off weight of every
-longer context.
+A word's probability is that of the longest n-gram that ends in it, times the back-off weight of every longer
+context.
 """
 
 from dataclasses import dataclass, field, replace
@@ -11,18 +11,18 @@ import numpy as np
 
 from distlm.corpus.examples import Examples
 from distlm.corpus.vocabulary import UNKNOWN
-from distlm.ngram.trie import Arrays, Trie, levels_of, named
+from distlm.ngram.trie import Arrays, Trie, flatten_levels, levels_of
 
 
 @dataclass
 class Backoff:
     trie: Trie
     logs: list[np.ndarray]
-    """By level and node: the log probability, in nats."""
+    """These are the log probabilities in nats, by level and node."""
     backoffs: list[np.ndarray]
-    """By level but the last, and node: the log weight of the n-gram as a context."""
+    """These are the log back-off weights of the n-grams as contexts, for every level but the last."""
     pooled: list[np.ndarray] = field(default_factory=list)
-    """Like `backoffs`, if there is any: the log probability of the unknown word in that context."""
+    """After `pool_unknown`, these are the unknown word's log probabilities, indexed like `backoffs`."""
 
     def log_probs(self, examples: Examples) -> np.ndarray:
         context = list(examples.contexts.T[: self.trie.order - 1])
@@ -36,10 +36,10 @@ class Backoff:
                 found[rows[unknown]] = self.pooled[level][nodes[unknown]]
         return found
 
-    def pooling(self, words: np.ndarray) -> Self:
-        """The model in which the unknown word has the probability of all of `words`, a mask over level 0."""
+    def pool_unknown(self, words: np.ndarray) -> Self:
+        """Return a copy whose unknown word has the total probability of `words`, a mask over level 0."""
         probs, pooled = np.exp(self.logs[0], dtype=np.float64), []
-        mass = np.array([probs[words].sum()])  # by context
+        mass = np.array([probs[words].sum()])  # There is one mass for each context.
         unigrams = self.logs[0].copy()
         unigrams[UNKNOWN] = np.log(mass[0])
         for level, contexts in enumerate(self.trie.contexts()):
@@ -51,11 +51,11 @@ class Backoff:
                 own, replaced = (np.bincount(contexts[words], each[words], size) for each in (probs, lower))
                 rest = np.maximum(mass[self.trie.parents(level - 1)] - replaced, 0)
                 mass = own + np.exp(self.backoffs[level - 1], dtype=np.float64) * rest
-                pooled.append(logs_of(mass))
+                pooled.append(floored_log(mass))
         return replace(self, logs=[unigrams, *self.logs[1:]], pooled=pooled)
 
     def arrays(self) -> Arrays:
-        return named(keys=self.trie.keys, logs=self.logs, backoffs=self.backoffs, pooled=self.pooled)
+        return flatten_levels(keys=self.trie.keys, logs=self.logs, backoffs=self.backoffs, pooled=self.pooled)
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
@@ -63,6 +63,6 @@ class Backoff:
         return cls(Trie(keys), *rest)
 
 
-def logs_of(values: np.ndarray) -> np.ndarray:
-    """With 1e-99 for 0, as in ARPA files."""
+def floored_log(values: np.ndarray) -> np.ndarray:
+    """Return logarithms, with 0 taken as 1e-99 as it is in ARPA files."""
     return np.log(np.maximum(values, 1e-99)).astype(np.float32)

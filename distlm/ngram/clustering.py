@@ -1,7 +1,7 @@
-"""Word classes by exchange clustering (Kneser and Ney, 1993).
+"""Find word classes by exchange clustering (Kneser and Ney, 1993).
 
-Each word in turn moves to the class in which the text is likeliest under a class bigram model. With N the
-counts of class pairs and n those of classes, that likelihood is sum N log N - 2 sum n log n.
+Each word in turn moves to the class that makes the text likeliest under a class bigram model. With N the
+counts of class pairs and n those of classes, the log likelihood is sum N log N - 2 sum n log n.
 """
 
 import logging
@@ -13,16 +13,16 @@ from distlm.corpus.vocabulary import END, UNKNOWN
 from distlm.ngram.counting import count
 
 _RARE = UNKNOWN + 1
-"""The class of words with too few occurrences to place. The end mark and the unknown word have their own."""
-_FEWEST_OCCURRENCES = 3
-_MOST_PASSES = 10
-_SETTLED_SHARE = 0.002  # of the tokens, in words that moved
+"""This class holds the words too rare to place. The end mark and the unknown word each have their own."""
+_MIN_OCCURRENCES = 3
+_MAX_PASSES = 10
+_CONVERGED_SHARE = 0.002  # Clustering stops once a pass moves no more than this share of the tokens.
 
 log = logging.getLogger(__name__)
 
 
 class _Neighbours(NamedTuple):
-    """Each word's neighbours on one side, but for itself: those of word w are from edges[w] on."""
+    """This lists each word's other neighbours on one side. Those of word w start at `edges[w]`."""
 
     edges: np.ndarray
     words: np.ndarray
@@ -35,22 +35,22 @@ class _Neighbours(NamedTuple):
         return cls(own[kept].searchsorted(np.arange(size + 1)), others[kept], counts[kept])
 
     def by_class(self, word: int, classes: np.ndarray, class_count: int) -> np.ndarray:
-        its = slice(self.edges[word], self.edges[word + 1])
-        return np.bincount(classes[self.words[its]], self.counts[its], class_count)
+        span = slice(self.edges[word], self.edges[word + 1])
+        return np.bincount(classes[self.words[span]], self.counts[span], class_count)
 
 
 class Exchange:
     def __init__(self, ids: np.ndarray, vocab_size: int, class_count: int) -> None:
         trie, (words, pairs) = count(ids, vocab_size, 2)
         first, second = trie.earliest(1), trie.parents(1)
-        first[first == vocab_size] = END  # so that every word is as often first as second
+        first[first == vocab_size] = END  # Every word is then as often first as second.
         self._counts = words[:vocab_size]
         self._before = _Neighbours.of(second, first, pairs, vocab_size)
         self._after = _Neighbours.of(first, second, pairs, vocab_size)
         self._doubled = np.bincount(first, pairs * (first == second), vocab_size)
 
         ranked = np.argsort(-self._counts, kind="stable")
-        self._movable = ranked[(ranked > UNKNOWN) & (self._counts[ranked] >= _FEWEST_OCCURRENCES)]
+        self._movable = ranked[(ranked > UNKNOWN) & (self._counts[ranked] >= _MIN_OCCURRENCES)]
         size = min(class_count, _RARE + 1 + len(self._movable))
         self.classes = np.minimum(np.arange(vocab_size), _RARE)
         self.classes[self._movable] = np.minimum(_RARE + 1 + np.arange(len(self._movable)), size - 1)
@@ -59,7 +59,7 @@ class Exchange:
         self._totals = np.bincount(self.classes, self._counts, size)
 
     def make_pass(self) -> float:
-        """Returns the share of the text that changed class."""
+        """Move each word to its best class, and return the share of the tokens that changed class."""
         before = self.classes.copy()
         for word in self._movable.tolist():
             sides = [
@@ -78,27 +78,27 @@ class Exchange:
         self._totals[own] += sign * self._counts[word]
 
     def _gains(self, word: int, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """In likelihood, from adding a word that is in no class to each."""
+        """Return the gain in log likelihood from adding a word, now in no class, to each class."""
         gains, same = -2 * _growth(self._totals, self._counts[word]), self._pairs.diagonal()
         for table, added in ((self._pairs, before), (self._pairs.T, after)):
             rows = np.flatnonzero(added)
             gains += _growth(table[rows], added[rows, None]).sum(0)
-            gains[rows] -= _growth(same[rows], added[rows])  # both sides meet in that cell
+            gains[rows] -= _growth(same[rows], added[rows])  # The diagonal cell is counted once, below.
         return gains + _growth(same, before + after + self._doubled[word])
 
 
 def word_classes(ids: np.ndarray, vocab_size: int, class_count: int) -> np.ndarray:
-    """Each word's class. None is empty, and the end mark's is 0."""
+    """Return each word's class. No class is empty, and the end mark's is 0."""
     exchange = Exchange(ids, vocab_size, class_count)
-    for number in range(1, _MOST_PASSES + 1):
+    for number in range(1, _MAX_PASSES + 1):
         moved = exchange.make_pass()
         log.info("clustering, pass %d: %.1f%% of the text changed class", number, 100 * moved)
-        if moved <= _SETTLED_SHARE:
+        if moved <= _CONVERGED_SHARE:
             break
     return np.unique(exchange.classes, return_inverse=True)[1]
 
 
 def _growth(counts: np.ndarray, added: np.ndarray) -> np.ndarray:
-    """Of x log x."""
+    """Return how much x log x grows when `added` is added to `counts`."""
     grown = counts + added
     return grown * np.log(np.maximum(grown, 1)) - counts * np.log(np.maximum(counts, 1))

@@ -1,4 +1,4 @@
-"""From prepared data and settings to an n-gram model."""
+"""Estimate an n-gram model from prepared data and settings."""
 
 from distlm.config.schema import NgramConfig
 from distlm.corpus.dataset import Dataset

@@ -1,4 +1,4 @@
-"""The paper's interpolated trigram, at any order: a mixture of the uniform and of relative frequencies."""
+"""The paper's interpolated trigram, at any order, mixes the uniform with relative frequencies."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +8,7 @@ import numpy as np
 
 from distlm.corpus.examples import Examples
 from distlm.ngram.counting import Counts
-from distlm.ngram.trie import Arrays, Trie, levels_of, named
+from distlm.ngram.trie import Arrays, Trie, flatten_levels, levels_of
 from distlm.ngram.weights import ContextCounts, fit_weights
 
 _EM_ROUNDS = 5
@@ -19,7 +19,7 @@ class Interpolated:
     trie: Trie
     counts: list[np.ndarray]
     weights: np.ndarray
-    """(bins, 1 + order), from the uniform up."""
+    """The shape is (bins, 1 + order): the uniform distribution comes first, then each order."""
 
     @classmethod
     def fitted(cls, counted: Counts, held_out: Examples) -> Self:
@@ -37,7 +37,7 @@ class Interpolated:
         return ContextCounts.of(Counts(self.trie, self.counts))
 
     def _frequencies(self, examples: Examples) -> np.ndarray:
-        """(1 + order, examples). Where a context was never seen, the longest part that was stands in."""
+        """Return frequencies, (1 + order, examples). An unseen context uses its longest seen suffix."""
         order, context = self.trie.order, list(examples.contexts.T[: self.trie.order - 1])
         counts, totals = np.zeros((2, order + 1, examples.size))
         counts[0], totals[0], totals[1] = 1, self.trie.vocab_size, self._contexts.tokens
@@ -51,7 +51,7 @@ class Interpolated:
         return found
 
     def arrays(self) -> Arrays:
-        return named(keys=self.trie.keys, counts=self.counts) | {"weights": self.weights}
+        return flatten_levels(keys=self.trie.keys, counts=self.counts) | {"weights": self.weights}
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:

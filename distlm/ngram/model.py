@@ -1,4 +1,4 @@
-"""An n-gram model as a language model, and as a model folder."""
+"""Give n-grams the interface of a language model, and store them as a model folder."""
 
 import logging
 from dataclasses import dataclass
@@ -18,16 +18,16 @@ log = logging.getLogger(__name__)
 
 
 class Groups(NamedTuple):
-    """Words that the n-grams do not tell apart: P(word | context) = P(group | groups) P(word | group)."""
+    """The n-grams see only groups of words: P(word | context) = P(group | groups) P(word | group)."""
 
     ids: np.ndarray
-    """(V + 1,): each word's group, and last the groups' start mark."""
+    """These V + 1 ids give each word's group, followed by the groups' start mark."""
     log_shares: np.ndarray
-    """(V,)"""
+    """These V values give each word's log P(word | group)."""
 
     @classmethod
     def of(cls, ids: np.ndarray, group_count: int, counts: np.ndarray) -> "Groups":
-        """A word's share follows its training count, which is taken as 1 if it is 0."""
+        """Share each group's probability by its words' training counts, taking a count of 0 as 1."""
         mass = np.maximum(counts, 1)
         return cls(np.append(ids, group_count), np.log(mass / np.bincount(ids, mass)[ids]))
 
@@ -36,13 +36,13 @@ class Groups(NamedTuple):
 class NgramModel:
     vocabulary: Vocabulary
     smoothing: str
-    """As the setting, or `arpa` for a model that was read."""
+    """This is the `smoothing` setting, or `arpa` for a model that was read from a file."""
     ngrams: Backoff | Interpolated
     groups: Groups | None = None
 
     @property
     def order(self) -> int:
-        return max(self.ngrams.trie.order, 2)  # examples have a word of context at least
+        return max(self.ngrams.trie.order, 2)  # Examples have at least one word of context.
 
     def log_probs(self, examples: Examples) -> np.ndarray:
         found = self.ngrams.log_probs(self._grouped(examples))
@@ -58,7 +58,7 @@ class NgramModel:
         return Examples(*(self.groups.ids[words] for words in examples)) if self.groups else examples
 
     def over(self, vocabulary: Vocabulary) -> "NgramModel":
-        """A back-off model as a distribution over another vocabulary.
+        """Convert a back-off model into a distribution over another vocabulary.
 
         The words that only the model has are pooled with its unknown word. That pool is shared out between
         the other vocabulary's unknown word and the words that the model lacks.
@@ -77,15 +77,14 @@ class NgramModel:
                 f"{extra:,}",
             )
         groups = Groups.of(ids, size, vocabulary.counts)
-        return NgramModel(vocabulary, self.smoothing, self.ngrams.pooling(pool), groups)
+        return NgramModel(vocabulary, self.smoothing, self.ngrams.pool_unknown(pool), groups)
 
     def save(self, folder: Folder) -> None:
         groups = self.groups._asdict() if self.groups else {}
         arrays = {**self.ngrams.arrays(), **{f"groups.{name}": each for name, each in groups.items()}}
         model = {"smoothing": self.smoothing, "order": self.ngrams.trie.order}
-        commit_model(
-            folder, self.vocabulary.stored(), write_arrays(folder, arrays), family=NGRAM, model=model
-        )
+        pieces = write_arrays(folder, arrays)
+        commit_model(folder, self.vocabulary.stored(), pieces, family=NGRAM, model=model)
 
     @classmethod
     def load(cls, stored: StoredModel) -> Self:

@@ -1,7 +1,7 @@
-"""From counts to back-off models: modified Kneser-Ney, Katz and additive smoothing.
+"""Turn counts into back-off models, by modified Kneser-Ney, Katz or additive smoothing.
 
-Each is a rule that turns one level's counts, and the probabilities of the level below, into that level's
-probabilities and its contexts' weights. Below the unigrams lies the uniform distribution.
+Each method is a rule that turns one level's counts, and the probabilities of the level below, into that
+level's probabilities and its contexts' weights. The level below the unigrams is the uniform distribution.
 """
 
 from collections.abc import Callable
@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distlm.ngram.backoff import Backoff, logs_of
+from distlm.ngram.backoff import Backoff, floored_log
 from distlm.ngram.counting import Counts
 
-_FALLBACK_DISCOUNTS = 0.0, 0.5, 1.0, 1.5  # for too little text to estimate them from
-_KATZ_TRUSTED = 6  # counts from this one up are not discounted
+_FALLBACK_DISCOUNTS = 0.0, 0.5, 1.0, 1.5  # These serve when there is too little text for an estimate.
+_KATZ_CUTOFF = 6  # Counts from this one up are not discounted.
 
 
 class Level(NamedTuple):
     number: int
     counts: np.ndarray
     lower: np.ndarray
-    """Each n-gram's probability without its earliest word."""
+    """These are the probabilities of the n-grams without their earliest words."""
     contexts: np.ndarray
     context_count: int
 
@@ -29,12 +29,12 @@ class Level(NamedTuple):
 
 
 def kneser_ney(counted: Counts) -> Backoff:
-    """Interpolated, with three discounts a level (Chen and Goodman, 1998), as KenLM estimates it."""
+    """Estimate interpolated Kneser-Ney with three discounts (Chen and Goodman, 1998), as KenLM does."""
     trie = counted.trie
 
     def rule(level: Level) -> tuple[np.ndarray, np.ndarray]:
         counts = level.counts
-        if level.number + 1 < trie.order:  # count the words that come before, where any can
+        if level.number + 1 < trie.order:  # Lower orders use continuation counts where they exist.
             preceded = np.bincount(trie.parents(level.number + 1), minlength=len(counts))
             counts = np.where(preceded > 0, preceded, counts)
         taken = _kneser_ney_discounts(counts)[np.minimum(counts, 3)]
@@ -46,7 +46,7 @@ def kneser_ney(counted: Counts) -> Backoff:
 
 
 def _kneser_ney_discounts(counts: np.ndarray) -> np.ndarray:
-    """For counts of 0, 1, 2, and 3 or more."""
+    """Return the discounts for counts of 0, 1, 2, and 3 or more."""
     n, r = np.bincount(np.minimum(counts, 5), minlength=6), np.arange(1, 4)
     if n[1:5].all():
         discounts = r - (r + 1) * n[1] / (n[1] + 2 * n[2]) * n[r + 1] / n[r]
@@ -56,14 +56,14 @@ def _kneser_ney_discounts(counts: np.ndarray) -> np.ndarray:
 
 
 def katz(counted: Counts) -> Backoff:
-    """Good-Turing discounts on counts up to 5. Only a word that never followed a context backs off."""
+    """Apply Good-Turing discounts to counts up to 5. Only a word unseen in a context backs off."""
 
     def rule(level: Level) -> tuple[np.ndarray, np.ndarray]:
         counts, contexts, seen = level.counts, level.contexts, level.counts > 0
         has_unseen = level.by_context(seen) < counted.trie.vocab_size
-        taken = _katz_discounts(counts)[np.minimum(counts, _KATZ_TRUSTED)] * has_unseen[contexts]
+        taken = _katz_discounts(counts)[np.minimum(counts, _KATZ_CUTOFF)] * has_unseen[contexts]
         left = level.by_context(taken)
-        spare = has_unseen & (left == 0)  # with no rare follower, one more occurrence stands for the unseen
+        spare = has_unseen & (left == 0)  # If nothing was discounted, unseen words share one count.
         totals = level.by_context(counts) + spare
         unseen_lower = np.maximum(1 - level.by_context(level.lower * seen), 1e-15)
         weights = np.where(has_unseen, (left + spare) / totals / unseen_lower, 1)
@@ -73,15 +73,15 @@ def katz(counted: Counts) -> Backoff:
 
 
 def _katz_discounts(counts: np.ndarray) -> np.ndarray:
-    """What is taken from counts of 0 to 6 or more: a half, where Good-Turing's estimate makes no sense."""
-    n, r = np.bincount(np.minimum(counts, _KATZ_TRUSTED + 1), minlength=8), np.arange(1, _KATZ_TRUSTED)
+    """Return the discounts for counts of 0 to 6 or more, with 0.5 where Good-Turing's is invalid."""
+    n, r = np.bincount(np.minimum(counts, _KATZ_CUTOFF + 1), minlength=8), np.arange(1, _KATZ_CUTOFF)
     with np.errstate(divide="ignore", invalid="ignore"):
-        taken = (r - (r + 1) * n[r + 1] / n[r]) / (1 - _KATZ_TRUSTED * n[_KATZ_TRUSTED] / n[1])
+        taken = (r - (r + 1) * n[r + 1] / n[r]) / (1 - _KATZ_CUTOFF * n[_KATZ_CUTOFF] / n[1])
     return np.concatenate([[0], np.where((taken > 0) & (taken < r), taken, 0.5), [0]])
 
 
 def additive(counted: Counts, delta: float) -> Backoff:
-    """(count + delta) / (the context's count + delta V), for the whole context and no shorter one."""
+    """Estimate (count + delta) / (context's count + delta V), from the whole context alone."""
     trie, added = counted.trie, delta * counted.trie.vocab_size
 
     def rule(level: Level) -> tuple[np.ndarray, np.ndarray]:
@@ -98,7 +98,7 @@ def _build(counted: Counts, rule: Callable[[Level], tuple[np.ndarray, np.ndarray
     probs = np.array([1 / trie.vocab_size])
     for number, (counts, contexts) in enumerate(zip(counted.counts, trie.contexts(), strict=True)):
         probs, weights = rule(Level(number, counts, probs[trie.parents(number)], contexts, len(probs)))
-        logs.append(logs_of(probs))
-        backoffs.append(logs_of(weights))
-    logs[0][trie.vocab_size] = logs_of(np.zeros(()))
+        logs.append(floored_log(probs))
+        backoffs.append(floored_log(weights))
+    logs[0][trie.vocab_size] = floored_log(np.zeros(()))
     return Backoff(trie, logs, backoffs[1:])

@@ -1,8 +1,8 @@
-"""A set of n-grams as sorted arrays, searched from the last word back.
+"""A trie holds n-grams as sorted arrays, and is searched from an n-gram's last word backwards.
 
-Level k holds the n-grams with k words of context, and a node is a place in its level. Level 0 has every
-word at its id, and then the start mark, whose id is V. Above that, an n-gram's key is made of its parent,
-which is the same n-gram without its earliest word, and of that word.
+Level k holds the n-grams with k words of context, and a node is an index into its level. Level 0 has every
+word at its id, and then the start mark, whose id is V. Above that, an n-gram's key combines its earliest word
+with its parent, which is the same n-gram without that word.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ _SEARCHED_TOGETHER = 2**14
 @dataclass
 class Trie:
     keys: list[np.ndarray]
-    """By level: parent * (V + 1) + earliest word, as rising int64."""
+    """Each level's keys are parent * (V + 1) + earliest word, as ascending int64."""
 
     @classmethod
     def of_words(cls, vocab_size: int) -> Self:
@@ -46,7 +46,7 @@ class Trie:
         return self.earliest(level, nodes) == self.vocab_size
 
     def find(self, level: int, parents: np.ndarray, words: np.ndarray) -> np.ndarray:
-        """The nodes that put `words` before `parents`, with -1 where there is none."""
+        """Return the nodes that extend `parents` with the earlier `words`, or -1 where there is none."""
         keys, wanted = self.keys[level], self.key(parents, words)
         if not len(keys):
             return np.full(len(wanted), -1)
@@ -54,8 +54,7 @@ class Trie:
         return np.concatenate([_search(keys, batch) for batch in batches])
 
     def walk(self, columns: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Given the words of some n-grams from the last back, a level at a time: those that reach the
-        level, and their nodes in it."""
+        """Yield, for each level, the rows that reach it and their nodes. Last words are in column 0."""
         for level, words in enumerate(columns[: self.order]):
             if level == 0:
                 rows, nodes = np.arange(len(words)), words
@@ -65,7 +64,7 @@ class Trie:
             yield rows, nodes
 
     def contexts(self) -> Iterator[np.ndarray]:
-        """A level at a time: each n-gram without its last word, as a node of the level below, or -1."""
+        """Yield, for each level, the node of each n-gram without its last word, or -1 if it has none."""
         found = np.zeros(len(self.keys[0]), np.int64)
         yield found
         for level in range(1, self.order):
@@ -75,8 +74,10 @@ class Trie:
 
 
 def _search(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """A binary search for all at once. `searchsorted` waits for each cache miss in turn, and takes three to
-    five times as long."""
+    """Return the index of each wanted key, or -1, by running all the binary searches in step.
+
+    `searchsorted` waits for each cache miss in turn, and takes three to five times as long.
+    """
     places, span = np.zeros(len(wanted), np.int64), len(keys)
     while half := span // 2:
         places += half * (keys[half:].take(places, mode="clip") <= wanted)
@@ -84,9 +85,9 @@ def _search(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return np.where(keys[places] == wanted, places, -1)
 
 
-def named(**levels: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """Lists by level, as they are stored."""
-    return {f"{name}.{level}": array for name, its in levels.items() for level, array in enumerate(its)}
+def flatten_levels(**levels: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Flatten lists of arrays by level into the names under which they are stored."""
+    return {f"{name}.{level}": array for name, arrays in levels.items() for level, array in enumerate(arrays)}
 
 
 def levels_of(arrays: Arrays, name: str) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Mixing weights that depend on how often training saw the context, fitted by EM."""
+"""Fit mixing weights by EM. They depend on how often the context occurred in training."""
 
 import math
 from dataclasses import dataclass
@@ -8,20 +8,20 @@ from typing import Self
 import numpy as np
 
 from distlm.ngram.counting import Counts
-from distlm.ngram.trie import Arrays, Trie, levels_of, named
+from distlm.ngram.trie import Arrays, Trie, flatten_levels, levels_of
 
 
 @dataclass
 class ContextCounts:
-    """How often each context of a model was followed by a word."""
+    """This records how often each context was followed by a word."""
 
     trie: Trie
     totals: list[np.ndarray]
-    """By level and node. The trie may have more levels."""
+    """These are indexed by level and node. The trie may have more levels."""
 
     @classmethod
     def of(cls, counted: Counts) -> Self:
-        """The contexts of the counts' order. Any end mark stands for the start mark that came before."""
+        """Take the totals from n-gram counts. The start mark occurs as often as the end mark."""
         totals = [each.copy() for each in counted.counts[: max(counted.trie.order - 1, 1)]]
         totals[0][-1] = totals[0][0]
         return cls(counted.trie, totals)
@@ -35,7 +35,7 @@ class ContextCounts:
         return math.ceil(math.log(self.tokens)) + 1
 
     def bins(self, contexts: np.ndarray) -> np.ndarray:
-        """The paper's q = ceil(-log((1 + the context's count) / training tokens))."""
+        """Return the paper's bin, q = ceil(-log((1 + the context's count) / training tokens))."""
         seen = np.zeros(len(contexts), np.int64)
         for level, (rows, nodes) in enumerate(self.trie.walk(list(contexts.T[: len(self.totals)]))):
             is_whole = self.trie.starts_a_record(level, nodes) | (level + 1 == len(self.totals))
@@ -43,7 +43,7 @@ class ContextCounts:
         return np.clip(np.ceil(-np.log((1 + seen) / self.tokens)), 0, self.bin_count - 1).astype(np.int64)
 
     def arrays(self) -> Arrays:
-        return named(keys=self.trie.keys[: len(self.totals)], totals=self.totals)
+        return flatten_levels(keys=self.trie.keys[: len(self.totals)], totals=self.totals)
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
@@ -51,9 +51,9 @@ class ContextCounts:
 
 
 def fit_weights(probs: np.ndarray, bins: np.ndarray, bin_count: int, rounds: int) -> np.ndarray:
-    """From each part's probabilities, (parts, examples), the weights: (bins, parts).
+    """Fit weights, (bins, parts), to each part's probabilities, (parts, examples).
 
-    Every bin has one imagined example that is shared equally, so that no weight is ever 0.
+    Every bin has one pseudo-example that the parts share equally, so that no weight is ever 0.
     """
     weights = np.full((bin_count, len(probs)), 1 / len(probs))
     for _ in range(rounds):

@@ -1,1 +1,1 @@
-"""`prepare`: scan the input into parts, merge their counts into a vocabulary, and encode the shards."""
+"""`prepare` scans the input into parts, merges their counts into a vocabulary, and encodes the shards."""

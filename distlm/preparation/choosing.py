@@ -1,4 +1,4 @@
-"""The vocabulary: chosen by the counts, or given by `vocab.source`."""
+"""Choose the vocabulary by the counts, or take it from `vocab.source`."""
 
 import logging
 from dataclasses import replace
@@ -16,7 +16,7 @@ from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import SPECIAL_WORDS, Vocabulary, ids_of, is_word
 from distlm.errors import UserError
 from distlm.model_folder import StoredModel
-from distlm.preparation.merge import by_count, commonest, counted, total
+from distlm.preparation.merge import commonest, count_table, order_by_count, sum_counts
 from distlm.preparation.parts import CURE, Part
 from distlm.store.folder import MANIFEST, Entry, Folder
 
@@ -32,16 +32,15 @@ def given_vocabulary(config: PrepareConfig) -> Vocabulary | None:
     source = Folder(config.vocab.source)
     if (entry := source.entry()) is None or (entry.is_folder and not source.is_file(MANIFEST)):
         raise UserError(f"vocab.source={source} is not prepared data, a model, a run or a word list")
-    found = _stored(source, config.tokenizer) if entry.is_folder else _listed(entry, config)
-    if (config.vocab.min_count or VocabConfig.min_count, config.vocab.max_size) != (
-        VocabConfig.min_count,
-        None,
-    ):
+    found = (
+        _stored_vocabulary(source, config.tokenizer) if entry.is_folder else _read_word_list(entry, config)
+    )
+    if config.vocab.min_count not in (0, VocabConfig.min_count) or config.vocab.max_size is not None:
         log.warning("vocab.source gives every word, so vocab.min_count and vocab.max_size have no effect")
     return found
 
 
-def _stored(source: Folder, asked: TokenizerConfig) -> Vocabulary:
+def _stored_vocabulary(source: Folder, asked: TokenizerConfig) -> Vocabulary:
     if source.kind() in ("run", "model"):
         found = StoredModel.find(source).vocabulary()
     else:
@@ -53,8 +52,8 @@ def _stored(source: Folder, asked: TokenizerConfig) -> Vocabulary:
     return found
 
 
-def _listed(file: Entry, config: PrepareConfig) -> Vocabulary:
-    """In the list's order, so that all data prepared from it shares its ids."""
+def _read_word_list(file: Entry, config: PrepareConfig) -> Vocabulary:
+    """Read a word list and keep its order, so that all data prepared from it shares its ids."""
     reading, tokenizer = ReadingConfig(format="text"), Tokenizer.configured(config.tokenizer)
     lines = pa.chunked_array(read_records(Reading(Span.of(file, reading), reading)), pa.large_string())
     lines = pc.utf8_trim_whitespace(lines.combine_chunks())
@@ -77,36 +76,38 @@ def _listed(file: Entry, config: PrepareConfig) -> Vocabulary:
     return Vocabulary(words, np.zeros(len(words), np.int64), tokenizer)
 
 
-def recounted(given: Vocabulary, members: list[Folder], parts: list[Part]) -> Vocabulary:
+def recount_vocabulary(given: Vocabulary, members: list[Folder], parts: list[Part]) -> Vocabulary:
     table = pa.concat_tables(read_table(file, CURE) for file in members)
     counts = np.zeros(len(given), np.int64)
     counts[ids_of(table["word"].combine_chunks(), given.words)] = table["train"].to_numpy()
     return replace(given, counts=_with_specials(counts[len(SPECIAL_WORDS) :], parts))
 
 
-def chosen(members: list[Folder], parts: list[Part], config: VocabConfig, tokenizer: Tokenizer) -> Vocabulary:
-    """Held-out counts may decide the members. Order and stored counts come from training alone."""
+def choose_vocabulary(
+    members: list[Folder], parts: list[Part], config: VocabConfig, tokenizer: Tokenizer
+) -> Vocabulary:
+    """Build the vocabulary. Held-out text may decide its words, but never their order or counts."""
     table = read_table(members[0], CURE)
     for file in members[1:]:
         table = commonest(pa.concat_tables([table, read_table(file, CURE)]), config.max_size)
     if config.min_count == 0 and len(own := tokenizer.own_words()):
         unseen = np.zeros(len(own), np.int64)
-        table = total([table, counted(own, unseen, unseen).filter(is_word(own))])
+        table = sum_counts([table, count_table(own, unseen, unseen).filter(is_word(own))])
         table = commonest(table, config.max_size)
     if not len(table):
         raise UserError(f"no word occurs vocab.min_count={config.min_count} times; lower it")
-    # A column at a time, as there may be millions of words.
+    # Copy one column at a time to save memory, because there may be millions of words.
     words, counts = table["word"], table["train"]
     del table
-    words = _settled(words)
-    counts = _settled(counts)
-    order = by_count(pa.table({"word": words, "train": counts}), "train")
+    words = _contiguous(words)
+    counts = _contiguous(counts)
+    order = order_by_count(pa.table({"word": words, "train": counts}), "train")
     counts = _with_specials(counts.take(order).to_numpy(), parts)
-    words = _settled(words.take(order))
+    words = _contiguous(words.take(order))
     return Vocabulary(pa.concat_arrays([_SPECIALS, words]), counts, tokenizer)
 
 
-def _settled(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def _contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     pa.default_memory_pool().release_unused()
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 

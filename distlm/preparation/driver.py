@@ -1,4 +1,4 @@
-"""One call of `prepare`: plan the tasks, have those run that are not finished, and commit."""
+"""Drive one call of `prepare`: plan the tasks, run the unfinished ones, and commit the result."""
 
 import logging
 import uuid
@@ -24,7 +24,7 @@ from distlm.preparation import choosing, merge, scan
 from distlm.preparation.encode import Encode, shard_ranges
 from distlm.preparation.parts import Part
 from distlm.preparation.sources import OUTPUT, SHARD, Sources
-from distlm.preparation.workspace import Runner, Task, Workspace, guarded, results
+from distlm.preparation.workspace import Runner, Task, Workspace, results, run_task
 from distlm.runs.progress import Meter
 from distlm.store.folder import MANIFEST, Folder
 
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Preparation:
-    """Making one finds what is wrong with the paths and the settings, and writes nothing."""
+    """Constructing a preparation checks the paths and the settings, and writes nothing."""
 
     def __init__(
         self, inputs: Sequence[str], held_out: Mapping[str, str], out: Folder, config: PrepareConfig
@@ -54,17 +54,12 @@ class Preparation:
             name: part for name, part in asdict(config.split).items() if part and name not in held_out
         }
 
-        # The held-out shares lie at either end, so that changing one leaves the other's records alone.
+        # The held-out shares lie at opposite ends, so changing one does not move the other's records.
         shares = {"valid": 0, "train": 1 - sum(self._drawn.values()), "test": 0} | self._drawn
         shares = {name: part for name, part in shares.items() if part}
+        tokenizer, part_bytes = self._tokenizer.description, scan.PIECE_BYTES * 3 // 2
         self._pieces = [
-            scan.Piece(
-                piece,
-                reading,
-                self._tokenizer.description,
-                shares if split == "train" else {split: 1},
-                scan.PIECE_BYTES * 3 // 2,
-            )
+            scan.Piece(piece, reading, tokenizer, shares if split == "train" else {split: 1}, part_bytes)
             for split, spans in self.sources.spans.items()
             for piece in scan.pieces(spans, config.encoding)
         ]
@@ -74,7 +69,7 @@ class Preparation:
         self._work = Workspace(out, fingerprint(origin))
 
     def finished(self) -> Dataset | None:
-        """The data, if these very inputs and settings have already made it."""
+        """Return the data if exactly these inputs and settings have already produced it."""
         if self._earlier and self._earlier.manifests[0].get("origin") == self._work.origin:
             self._out.delete(WORKSPACE)
             return self._earlier
@@ -82,7 +77,7 @@ class Preparation:
 
     @contextmanager
     def tidied(self) -> Iterator[None]:
-        """A mistake leaves nothing behind, unless the finished pieces are worth keeping for the next try."""
+        """Clean up after a user's mistake, unless the finished pieces are worth keeping for a retry."""
         was_begun = self._out.exists(WORKSPACE)
         try:
             yield
@@ -92,9 +87,9 @@ class Preparation:
             raise
 
     def execute(self, run: Runner) -> Dataset:
-        if self.sources.has_pipe:  # whose name says nothing of its content
+        if self.sources.has_pipe:  # A pipe's name says nothing of its content, so nothing is reused.
             self._work.pieces.delete("")
-        self._work.take()
+        self._work.claim()
         parts, skipped = self._scan(run)
         self._check_splits(parts, skipped)
         vocabulary = self._merge(run, parts).stored()
@@ -117,7 +112,7 @@ class Preparation:
     def _scan(self, run: Runner) -> tuple[list[Part], list[tuple[Span, Skipped]]]:
         self._work.own.put_all(self._tokenizer.files())
         tasks = [scan.Scan(self._work, piece) for piece in self._pieces]
-        if not self._config.skip_bad:  # a piece in which an earlier try skipped records must now be refused
+        if not self._config.skip_bad:  # Rescan any piece in which an earlier attempt skipped records.
             stored = set(self._work.pieces.names())
             done = [task for task in tasks if task.result.name in stored]
             for task, result in zip(done, results(done), strict=True):
@@ -128,7 +123,7 @@ class Preparation:
         for piece, result in zip(self._pieces, results(tasks), strict=True):
             parts += [Part(*each) for each in result["parts"]]
             skipped += [
-                (span, Skipped(*its)) for span, its in zip(piece.spans, result["skipped"], strict=True) if its
+                (span, Skipped(*bad)) for span, bad in zip(piece.spans, result["skipped"], strict=True) if bad
             ]
         return parts, skipped
 
@@ -151,28 +146,26 @@ class Preparation:
         self._stage(run, "counting", tasks)
         members = [task.result for task in tasks]
         if self._given:
-            return choosing.recounted(self._given, members, parts)
-        return choosing.chosen(members, parts, config, self._tokenizer)
+            return choosing.recount_vocabulary(self._given, members, parts)
+        return choosing.choose_vocabulary(members, parts, config, self._tokenizer)
 
     def _encode(self, run: Runner, parts: list[Part]) -> dict[str, list[dict[str, Any]]]:
         block, size = shards.BLOCK_TOKENS, shards.BLOCK_TOKENS * shards.SHARD_BLOCKS
-        tasks = {
-            split: [
-                Encode(self._work, shards.shard_name(split, index), ranges, block, not self._earlier)
-                for index, ranges in enumerate(
-                    shard_ranges([each for each in parts if each.split == split], size)
-                )
-            ]
-            for split in SPLITS
-        }
-        self._stage(run, "encoding", [task for its in tasks.values() for task in its])
-        return {split: results(its) for split, its in tasks.items()}
+        tasks: dict[str, list[Encode]] = {split: [] for split in SPLITS}
+        for split in SPLITS:
+            split_parts = [part for part in parts if part.split == split]
+            for index, ranges in enumerate(shard_ranges(split_parts, size)):
+                name = shards.shard_name(split, index)
+                tasks[split].append(Encode(self._work, name, ranges, block, not self._earlier))
+        self._stage(run, "encoding", [task for group in tasks.values() for task in group])
+        return {split: results(group) for split, group in tasks.items()}
 
     def _commit(self, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
         self._work.check()
         if not self._earlier:
             own = {shard["file"] for split in manifest["splits"].values() for shard in split["shards"]}
-            for name in set(filter(SHARD.fullmatch, self._out.names())) - own:  # of a try with other input
+            # An earlier attempt with other input may have left more shards.
+            for name in set(filter(SHARD.fullmatch, self._out.names())) - own:
                 self._out.delete(name)
             self._out.put_all(files)
             self._out.put_json(MANIFEST, manifest)
@@ -190,11 +183,10 @@ class Preparation:
         if done:
             log.info("%s: %d of %d pieces were already finished", name, done, len(tasks))
         with closing(Meter(len(tasks))) as meter:
-            for news in run([partial(guarded, self._work, task) for task in waiting]):
-                done, tokens = done + (news is None), tokens + (news or 0)
-                meter.show(
-                    done, f"{name}: {done:,} of {len(tasks):,} pieces" + f", {tokens:,} tokens" * bool(tokens)
-                )
+            for progress in run([partial(run_task, self._work, task) for task in waiting]):
+                done, tokens = done + (progress is None), tokens + (progress or 0)
+                text = f"{name}: {done:,} of {len(tasks):,} pieces"
+                meter.show(done, f"{text}, {tokens:,} tokens" if tokens else text)
 
 
 def _describe(skipped: list[tuple[Span, Skipped]]) -> str:

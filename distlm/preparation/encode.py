@@ -1,4 +1,4 @@
-"""The third stage: a shard is put together from ranges of parts, under the vocabulary's ids."""
+"""The third stage assembles each shard from ranges of parts, and maps it to the vocabulary's ids."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ Range = tuple[Part, int, int]
 
 
 def shard_ranges(parts: list[Part], shard_tokens: int) -> Iterator[list[Range]]:
-    """All shards but the last are full, so they do not depend on how the input was cut."""
+    """Yield each shard's ranges. All but the last are full, however the input was divided."""
     ranges, room = list[Range](), shard_tokens
     for part in parts:
         start = 0
@@ -33,14 +33,14 @@ def shard_ranges(parts: list[Part], shard_tokens: int) -> Iterator[list[Range]]:
 
 @dataclass(frozen=True)
 class Encode:
-    """Its result is the shard's entry in the manifest."""
+    """This task encodes one shard. Its result is the shard's entry in the manifest."""
 
     work: Workspace
     name: str
     ranges: list[Range]
     block_tokens: int
     store: bool
-    """False to learn only whether the shard would be the same as one that is there."""
+    """If this is False, the shard is only described, to compare it with one that already exists."""
 
     @property
     def result(self) -> Folder:

@@ -1,4 +1,4 @@
-"""The second stage: each partition of the words is summed over all parts, and keeps only its members."""
+"""The second stage sums each partition's word counts over all parts, and keeps the vocabulary's words."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -16,9 +16,9 @@ from distlm.preparation.workspace import Workspace
 from distlm.store.folder import Folder
 
 PARTITION_WORDS = 2**20
-_MOST_PARTITIONS = 256  # each reads a little of every part
+_MOST_PARTITIONS = 256  # The number is capped because each partition reads a little of every part.
 GIVEN = "given.parquet"
-"""In the workspace: the words of `vocab.source`."""
+"""This file in the workspace holds the words of `vocab.source`."""
 
 
 def partitions(parts: list[Part]) -> list[range]:
@@ -28,7 +28,7 @@ def partitions(parts: list[Part]) -> list[range]:
 
 @dataclass(frozen=True)
 class Merge:
-    """Its result has each member's `word`, `train` count, and `deciding` count over all the given parts."""
+    """This task stores each kept `word`, its `train` count, and its `deciding` count over all parts."""
 
     work: Workspace
     parts: list[Part]
@@ -44,11 +44,11 @@ class Merge:
         for part in self.parts:
             found = part.counts(self.work.pieces, self.buckets)
             train = found["count"].to_numpy() * (part.split == "train")
-            waiting.append(counted(found["word"], train, found["count"]))
+            waiting.append(count_table(found["word"], train, found["count"]))
             if (rows := rows + len(found)) > max(PARTITION_WORDS, summed):
-                waiting = [total(waiting)]
+                waiting = [sum_counts(waiting)]
                 rows, summed = 0, len(waiting[0])
-        table = total(waiting)
+        table = sum_counts(waiting)
         if self.config.source:
             given = read_table(self.work.own / GIVEN, CURE)["word"]
             table = table.filter(ids_of(table["word"].combine_chunks(), given) != UNKNOWN)
@@ -59,27 +59,27 @@ class Merge:
         yield 0
 
 
-def counted(words: Iterable[str], train: Iterable[int], deciding: Iterable[int]) -> pa.Table:
+def count_table(words: Iterable[str], train: Iterable[int], deciding: Iterable[int]) -> pa.Table:
     return pa.table({"word": words, "train": train, "deciding": deciding})
 
 
-def total(tables: list[pa.Table]) -> pa.Table:
-    """A row for each distinct word."""
+def sum_counts(tables: list[pa.Table]) -> pa.Table:
+    """Sum the tables' counts into one row for each distinct word."""
     table = pa.concat_tables(tables)
     coded = pc.dictionary_encode(table["word"].combine_chunks())
     rows, size = coded.indices.to_numpy(), len(coded.dictionary)
     train, deciding = (
         np.bincount(rows, table[name].to_numpy(), size).astype(np.int64) for name in ("train", "deciding")
     )
-    return counted(coded.dictionary, train, deciding)
+    return count_table(coded.dictionary, train, deciding)
 
 
-def by_count(table: pa.Table, column: str) -> pa.Array:
-    """The order of the rows by falling count, and then by spelling."""
+def order_by_count(table: pa.Table, column: str) -> pa.Array:
+    """Return the order of the rows by descending count, with ties broken by spelling."""
     return pc.sort_indices(table, [(column, "descending"), ("word", "ascending")])
 
 
 def commonest(table: pa.Table, max_size: int | None) -> pa.Table:
     if max_size is None or len(table) <= max_size - len(SPECIAL_WORDS):
         return table
-    return table.take(by_count(table, "deciding")[: max_size - len(SPECIAL_WORDS)])
+    return table.take(order_by_count(table, "deciding")[: max_size - len(SPECIAL_WORDS)])

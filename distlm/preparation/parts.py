@@ -1,4 +1,4 @@
-"""Tokenised text that waits for its vocabulary: a table of words, and a stream of row numbers in it."""
+"""A part is tokenised text that has no vocabulary yet: a table of words, and a stream of its rows."""
 
 from typing import NamedTuple
 
@@ -20,22 +20,21 @@ _END_ROW = -1
 
 
 class Part(NamedTuple):
-    """Consecutive records of one split."""
+    """A part holds consecutive records of one split. `tokens` includes their end marks."""
 
     name: str
     split: str
     records: int
     tokens: int
-    """With the end marks."""
     words: int
 
     def counts(self, folder: Folder, buckets: range) -> pa.Table:
-        """Of its words in these buckets. The words are in order of bucket, so the rest is not read."""
+        """Read the counts of the words in `buckets`. Words are sorted by bucket, so the rest is skipped."""
 
         def overlapping(stored: pq.FileMetaData) -> list[int]:
             bounds = (stored.row_group(at).column(0).statistics for at in range(stored.num_row_groups))
             return [
-                at for at, its in enumerate(bounds) if its.max >= buckets.start and its.min < buckets.stop
+                at for at, each in enumerate(bounds) if each.max >= buckets.start and each.min < buckets.stop
             ]
 
         table = read_table(folder / f"{self.name}.words", CURE, groups=overlapping)
@@ -43,7 +42,7 @@ class Part(NamedTuple):
         return table[start:stop]
 
     def ids(self, folder: Folder, start: int, stop: int, vocabulary: pa.ChunkedArray) -> np.ndarray:
-        """A range of its tokens, as ids in the vocabulary."""
+        """Read a range of the part's tokens, as ids in the vocabulary."""
         words = read_table(folder / f"{self.name}.words", CURE, ["word"])["word"].combine_chunks()
         groups = range(start // _TOKEN_GROUP, -(-stop // _TOKEN_GROUP))
         rows = read_table(folder / f"{self.name}.tokens", CURE, groups=lambda _: groups)["row"]
@@ -60,7 +59,7 @@ def store_part(
     indices: np.ndarray,
     lengths: np.ndarray,
 ) -> Part:
-    """Records of the given `lengths`, whose tokens are `indices` into `words` and their `hashes`."""
+    """Store records of the given `lengths`, whose tokens are `indices` into `words` and `hashes`."""
     counts = np.bincount(indices, minlength=len(words))
     used = np.flatnonzero(counts)
     buckets = (hashes[used] % np.uint64(BUCKETS)).astype(np.uint16)

@@ -1,4 +1,4 @@
-"""The first stage: a piece of the input is read and tokenised, once, into parts."""
+"""The first stage reads each piece of the input once, and tokenises it into parts."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -22,11 +22,11 @@ from distlm.store.folder import Folder
 
 PIECE_BYTES = 16 * 2**20
 _PIECE_FILES = 500
-_RECORD_BYTES = 16  # what even a blank record takes
+_RECORD_BYTES = 16  # Even a blank record takes this much memory.
 
 
 def pieces(spans: list[Span], encoding: str) -> Iterator[tuple[Span, ...]]:
-    """Large files are cut up and small ones are gathered, in order."""
+    """Yield pieces of similar size in order, by cutting large files and grouping small ones."""
     piece, size = list[Span](), 0
     for span in (each for whole in spans for each in whole.cut(PIECE_BYTES, encoding)):
         if piece and (size + span.text_bytes > PIECE_BYTES or len(piece) == _PIECE_FILES):
@@ -44,12 +44,12 @@ class Piece:
     reading: ReadingConfig
     tokenizer: dict[str, Any]
     shares: dict[str, float]
-    """Of its records, for each split."""
+    """Each split gets this share of the piece's records."""
     part_bytes: int
 
     @cached_property
     def key(self) -> str:
-        """What its parts depend on. Whether bad records are skipped matters only if there are any."""
+        """Fingerprint what the parts depend on. `skip_bad` matters only with bad records, so omit it."""
         spans = [
             (each.file.place.identity, each.file.size, each.file.modified, each.start, each.stop)
             for each in self.spans
@@ -60,7 +60,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Scan:
-    """Its result has the `parts`, and for each span the records that were `skipped`."""
+    """This task scans one piece. Its result lists the `parts`, and what was `skipped` in each span."""
 
     work: Workspace
     piece: Piece
@@ -72,9 +72,9 @@ class Scan:
     def __call__(self) -> Iterator[int]:
         tokenizer, folder = Tokenizer.load(self.work.own, self.piece.tokenizer), self.work.pieces
         readings, parts = [Reading(span, self.piece.reading) for span in self.piece.spans], []
-        for number, records in enumerate(self._gathered(readings)):
+        for number, records in enumerate(self._gather_records(readings)):
             name = f"{self.piece.key}-{number}"
-            # A stream cannot be entered halfway, but what an earlier try stored need not be tokenised again.
+            # A retry must read a stream from its start, but need not tokenise the stored parts again.
             if folder.is_file(f"{name}.json"):
                 stored = [Part(*each) for each in folder.get_json(f"{name}.json")]
             else:
@@ -84,7 +84,7 @@ class Scan:
             yield sum(part.tokens for part in stored)
         self.result.put_json("", {"parts": parts, "skipped": [each.skipped for each in readings]})
 
-    def _gathered(self, readings: list[Reading]) -> Iterator[pa.Array]:
+    def _gather_records(self, readings: list[Reading]) -> Iterator[pa.Array]:
         batches, size = list[pa.Array](), 0
         for reading in readings:
             _check_unchanged(reading.span)
@@ -114,7 +114,7 @@ class Scan:
 
 
 def _check_unchanged(span: Span) -> None:
-    """Since the input was listed, which may have been on another node."""
+    """Check that the file is as it was when the input was listed, perhaps on another node."""
     span.file.place.mark_reachable()
     if (now := span.file.place.entry()) is None or now.size != span.file.size:
         cure = "keep it unchanged, on storage that every node shares, or set workers=1"

@@ -1,4 +1,4 @@
-"""Which files go to which split."""
+"""Decide which files go to which split."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ OUTPUT = re.compile(rf"{SHARD.pattern}|vocabulary\.parquet|tokenizer\.json|manif
 
 
 class Sources:
-    """A file is read once, however often it is named. What `prepare` wrote to `out` is no input."""
+    """This lists each split's files. Repeated files, and those that `prepare` wrote, are left out."""
 
     def __init__(
         self, inputs: Sequence[str], held_out: Mapping[str, str], out: Folder, config: ReadingConfig
@@ -24,9 +24,8 @@ class Sources:
             raise UserError("there is no input; give at least one file")
         self.paths = {**{name: [path] for name, path in held_out.items()}, "train": list(inputs)}
         finder, named = Finder(), {Folder(path).identity for path in inputs}
-        taken: dict[str, str | None] = {
-            (out / name).identity: None for name in out.names() if OUTPUT.fullmatch(name)
-        }
+        outputs = filter(OUTPUT.fullmatch, out.names())
+        taken: dict[str, str | None] = {(out / name).identity: None for name in outputs}
         self.spans: dict[str, list[Span]] = {split: [] for split in self.paths}
         for split, paths in self.paths.items():
             for file in (each for path in paths for each in finder.files(path)):

@@ -1,4 +1,4 @@
-"""Where an unfinished `prepare` keeps its work, and the tasks that fill it."""
+"""An unfinished `prepare` keeps the results of its tasks in a workspace, so that it can resume."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,21 +16,21 @@ _READERS = 16
 class Task(Protocol):
     @property
     def result(self) -> Folder:
-        """The object that it stores last. A task whose result exists is finished."""
+        """Return the object that the task stores last. The task is finished once that exists."""
 
     def __call__(self) -> Iterator[int]:
-        """Does the work, and says now and then how many more tokens it has dealt with."""
+        """Do the work, and from time to time yield how many more tokens are done."""
 
 
 Runner = Callable[[list[Callable[[], Iterator[Any]]]], Iterator[Any]]
-"""Runs generators somewhere, and gives what they give in any order."""
+"""A runner runs generators, here or on a cluster, and yields their values in any order."""
 
 
 @dataclass(frozen=True)
 class Workspace:
     out: Folder
     origin: str
-    """A fingerprint of the inputs and the settings."""
+    """This is a fingerprint of the inputs and the settings."""
 
     @property
     def root(self) -> Folder:
@@ -38,21 +38,21 @@ class Workspace:
 
     @property
     def pieces(self) -> Folder:
-        """Each is named for its own input and settings, so it also serves a `prepare` of other files."""
+        """Return the folder of scanned pieces. Each is named by its input, so other origins reuse it."""
         return self.root / _PIECES
 
     @property
     def own(self) -> Folder:
-        """For what holds only for this origin."""
+        """Return the folder for results that are valid only for this origin."""
         return self.root / self.origin
 
-    def take(self) -> None:
+    def claim(self) -> None:
         self.root.put_json(_OWNER, self.origin)
         for name in set(self.root.names()) - {_OWNER, _PIECES, self.origin}:
             self.root.delete(name)
 
     def check(self) -> None:
-        """That this process sees the same folder, and that no other `prepare` has taken it."""
+        """Check that this process sees the workspace, and that no other `prepare` has claimed it."""
         self.out.mark_reachable()
         if not self.root.is_file(_OWNER):
             cure = "put --out on storage that every node shares, or set workers=1"
@@ -61,14 +61,14 @@ class Workspace:
             raise UserError(f"another prepare has begun to write {self.out}; choose another --out")
 
 
-def guarded(work: Workspace, task: Task) -> Iterator[int | None]:
-    """The task's progress, and None when it has finished."""
+def run_task(work: Workspace, task: Task) -> Iterator[int | None]:
+    """Check the workspace and run the task. Yield its progress, and then None when it has finished."""
     work.check()
     yield from task()
     yield None
 
 
 def results(tasks: Iterable[Task]) -> list[Any]:
-    """Of tasks that store JSON."""
+    """Read the results of tasks that store JSON."""
     with ThreadPoolExecutor(_READERS) as threads:
         return list(threads.map(lambda task: task.result.get_json(""), tasks))

@@ -1,1 +1,1 @@
-"""The record of a run: its folder, its progress on the terminal, and its mirror in MLflow."""
+"""This package records a run: in its folder, on the terminal, and in MLflow."""

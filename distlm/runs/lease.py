@@ -1,4 +1,4 @@
-"""One writer to a run. The status file is the lease: its writer rewrites it every second."""
+"""A lease gives a run a single writer. The writer holds it by rewriting the status file every second."""
 
 import os
 import socket
@@ -14,16 +14,16 @@ from distlm.store.folder import Folder
 
 HEARTBEAT_SECONDS = 1.0
 _SETTLE_SECONDS = 0.1
-_WATCH_SECONDS = 5.0  # even a heartbeat that looks old is watched, as clocks differ and storage has outages
+_WATCH_SECONDS = 5.0  # Even an old heartbeat is watched, because clocks differ and storage has outages.
 
 
 class Lease:
     def __init__(self, run: Folder, **status: Any) -> None:
-        """Take the lease, waiting for a dead writer's to lapse. A live writer's is refused."""
+        """Take the lease. Wait for a dead writer's lease to expire, and refuse if its writer lives."""
         self.run = run
         self.attempt = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
-        """Unique to this writer, and later in sort order than an earlier writer's."""
-        self._changing, self._storing = threading.Lock(), threading.Lock()
+        """This id is unique to this writer, and sorts after the ids of earlier writers."""
+        self._status_lock, self._file_lock = threading.Lock(), threading.Lock()
         before = self._wait_until_free()
         self.status: dict[str, Any] = {
             "state": "running",
@@ -37,21 +37,21 @@ class Lease:
         }
         started = time.monotonic()
         self._write()
-        # Of two that start together, the one that wrote last keeps it.
+        # If two writers start together, the one that wrote last keeps the lease.
         time.sleep(min(_SETTLE_SECONDS + 3 * (time.monotonic() - started), _WATCH_SECONDS))
         if not self._is_mine(current := self._read()):
-            raise self._taken(current)
+            raise self._held_error(current)
         self._superseded, self._released = False, threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
-        self._heart.start()
+        self._heartbeats = threading.Thread(target=self._send_heartbeats, name="lease", daemon=True)
+        self._heartbeats.start()
 
     def report(self, **status: Any) -> None:
-        """Set what the next heartbeat says."""
+        """Update the status that the next heartbeat writes. Raise if the lease has been lost."""
         if self._superseded:
             raise DistlmError(
                 f"{self.run} has been taken over by another process, or deleted, so this one stops"
             )
-        with self._changing:
+        with self._status_lock:
             self.status = self.status | status
 
     def confirm(self) -> None:
@@ -61,14 +61,14 @@ class Lease:
 
     def release(self, state: str, error: str | None = None) -> None:
         self._released.set()
-        self._heart.join()
+        self._heartbeats.join()
         if not self._superseded and self._is_mine(self._read()):
             self.status |= {"state": state} | ({"error": error} if error else {})
             self._write(durable=True)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._superseded and not self._released.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError, DistlmError):  # the loop meets and reports both for itself
+            with suppress(OSError, DistlmError):  # The training loop meets these too, and reports them.
                 self.run.with_retries(self._renew)
 
     def _renew(self) -> None:
@@ -80,7 +80,7 @@ class Lease:
         current = first
         while current.get("state") == "running":
             if current["heartbeat"] != first["heartbeat"]:
-                raise self._taken(current)
+                raise self._held_error(current)
             looks_old = time.time() - current["heartbeat"] > LAPSE_SECONDS
             if time.monotonic() - started > (_WATCH_SECONDS if looks_old else LAPSE_SECONDS):
                 break
@@ -88,7 +88,7 @@ class Lease:
             current = self._read()
         return current
 
-    def _taken(self, status: dict[str, Any]) -> UserError:
+    def _held_error(self, status: dict[str, Any]) -> UserError:
         writer = status.get("writer", {})
         who = f"process {writer.get('pid')} on {writer.get('node')}"
         return UserError(f"{self.run} is being trained by {who}; stop that, or choose another --run")
@@ -98,11 +98,11 @@ class Lease:
 
     def _read(self) -> dict[str, Any]:
         try:
-            with self._storing:
+            with self._file_lock:
                 return dict(self.run.get_json(STATUS))
         except (FileNotFoundError, DamagedError):
             return {}
 
     def _write(self, durable: bool = False) -> None:
-        with self._storing:
+        with self._file_lock:
             self.run.put_json(STATUS, self.status | {"heartbeat": time.time()}, durable=durable)

@@ -1,4 +1,4 @@
-"""Where the loop's news goes: the metrics file, the status, the terminal and the mirror."""
+"""Pass the training loop's events to the metrics file, the status, the terminal and the mirror."""
 
 import logging
 from typing import Any
@@ -19,7 +19,7 @@ class RunLogger:
         self._metrics = MetricsWriter(lease)
 
     def begin(self, step: int, validated_step: int, total_steps: int) -> None:
-        """Start from a checkpoint's position. Rows written after it are dropped, as they will come again."""
+        """Start from a checkpoint's position, and drop later rows, because their steps will be rerun."""
         rows, _ = read_metrics(self.lease.run)
         kept = [row for row in rows if row["step"] <= (step if "loss" in row else validated_step)]
         self.lease.confirm()

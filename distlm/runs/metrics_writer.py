@@ -1,4 +1,4 @@
-"""Adds rows to the metrics file from a thread, so that slow storage does not hold up a step."""
+"""Append rows to the metrics file from a thread, so that slow storage does not hold up a step."""
 
 import threading
 import time
@@ -7,32 +7,32 @@ from typing import Any
 from distlm.runs.lease import Lease
 from distlm.runs.run_folder import METRICS, as_lines
 
-_PAUSE_SECONDS = 0.2, 30.0
-_PAUSE_PER_WRITE = 20  # an object store takes the whole file each time, so a long one is written less often
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 30.0
+_PAUSE_PER_WRITE = 20  # An object store rewrites the whole file, so write a long one less often.
 
 
 class MetricsWriter:
     def __init__(self, lease: Lease) -> None:
         self._lease, self._waiting = lease, list[dict[str, Any]]()
         self._writing, self._closed = threading.Lock(), threading.Event()
-        self._fault: Exception | None = None
-        threading.Thread(target=self._keep_up, name="journal", daemon=True).start()
+        self._error: Exception | None = None
+        threading.Thread(target=self._flush_periodically, name="metrics", daemon=True).start()
 
     def add(self, rows: list[dict[str, Any]]) -> None:
-        if self._fault:
-            raise self._fault
+        if self._error:
+            raise self._error
         self._waiting.extend(rows)
 
     def flush(self) -> None:
         with self._writing:
-            if self._fault:
-                raise self._fault
+            if self._error:
+                raise self._error
             if rows := self._waiting[:]:
                 try:
                     self._lease.confirm()
                     self._lease.run.append(METRICS, as_lines(rows))
                 except Exception as error:
-                    self._fault = error
+                    self._error = error
                     raise
                 del self._waiting[: len(rows)]
 
@@ -40,13 +40,13 @@ class MetricsWriter:
         self._closed.set()
         self.flush()
 
-    def _keep_up(self) -> None:
-        shortest, longest = _PAUSE_SECONDS
-        pause = shortest
+    def _flush_periodically(self) -> None:
+        pause = _SHORTEST_PAUSE_SECONDS
         while not self._closed.wait(pause):
             started = time.monotonic()
             try:
                 self.flush()
             except Exception:
-                return  # the next call raises it
-            pause = min(shortest + _PAUSE_PER_WRITE * (time.monotonic() - started), longest)
+                return  # The next `add` or `flush` raises the error.
+            seconds = time.monotonic() - started
+            pause = min(_SHORTEST_PAUSE_SECONDS + _PAUSE_PER_WRITE * seconds, _LONGEST_PAUSE_SECONDS)

@@ -1,7 +1,7 @@
-"""Starts and stops the process that copies a run folder to MLflow.
+"""Start and stop the process that copies a run folder to MLflow.
 
-It is a process of its own, so that a slow import, a dead server or a crash there cannot hold up a step,
-and so that it can still mark the run as failed when the trainer is killed.
+It is a separate process so that a slow import, a dead server or a crash there cannot hold up a step, and so
+that it can still mark the run as failed when the trainer is killed.
 """
 
 import json
@@ -54,36 +54,33 @@ class _Sender:
             "experiment": config.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "distlm",
             "name": config.run_name or Path(redact(folder.location).partition("?")[0]).name,
             "tags": dict(config.tags),
+            "log_model": config.wants_model,
+            "register_as": config.register_as,
         }
-        patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+        http_limits = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START],
-            stdin=subprocess.PIPE,  # not arguments, which any user of the machine can read
+            stdin=subprocess.PIPE,  # Any user of the machine could read arguments.
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={**patience, **os.environ, "MLFLOW_DISABLE_TELEMETRY": "true"},
-            start_new_session=True,  # out of reach of Ctrl-C
+            env={**http_limits, **os.environ, "MLFLOW_DISABLE_TELEMETRY": "true"},
+            start_new_session=True,  # Ctrl-C must not reach it.
         )
-        self._cure = (
-            "the same command sends the rest"
-            if request.get("results")
-            else f"`distlm sync {folder}` sends the rest"
-        )
-        self._tell(json.dumps(request))
+        self._retry_command = "the same command" if request.get("results") else f"`distlm sync {folder}`"
+        self._send_line(json.dumps(request))
 
     def close(self, seconds: float | None = None) -> bool:
-        """Give the process a bounded time to send the rest, and say if it did. If not, it only warns."""
+        """Give the process a bounded time to finish. Return whether it did, and warn if it did not."""
+        default = _LOCAL_WAIT_SECONDS if self.uri.startswith(SQLITE) else _SERVER_WAIT_SECONDS
         try:
-            self.finish(
-                seconds or (_LOCAL_WAIT_SECONDS if self.uri.startswith(SQLITE) else _SERVER_WAIT_SECONDS)
-            )
+            self.finish(seconds or default)
         except DistlmError as error:
             log.warning("%s", error)
             return False
         return True
 
     def finish(self, seconds: float | None) -> str:
-        """The process's answer."""
+        """Wait for the process and return its answer. Raise if it fails or runs out of time."""
         try:
             answer = self._process.communicate(timeout=seconds)[0].decode(errors="replace")
         except subprocess.TimeoutExpired:
@@ -93,12 +90,11 @@ class _Sender:
             self._process.wait()
         if self._process.returncode:
             reason = textwrap.shorten(redact(answer), 200)
-            raise DistlmError(
-                f"MLflow at {redact(self.uri)} is not up to date: {reason}; when it is back, {self._cure}"
-            )
+            cure = f"when it is back, {self._retry_command} sends the rest"
+            raise DistlmError(f"MLflow at {redact(self.uri)} is not up to date: {reason}; {cure}")
         return answer
 
-    def _tell(self, line: str) -> None:
+    def _send_line(self, line: str) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError):
             self._process.stdin.write(line.encode() + b"\n")
@@ -106,29 +102,25 @@ class _Sender:
 
 
 class Mirror(_Sender):
-    """Follows a training run until it is closed, and then sends its end state."""
+    """A mirror follows a training run until it is closed, and then sends the run's final state."""
 
     def __init__(self, run: Folder, config: TrackingConfig, attempt: str) -> None:
         super().__init__(run, config, attempt=attempt)
 
     def follow(self) -> None:
-        """The metrics file has been cut back to a checkpoint, and from now on only grows."""
-        self._tell("follow")
+        """Tell the process that the metrics file was cut back to a checkpoint, and now only grows."""
+        self._send_line("follow")
 
 
 def send_run(run: Folder, config: TrackingConfig) -> int:
-    """Send what MLflow lacks of a run that has stopped, however long it takes. Returns the rows sent."""
-    return int(_Sender(run, config, **_about_model(config)).finish(None))
+    """Send what MLflow lacks of a stopped run, with no time limit. Return the number of rows sent."""
+    return int(_Sender(run, config).finish(None))
 
 
 def send_model(run: Folder, config: TrackingConfig) -> None:
-    """Log and register a finished run's model. A failure is only worth a warning."""
+    """Log and register a finished run's model. A failure only gives a warning."""
     log.info("sending the model to MLflow")
-    _Sender(run, config, **_about_model(config)).close(_MODEL_WAIT_SECONDS)
-
-
-def _about_model(config: TrackingConfig) -> dict[str, Any]:
-    return {"log_model": config.wants_model, "register_as": config.register_as}
+    _Sender(run, config).close(_MODEL_WAIT_SECONDS)
 
 
 def publish_group(
@@ -137,16 +129,17 @@ def publish_group(
     state: str,
     settings: dict[str, Any],
     results: Sequence[dict[str, Any]] = (),
-    patient: bool = False,
+    required: bool = False,
 ) -> str | None:
     """Record a sweep or a benchmark as a parent run, and return its id if the store has it.
 
-    Each result becomes a run under it, from its `key`, `name`, `state`, `settings` and `metrics`.
+    Each result becomes a child run, from its `key`, `name`, `state`, `settings` and `metrics`. With
+    `required`, there is no time limit, and a failure is an error instead of a warning.
     """
     if not config.enabled:
         return None
     sender = _Sender(folder, config, state=state, settings=settings, results=results)
-    if patient:
+    if required:
         sender.finish(None)
     else:
         sender.close()
@@ -154,7 +147,7 @@ def publish_group(
 
 
 def tracking_uri(run: Folder, config: TrackingConfig) -> str:
-    """The store that was asked for, or else the local one that the run is already in, or else the user's."""
+    """Return the requested store, or else a local one that has the run, or else the user's default."""
     if uri := config.uri or os.environ.get("MLFLOW_TRACKING_URI"):
         return SQLITE + os.path.abspath(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else uri
     for uri in mirrored_ids(run):
@@ -168,11 +161,8 @@ def tracking_uri(run: Folder, config: TrackingConfig) -> str:
 def _warn_if_on_this_node(uri: str) -> None:
     parts = urlsplit(uri)
     addresses = [each.address for interface in psutil.net_if_addrs().values() for each in interface]
-    if parts.scheme in ("", "file", "sqlite") or parts.hostname in (
-        "localhost",
-        socket.gethostname(),
-        *addresses,
-    ):
+    own_names = ["localhost", socket.gethostname(), *addresses]
+    if parts.scheme in ("", "file", "sqlite") or parts.hostname in own_names:
         log.warning(
             "this job tracks to %s, on its own head, which is lost with the cluster; "
             "set tracking.uri to an MLflow server elsewhere, or use distlm sync afterwards",
@@ -181,7 +171,7 @@ def _warn_if_on_this_node(uri: str) -> None:
 
 
 def mirrored_ids(run: Folder) -> dict[str, str]:
-    """The run's id in each store that it has been sent to."""
+    """Return the run's id in each store that it has been sent to."""
     try:
         return dict(run.get_json(MIRRORS))
     except (FileNotFoundError, DamagedError):
@@ -189,7 +179,7 @@ def mirrored_ids(run: Folder) -> dict[str, str]:
 
 
 def how_to_open(run: Folder, config: TrackingConfig) -> str | None:
-    """Where to see the run, if it has reached MLflow."""
+    """Return the address or the command that shows the run, if it has reached MLflow."""
     uri = redact(tracking_uri(run, config))
     if not config.enabled or uri not in mirrored_ids(run):
         return None

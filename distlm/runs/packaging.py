@@ -1,4 +1,4 @@
-"""A model folder as an MLflow model. Nothing in it is pickled: it names `distlm` as its loader."""
+"""Package a model folder as an MLflow model. It names `distlm` as its loader, so nothing is pickled."""
 
 import os
 import tempfile
@@ -23,12 +23,13 @@ def write_mlflow_model(save: Save, out: Folder) -> None:
     with _flavour(save) as flavour, tempfile.TemporaryDirectory() as scratch:
         mlflow.pyfunc.save_model(scratch, **flavour)
         files = [path for path in Path(scratch).rglob("*") if path.is_file()]
-        for path in sorted(files, key=lambda path: path.name == _DESCRIPTION):  # it commits the rest
+        # The MLmodel file is written last, because it makes the folder a model.
+        for path in sorted(files, key=lambda path: path.name == _DESCRIPTION):
             out.put(path.relative_to(scratch).as_posix(), path.read_bytes())
 
 
 def log_mlflow_model(save: Save, uri: str, run_id: str) -> str:
-    """Returns the model's URI. It sets the store for the whole process."""
+    """Log the model and return its URI. This sets the tracking store for the whole process."""
     import mlflow.pyfunc
 
     mlflow.set_tracking_uri(uri)
@@ -44,12 +45,12 @@ def _flavour(save: Save) -> Iterator[dict[str, Any]]:
 
     results = {"log10_prob": "double", "perplexity": "double", "tokens": "long", "oov": "long"}
     signature = ModelSignature(
-        None,  # MLflow would either refuse a plain list, or take a frame's first column whatever it is
+        None,  # With an input schema, MLflow would refuse a list or take any frame's first column.
         Schema([ColSpec(kind, name) for name, kind in results.items()]),
         ParamSchema([ParamSpec("share_unknown", "boolean", True)]),
     )
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
-        # With an example, MLflow would load the whole model here to try it.
+        # No input example is given, because MLflow would load the whole model here to try it.
         warnings.filterwarnings("ignore", ".*input example was not provided")
         save(folder := Folder(scratch) / "model")
         yield {

@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal, and plain lines anywhere else."""
+"""Show progress on stderr, as a bar on a terminal and as plain lines anywhere else."""
 
 import logging
 import sys
@@ -11,19 +11,19 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 _LINE_SECONDS = 10.0
-_SMOOTHED_STRETCHES = 10
+_SMOOTHED_UPDATES = 10
 
 log = logging.getLogger(__name__)
 
 
 class Meter:
-    """How far some work has got. Without a total, the bar only shows that it is alive."""
+    """A meter shows how far some work has got. Without a total, it only shows that work goes on."""
 
     def __init__(self, total: int | None = None) -> None:
         self._shown_at = time.monotonic()
         self._bar: Progress | None = None
-        alone = threading.current_thread() is threading.main_thread()  # a sweep's runs share the terminal
-        if alone and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        on_main = threading.current_thread() is threading.main_thread()  # A sweep's threads get no bar.
+        if on_main and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             columns = (
                 BarColumn(bar_width=None),
                 TaskProgressColumn(),
@@ -43,30 +43,30 @@ class Meter:
 
     def close(self) -> None:
         if self._bar:
-            with suppress(OSError):  # the terminal may have gone
+            with suppress(OSError):  # The terminal may have been closed.
                 self._bar.stop()
 
 
 class TrainingMeter(Meter):
-    """Loss, speed and time left, over the last few seconds."""
+    """This meter shows the loss, the speed and the time left, averaged over the last few seconds."""
 
     def __init__(self, total_steps: int, last_step: int) -> None:
         super().__init__(total_steps)
         self._total_steps, self._last_step, self._announced = total_steps, last_step, False
-        self._stretches = 0
-        self._recent: deque[tuple[int, float, int, float]] = deque(maxlen=_SMOOTHED_STRETCHES)
+        self._updates = 0
+        self._recent: deque[tuple[int, float, int, float]] = deque(maxlen=_SMOOTHED_UPDATES)
 
     def trained(self, steps: range, loss: float, tokens: int, seconds: float) -> None:
-        self._stretches += 1
-        if self._stretches == 2:
-            self._recent.clear()  # the first step loads code and data, and says nothing of the speed
+        self._updates += 1
+        if self._updates == 2:
+            self._recent.clear()  # The first step loads code and data, so it would distort the speed.
         self._recent.append((len(steps), loss, tokens, seconds))
         count, loss, tokens, seconds = map(sum, zip(*self._recent, strict=True))
         step = steps[-1]
         left = duration((self._last_step - step) * seconds / count)
         text = f"step {step:,}/{self._total_steps:,}  loss {loss / tokens:.3f}"
         text += f"  {tokens / seconds:,.0f} tokens/s  {left} left"
-        first = not self._announced and ((seconds > 2 and self._stretches > 1) or step == self._last_step)
+        first = not self._announced and ((seconds > 2 and self._updates > 1) or step == self._last_step)
         self._announced |= first
         self.show(step, text, now=first)
 

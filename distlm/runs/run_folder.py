@@ -1,7 +1,8 @@
-"""The files that describe a run, and how to read them."""
+"""Name and read the files that describe a run."""
 
 import json
 import time
+from contextlib import suppress
 from typing import Any
 
 from distlm.errors import DamagedError, UserError
@@ -11,16 +12,16 @@ KIND = "run"
 CONFIG, METRICS, STATUS, MIRRORS = "config.yaml", "metrics.jsonl", "status.json", "mlflow.json"
 
 LAPSE_SECONDS = 10.0
-"""A writer whose last heartbeat is older than this is taken for dead."""
+"""A writer whose last heartbeat is older than this is presumed dead."""
 
 
 def read_status(run: Folder) -> dict[str, Any]:
-    """The run's state as last written, or as failed if its writer has fallen silent."""
+    """Return the run's last status, changed to failed if its writer's heartbeat has stopped."""
     try:
         status: dict[str, Any] = run.get_json(STATUS)
     except (FileNotFoundError, NotADirectoryError, DamagedError) as error:
         kind = run.kind() if run.is_folder() else None
-        if kind == KIND:  # a power cut may take the status, which is not flushed at each heartbeat
+        if kind == KIND:  # A power cut may lose the status, because heartbeats are not flushed.
             return {
                 "state": "failed",
                 "error": f"its {STATUS} is lost",
@@ -39,17 +40,15 @@ def read_status(run: Folder) -> dict[str, Any]:
 
 
 def read_metrics(run: Folder, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
-    """The whole rows from a byte offset on, and the offset after them."""
+    """Return the complete rows from a byte offset on, and the offset after them."""
     if not run.is_file(METRICS):
         return [], offset
     content = run.get(METRICS, offset)
     whole = content[: content.rfind(b"\n") + 1]
     rows = []
     for line in whole.splitlines():
-        try:
+        with suppress(ValueError):  # A power cut may have torn the line.
             rows.append(json.loads(line))
-        except ValueError:
-            continue  # torn by a power cut
     return rows, offset + len(whole)
 
 

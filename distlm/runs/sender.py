@@ -1,4 +1,4 @@
-"""The process that writes to MLflow. `mirror` starts it and talks to it on stdin."""
+"""This process writes to MLflow. `mirror` starts it, and sends it requests on stdin."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from distlm.model_folder import StoredModel
 from distlm.runs.mirror import PARENT_TAG
 from distlm.runs.packaging import log_mlflow_model
 from distlm.runs.run_folder import CONFIG, STATUS, read_metrics
-from distlm.runs.store import Store
+from distlm.runs.store import TrackingStore
 from distlm.store.folder import MANIFEST, Folder
 
 _POLL_SECONDS = 5.0
@@ -27,11 +27,11 @@ _ROW_KINDS = ("loss", "valid_perplexity")
 
 
 class RunSender:
-    """Copies a run folder as it grows."""
+    """This copies a run folder to MLflow as the folder grows."""
 
     def __init__(self, request: dict[str, Any]) -> None:
         self._attempt, self._run, self.offset = request.get("attempt"), Folder(request["folder"]), 0
-        self._store = Store(request["uri"], request["experiment"])
+        self._store = TrackingStore(request["uri"], request["experiment"])
         self._id = self._store.run_of(self._run, request["name"])
         if self._attempt:
             self._store.set_state(self._id, "running")
@@ -42,8 +42,8 @@ class RunSender:
         history = {kind: self._store.client.get_metric_history(self._id, kind) for kind in _ROW_KINDS}
         self._sent = {(kind, metric.step) for kind, metrics in history.items() for metric in metrics}
 
-    def send_news(self) -> int:
-        """Send the rows that MLflow lacks, and return how many."""
+    def send_new_rows(self) -> int:
+        """Send the rows that MLflow lacks, and return how many there were."""
         rows, offset = read_metrics(self._run, self.offset)
         keyed = {(kind, row["step"]): row for row in rows for kind in _ROW_KINDS if kind in row}
         missing, now = [key for key in keyed if key not in self._sent], int(time.time() * 1000)
@@ -61,17 +61,17 @@ class RunSender:
         self.offset = offset
         return len(missing)
 
-    def send_ending(self) -> None:
+    def send_final_state(self) -> None:
         status = self._run.get_json(STATUS)
         if self._attempt not in (None, status["writer"]["attempt"]):
-            return  # a later writer's mirror speaks for the run now
+            return  # A later attempt's mirror now reports the run's state.
         logged, best = self._store.client.get_run(self._id).data, status.get("best")
         if best and logged.metrics.get(_BEST) != best["valid_perplexity"]:
             self._store.client.log_metric(self._id, _BEST, best["valid_perplexity"], step=best["step"])
         self._store.set_state(self._id, "failed" if status["state"] == "running" else status["state"])
 
     def send_model(self, register_as: str | None) -> None:
-        """Of a finished run. Tags say what has been sent, so that nothing is sent twice."""
+        """Send a finished run's model. A tag records that it was sent, so it is never sent twice."""
         if self._run.get_json(STATUS)["state"] != "finished":
             return
         model, client = StoredModel.find(self._run), self._store.client
@@ -84,8 +84,8 @@ class RunSender:
 
 
 def send_group(request: dict[str, Any]) -> None:
-    """A parent run, with a run under it for each of its results."""
-    store, folder = Store(request["uri"], request["experiment"]), Folder(request["folder"])
+    """Send a parent run, with a child run for each of its results."""
+    store, folder = TrackingStore(request["uri"], request["experiment"]), Folder(request["folder"])
     parent, now = store.run_of(folder, request["name"]), int(time.time() * 1000)
     store.describe(parent, request["settings"], request["tags"])
     for result in request["results"]:
@@ -102,53 +102,53 @@ def send_group(request: dict[str, Any]) -> None:
 
 def send_run(request: dict[str, Any]) -> int:
     sender = RunSender(request)
-    sent = sender.send_news()
-    sender.send_ending()
+    sent = sender.send_new_rows()
+    sender.send_final_state()
     if request["log_model"]:
         sender.send_model(request["register_as"])
     return sent
 
 
 def follow_run(request: dict[str, Any]) -> None:
-    """Keep sending until stdin closes. A fault counts only if it lasts until then."""
-    cuts, ended = list[str](), threading.Event()
-    threading.Thread(target=_listen, args=(cuts, ended), daemon=True).start()
-    sender, known_cuts = None, 0
+    """Keep sending until stdin closes. An error is raised only if it persists until then."""
+    truncations, ended = list[str](), threading.Event()
+    threading.Thread(target=_listen, args=(truncations, ended), daemon=True).start()
+    sender, known_truncations = None, 0
     while True:
         last = ended.is_set()
         try:
             sender = sender or RunSender(request)
-            if known_cuts < len(cuts):
-                known_cuts, sender.offset = len(cuts), 0
-            if known_cuts:
-                sender.send_news()
+            if known_truncations < len(truncations):
+                known_truncations, sender.offset = len(truncations), 0
+            if known_truncations:
+                sender.send_new_rows()
             if last:
-                return sender.send_ending()
+                return sender.send_final_state()
         except Exception:
             if last:
                 raise
-            sender = None  # a call that failed may still have arrived, so ask again what is there
+            sender = None  # A failed call may still have arrived, so ask again what MLflow has.
         ended.wait(_POLL_SECONDS)
 
 
-def _listen(cuts: list[str], ended: threading.Event) -> None:
+def _listen(truncations: list[str], ended: threading.Event) -> None:
     for line in sys.stdin:
-        cuts.append(line)
+        truncations.append(line)
     ended.set()
-    time.sleep(_ORPHAN_SECONDS)  # with the trainer gone, nobody else would end a call that hangs
+    time.sleep(_ORPHAN_SECONDS)  # With the trainer gone, nothing else would end a call that hangs.
     os._exit(1)
 
 
 def main() -> int:
     request = json.loads(sys.stdin.readline())
-    answers, sys.stdout = sys.stdout, sys.stderr  # MLflow's own prints would fill the pipe
+    answers, sys.stdout = sys.stdout, sys.stderr  # MLflow's own output would fill the pipe.
     try:
         send = send_group if "results" in request else follow_run if "attempt" in request else send_run
         sent = send(request)
     except Exception as error:
         cause: BaseException = error
         while not isinstance(cause, ConnectionError | TimeoutError) and cause.__context__:
-            cause = cause.__context__  # MLflow and its HTTP libraries wrap a lost connection many times
+            cause = cause.__context__  # MLflow and its HTTP libraries wrap a lost connection many times.
         print(cause if isinstance(cause, ConnectionError | TimeoutError) else error, file=answers, flush=True)
         return 1
     with suppress(BrokenPipeError):

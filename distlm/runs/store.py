@@ -1,4 +1,4 @@
-"""An MLflow tracking store, and a folder's run in it."""
+"""Find, create and update a folder's run in an MLflow tracking store."""
 
 import os
 import uuid
@@ -16,11 +16,12 @@ from distlm.runs.mirror import SQLITE, mirrored_ids
 from distlm.runs.run_folder import MIRRORS
 from distlm.store.folder import Folder, redact
 
-_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # not the pages for prompts and traces
+# This tag makes MLflow show its pages for training, not those for prompts and traces.
+_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _STATES = {"running": "RUNNING", "finished": "FINISHED", "paused": "KILLED", "failed": "FAILED"}
 
 
-class Store:
+class TrackingStore:
     def __init__(self, uri: str, experiment: str) -> None:
         self._uri, self._experiment = uri, experiment
         self._database = Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
@@ -29,7 +30,7 @@ class Store:
         self.client = MlflowClient(uri)
 
     def run_of(self, folder: Folder, name: str, key: str = "") -> str:
-        """The id of the folder's run, or of one of several that `key` tells apart. It is made if need be."""
+        """Return the id of the folder's run, creating it if need be. `key` tells several runs apart."""
         ids, entry = mirrored_ids(folder), f"{redact(self._uri)} {key}".strip()
         if entry in ids:
             try:
@@ -43,7 +44,7 @@ class Store:
         return created
 
     def describe(self, run_id: str, settings: dict[str, Any], tags: dict[str, str]) -> None:
-        """MLflow's parameters cannot change, so a setting that has changed becomes a tag."""
+        """Log settings and tags. MLflow's parameters cannot change, so a changed one becomes a tag."""
         logged = self.client.get_run(run_id).data
         values = {key: str(value) for key, value in settings.items()}
         changed = {
@@ -66,7 +67,7 @@ class Store:
             self.client.set_terminated(run_id, _STATES[state])
 
     def register(self, name: str, model_uri: str, run_id: str) -> None:
-        """A new version under that name, unless the model already is one."""
+        """Register the model as a new version under `name`, unless it already is one."""
         with _unless_it_exists():
             self.client.create_registered_model(name)
         versions = self.client.search_model_versions(f"run_id = '{run_id}'")
@@ -76,7 +77,7 @@ class Store:
     def _experiment_id(self) -> str:
         if self.client.get_experiment_by_name(self._experiment) is None:
             artifacts = self._database.with_name("mlartifacts").as_uri() if self._database else None
-            with _unless_it_exists():  # another run may get there first
+            with _unless_it_exists():  # Another run may create it first.
                 self.client.create_experiment(self._experiment, artifacts, _FOR_TRAINING)
         return str(self.client.get_experiment_by_name(self._experiment).experiment_id)
 
@@ -91,7 +92,7 @@ def _unless_it_exists() -> Iterator[None]:
 
 
 def _create_database(path: Path) -> None:
-    """Build a new store aside and link it into place, as runs that build the same one at once corrupt it."""
+    """Build a new store under a draft name and link it in, because concurrent builds corrupt it."""
     if path.exists():
         return
     path.parent.mkdir(parents=True, exist_ok=True)

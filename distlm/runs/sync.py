@@ -1,4 +1,4 @@
-"""Sends a run folder to MLflow afterwards."""
+"""Send a run folder to MLflow after the run has stopped."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,13 +13,12 @@ from distlm.store.folder import Folder, redact
 
 
 def sync(folder: Folder, asked: TrackingConfig) -> tuple[TrackingConfig, int]:
-    """Send a run, or a sweep's runs. Returns the settings that it used, and how many rows MLflow lacked."""
+    """Send a run, or a sweep's runs. Return the settings used, and how many rows MLflow lacked."""
     if not asked.enabled:
         raise UserError("sync sends a run to MLflow, which tracking.enabled=false forbids; drop it")
     is_sweep = folder.is_folder() and folder.kind() == "sweep"
-    runs = (
-        [folder / name for name in folder.names() if folder.is_file(f"{name}/{CONFIG}")] if is_sweep else []
-    )
+    names = folder.names() if is_sweep else []
+    runs = [folder / name for name in names if folder.is_file(f"{name}/{CONFIG}")]
     states = {read_status(run)["state"] for run in (runs if is_sweep else [folder])}
     if "running" in states:
         raise UserError(f"{folder} is running, and its trainer sends it; sync it when it has stopped")
@@ -30,13 +29,13 @@ def sync(folder: Folder, asked: TrackingConfig) -> tuple[TrackingConfig, int]:
     config = _settings(runs[0], asked, nested=False)
     config = replace(config, uri=tracking_uri(folder, config))
     state = next(each for each in ("failed", "paused", "finished") if each in states)
-    parent = publish_group(folder, config, state, {}, patient=True)
+    parent = publish_group(folder, config, state, {}, required=True)
     nested = replace(config, run_name=None, tags=config.tags | {PARENT_TAG: str(parent)})
     return config, sum(send_run(run, nested) for run in runs)
 
 
 def _settings(run: Folder, asked: TrackingConfig, nested: bool) -> TrackingConfig:
-    """What was asked for now, or else what the run was trained with."""
+    """Return the tracking settings given now, filled in from those that the run was trained with."""
     try:
         stored: dict[str, Any] = yaml.safe_load(run.get(CONFIG))["tracking"]
     except (FileNotFoundError, yaml.YAMLError, KeyError, TypeError) as error:
@@ -44,7 +43,7 @@ def _settings(run: Folder, asked: TrackingConfig, nested: bool) -> TrackingConfi
     if not asked.uri and "***" in (stored["uri"] or ""):
         raise UserError(f"{run} does not keep the credentials of {stored['uri']}; give tracking.uri again")
     if not nested or (asked.uri and redact(tracking_uri(run, asked)) != stored["uri"]):
-        stored["tags"].pop(PARENT_TAG, None)  # its sweep's id in the store that it was trained with
+        stored["tags"].pop(PARENT_TAG, None)  # The parent's id is valid only in the run's original store.
     return TrackingConfig(
         uri=asked.uri or stored["uri"],
         experiment=asked.experiment or stored["experiment"],

@@ -1,1 +1,1 @@
-"""Using a trained model."""
+"""This package loads trained models of any family, and scores text with them."""

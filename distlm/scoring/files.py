@@ -1,4 +1,4 @@
-"""`score --out`: which file each part of the input becomes, and the task that writes it."""
+"""Plan the files that `score --out` writes, and score each of them as a task."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ from distlm.errors import UserError
 from distlm.scoring import results
 from distlm.scoring.handle import Handle
 from distlm.scoring.results import Columns
-from distlm.scoring.scorer import joined
+from distlm.scoring.scorer import join_scores
 from distlm.store.folder import Entry, Folder
 
 SPAN_BYTES = 2**24
@@ -33,18 +33,17 @@ log = logging.getLogger(__name__)
 
 
 class Bounds(NamedTuple):
-    """On the perplexity of the records that are kept."""
+    """Only the records whose perplexity lies within these bounds are kept."""
 
     least: float | None = None
     most: float | None = None
 
-    def hold(self, perplexity: np.ndarray) -> np.ndarray:
-        """A blank record has none, and is kept only if there is no bound."""
+    def contains(self, perplexity: np.ndarray) -> np.ndarray:
+        """Return a mask of the records to keep. A blank one has no perplexity, and fails any bound."""
         if self == Bounds():
             return np.ones(len(perplexity), bool)
-        return (perplexity >= (self.least or 0)) & (
-            perplexity <= (math.inf if self.most is None else self.most)
-        )
+        most = math.inf if self.most is None else self.most
+        return (perplexity >= (self.least or 0)) & (perplexity <= most)
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Job:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """All that decides the output, by the name that a user knows it by."""
+        """Return everything that decides the output, under the names that a user knows."""
         reading = {each.name: getattr(self.reading, each.name) for each in fields(ReadingConfig)}
         return reading | {
             "MODEL": self.model.version,
@@ -93,14 +92,14 @@ class Task:
         return [self.span.file.size, self.span.file.modified, self.span.start, self.span.stop]
 
     def tally(self) -> Tally | None:
-        """If it has finished, and its input has not changed since."""
+        """Return the task's totals if it has finished and its input has not changed since."""
         if not (self.job.out.is_file(self._receipt) and self.job.out.is_file(self.name)):
             return None
         receipt = self.job.out.get_json(self._receipt)
         return Tally(**receipt["tally"]) if receipt["origin"] == self._origin else None
 
     def __call__(self) -> Iterator[int]:
-        """Says now and then how many more tokens it has scored. The output appears whole, or not at all."""
+        """Score the span, yielding token counts as progress. The output appears whole or not at all."""
         out, tally = self.job.out, Tally()
         out.mark_reachable()
         if not out.is_file(f"{_RECORD}/{_PLAN}"):
@@ -130,8 +129,10 @@ class Task:
                 for part in scorer.of_rows(rows.texts, job.reading.split_lines):
                     parts.append(part)
                     yield int(part.tokens.sum())
-                scores = joined(iter(parts))
-                kept = np.flatnonzero(job.bounds.hold(scores.perplexity) & results.present(rows, span))
+                scores = join_scores(parts)
+                kept = np.flatnonzero(
+                    job.bounds.contains(scores.perplexity) & results.writable_rows(rows, span)
+                )
                 write(rows, scores, kept)
                 tally.records += len(rows.texts)
                 tally.kept += len(kept)
@@ -145,13 +146,13 @@ def _content(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def plan(job: Job, inputs: Sequence[str]) -> list[Task]:
-    """Every task, finished or not. It claims their names in the folder, and never takes another file's."""
+    """Return every task, finished or not, and reserve their output names. No other file is replaced."""
     out, record, tasks = job.out, job.out / _RECORD, dict[str, Task]()
     before = record.get_json(_PLAN) if record.is_file(_PLAN) else {"sources": {}, "names": {}}
     written = {name: source for name, source in before["sources"].items() if out.is_file(name)}
     names = {source: before["names"][source] for source in written.values()}
     for file, name in _named_files(inputs, out):
-        name = names.setdefault(file.place.identity, name)  # whatever it is scored together with this time
+        name = names.setdefault(file.place.identity, name)  # A file keeps its name from an earlier call.
         spans = Span.of(file, job.reading).cut(SPAN_BYTES, job.reading.encoding)
         for number, span in enumerate(spans):
             task = Task(job, span, _output_name(name, span, number, len(spans)))
@@ -171,7 +172,7 @@ def plan(job: Job, inputs: Sequence[str]) -> list[Task]:
         record.delete("")
     known = set(sources.values())
     for name in [name for name, source in written.items() if source in known and name not in sources]:
-        out.delete(name)  # its input is now cut another way
+        out.delete(name)  # Its input is now divided differently.
         del written[name]
     if others := [name for name in written if name not in sources]:
         log.warning(
@@ -182,7 +183,7 @@ def plan(job: Job, inputs: Sequence[str]) -> list[Task]:
 
 
 def _named_files(inputs: Sequence[str], out: Folder) -> Iterator[tuple[Entry, str]]:
-    """Each once, with its path from the deepest folder that holds all the inputs."""
+    """Return each file once, with its path from the deepest folder that holds all the inputs."""
     files = {file.place.identity: file for file in input_files(inputs)}
     files = {key: file for key, file in files.items() if not key.startswith(f"{out.identity}/")}
     if not files:
@@ -190,9 +191,8 @@ def _named_files(inputs: Sequence[str], out: Folder) -> Iterator[tuple[Entry, st
     if pipes := [file for file in files.values() if file.size is None]:
         raise UserError(f"{pipes[0].place} is a pipe, and --out needs files; save it first, or drop --out")
     places = [Folder(path if Folder(path).exists() else split_glob(path)[0]) for path in inputs]
-    root = posixpath.commonpath(
-        [_path(each) if each.is_folder() else posixpath.dirname(_path(each)) for each in places]
-    )
+    folders = [_path(each) if each.is_folder() else posixpath.dirname(_path(each)) for each in places]
+    root = posixpath.commonpath(folders)
     return ((file, posixpath.relpath(_path(file.place), root)) for file in files.values())
 
 
@@ -201,7 +201,7 @@ def _path(place: Folder) -> str:
 
 
 def _output_name(name: str, span: Span, number: int, count: int) -> str:
-    """Parquet stays Parquet. All else becomes JSON Lines, compressed as it was."""
+    """Name the output. Parquet stays Parquet, and the rest becomes JSON Lines, compressed as it was."""
     kind = "parquet" if span.format == "parquet" else "jsonl"
     packing = f".{span.compression}" * bool(span.compression)
     stem = re.sub(rf"(?i)(\.{kind})?({re.escape(packing)})?$", "", name, count=1)

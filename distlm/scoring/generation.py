@@ -1,4 +1,4 @@
-"""Text drawn from a model, a word at a time."""
+"""Sample text from a model, one word at a time."""
 
 from dataclasses import dataclass
 
@@ -13,18 +13,18 @@ from distlm.scoring.scorer import LN_10, Scorer
 class Sampler:
     scorer: Scorer
     temperature: float
-    """0 always takes the likeliest word."""
+    """A temperature of 0 always takes the likeliest word."""
     top_k: int | None
     most_words: int
 
     def continuation(self, prompt: np.ndarray, key: randomness.Key) -> list[int]:
-        """The ids that follow the prompt's, up to the end of the record. None is the unknown word."""
+        """Sample the ids that follow the prompt, up to the record's end. `<unk>` is never drawn."""
         ids, random = list(prompt), randomness.generator(key)
         while len(ids) < len(prompt) + self.most_words:
             logs = self.scorer.next_log10_probs(np.array(ids, np.int64)) * LN_10
             logs[UNKNOWN] = -np.inf
             if not ids:
-                logs[END] = -np.inf  # no record is blank
+                logs[END] = -np.inf  # A record is never blank.
             if self.top_k:
                 logs[np.argsort(-logs, kind="stable")[self.top_k :]] = -np.inf
             # The largest of log p / T plus Gumbel noise is a draw from p^(1/T).

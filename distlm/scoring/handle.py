@@ -1,4 +1,7 @@
-"""A scorer that travels between processes as its place, so that each process loads it once."""
+"""A handle stands for a scorer when it is sent to another process, which then loads the model once.
+
+Users' pickles name this module, `Handle` and its fields, so none of them may be renamed.
+"""
 
 import os
 import uuid
@@ -16,19 +19,19 @@ from distlm.store.folder import Folder
 
 _open = WeakValueDictionary["Handle", Scorer]()
 _kept = deque[Scorer](maxlen=16)
-"""Between its tasks, nothing else in a worker holds on to a model."""
+"""This keeps a worker's models loaded between its tasks, when nothing else refers to them."""
 
 
 @dataclass(frozen=True)
 class Handle:
     location: str
     version: str
-    """Of what was stored there."""
+    """This is a fingerprint of the stored model, which reveals a later change."""
     fast: bool = False
     share_unknown: bool = True
     infer_unknown: bool = False
     serial: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """A new handle reads the model anew. Its copies do not."""
+    """This makes a new handle read the model again, while copies of a handle share one model."""
     maker: int = field(default_factory=os.getpid)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The model that Python programs get: KenLM's calls, on raw text."""
+"""`Model` gives Python programs KenLM's calls, on raw text."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -10,21 +10,21 @@ from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import UNKNOWN
 from distlm.errors import UserError
 from distlm.scoring.handle import Handle
-from distlm.scoring.scorer import Marks, Scorer, Scores, joined
+from distlm.scoring.scorer import Marks, Scorer, Scores, join_scores
 from distlm.store.folder import redact
 
 _BATCH_CHARACTERS = 2**20
 
 
 class Model:
-    """A language model of any kind, from `distlm.load`. Probabilities are in log10."""
+    """This is a language model of any kind, as `distlm.load` returns it. Probabilities are in log10."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle, self._scorer = handle, handle.open()
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return self._handle.open()  # not while unpickling, where an error would hang a pool
+        return self._handle.open()  # An error while unpickling would hang a pool, so load on first use.
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_handle": self._handle}
@@ -34,11 +34,11 @@ class Model:
 
     @property
     def order(self) -> int:
-        """The words of context, plus one."""
+        """Return the number of context words, plus one."""
         return self._scorer.model.order
 
     def __contains__(self, word: str | bytes) -> bool:
-        """Whether the model knows the word, as it is written or as its tokenizer reads it."""
+        """Say whether the model knows the word, as it is written or as its tokenizer reads it."""
         word = _text(word)
         if word in ("<s>", "</s>") or self._scorer.model.vocabulary.id_of(word) != UNKNOWN:
             return True
@@ -46,43 +46,42 @@ class Model:
         return len(ids) == 1 and UNKNOWN not in ids
 
     def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
-        """The text's log10 probability: after a start mark if `bos`, and with an end mark if `eos`."""
+        """Return the text's log10 probability, after a start mark if `bos`, with an end mark if `eos`."""
         return self.score_batch([sentence], bos, eos)[0]
 
     def score_batch(
         self, sentences: Iterable[str | bytes], bos: bool = True, eos: bool = True
     ) -> list[float]:
-        """`score` of each text, several times as fast."""
-        return [
-            each for part in self._scores(sentences, Marks(bos, eos)) for each in part.log10_prob.tolist()
-        ]
+        """Return the `score` of each text, several times as fast as separate calls."""
+        parts = self._scores(sentences, Marks(bos, eos))
+        return [each for part in parts for each in part.log10_prob.tolist()]
 
     def perplexity(self, sentence: str | bytes) -> float:
-        """Per token, the end mark included."""
+        """Return the text's perplexity per token, counting the end mark."""
         return self.perplexity_batch([sentence])[0]
 
     def perplexity_batch(self, sentences: Iterable[str | bytes]) -> list[float]:
-        """`perplexity` of each text."""
+        """Return the `perplexity` of each text."""
         return [each for part in self._scores(sentences, Marks()) for each in part.perplexity.tolist()]
 
     def full_scores(
         self, sentence: str | bytes, bos: bool = True, eos: bool = True
     ) -> Iterator[tuple[float, int, bool]]:
-        """For each token: its log10 probability, the length of the n-gram used, and whether it is unknown."""
-        scorer = self._scorer.reading(as_records([_text(sentence)]))
+        """Yield each token's log10 probability, its n-gram's length, and whether it is unknown."""
+        scorer = self._scorer.for_one_pass(as_records([_text(sentence)]))
         for part in scorer.examples(self._ids(sentence), Marks(bos, eos)).in_chunks():
             columns = scorer.log10_probs(part), scorer.model.matched(part), part.targets == UNKNOWN
             yield from zip(*(column.tolist() for column in columns), strict=True)
 
     def tokenize(self, sentence: str | bytes) -> list[str]:
-        """The tokens that `full_scores` speaks of, without the end mark."""
+        """Return the tokens that `full_scores` scores, without the end mark."""
         tokens = self._scorer.model.vocabulary.tokenizer(as_records([_text(sentence)]))
         return list(tokens.words.take(tokens.indices).to_pylist())
 
     def next_words(
         self, sentence: str | bytes = "", bos: bool = True, top: int | None = None
     ) -> dict[str, float]:
-        """Each word's log10 probability after the text, from the likeliest, with `</s>` and `<unk>`."""
+        """Return each next word's log10 probability, likeliest first, including `</s>` and `<unk>`."""
         if top is not None and top < 0:
             raise UserError(f"top={top} is not allowed: it must be at least 0")
         found = self._scorer.next_log10_probs(self._ids(sentence), bos)
@@ -101,9 +100,9 @@ class Model:
             batch.append(_text(sentence))
             size += len(sentence) + 1
             if size >= _BATCH_CHARACTERS:
-                yield joined(self._scorer.scores(as_records(batch), marks))
+                yield join_scores(self._scorer.scores(as_records(batch), marks))
                 batch, size = [], 0
-        yield joined(self._scorer.scores(as_records(batch), marks))
+        yield join_scores(self._scorer.scores(as_records(batch), marks))
 
 
 def _text(sentence: str | bytes) -> str:

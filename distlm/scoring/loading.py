@@ -1,4 +1,4 @@
-"""From what a user calls MODEL to a language model of any family."""
+"""Load the MODEL argument of a command as a language model of any family."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,12 +15,12 @@ from distlm.scoring.mixture import Mixture
 from distlm.scoring.models import StorableModel
 from distlm.store.folder import Folder
 
-if TYPE_CHECKING:  # torch takes seconds to import
+if TYPE_CHECKING:  # These are imported late, because torch takes seconds to import.
     from distlm.network.inference import NeuralModel
     from distlm.network.stored import StoredNetwork
 
 Runner = Callable[["StoredNetwork"], StorableModel]
-"""A way to run a network."""
+"""A runner turns a stored network into a model, and so decides how the network is run."""
 
 
 def exactly(stored: "StoredNetwork") -> StorableModel:
@@ -36,7 +36,7 @@ def quickly(stored: "StoredNetwork") -> StorableModel:
 
 
 def unloaded(stored: "StoredNetwork") -> StorableModel:
-    """It can be copied, whatever its size, and cannot score."""
+    """Return a model that reads no weights. It can be copied whatever its size, but cannot score."""
     from distlm.network.inference import NeuralModelBase
 
     return NeuralModelBase(stored)
@@ -45,9 +45,9 @@ def unloaded(stored: "StoredNetwork") -> StorableModel:
 def open_model(
     place: Folder, data: Dataset | None = None, cure: str = "", run: Runner = exactly
 ) -> StorableModel:
-    """A model folder, a run folder or an ARPA file, over the vocabulary of `data` if that is given.
+    """Open a model folder, a run folder or an ARPA file, over the vocabulary of `data` if given.
 
-    Only an ARPA file may have another vocabulary. `cure` says what to do about any other model that has.
+    Only an ARPA file is converted to that vocabulary. Any other mismatch is refused, with `cure` as advice.
     """
     if (entry := place.entry()) and not entry.is_folder:
         model = read_arpa(entry)
@@ -68,7 +68,7 @@ def open_model(
 
 
 def open_network(place: Folder) -> "NeuralModel":
-    """The network that MODEL is, or the first that it mixes."""
+    """Open the network at `place`, or the first network in the mixture there."""
     from distlm.network.inference import NeuralModel
 
     for model in networks_in(open_model(place)):
@@ -90,7 +90,7 @@ def _load(stored: StoredModel, run: Runner) -> StorableModel:
         from distlm.network.stored import StoredNetwork
 
         model = run(StoredNetwork(stored.folder))
-        len(model.vocabulary)  # now, as a run that is still training may replace it
+        len(model.vocabulary)  # Read it now, because a run that is still training may replace it.
         return model
     if stored.family == NGRAM:
         return NgramModel.load(stored)

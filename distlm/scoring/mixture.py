@@ -1,4 +1,4 @@
-"""A weighted sum of two models' probabilities."""
+"""A mixture is a weighted sum of the probabilities of two models that share a vocabulary."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,11 +24,10 @@ _EM_ROUNDS = 100
 @dataclass
 class Mixture:
     parts: Sequence[StorableModel]
-    """With one vocabulary."""
     weights: np.ndarray
-    """(bins, parts)"""
+    """The shape is (bins, parts)."""
     contexts: ContextCounts | None = None
-    """What puts an example in a bin, if there are several."""
+    """These counts assign each example to a bin. Without them there is only one bin."""
 
     def __post_init__(self) -> None:
         self.vocabulary = self.parts[0].vocabulary
@@ -36,20 +35,19 @@ class Mixture:
 
     @classmethod
     def equal(cls, parts: Sequence[StorableModel], binned_by: Dataset | None = None) -> Self:
-        """The bins are those of an interpolated trigram on the training split of `binned_by`."""
+        """Mix with equal weights. `binned_by` adds an interpolated trigram's bins for that data."""
         contexts = None
         if binned_by:
             ids = training_text(binned_by, _BIN_ORDER)
             contexts = ContextCounts.of(count(ids, binned_by.vocab_size, _BIN_ORDER))
-        return cls(
-            parts, np.full((contexts.bin_count if contexts else 1, len(parts)), 1 / len(parts)), contexts
-        )
+        bins = contexts.bin_count if contexts else 1
+        return cls(parts, np.full((bins, len(parts)), 1 / len(parts)), contexts)
 
     def log_probs(self, examples: Examples) -> np.ndarray:
         return self.combined(self.by_part(examples), examples)
 
     def by_part(self, examples: Examples) -> np.ndarray:
-        """Log probabilities: (parts, examples)."""
+        """Return each part's log probabilities, shaped (parts, examples)."""
         return np.stack([part.log_probs(examples.of_order(part.order)) for part in self.parts])
 
     def matched(self, examples: Examples) -> np.ndarray:

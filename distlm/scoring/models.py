@@ -1,4 +1,4 @@
-"""What evaluation asks of any language model, and the simplest one."""
+"""Define what scoring needs from any language model, and the unigram baseline."""
 
 from typing import Protocol, runtime_checkable
 
@@ -17,7 +17,7 @@ class LanguageModel(Protocol):
     def vocabulary(self) -> Vocabulary: ...
 
     def log_probs(self, examples: Examples) -> np.ndarray:
-        """Each target's exactly normalised log probability in nats: (examples,) float64.
+        """Return each target's exactly normalised log probability in nats, as float64.
 
         An end mark in a context stands for a word that is not given.
         """
@@ -25,10 +25,10 @@ class LanguageModel(Protocol):
 
 class StorableModel(LanguageModel, Protocol):
     def matched(self, examples: Examples) -> np.ndarray:
-        """How many words each probability rests on, counting the target and a start mark: (examples,)."""
+        """Return how many words each probability rests on, counting the target and a start mark."""
 
     def save(self, folder: Folder) -> None:
-        """As a model folder that needs nothing else."""
+        """Save the model as a self-contained model folder."""
 
 
 @runtime_checkable
@@ -38,7 +38,7 @@ class Normalising(Protocol):
 
 
 class Unigram:
-    """Training frequencies, with one added to every count."""
+    """This model predicts the training frequencies, with add-one smoothing."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.order, self.vocabulary = 2, vocabulary

@@ -1,10 +1,11 @@
-"""N-best lists and their references, as files."""
+"""Read and write n-best lists, and read their references."""
 
 import csv
 import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TextIO
 
@@ -26,15 +27,15 @@ class Hypothesis(NamedTuple):
     text: str
     score: float
     cells: list[str]
-    """As the file has them."""
+    """These are the row's cells as the file has them."""
 
 
 @dataclass
 class Lists:
+    """This holds n-best lists in the file's order. `header` is a table's, and None in Moses format."""
+
     by_id: dict[str, list[Hypothesis]]
-    """In the file's order."""
     header: list[str] | None
-    """Of a table. Moses has none."""
     config: ReadingConfig
 
     @property
@@ -42,7 +43,7 @@ class Lists:
         return list(itertools.chain.from_iterable(self.by_id.values()))
 
     def write(self, ranked: Iterator[tuple[Hypothesis, float, float]], out: TextIO) -> None:
-        """Each with its log10 probability and its new total."""
+        """Write each hypothesis in the input's format, with its log10 probability and its new total."""
         if self.header is None:
             for each, log10_prob, total in ranked:
                 name, text, features, _, *rest = each.cells
@@ -52,9 +53,8 @@ class Lists:
         literal = {} if self.config.quoting else {"quoting": csv.QUOTE_NONE, "quotechar": None}
         table = csv.writer(out, "excel-tab", lineterminator="\n", **literal)  # type: ignore[arg-type]
         table.writerow([*self.header, *_ADDED])
-        table.writerows(
-            [*each.cells, f"{log10_prob:.6f}", f"{total:.6f}"] for each, log10_prob, total in ranked
-        )
+        for each, log10_prob, total in ranked:
+            table.writerow([*each.cells, f"{log10_prob:.6f}", f"{total:.6f}"])
 
 
 def read_lists(file: Entry, config: ReadingConfig) -> Lists:
@@ -99,23 +99,21 @@ def _table(reading: Reading, lists: Lists) -> Iterator[Hypothesis]:
             raise UserError(
                 f"the header of {span.file.place} must name id, {lists.config.text_field} and score"
             )
-        own = reading.columns.difference(_ADDED)  # those are of an earlier rescoring
+        own = reading.columns.difference(_ADDED)  # An earlier rescoring's columns are dropped.
         kept = {name: cell for name, cell in cells.items() if name in own}
         lists.header, score = list(kept), _number(cells["score"], f"{span.file.place}, row {number}")
         yield Hypothesis(cells["id"].strip(), cells[lists.config.text_field], score, list(kept.values()))
 
 
 def _number(text: str, where: str) -> float:
-    try:
+    with suppress(ValueError):
         if math.isfinite(number := float(text)):
             return number
-    except ValueError:
-        pass
     raise UserError(f"{where}: the score {text[:40]!r} is not a finite number such as -12.5; mend it")
 
 
 def read_references(file: Entry, ids: Sequence[str], config: ReadingConfig) -> list[str]:
-    """For each id. A line is an id and the text; or else line k is the text for the k-th list."""
+    """Return each id's reference. Either lines start with an id, or line k belongs to the k-th list."""
     config = replace(config, format="text", skip_bad=False)
     lines = list(_lines(Reading(Span.of(file, config), config)))
     filled = [line for line in lines if line.strip()]

@@ -1,4 +1,4 @@
-"""Perplexity, counting every token once, end marks included."""
+"""Measure perplexity, counting every token once, end marks included."""
 
 import logging
 import math
@@ -22,16 +22,16 @@ log = logging.getLogger(__name__)
 class Evaluation:
     perplexity: float
     perplexity_excluding_oov: float
-    """Without the predictions of the unknown word. It still appears in contexts."""
+    """This leaves out the predictions of the unknown word, which still appears in contexts."""
     tokens: int
     oov: int
     log_normalizer_mean: float | None = None
-    """Of a network, in nats. Fast scoring takes every log normaliser to be 0."""
+    """Only a network has this, in nats. Fast scoring takes every log normaliser to be 0."""
     log_normalizer_std: float | None = None
 
 
 def evaluate(model: LanguageModel, chunks: Iterable[Examples]) -> Evaluation | None:
-    """Nothing, if there are no examples."""
+    """Evaluate the model on the examples, or return None if there are none."""
     total = of_known = 0.0
     moments = np.zeros(2)
     tokens = oov = 0
@@ -54,7 +54,7 @@ def evaluate(model: LanguageModel, chunks: Iterable[Examples]) -> Evaluation | N
 
 
 def examples_in_file(model: LanguageModel, reading: Reading) -> Iterator[Examples]:
-    """A file's examples, by the model's own tokenizer and vocabulary."""
+    """Yield a file's examples, using the model's own tokenizer and vocabulary."""
     for records in read_records(reading):
         ids = model.vocabulary.encode(records)
         yield from chunks_of_records(ids, model.order, len(model.vocabulary))
@@ -63,7 +63,7 @@ def examples_in_file(model: LanguageModel, reading: Reading) -> Iterator[Example
 
 
 def metered(chunks: Iterable[Examples], total: int | None) -> Iterator[Examples]:
-    """Shows progress as they are scored."""
+    """Pass the chunks through, and show progress as they are scored."""
     done = 0
     with closing(Meter(total)) as meter:
         for examples in chunks:

@@ -1,4 +1,4 @@
-"""Ranking hypotheses by score + weight * log10 P(text) + penalty * words, and tuning those two."""
+"""Rank hypotheses by score + weight * log10 P(text) + penalty * words, and tune the weight and penalty."""
 
 import itertools
 import logging
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from distlm.scoring.nbest import Lists
-from distlm.scoring.scorer import Marks, Scorer, joined
+from distlm.scoring.scorer import Marks, Scorer, join_scores
 
 _TOKENS_TOGETHER = 2**20
 _OCTAVES, _REFINEMENTS = 8, (0.15, 0.04, 0.01)
@@ -23,7 +23,7 @@ class Weights(NamedTuple):
 
 
 class Rescoring:
-    """Its arrays have the hypotheses list after list."""
+    """This scores n-best lists once. Its arrays have an entry for each hypothesis, list after list."""
 
     def __init__(self, lists: Lists, scorer: Scorer) -> None:
         self.hypotheses = lists.hypotheses
@@ -32,7 +32,7 @@ class Rescoring:
         self._scores = np.array([each.score for each in self.hypotheses])
         self._words = np.array([len(each.text.split()) for each in self.hypotheses])
         texts = pa.array([each.text for each in self.hypotheses], pa.large_string())
-        self.log10_probs = joined(scorer.scores(texts, Marks(), _TOKENS_TOGETHER)).log10_prob
+        self.log10_probs = join_scores(scorer.scores(texts, Marks(), _TOKENS_TOGETHER)).log10_prob
         steps = np.diff(self._scores)[np.diff(self._list_of) == 0]
         if (steps > 0).any() and not (steps < 0).any():
             log.warning("the scores rise down every list, but a higher one is taken as better; negate costs")
@@ -41,23 +41,23 @@ class Rescoring:
         return self._scores + weights.weight * self.log10_probs + weights.penalty * self._words
 
     def order(self, weights: Weights) -> np.ndarray:
-        """Each list from its best. Ties keep their order, and so does everything if both weights are 0."""
+        """Sort each list, best first. Ties keep their order, as does everything if both weights are 0."""
         return np.lexsort((-self.totals(weights) * any(weights), self._list_of))
 
     def winners(self, weights: Weights) -> np.ndarray:
-        """The first of each list in that order, without a sort."""
+        """Return the hypothesis that `order` puts first in each list, without sorting."""
         totals = self.totals(weights) * any(weights)
         best = np.flatnonzero(totals == np.maximum.reduceat(totals, self.firsts)[self._list_of])
         return best[best.searchsorted(self.firsts)]
 
     def errors(self, references: Sequence[str]) -> np.ndarray:
-        """Of each hypothesis, against its list's reference."""
+        """Return each hypothesis's word errors against its list's reference."""
         words = [each.split() for each in references]
         pairs = zip(self.hypotheses, self._list_of.tolist(), strict=True)
         return np.array([edit_distance(words[at], each.text.split()) for each, at in pairs])
 
     def tuned(self, errors: np.ndarray) -> Weights:
-        """The weights with the fewest errors on a wide grid, and then on finer ones around the best.
+        """Find the weights with the fewest errors on a wide grid, then on finer ones around the best.
 
         Decoders' scores come in any unit, so the grid is scaled by how much each term varies within a list.
         """
@@ -72,7 +72,7 @@ class Rescoring:
             best = [each for each, count in zip(grid, counts, strict=True) if count == counts.min()]
             if Weights() in best:
                 return Weights()
-            points = np.array(best) * (log10_prob, words)  # the middle of a plateau carries over best
+            points = np.array(best) * (log10_prob, words)  # The middle of a plateau generalises best.
             return best[int(np.abs(points - np.median(points, 0)).sum(1).argmin())]
 
         scales = score * 2 ** np.arange(-_OCTAVES, _OCTAVES + 0.1, 0.5)
@@ -89,7 +89,7 @@ class Rescoring:
 
 
 def edit_distance(reference: Sequence[str], words: Sequence[str]) -> int:
-    """By Myers's algorithm: a column of the usual table is two bit sets, of its rises and its falls."""
+    """Use Myers's algorithm, which holds a column of the table as bit sets of its rises and falls."""
     places: dict[str, int] = {}
     for at, word in enumerate(reference):
         places[word] = places.get(word, 0) | 1 << at
@@ -97,7 +97,7 @@ def edit_distance(reference: Sequence[str], words: Sequence[str]) -> int:
     falls = 0
     for word in words:
         equal = places.get(word, 0)
-        level = (((equal & rises) + rises) ^ rises) | equal | falls  # where the diagonal does not rise
+        level = (((equal & rises) + rises) ^ rises) | equal | falls  # The diagonal does not rise here.
         up, down = (falls | ~(level | rises)) << 1 | 1, (level & rises) << 1
         rises, falls = (down | ~(level | up)) & every, level & up & every
     return len(words) + rises.bit_count() - falls.bit_count()

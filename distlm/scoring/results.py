@@ -1,4 +1,4 @@
-"""Scores as `distlm score` writes them: alone, or beside all that their rows hold."""
+"""Format scores as `distlm score` writes them: alone, or beside the columns of their rows."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -18,12 +18,12 @@ _GROUP_BYTES = 2**24
 _VIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 Write = Callable[[Rows, Scores, np.ndarray], None]
-"""Takes rows, their scores, and the places of those to write."""
+"""A writer takes rows, their scores, and the indices of the rows to write."""
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The ones that scoring adds."""
+    """These are the columns that scoring adds."""
 
     prefix: str = ""
     approximate: bool = False
@@ -39,7 +39,7 @@ class Columns:
         return pa.table([scores.log10_prob, perplexity, scores.tokens, scores.oov, *label], self.names)
 
     def members(self, scores: Scores) -> list[str]:
-        """For each record, the inside of a JSON object. It is several times as fast as `json.dumps`."""
+        """Format each record's scores as JSON members, several times as fast as `json.dumps` would."""
         total, mean, tokens, oov, *label = map(json.dumps, self.names)
         rest = "".join(f", {name}: true" for name in label)
         columns = scores.log10_prob, scores.perplexity, scores.tokens, scores.oov
@@ -49,8 +49,8 @@ class Columns:
         ]
 
 
-def present(rows: Rows, span: Span) -> np.ndarray:
-    """Which rows can be written: all but the bad ones that were skipped."""
+def writable_rows(rows: Rows, span: Span) -> np.ndarray:
+    """Return a mask of the rows that can be written, which is all but the skipped bad ones."""
     if span.format in ("text", "parquet"):
         return np.full(len(rows.texts), span.format == "text" or rows.sources is not None)
     return np.array([source is not None for source in rows.sources], bool)
@@ -58,24 +58,23 @@ def present(rows: Rows, span: Span) -> np.ndarray:
 
 @contextmanager
 def json_lines(file: IO[bytes], columns: Columns, name: str, text_field: str) -> Iterator[Write]:
-    """A JSON row keeps its own spelling, so that no number changes."""
+    """Yield a writer of JSON Lines. It extends a JSON row's own text, so that no number changes."""
     compress = compressor_for(name)
 
     def write(rows: Rows, scores: Scores, kept: np.ndarray) -> None:
         sources = rows.sources or [{text_field: text} for text in rows.texts.to_pylist()]
         members = columns.members(scores)
-        lines = (f"{_opened(sources[at])}{members[at]}}}\n" for at in kept.tolist())
+        lines = (f"{_unclosed_object(sources[at])}{members[at]}}}\n" for at in kept.tolist())
         file.write(compress("".join(lines).encode()))
 
     file.write(compress(b""))
     yield write
 
 
-def _opened(source: str | dict[str, Any]) -> str:
-    """A JSON object, ready for another member."""
-    start = (
-        (source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)).strip()[:-1].rstrip()
-    )
+def _unclosed_object(source: str | dict[str, Any]) -> str:
+    """Return a JSON object without its closing brace, ready for another member."""
+    text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
+    start = text.strip()[:-1].rstrip()
     return start if start == "{" else f"{start}, "
 
 
@@ -97,7 +96,7 @@ def parquet(file: IO[bytes], columns: Columns) -> Iterator[Write]:
         table, added = pa.table(rows.sources), columns.table(scores)
         for name in added.column_names:
             table = table.append_column(name, added[name])
-        group.append(table if len(kept) == len(table) else _taken(table, kept))
+        group.append(table if len(kept) == len(table) else _take_rows(table, kept))
 
     try:
         yield write
@@ -107,7 +106,7 @@ def parquet(file: IO[bytes], columns: Columns) -> Iterator[Write]:
             writer.close()
 
 
-def _taken(table: pa.Table, rows: np.ndarray) -> pa.Table:
-    """Arrow cannot take rows of a view."""
+def _take_rows(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """Take rows from a table, casting view types first because Arrow cannot take rows of those."""
     plain = pa.schema([each.with_type(_VIEWED.get(each.type, each.type)) for each in table.schema])
     return table.cast(plain).take(rows).cast(table.schema)

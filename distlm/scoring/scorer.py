@@ -1,8 +1,8 @@
-"""Scores of raw text, record by record, in log10."""
+"""Score raw text record by record, in log10."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ LN_10 = math.log(10)
 
 
 class Scores(NamedTuple):
-    """Each is (records,)."""
+    """Each array has one entry for each record."""
 
     log10_prob: np.ndarray
     tokens: np.ndarray
@@ -26,19 +26,19 @@ class Scores(NamedTuple):
 
     @property
     def perplexity(self) -> np.ndarray:
-        """NaN where there is no token."""
+        """Return each record's perplexity, which is NaN if it has no token."""
         with np.errstate(invalid="ignore"):
             return 10 ** np.minimum(-self.log10_prob / self.tokens, 300)
 
 
 @dataclass(frozen=True)
 class Marks:
-    """What is assumed at a record's edges."""
+    """These say whether a record is scored after a start mark, and with an end mark."""
 
     start: bool = True
     end: bool = True
     when_blank: bool = True
-    """Whether a record without words is still predicted to end."""
+    """This says whether a record without words still has its end mark predicted."""
 
 
 @dataclass
@@ -47,66 +47,66 @@ class Scorer:
     share_unknown: bool = True
     infer_unknown: bool = False
 
-    def reading(self, records: pa.Array) -> "Scorer":
-        """For one pass over the records' examples, in order."""
+    def for_one_pass(self, records: pa.Array) -> "Scorer":
+        """Return a scorer for one pass, in order, over the examples of these records."""
         if not self.infer_unknown:
             return self
-        from distlm.scoring.unknown_words import learning  # it imports torch
+        from distlm.scoring.unknown_words import with_inferred_words  # It imports torch.
 
-        return replace(self, model=learning(self.model, self.model.vocabulary.unknown_words(records)))
+        return replace(
+            self, model=with_inferred_words(self.model, self.model.vocabulary.unknown_words(records))
+        )
 
     def scores(self, records: pa.Array, marks: Marks, together: int = CHUNK_EXAMPLES) -> Iterator[Scores]:
-        """Of consecutive runs of records, each of about `together` tokens or of one long record."""
-        ids, lengths = self.model.vocabulary.ids_and_lengths(records)
-        return self.reading(records)._runs(ids, lengths, np.arange(len(records) + 1), marks, together)
+        """Yield scores for consecutive runs of records, each about `together` tokens or one record."""
+        return self.for_one_pass(records)._runs(records, np.arange(len(records) + 1), marks, together)
 
     def of_rows(self, texts: pa.Array, split_lines: bool) -> Iterator[Scores]:
-        """As `eval` counts them: a blank or null row has no token. Its lines may each be a sequence."""
+        """Score rows as `eval` does: a blank or null one has no token. Lines may be separate sequences."""
         texts, marks = texts.fill_null(""), Marks(when_blank=False)
         if not split_lines:
             return self.scores(texts, marks)
         lines = lines_of(texts)
-        ids, lengths = self.model.vocabulary.ids_and_lengths(lines.flatten())
-        return self.reading(lines.flatten())._runs(
-            ids, lengths, lines.offsets.to_numpy(), marks, CHUNK_EXAMPLES
-        )
+        sequences = lines.flatten()
+        return self.for_one_pass(sequences)._runs(sequences, lines.offsets.to_numpy(), marks, CHUNK_EXAMPLES)
 
     def examples(self, ids: np.ndarray, marks: Marks) -> Examples:
-        """Of one record's ids."""
+        """Return the examples of one record's ids."""
         every = concatenate(list(self._chunks(np.append(ids, END), marks, CHUNK_EXAMPLES)))
         return every.take(range(len(ids) + marks.end))
 
     def log10_probs(self, examples: Examples) -> np.ndarray:
-        """Training saw the unknown word c times. Each counts as a word of its own, and gets 1 / c."""
+        """Return each target's log10 probability.
+
+        Training saw the unknown word c times. With `share_unknown`, each of those counts as a word of its
+        own, so an unknown word gets 1 / c of the probability of `<unk>`.
+        """
         found = self.model.log_probs(examples) / LN_10
         if self.share_unknown:
             found[examples.targets == UNKNOWN] -= math.log10(max(self.model.vocabulary.counts[UNKNOWN], 1))
         return found
 
     def next_log10_probs(self, ids: np.ndarray, start: bool = True) -> np.ndarray:
-        """Of every word after the given ones: (V,). The unknown word is one symbol."""
+        """Return every word's log10 probability after `ids`. `<unk>` keeps its whole probability."""
         size, recent = len(self.model.vocabulary), ids[-self.model.order :]
         context = self.examples(recent, Marks(start)).contexts[-1]
-        return (
-            self.model.log_probs(Examples(np.broadcast_to(context, (size, len(context))), np.arange(size)))
-            / LN_10
-        )
+        contexts = np.broadcast_to(context, (size, len(context)))
+        return self.model.log_probs(Examples(contexts, np.arange(size))) / LN_10
 
-    def _runs(
-        self, ids: np.ndarray, lengths: np.ndarray, firsts: np.ndarray, marks: Marks, together: int
-    ) -> Iterator[Scores]:
-        """`lengths` are of sequences, and `firsts` has each record's first sequence, and the end."""
+    def _runs(self, sequences: pa.Array, firsts: np.ndarray, marks: Marks, together: int) -> Iterator[Scores]:
+        """Yield scores for runs of records. Record i consists of `sequences[firsts[i] : firsts[i + 1]]`."""
+        ids, lengths = self.model.vocabulary.ids_and_lengths(sequences)
         is_marked = (lengths > 0) | marks.when_blank
         ids = np.insert(ids, np.cumsum(lengths)[is_marked], END)
         edges = np.concatenate([[0], np.cumsum(lengths + is_marked)])[firsts]
         cuts = np.flatnonzero(np.diff(edges[1:] // together)) + 1
         for first, stop in itertools.pairwise([0, *cuts, len(edges) - 1]):
-            its, starts = ids[edges[first] : edges[stop]], edges[first : stop + 1] - edges[first]
-            chunks = self._chunks(its, marks, 2 * together)
+            run, starts = ids[edges[first] : edges[stop]], edges[first : stop + 1] - edges[first]
+            chunks = self._chunks(run, marks, 2 * together)
             found = np.concatenate([np.empty(0), *map(self.log10_probs, chunks)])
-            counted = (its != END) | marks.end
+            counted = (run != END) | marks.end
             found[~counted] = 0
-            yield Scores(*(_sums(each, starts) for each in (found, counted, its == UNKNOWN)))
+            yield Scores(*(_sums(each, starts) for each in (found, counted, run == UNKNOWN)))
 
     def _chunks(self, ids: np.ndarray, marks: Marks, size: int) -> Iterator[Examples]:
         start = len(self.model.vocabulary)
@@ -116,7 +116,7 @@ class Scorer:
             yield examples
 
 
-def joined(parts: Iterator[Scores]) -> Scores:
+def join_scores(parts: Iterable[Scores]) -> Scores:
     return Scores(*map(np.concatenate, zip(*parts, strict=True)))
 
 

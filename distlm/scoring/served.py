@@ -1,4 +1,4 @@
-"""What MLflow calls in an exported model."""
+"""MLflow calls this class to score text with an exported model."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from distlm.errors import UserError
 from distlm.scoring.results import Columns
-from distlm.scoring.scorer import Scorer, joined
+from distlm.scoring.scorer import Scorer, join_scores
 
 
 @dataclass
@@ -16,17 +16,13 @@ class ServedModel:
     scorer: Scorer
 
     def predict(self, texts: Any, params: dict[str, Any] | None = None) -> Any:
-        """The results of `distlm score`, for a list, or for a frame with one column or one named text."""
+        """Score a list, or a frame's only column or its column `text`, as `distlm score` does."""
         texts = _column(texts)
         scorer = replace(self.scorer, share_unknown=(params or {}).get("share_unknown", True))
         records = pa.array(texts.tolist(), pa.large_string(), from_pandas=True)
-        frame = (
-            Columns()
-            .table(joined(scorer.of_rows(records, split_lines=False)))
-            .to_pandas()
-            .set_index(texts.index)
-        )
-        if frame["perplexity"].isna().any():  # MLflow would answer NaN, which is not JSON
+        scores = join_scores(scorer.of_rows(records, split_lines=False))
+        frame = Columns().table(scores).to_pandas().set_index(texts.index)
+        if frame["perplexity"].isna().any():  # MLflow would answer NaN, which is not valid JSON.
             frame["perplexity"] = frame["perplexity"].astype(object).where(frame["perplexity"].notna(), None)
         return frame
 

@@ -1,4 +1,4 @@
-"""Scoring that guesses the features of each unknown word, for the sake of the words that follow it."""
+"""Guess the features of each unknown word while scoring, to predict the words after it better."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -16,15 +16,15 @@ from distlm.scoring.models import StorableModel
 _MOST_REMEMBERED = 2**14
 
 
-def learning(model: StorableModel, spellings: Sequence[str]) -> StorableModel:
-    """The model for one pass, in order, over a text whose unknown words are spelt so."""
+def with_inferred_words(model: StorableModel, spellings: Sequence[str]) -> StorableModel:
+    """Wrap the model for one pass, in order, over a text whose unknown words are `spellings`."""
     if isinstance(model, Mixture):
-        return replace(model, parts=[learning(part, spellings) for part in model.parts])
-    return _Learner(model, iter(spellings)) if isinstance(model, NeuralModel) else model
+        return replace(model, parts=[with_inferred_words(part, spellings) for part in model.parts])
+    return _InferringModel(model, iter(spellings)) if isinstance(model, NeuralModel) else model
 
 
-class _Learner(NeuralModelBase):
-    """A new word has the mean of the features guessed at its occurrences so far in the record."""
+class _InferringModel(NeuralModelBase):
+    """This model gives a new word the mean of the features guessed for it so far in the record."""
 
     def __init__(self, network: NeuralModel, spellings: Iterator[str]) -> None:
         super().__init__(network.stored)
@@ -44,7 +44,7 @@ class _Learner(NeuralModelBase):
             else:
                 self._average(*next(occurrences))
 
-        # The k-th unknown word of a context is the k-th last that was a target.
+        # The k-th unknown word in a context is the k-th most recent unknown target.
         table = np.concatenate([self._recent, guesses])
         earlier = len(self._recent) + np.cumsum(is_new) - is_new
         rows = earlier[:, None] - np.cumsum(contexts == UNKNOWN, axis=1)
@@ -53,7 +53,7 @@ class _Learner(NeuralModelBase):
         return self._network.extended(table).log_probs(Examples(extended, targets))
 
     def _average(self, word: str, guess: np.ndarray) -> None:
-        """Replaces `guess` with the mean."""
+        """Add `guess` to the word's running mean, and overwrite `guess` with that mean."""
         total, count = self._sums.pop(word, (0.0, 0))
         self._sums[word] = total, count = guess + total, count + 1
         guess[:] = total / count

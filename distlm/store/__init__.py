@@ -1,1 +1,1 @@
-"""Paths and URIs, with retries, manifests and tensors on disk."""
+"""This package reads and writes paths and URIs, with retries, manifests and stored tensors."""

@@ -1,4 +1,4 @@
-"""Arrow's file systems, with the patience that an object store needs."""
+"""Wrap Arrow's file systems with the retries that an object store needs."""
 
 import io
 import logging
@@ -18,7 +18,7 @@ from distlm.errors import Unreachable, UserError
 Result = TypeVar("Result")
 
 RETRY_SECONDS = 240.0
-"""How long an outage may last. It is less than a worker waits for another."""
+"""Retries stop after this long, which is less than the time that a worker waits for another."""
 
 _IN_BUCKET = re.compile(r"((?:s3|gs|gcs)://(?:[^/?]*@)?([^/?]+))([^?]*)(\?.*)?", re.DOTALL)
 _FROM_SERVICE = re.compile(r"AWS Error|google::cloud::Status")
@@ -27,13 +27,13 @@ _REFUSAL = re.compile(
     r"|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT"
 )
 _LONGEST_PAUSE_SECONDS = 2.0
-_REPEATING = ContextVar[tuple["Volume", ...]]("repeating", default=())
+_RETRYING = ContextVar[tuple["Volume", ...]]("repeating", default=())
 
 log = logging.getLogger(__name__)
 
 
 class Volume:
-    """This machine's disks, or a bucket. Each process connects with its own endpoint and credentials."""
+    """A volume is the local disks or a bucket. Each process connects with its own endpoint and keys."""
 
     def __init__(self, uri: str) -> None:
         self._uri, self.has_answered = uri, False
@@ -47,27 +47,27 @@ class Volume:
         return fs.LocalFileSystem() if self.is_local else fs.FileSystem.from_uri(self._uri)[0]
 
     def with_retries(self, action: Callable[[], Result], what: str) -> Result:
-        """Repeat an action through an outage. A service that has never answered is taken for a mistake.
+        """Run an action, and retry it through an outage. When calls nest, only the outermost retries.
 
-        Of calls within calls, the outermost is the one that is repeated.
+        A service that has never answered is reported at once, because its address is probably wrong.
         """
-        if self.is_local or self in _REPEATING.get():
+        if self.is_local or self in _RETRYING.get():
             return action()
-        outer = _REPEATING.set((*_REPEATING.get(), self))
+        outer = _RETRYING.set((*_RETRYING.get(), self))
         try:
-            return self._repeat(action, what)
+            return self._retry(action, what)
         finally:
-            _REPEATING.reset(outer)
+            _RETRYING.reset(outer)
 
-    def _repeat(self, action: Callable[[], Result], what: str) -> Result:
+    def _retry(self, action: Callable[[], Result], what: str) -> Result:
         deadline, pause = time.monotonic() + RETRY_SECONDS, 0.25
         while True:
             try:
                 result = action()
+            except FileNotFoundError:
+                raise
             except OSError as error:
-                if isinstance(error, FileNotFoundError):
-                    raise
-                self._judge(error, what, deadline)
+                self._raise_unless_retryable(error, what, deadline)
                 if pause == 1:
                     log.warning("%s does not answer; trying again for %g s", what, RETRY_SECONDS)
                 time.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
@@ -76,8 +76,8 @@ class Volume:
                 self.has_answered = True
                 return result
 
-    def _judge(self, error: OSError, what: str, deadline: float) -> None:
-        """Return only if it is worth trying again."""
+    def _raise_unless_retryable(self, error: OSError, what: str, deadline: float) -> None:
+        """Raise unless the error is an outage that is still worth waiting for."""
         reason = str(error)
         if not (found := _FROM_SERVICE.search(reason)):
             raise error
@@ -93,7 +93,7 @@ class Volume:
 
 
 class RetryingReader(io.RawIOBase):
-    """Reads an object from an offset to its end, through outages."""
+    """This stream reads an object from an offset to its end, and retries through outages."""
 
     def __init__(
         self, file: pa.NativeFile, with_retries: Callable[[Callable[[], bytes]], bytes], offset: int
@@ -111,7 +111,7 @@ class RetryingReader(io.RawIOBase):
 
 
 def locate(location: str) -> tuple[Volume, str]:
-    """The volume of a path or a URI, and the path in it. A bucket's keys are taken as they are typed."""
+    """Split a path or a URI into its volume and the path within it. Bucket keys are not unescaped."""
     if "://" not in location:
         return _volume(""), os.path.abspath(os.path.expanduser(location))
     if found := _IN_BUCKET.fullmatch(location):
@@ -120,10 +120,10 @@ def locate(location: str) -> tuple[Volume, str]:
             raise ValueError(
                 "a bucket's name has no colon; put an endpoint or credentials in the environment"
             )
-        if root.startswith("s3"):  # a small object then takes one request, not three
+        if root.startswith("s3"):  # A small object then takes one request instead of three.
             query += f"{'&' if query else '?'}allow_delayed_open=true"
         volume = _volume(root + query)
-        _ = volume.files  # refuses a bad option now
+        _ = volume.files  # Connecting now reports a bad option at once.
         return volume, bucket + key.rstrip("/")
     files, path = fs.FileSystem.from_uri(location)
     return _volume("" if isinstance(files, fs.LocalFileSystem) else location), path

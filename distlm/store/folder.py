@@ -1,4 +1,4 @@
-"""Folders of whole objects, at a path or a URI."""
+"""Read and write whole objects in a folder, which may be at a path or a URI."""
 
 import errno
 import io
@@ -19,7 +19,7 @@ from distlm.store.filesystems import Result, RetryingReader, locate
 
 MANIFEST = "manifest.json"
 FORMATS = {"data": 1, "model": 1, "run": 1, "sweep": 1}
-"""The format that each kind of folder is written in. Every earlier one must still be read."""
+"""Each kind of folder is written in this format. Every earlier format must remain readable."""
 
 _READ_BYTES = 8 * 2**20
 _TORN_READS = 3
@@ -29,36 +29,35 @@ _SECRET_PARAMETER = re.compile(r"(?i)([?&;][\w-]*(?:pass|pwd|secret|token|key|si
 
 
 def redact(text: str) -> str:
-    """`text` without the credentials of any URI in it."""
+    """Return `text` with the credentials of any URI in it masked."""
     return _SECRET_PARAMETER.sub(r"\1***", _USER_INFO.sub("***@", text))
 
 
 class Entry(NamedTuple):
-    """An object or a folder, as its storage describes it."""
+    """An entry describes an object or a folder. The size of a folder or a pipe is None."""
 
     place: "Folder"
     is_folder: bool
     size: int | None
-    """None for a folder or a pipe."""
     modified: int | None
 
 
 class Folder:
-    """A place that holds objects by name. Names may contain slashes, and nothing exists until it is put."""
+    """A folder holds objects by name. Names may contain slashes, and nothing exists until it is put."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         location = os.fspath(location)
         self._shown = redact(location)
         try:
-            self._volume, self._path = locate(location)
+            self._volume, self.path = locate(location)
         except (ValueError, OSError) as error:
             raise UserError(f"cannot open {self}: {error}") from error
-        self.location = self._path if self._volume.is_local else location
-        """Names this folder from any working directory. It may hold credentials; `str()` does not."""
+        self.location = self.path if self._volume.is_local else location
+        """This names the folder from any working directory. Unlike `str()`, it may hold credentials."""
 
     @classmethod
     def for_output(cls, location: str | os.PathLike[str], option: str = "--out") -> "Folder":
-        """A folder in which what is written will last."""
+        """Open a folder to write to. A file, or a folder that Ray will delete, is refused."""
         folder = cls(location)
         if folder.is_file():
             raise UserError(f"{folder} is a file; give {option} a folder")
@@ -75,74 +74,69 @@ class Folder:
     def __truediv__(self, name: str) -> "Folder":
         child = object.__new__(Folder)
         child.__dict__.update(self.__dict__)
-        child._path = self._at(name)
+        child.path = self._at(name)
         child._shown, child.location = _join(self._shown, name), _join(self.location, name)
         return child
 
     @property
     def name(self) -> str:
-        return self._path.rpartition("/")[2]
-
-    @property
-    def path(self) -> str:
-        """On its disk or in its store."""
-        return self._path
+        return self.path.rpartition("/")[2]
 
     @property
     def identity(self) -> str:
-        """The same for every way of naming one place."""
-        return os.path.realpath(self._path) if self._volume.is_local else self._shown.rstrip("/")
+        """Return a string that is the same however the location was spelled."""
+        return os.path.realpath(self.path) if self._volume.is_local else self._shown.rstrip("/")
 
     def _at(self, name: str) -> str:
-        return f"{self._path.rstrip('/')}/{name}" if name else self._path
+        return f"{self.path.rstrip('/')}/{name}" if name else self.path
 
     def with_retries(self, action: Callable[[], Result]) -> Result:
-        """Do something with this folder's storage, again and again if that is out for a while."""
+        """Run an action on this folder's storage, and retry it through an outage."""
         return self._volume.with_retries(action, self._shown)
 
     def mark_reachable(self) -> None:
-        """Another process has reached this storage, so take silence for an outage and not for a mistake."""
+        """Note that another process has reached this storage, so that no answer means an outage."""
         self._volume.has_answered = True
 
-    def _type(self, name: str) -> fs.FileType:
-        return self.with_retries(lambda: self._volume.files.get_file_info(self._at(name)).type)
+    def _info(self, name: str = "") -> fs.FileInfo:
+        return self.with_retries(lambda: self._volume.files.get_file_info(self._at(name)))
 
     def is_file(self, name: str = "") -> bool:
-        return bool(self._type(name) == fs.FileType.File)
+        return bool(self._info(name).type == fs.FileType.File)
 
     def is_folder(self, name: str = "") -> bool:
-        return bool(self._type(name) == fs.FileType.Directory)
+        return bool(self._info(name).type == fs.FileType.Directory)
 
     def exists(self, name: str = "") -> bool:
-        return bool(self._type(name) != fs.FileType.NotFound)
+        return bool(self._info(name).type != fs.FileType.NotFound)
 
     def entry(self) -> Entry | None:
-        info = self.with_retries(lambda: self._volume.files.get_file_info(self._path))
+        info = self._info()
         return None if info.type == fs.FileType.NotFound else _entry(self, info)
 
     def entries(self) -> list[Entry]:
-        """The objects and folders directly inside, by name, with links to nothing, which Arrow leaves out."""
+        """List the folder by name. Dangling links are included, although Arrow leaves them out."""
         found = {info.base_name: _entry(self / info.base_name, info) for info in self._listing()}
-        names = sorted(os.listdir(self._path)) if self._volume.is_local and self.is_folder() else found
+        names = sorted(os.listdir(self.path)) if self._volume.is_local and self.is_folder() else found
         return [found.get(name) or Entry(self / name, False, 0, None) for name in names]
 
     def names(self) -> list[str]:
         return [info.base_name for info in self._listing()]
 
     def _listing(self) -> list[fs.FileInfo]:
-        selector = fs.FileSelector(self._path, allow_not_found=True)
+        selector = fs.FileSelector(self.path, allow_not_found=True)
         found = self.with_retries(lambda: self._volume.files.get_file_info(selector))
         return sorted(found, key=lambda info: info.base_name)
 
     def open(self, name: str = "") -> pa.NativeFile:
-        """A seekable reader, to be read `with_retries`."""
+        """Open a seekable reader. The caller must wrap its reads in `with_retries`."""
         return self.with_retries(lambda: self._volume.files.open_input_file(self._at(name)))
 
     def stream(self, offset: int = 0) -> io.BufferedReader:
-        """A reader of this object that only goes forward, and so also takes a pipe."""
+        """Open this object for reading forwards only, which also works on a pipe."""
         if not self._volume.is_local:
             return io.BufferedReader(RetryingReader(self.open(), self.with_retries, offset), _READ_BYTES)
-        file = Path(self._path).open("rb")  # noqa: SIM115
+        file = Path(self.path).open("rb")  # noqa: SIM115
         if offset:
             file.seek(offset)
         return file
@@ -156,19 +150,19 @@ class Folder:
         return self.with_retries(read)
 
     def put(self, name: str, content: bytes, *, durable: bool = True) -> None:
-        """Store an object. A reader sees the old one or the new one, never a part.
+        """Store an object atomically: a reader sees the old one or the new one, never a part.
 
-        `durable=False` does not wait for the disk, for what may be lost in a power cut.
+        `durable=False` does not wait for the disk, and suits content that may be lost in a power cut.
         """
         self.put_chunks(name, lambda: [content], durable=durable)
 
     def put_chunks(self, name: str, chunks: Callable[[], Iterable[bytes]], *, durable: bool = True) -> None:
-        """As `put`, for what is too large to hold at once. `chunks` is called again after an outage."""
+        """Store an object too large for memory, like `put`. `chunks` is called again on a retry."""
         if not self._volume.is_local:
             return self.with_retries(lambda: self._upload(name, chunks()))
         target = Path(self._at(name))
         draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
-        with self._full_disk_explained(name):
+        with self._explain_full_disk(name):
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with draft.open("wb") as file:
@@ -189,7 +183,7 @@ class Folder:
             sink.writelines(chunks)
 
     @contextmanager
-    def _full_disk_explained(self, name: str) -> Iterator[None]:
+    def _explain_full_disk(self, name: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -199,9 +193,9 @@ class Folder:
             raise DistlmError(f"the disk is full, so {self / name} cannot be written; {cure}") from error
 
     def append(self, name: str, content: bytes) -> None:
-        """Lengthen an object: in place on a disk, and by storing it again elsewhere."""
+        """Append to an object. An object store cannot do that in place, so there it is rewritten."""
         if self._volume.is_local:
-            with self._full_disk_explained(name), Path(self._at(name)).open("ab") as file:
+            with self._explain_full_disk(name), Path(self._at(name)).open("ab") as file:
                 file.write(content)
         else:
             self.put(name, self.get(name) + content)
@@ -221,17 +215,17 @@ class Folder:
         self.put(name, json.dumps(value, indent=1).encode() + b"\n", durable=durable)
 
     def get_json(self, name: str) -> Any:
-        for _ in range(_TORN_READS):  # an object store gives the length and the content in two requests
+        for _ in range(_TORN_READS):  # A read can tear, as an object store takes two requests for it.
             with suppress(ValueError):
                 return json.loads(self.get(name))
         raise DamagedError(f"{self / name} is damaged: it is not valid JSON")
 
     def kind(self) -> str | None:
-        """What the manifest says that this folder holds, if there is one. A newer format is refused."""
+        """Return the kind that the manifest names, or None without one. A newer format is refused."""
         return self._kind_of(self.get_json(MANIFEST) if self.is_file(MANIFEST) else None)
 
     def manifest(self, kind: str) -> dict[str, Any]:
-        """The manifest that commits this folder, checked to be of a kind and a format that can be read."""
+        """Return the folder's manifest, after checking that its kind and its format can be read."""
         manifest = self.get_json(MANIFEST)
         if (found := self._kind_of(manifest)) != kind:
             what = f"a {found} folder" if found else "something else"

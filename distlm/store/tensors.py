@@ -1,4 +1,4 @@
-"""Named tensors, stored as checksummed safetensors pieces in global row coordinates."""
+"""Store named tensors as checksummed safetensors pieces, in global row coordinates."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +15,7 @@ PIECE_BYTES = 16 * 2**20
 
 
 class Piece(TypedDict):
-    """Rows `start` to `stop` of a tensor, in a file named relative to the manifest."""
+    """A piece holds rows `start` to `stop` of a tensor, in a file named relative to the manifest."""
 
     tensor: str
     start: int
@@ -25,11 +25,11 @@ class Piece(TypedDict):
 
 
 class NotFiniteError(DistlmError):
-    """Weights that have overflowed are never stored."""
+    """The weights have overflowed, so they must not be stored."""
 
 
 def cut_rows(rows: int, row_bytes: int) -> list[slice]:
-    """A tensor without rows has one piece, which gives its type."""
+    """Divide rows into pieces. A tensor without rows still gets one, which records its type."""
     step = max(1, PIECE_BYTES // max(row_bytes, 1))
     return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
 
@@ -53,7 +53,7 @@ def write_arrays(folder: Folder, arrays: Mapping[str, np.ndarray]) -> list[Piece
 def read_rows(
     folder: Folder, pieces: Iterable[Piece], name: str, rows: range
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    """`rows` of a tensor in parts, each after its place among them. It reads only the pieces with any."""
+    """Yield `rows` of a tensor as (slice within `rows`, values), reading only the pieces with any."""
     filled = 0
     for piece in pieces:
         start, stop = max(rows.start, piece["start"]), min(rows.stop, piece["stop"])

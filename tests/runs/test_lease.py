@@ -42,7 +42,7 @@ def test_a_dead_writers_lease_lapses_whatever_its_clock_said(tmp_path, monkeypat
 def test_a_superseded_writer_stops_and_writes_no_more(tmp_path):
     held = Lease(Folder(tmp_path))
     leave_running(Folder(tmp_path), 123)
-    wait_until(lambda: not held._heart.is_alive())
+    wait_until(lambda: not held._heartbeats.is_alive())
     with pytest.raises(DistlmError, match="taken over"):
         held.report(step=1)
     held.release("failed")

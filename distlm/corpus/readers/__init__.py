@@ -1,4 +1,4 @@
-"""Records from files. A format is a module whose `read` gives a span's rows."""
+"""Read records from files. Each format is a module whose `read` yields the rows of a span."""
 
 from collections.abc import Callable, Iterator
 
@@ -18,12 +18,12 @@ _FORMATS: dict[str, Callable[[Reading], Iterator[Rows]]] = {
 
 
 def read_rows(reading: Reading) -> Iterator[Rows]:
-    """Every row, about a mebibyte of text at a time."""
+    """Yield every row, about a mebibyte of text at a time."""
     return _FORMATS[reading.span.format](reading)
 
 
 def read_records(reading: Reading) -> Iterator[pa.Array]:
-    """The text alone. Some records may be blank; none is null."""
+    """Yield only the text of the rows. A record may be blank, but is never null."""
     for rows in read_rows(reading):
         records = rows.texts.drop_null()
         if reading.config.split_lines and reading.span.format != "text":

@@ -1,4 +1,4 @@
-"""Compression, by suffix. All the readers take joined streams to the end, and raise on any damage."""
+"""Choose compression by suffix. Every reader handles concatenated streams, and raises on any damage."""
 
 import bz2
 import gzip
@@ -14,7 +14,7 @@ _READ_BYTES = 2**16
 
 
 class _Streams(io.RawIOBase):
-    """`bz2.open` and `lzma.open` stop without a word at a later stream that is padded or damaged."""
+    """This replaces `bz2.open` and `lzma.open`, which stop silently at a padded or damaged stream."""
 
     def __init__(self, source: IO[bytes], start: Callable[[], Any]) -> None:
         self._source, self._start, self._stream = source, start, start()
@@ -54,5 +54,5 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 
 
 def compressor_for(name: str) -> Callable[[bytes], bytes]:
-    """For a file of that name. Each call gives one stream, or the same bytes if the suffix asks for none."""
+    """Return a function that compresses bytes into one stream, if the name's suffix asks for that."""
     return _COMPRESSORS.get(name.lower().rpartition(".")[2], bytes)

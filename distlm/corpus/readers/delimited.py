@@ -1,4 +1,4 @@
-"""CSV and TSV, with a header. Every cell is text, as it is written."""
+"""Read CSV and TSV files that have a header. Every cell is taken as text, exactly as it is written."""
 
 import csv
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def read(reading: Reading) -> Iterator[Rows]:
 
 
 def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]]:
-    """Each one's text, and its cells by name if they are kept."""
+    """Yield each row's text, and its cells by name if the reading keeps columns."""
     csv.field_size_limit(spans.MAX_RECORD_CHARACTERS)
     lines = (line.rstrip(" ") + "\n" for _, block in blocks(reading) for line in block.split("\n"))
     # Excel may name the delimiter in a line above the header.
@@ -42,14 +42,14 @@ def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]
     reading.columns.update(keys[:named])
 
     def reject(reason: str) -> None:
-        if (last := header_line + rows.line_num) > number:  # a stray quote may have swallowed good rows
+        if (last := header_line + rows.line_num) > number:  # A stray quote may have swallowed good rows.
             reading.refuse(number, f"a row that runs to line {last} {reason}")
         reading.reject(number, reason)
 
     while True:
         number = header_line + rows.line_num + 1
         try:
-            row = next(rows) or [""]  # a blank line is an empty cell, if there is but one column
+            row = next(rows) or [""]  # In a file with one column, a blank line is an empty cell.
         except StopIteration:
             return
         except csv.Error as error:
@@ -69,28 +69,28 @@ def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]
             cure = f"quote the cells that hold {dialect['delimiter']!r} or a line break"
             reject(f"has {len(row)} cells, and the header {len(names)}; {cure}")
         else:
-            continue  # a blank line is no row
+            continue  # A blank line is not a row.
         yield None, None
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """A column whose name is taken gets its number too."""
+    """Make the column names distinct, by adding its number to each one that repeats."""
     return [f"{name}_{at + 1}" if name in names[:at] else name for at, name in enumerate(names)]
 
 
 def _could_be_rows(row: list[str], columns: int) -> bool:
-    """Many TSV files never quote, and then two quotes in the text look like one long cell."""
+    """Say whether a row could be several: in unquoted TSV, two quotes look like one long cell."""
     lines = "\t".join(row).split("\n")
     return min(len(lines), columns) > 1 and all(line.count("\t") == columns - 1 for line in lines)
 
 
 def _header(reading: Reading, number: int, line: str) -> tuple[dict[str, Any], list[str]]:
-    """The first delimiter under which the header has the text field, and the names that it gives."""
+    """Return the first dialect under which the header has the text field, and the column names."""
     quoting = csv.QUOTE_MINIMAL if reading.config.quoting else csv.QUOTE_NONE
     field = reading.config.text_field
     tried = []
     for delimiter in _DELIMITERS[reading.span.format]:
-        spaced = delimiter != "\t"  # as in `1, "a, b"`
+        spaced = delimiter != "\t"  # A space may follow the delimiter, as in `1, "a, b"`.
         dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced}
         names = [name.strip() for name in next(csv.reader([line], **dialect))]
         if names.count(field) > 1:

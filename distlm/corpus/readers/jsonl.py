@@ -1,4 +1,4 @@
-"""JSON Lines: an object a line. Only the text field's type matters."""
+"""Read JSON Lines, one object a line. Only the text field's type is checked."""
 
 import json
 from collections.abc import Iterator
@@ -8,13 +8,16 @@ import pyarrow as pa
 from distlm.corpus.readers.lines import blocks, is_clean, is_text
 from distlm.corpus.readers.spans import Reading, Rows
 
-# A number stays as it is written.
+# Numbers are kept as strings, so that they stay exactly as they are written.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None, strict=False)
 _ONE_A_LINE = "write one JSON object a line"
 
 
 def read(reading: Reading) -> Iterator[Rows]:
-    """Some writers leave a null field out, so it is a mistake only if no row of the first block has it."""
+    """Yield the rows. A missing field is an error only if no row of the first block has it.
+
+    The other rows are skipped, because some writers leave out a field that is null.
+    """
     field, has_field = reading.config.text_field, reading.span.start > 0
     for first, block in blocks(reading):
         records, sources, others = list[bytes | None](), list[str | None](), dict[str, int]()

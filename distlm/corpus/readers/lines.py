@@ -1,4 +1,4 @@
-"""A span's bytes as lines of text. LF, CRLF and CR end a line, and nothing else does."""
+"""Decode a span's bytes into lines. Only LF, CRLF and CR end a line."""
 
 import codecs
 import io
@@ -10,15 +10,15 @@ from distlm.corpus.readers.spans import Reading
 _START_CHARACTERS = 4096
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
-# A decoder fails a whole buffer at a time. Leaving a mark in the text finds the line.
+# A decoder fails for a whole buffer, so bad bytes become a marker that shows which line they are on.
 _UNDECODABLE = "\udfff"
 codecs.register_error("distlm.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
 
 def blocks(reading: Reading) -> Iterator[tuple[int, str]]:
-    """Runs of lines, joined by LF, each after its first line's number. `is_text` has yet to check them."""
+    """Yield (first line's number, lines joined by LF). The caller must check them with `is_text`."""
     number, encoding, limit = 1, reading.config.encoding, spans.MAX_RECORD_CHARACTERS
-    with reading.damage_explained(lambda: number), reading.span.bytes() as stream:
+    with reading.explain_damage(lambda: number), reading.span.bytes() as stream:
         text = io.TextIOWrapper(stream, encoding, errors="distlm.mark")
         try:
             while block := text.read(min(spans.BATCH_BYTES, limit)):
@@ -44,7 +44,7 @@ def is_clean(text: str) -> bool:
 
 
 def is_text(reading: Reading, number: int, record: str) -> bool:
-    """Rejects a record that is not."""
+    """Say whether a record is valid text, and reject it if it is not."""
     if "\0" in record:
         reading.reject(number, "holds a NUL character, as binary data and UTF-16 do; mend the file")
     elif _UNDECODABLE in record:
@@ -53,16 +53,8 @@ def is_text(reading: Reading, number: int, record: str) -> bool:
     return is_clean(record)
 
 
-def checked_lines(reading: Reading, first: int, block: str) -> list[str]:
-    """With blanks for those that are not text."""
-    lines = block.split("\n")
-    if is_clean(block):
-        return lines
-    return [line if is_text(reading, number, line) else "" for number, line in enumerate(lines, first)]
-
-
 def _check_start(reading: Reading, start: str) -> None:
-    """Skipping its bad lines would not make text of such a file."""
+    """Refuse a binary or wrongly decoded file outright, because skipping bad lines would not help."""
     for mark, name in _MARKS.items():
         misread = mark.decode(reading.config.encoding, "distlm.mark").removeprefix("\ufeff")
         if misread and _UNDECODABLE not in misread and start.startswith(misread):

@@ -1,4 +1,4 @@
-"""The part of a file that one reader takes, and what happens to a bad record in it."""
+"""Divide files into spans, each for one reader, and handle the bad records in them."""
 
 import codecs
 import io
@@ -21,36 +21,30 @@ MAX_RECORD_CHARACTERS = 2**24
 BATCH_BYTES = 2**20
 
 _FORMATS = {
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "json": "jsonl",
-    "parquet": "parquet",
-    "parq": "parquet",
-    "pq": "parquet",
+    **dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl"),
+    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
+    **dict.fromkeys(("tsv", "tab"), "tsv"),
     "csv": "csv",
-    "tsv": "tsv",
-    "tab": "tsv",
 }
 _CURES = {
     **dict.fromkeys(("zip", "tar", "tgz", "7z", "rar"), "unpack it"),
     **dict.fromkeys(("xlsx", "xls", "ods"), "save it as CSV"),
     **dict.fromkeys(("doc", "docx", "odt", "pdf", "rtf"), "save it as plain text"),
 }
-_SHARD_NUMBER = re.compile(r"[-.]\d+(-of-\d+)?(?=$|\.)")  # as in rows.jsonl-00001-of-00008.gz
+_SHARD_NUMBER = re.compile(r"[-.]\d+(-of-\d+)?(?=$|\.)")  # An example is rows.jsonl-00001-of-00008.gz.
 _TYPICAL_COMPRESSION = 4
 _START_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class Span:
-    """The lines or row groups that start from byte `start` and before `stop`."""
+    """A span holds the lines or row groups that start in a byte range. Without `stop`, it is the file."""
 
     file: Entry
     format: str
     compression: str | None
     start: int = 0
     stop: int | None = None
-    """None for the whole file."""
 
     @classmethod
     def of(cls, file: Entry, config: ReadingConfig) -> "Span":
@@ -64,15 +58,12 @@ class Span:
 
     @property
     def text_bytes(self) -> int:
-        """A guess at how much text it holds."""
-        return ((self.stop or self.file.size or 0) - self.start) * self._expansion
-
-    @property
-    def _expansion(self) -> int:
-        return _TYPICAL_COMPRESSION if self.compression or self.format == "parquet" else 1
+        """Estimate how many bytes of text the span holds."""
+        expansion = _TYPICAL_COMPRESSION if self.compression or self.format == "parquet" else 1
+        return ((self.stop or self.file.size or 0) - self.start) * expansion
 
     def cut(self, text_bytes: int, encoding: str) -> list["Span"]:
-        """Even spans of at most `text_bytes`, if a reader can find its place in the middle of this file."""
+        """Cut the span into even ones of at most `text_bytes`, if a reader can start in mid-file."""
         by_line = self.format in ("text", "jsonl") and codecs.lookup(encoding).name.startswith("utf-8")
         count, size = -(-self.text_bytes // text_bytes), self.file.size or 0
         if count < 2 or self.compression or not (by_line or self.format == "parquet"):
@@ -81,7 +72,7 @@ class Span:
 
     @contextmanager
     def bytes(self) -> Iterator[IO[bytes]]:
-        """Its lines, decompressed."""
+        """Open the span's lines as a decompressed stream."""
         with self.file.place.stream(max(self.start - 1, 0)) as stream:
             if self.compression:
                 yield DECOMPRESSORS[self.compression](stream)
@@ -91,7 +82,7 @@ class Span:
                 yield io.BufferedReader(_WholeLines(stream, self.start, self.stop))
 
     def place_of(self, number: int) -> str:
-        """Of a line counted from the span's start, or a row counted from the file's. It may read the file."""
+        """Name a line (counted from the span's start) or a row for a message. This may read the file."""
         if self.format == "parquet":
             return f"{self.file.place}, row {number}"
         if self.start:
@@ -102,7 +93,7 @@ class Span:
 
 
 class _WholeLines(io.RawIOBase):
-    """The lines that start in a range. `stream` is at the byte before the range, if there is one."""
+    """This stream has the lines that start in a range. `stream` must be at the byte before, if any."""
 
     def __init__(self, stream: io.BufferedReader, start: int, stop: int) -> None:
         self._stream, self._left, self._in_line = stream, stop - start, False
@@ -124,47 +115,46 @@ class _WholeLines(io.RawIOBase):
 
 
 class Skipped(NamedTuple):
+    """This counts skipped records. `number` and `reason` give the first one's line or row, and fault."""
+
     records: int
     number: int
-    """Of the first one's line or row."""
     reason: str
 
 
 class Rows(NamedTuple):
-    """Some records of a span."""
+    """This is a batch of a span's records. A text is null if its row has none, or was skipped as bad."""
 
     texts: pa.Array
-    """Null where a row has no text, or is bad and has been skipped."""
     sources: Any = None
-    """All that the rows hold, if the reading keeps it. Parquet gives a record batch. JSON Lines, CSV and TSV
-    give a list of lines or of cells by name, with None for a bad row."""
+    """If the reading keeps columns, this is the rows' full content: a record batch for Parquet, and otherwise
+    a list of JSON lines or of cells by name, with None for a bad row."""
 
 
 @dataclass
 class Reading:
-    """One pass over a span."""
+    """A reading is one pass over a span. It collects the skipped records and the kept columns' names."""
 
     span: Span
     config: ReadingConfig
     keeps_columns: bool = False
     skipped: Skipped | None = None
     columns: set[str] = field(default_factory=set)
-    """The names of those that have been kept so far."""
 
     def is_binary(self) -> bool:
-        """By its start. A pipe cannot be read twice, and passes."""
+        """Guess from the first bytes. A pipe cannot be read twice, so it is taken to be text."""
         if self.span.file.size is None:
             return False
-        with self.damage_explained(lambda: 1), self.span.bytes() as stream:
+        with self.explain_damage(lambda: 1), self.span.bytes() as stream:
             start = stream.read(_START_BYTES)
         return b"\0" in start or start.decode(errors="replace").count("\ufffd") > len(start) // 10
 
     def refuse(self, number: int, reason: str) -> NoReturn:
-        """A fault of the whole file."""
+        """Raise an error for a fault of the whole file, which `skip_bad` cannot skip."""
         raise UserError(f"{self.span.place_of(number)}: {reason}")
 
     def reject(self, number: int, reason: str) -> None:
-        """A fault of one record."""
+        """Skip one bad record if `skip_bad` allows it, and otherwise raise an error."""
         if not self.config.skip_bad:
             self.refuse(number, f"{reason}, or skip such records with skip_bad=true")
         self.skip(number, reason.partition("; ")[0])
@@ -181,7 +171,7 @@ class Reading:
         return f"there is no field {self.config.text_field!r}; set text_field to one of those it has: {shown}"
 
     @contextmanager
-    def damage_explained(self, number: Callable[[], int]) -> Iterator[None]:
+    def explain_damage(self, number: Callable[[], int]) -> Iterator[None]:
         try:
             yield
         except (FileNotFoundError, PermissionError):
