@@ -1,4 +1,4 @@
-"""Puts a worker's part of the network together, for training and for scoring alike."""
+"""One function assembles a worker's part of the network, for training and for scoring alike."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -42,7 +42,7 @@ def assemble(
     shard_features: bool,
 ) -> Network:
     """Build one vocabulary shard of `axis`. `words` reads the vocabulary, which only spelling needs."""
-    with torch.random.fork_rng(devices=[]):  # so that every worker's encoder starts alike
+    with torch.random.fork_rng(devices=[]):  # Every worker's encoder must start alike.
         torch.default_generator.manual_seed(weights.seed % 2**63)
         encoder = new_encoder(model).to(weights.device, weights.dtype)
     vars(encoder)["activate"] = fast_tanh_layer

@@ -1,6 +1,6 @@
 """Index arithmetic stays on the host, in NumPy, and only its results go to the device.
 
-So a step never has to read anything back, which would stall a GPU.
+A step therefore never has to read anything back, which would stall a GPU.
 """
 
 import numpy as np
@@ -11,12 +11,12 @@ from torch import Tensor
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     if device.type == "cuda":
-        tensor = tensor.pin_memory()  # a copy from pageable memory waits for the device
+        tensor = tensor.pin_memory()  # A copy from pageable memory would wait for the device.
     return tensor.to(device, non_blocking=True)
 
 
 def put_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
-    """table[index] = rows. NumPy copies a row at a time, and torch a number at a time."""
+    """Set table[index] = rows. A CPU uses NumPy, which copies whole rows where torch copies numbers."""
     if table.is_cpu:
         table.numpy()[index.numpy()] = rows.numpy()
     else:

@@ -1,4 +1,4 @@
-"""A stored network: whole, or one vocabulary shard of it."""
+"""These classes score text with a stored network, either whole or as one vocabulary shard."""
 
 import copy
 import os
@@ -24,21 +24,21 @@ from distlm.parallel.mesh import Axis
 from distlm.store.folder import Folder
 
 _FAST_BATCH, _TABULATED_WORDS, _DISTRIBUTION_VALUES = 1024, 2**13, 2**22
-_LANES = 32  # kernels round the last, partial block of a batch differently, so no batch has one
+_BATCH_MULTIPLE = 32  # Batches are padded to this, because kernels round a partial block differently.
 
 # OpenMP's threads do not survive a fork, and a child that waited for them would hang.
 os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 class Terms(NamedTuple):
-    """Each is (examples,), in nats."""
+    """Each field holds one value for each example, in nats."""
 
     log_probs: np.ndarray
     log_normalisers: np.ndarray
 
 
 class NeuralModelBase:
-    """What any way of running a stored network has in common."""
+    """This base is shared by a network in this process and a network that is spread over workers."""
 
     def __init__(self, stored: StoredNetwork) -> None:
         self.stored, self.order = stored, stored.config.order
@@ -62,7 +62,7 @@ class NeuralModelBase:
 
 
 class NeuralModel(NeuralModelBase):
-    """Every member of `axis` holds its share of the features and output rows, and gets the same calls."""
+    """Each worker on `axis` holds its share of the features and output rows, and must get the same calls."""
 
     def __init__(self, stored: StoredNetwork, axis: Axis | None = None) -> None:
         super().__init__(stored)
@@ -72,18 +72,18 @@ class NeuralModel(NeuralModelBase):
         network = assemble(config, softmax, stored, counts, lambda: self.vocabulary.words, axis, True)
         features, self._encoder, _, self._output = network
         for parameter in network.parameters:
-            parameter.marker = None  # stored rows owe no decay
+            parameter.marker = None  # Stored rows have no deferred weight decay.
         self._rows = np.argsort(stored.read("output.words", size, dtype=torch.int64).numpy())
         self._own = axis.share(size + 1)
         self.spelling = next((each for each in features.sources if isinstance(each, Spelling)), None)
         self._features = tabulated(features, size + 1, self._own, config.features)
         self._extra = torch.empty(0)
-        if axis.size == 1:  # training never reads the end mark's features, so they can be the average word's
+        if axis.size == 1:  # Training never reads the end mark's features, so they are set to the average.
             shares = np.where(np.arange(size) == END, 0, counts) / max(counts[END + 1 :].sum(), 1)
             self._features[END] = torch.from_numpy(np.einsum("w,wf", shares, self.input_vectors()))
 
     def terms(self, examples: Examples) -> Terms:
-        """The network runs once for each distinct context."""
+        """Score the examples, running the network only once for each distinct context."""
         contexts, which = _distinct(examples.contexts)
         by_context = np.argsort(which, kind="stable")
         ends = np.concatenate([[0], np.cumsum(np.bincount(which))])
@@ -93,46 +93,46 @@ class NeuralModel(NeuralModelBase):
                 states = self._states(contexts[batch])
                 normalisers[batch] = self._output.log_normalisers(states)[: batch.stop - batch.start].numpy()
                 for part in _batches(ends[batch.start], ends[batch.stop], _FAST_BATCH):
-                    its = by_context[part]
-                    rows = self._rows[examples.targets[its]]
-                    logits[its] = self._output.logits(states, rows, which[its] - batch.start).numpy()
+                    chosen = by_context[part]
+                    rows = self._rows[examples.targets[chosen]]
+                    logits[chosen] = self._output.logits(states, rows, which[chosen] - batch.start).numpy()
         return Terms(logits - normalisers[which], normalisers[which])
 
     def distributions(self, contexts: np.ndarray) -> Iterator[np.ndarray]:
-        """Every word's probability after each context, some contexts at a time: (contexts, V)."""
+        """Yield every word's probability after each context, in blocks of shape (contexts, V)."""
         for batch in _batches(0, len(contexts), max(1, _DISTRIBUTION_VALUES // len(self._rows))):
             with denormals_flushed():
                 by_row = self._output.distributions(self._states(contexts[batch])[: batch.stop - batch.start])
             yield by_row.numpy().take(self._rows, axis=1)
 
     def extended(self, features: np.ndarray) -> Self:
-        """With more words for contexts, whose ids follow the start mark's."""
+        """Return a copy that also knows new context words, whose ids follow the start mark's."""
         more = copy.copy(self)
         more._extra = torch.from_numpy(features)
         return more
 
     def input_vectors(self) -> np.ndarray:
-        """By word: (V, features)."""
+        """Return the features by word id, with shape (V, features)."""
         return self._features[:-1].numpy()
 
     def output_vectors(self) -> np.ndarray:
-        """By word, without the biases."""
+        """Return the output rows by word id, without the biases."""
         return self._output.vectors().numpy()[self._rows]
 
     def _states(self, contexts: np.ndarray) -> Tensor:
-        """With some more at the end, to fill the last block."""
-        filled = contexts.take(np.arange(-(-len(contexts) // _LANES) * _LANES), 0, mode="clip")
-        rows = torch.from_numpy(filled.ravel() - self._own.start)
+        """Encode the contexts. The result has extra rows at the end, which pad it to a whole block."""
+        padded = contexts.take(np.arange(len(contexts) + -len(contexts) % _BATCH_MULTIPLE), 0, mode="clip")
+        rows = torch.from_numpy(padded.ravel() - self._own.start)
         x = self._features.index_select(0, rows.clamp(0, len(self._own) - 1))
         if self._axis.size > 1:
             x[(rows < 0) | (rows >= len(self._own))] = 0
         elif len(self._extra):
             x[rows >= len(self._own)] = self._extra[rows[rows >= len(self._own)] - len(self._own)]
-        return self._encoder(self._axis.sum(x).view(len(filled), -1))
+        return self._encoder(self._axis.sum(x).view(len(padded), -1))
 
 
 class FastNeuralModel(NeuralModel):
-    """Takes the normaliser to be 1, and so reads one output row a token."""
+    """This model assumes that the normaliser is 1, so it reads only one output row for each token."""
 
     def __init__(self, stored: StoredNetwork) -> None:
         if not stored.is_self_normalised:
@@ -151,7 +151,7 @@ class FastNeuralModel(NeuralModel):
 
 
 def tabulated(features: Features, total: int, own: range, width: int) -> Tensor:
-    """The features of the ids `own`, whatever they are made of. Every shard asks for every id."""
+    """Tabulate the features of the ids in `own`. Lookups are collective, so each shard asks for every id."""
     table = torch.empty(len(own), width)
     for batch in _batches(0, total, _TABULATED_WORDS):
         ids = np.arange(batch.start, batch.stop)
@@ -165,7 +165,7 @@ def _batches(start: int, stop: int, size: int) -> Iterator[slice]:
 
 
 def _distinct(contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows, and which of them each row is. Sorting whole rows takes ten times as long."""
+    """Return the distinct rows and each row's index in them, ten times as fast as by sorting whole rows."""
     base, keys = int(contexts.max(initial=0)) + 1, np.zeros(len(contexts), np.int64)
     for words in contexts.T:
         if (int(keys.max(initial=0)) + 1) * base >= 2**63:

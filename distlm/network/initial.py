@@ -1,4 +1,4 @@
-"""Initial weights, which depend on the seed, the name and the row, and so not on the layout."""
+"""Initial weights depend only on the seed, the name and the row, so that every layout starts alike."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ _FEATURE_BOUND = 0.1
 
 @dataclass
 class SeededWeights:
-    """The `WeightSource` of training."""
+    """This `WeightSource` draws the weights that training starts from."""
 
     seed: int
     device: str
@@ -41,7 +41,7 @@ class SeededWeights:
 
 
 def uniform_rows(seed: int, name: str, rows: range, width: int, bound: float, dtype: torch.dtype) -> Tensor:
-    """Rows of a table that is uniform on (-bound, bound): (len(rows), width)."""
+    """Draw `rows` of a table that is uniform on (-bound, bound). The shape is (len(rows), width)."""
     table = torch.empty(len(rows), width, dtype=dtype)
     chunk = max(1, _CHUNK_VALUES // width)
     for start in range(0, len(rows), chunk):

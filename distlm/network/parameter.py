@@ -1,4 +1,4 @@
-"""A worker's rows of a weight, and the seam through which layers hand back their gradients."""
+"""A parameter is a worker's rows of a weight. Layers get theirs, and return gradients, through protocols."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -12,10 +12,10 @@ ALL, NONE, ALL_BUT_LAST = slice(None), slice(0), slice(-1)
 
 @dataclass(eq=False)
 class Parameter:
-    """Rows `rows` of a table of `total_rows`. Methods take positions within `value`.
+    """A parameter holds `rows` of a table of `total_rows`. Its methods take positions within `value`.
 
-    A parameter with a `marker` is updated by row. Its weight decay is owed rather than applied: the true
-    row is the stored one times exp(log_decay - marker), and `read` makes that up.
+    A parameter with a `marker` is updated by row, and its weight decay is deferred so that a step need not
+    visit every row. The true row is the stored one times exp(log_decay - marker), which `read` returns.
     """
 
     name: str
@@ -23,18 +23,18 @@ class Parameter:
     rows: range
     total_rows: int
     decayed: slice
-    """The part of the last dimension that weight decay applies to, which leaves out biases."""
+    """Weight decay applies to this part of the last dimension, which leaves out biases."""
     tied: bool = False
-    """More than one layer reads it, so no gradient on it is whole before the step ends."""
+    """A tied parameter is read by several layers, so its gradient is complete only when the step ends."""
     nonnegative: bool = False
-    """An update stops its decayed part at 0."""
+    """If this is set, every update clamps the decayed part at 0."""
     frozen: bool = False
     anchor: Tensor | None = None
-    """What weight decay draws the values towards, if not 0."""
+    """Weight decay pulls the values towards the anchor, or towards 0 if there is none."""
     marker: Tensor | None = None
-    """(rows,) float64: `log_decay` when each row was last written."""
+    """For each row, this holds `log_decay` as it was when the row was last written, in float64."""
     log_decay: float = 0.0
-    """The log of the product of every step's decay factor so far."""
+    """This is the log of the product of every step's decay factor so far."""
     moments: dict[str, Tensor] = field(default_factory=dict)
 
     def update_by_row(self) -> "Parameter":
@@ -49,20 +49,20 @@ class Parameter:
         self.frozen, self.marker = True, None
 
     def held(self, rows: np.ndarray) -> np.ndarray:
-        """Where among some global rows this worker's own are."""
+        """Return the positions in `rows`, which are global, of the rows that this worker holds."""
         return np.flatnonzero((rows >= self.rows.start) & (rows < self.rows.stop))
 
     def read(self, index: Tensor | slice) -> Tensor:
-        """The true values of some rows. It changes nothing."""
+        """Return some rows with their deferred decay applied, and leave the stored values unchanged."""
         rows = self.value[index] if isinstance(index, slice) else self.value.index_select(0, index)
         if self.marker is None:
             return rows
         rows = rows.clone() if isinstance(index, slice) else rows
-        owed = (self.log_decay - self.marker[index]).exp_()
-        return self.decay(rows, index, owed.to(rows.dtype)[:, None])
+        deferred = (self.log_decay - self.marker[index]).exp_()
+        return self.decay(rows, index, deferred.to(rows.dtype)[:, None])
 
     def decay(self, rows: Tensor, index: Tensor | slice, factor: Tensor | float) -> Tensor:
-        """In place, of the values at `index`."""
+        """Apply weight decay in place to `rows`, which are the values at `index`."""
         decayed = rows[..., self.decayed].mul_(factor)
         if self.anchor is not None:
             decayed += self.anchor[index][..., self.decayed] * (1 - factor)
@@ -77,7 +77,7 @@ class NewTable(Protocol):
 
 
 class WeightSource(Protocol):
-    """Gives a network its values: from a seed in training, and from storage in scoring."""
+    """A weight source gives a network its values: from a seed in training, and from storage in scoring."""
 
     seed: int
     device: str
@@ -91,10 +91,10 @@ class WeightSource(Protocol):
 
 
 class Gradients(Protocol):
-    """Takes one data shard's share of the gradient of the batch's loss."""
+    """Layers pass this sink their data shard's share of the gradient of the batch's loss."""
 
     def add_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
-        """The gradient on consecutive rows. They may be updated at once, so don't read them afterwards."""
+        """Add the gradient on consecutive rows. They may be updated at once, so don't read them again."""
 
     def add_rows(self, parameter: Parameter, index: np.ndarray, gradient: Tensor) -> None:
-        """The gradient on the distinct rows that the global batch touched: the same on every data shard."""
+        """Add the gradient on the distinct rows of the global batch. All data shards pass one `index`."""

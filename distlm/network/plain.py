@@ -1,4 +1,4 @@
-"""The paper's network, whole and in plain torch. The trainer must agree with it, and the baselines train it.
+"""This is the paper's network in plain torch. The trainer must agree with it, and the baselines train it.
 
 x = (C[w(t-1)], ..., C[w(t-n+1)])
 a = tanh(d + H x)
@@ -14,9 +14,9 @@ from distlm.network.encoders import Dropout, keep_all, new_encoder
 class PlainNetwork(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
-        self.features = nn.Embedding(vocab_size + 1, config.features)  # the last row pads a record's start
+        self.features = nn.Embedding(vocab_size + 1, config.features)  # The last row is the start mark's.
         self.hidden = new_encoder(config)
-        self.output = nn.Linear(self.hidden.width, vocab_size)  # weight (U, W) and bias b
+        self.output = nn.Linear(self.hidden.width, vocab_size)  # Its weight is (U, W), and its bias is b.
 
     def states(self, contexts: Tensor, dropout: Dropout = keep_all) -> Tensor:
         """Map contexts, (examples, order - 1), to states, (examples, width)."""

@@ -1,4 +1,4 @@
-"""The matrix product that is fastest on this processor.
+"""Matrix products go to the library that is fastest on this processor.
 
 torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, also part of
 torch, uses it, at twice the rate. The choice follows from the hardware and never from a timing, so that a
@@ -22,7 +22,7 @@ def _prefers_onednn() -> bool:
 
 
 def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """left @ right, as a new contiguous tensor, or added to `onto`."""
+    """Return left @ right as a new contiguous tensor, or add it to `onto`."""
     if left.dtype == torch.float32 and left.is_cpu and _prefers_onednn() and left.numel() and right.numel():
         # With gaps between its rows, the right factor would go to a reference kernel, 1,000 times slower.
         weight = right.T if right.is_contiguous() else right.T.contiguous()
@@ -32,7 +32,7 @@ def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
 
 
 def bfloat16_product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """left @ right from factors rounded to bfloat16, summed in float32. It is faster on a GPU only."""
+    """Multiply factors that are rounded to bfloat16, and sum in float32. This is faster only on a GPU."""
     if left.is_cuda:
         result = torch.mm(left.bfloat16(), right.bfloat16(), out_dtype=torch.float32)
         return result if onto is None else onto.add_(result)

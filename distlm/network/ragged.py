@@ -1,4 +1,4 @@
-"""Runs of different lengths, kept one after another in a flat array."""
+"""A ragged array keeps runs of different lengths one after another in a flat array."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,12 @@ import numpy as np
 class Ragged(NamedTuple):
     values: np.ndarray
     owners: np.ndarray
-    """The run that each value is in."""
+    """For each value, this is the index of its run."""
     firsts: np.ndarray
-    """Where each run starts among the values."""
+    """For each run, this is the position of its first value."""
 
 
 def ranges(starts: np.ndarray, sizes: np.ndarray) -> Ragged:
-    """range(start, start + size) for each."""
+    """Concatenate range(start, start + size) for each start and size."""
     firsts, owners = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
     return Ragged(np.arange(len(owners)) + (starts - firsts)[owners], owners, firsts)

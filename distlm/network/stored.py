@@ -1,4 +1,4 @@
-"""A model folder of the neural family, read into torch."""
+"""A stored network is a model folder of the neural family, whose tensors are read into torch."""
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from distlm.store.tensors import read_rows
 
 
 class StoredNetwork(StoredModel):
-    """The `WeightSource` of scoring."""
+    """This `WeightSource` reads the weights that scoring uses."""
 
     seed, device, dtype = 0, "cpu", torch.float32
 

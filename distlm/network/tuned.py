@@ -1,4 +1,4 @@
-"""The hidden layer on the fastest kernels. Under the sampled softmax it is a third of a step."""
+"""The tanh layer runs on the fastest kernels here, as it is a third of a step under the sampled softmax."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ def fast_tanh_layer(layer: nn.Module, x: Tensor) -> Tensor:
 
 @contextmanager
 def denormals_flushed() -> Iterator[None]:
-    """Very unlikely words give denormal probabilities, on which many processors are 100 times slower."""
+    """Flush denormals to 0. Very unlikely words produce them, and they slow many CPUs 100-fold."""
     torch.set_flush_denormal(True)
     try:
         yield

@@ -1,1 +1,1 @@
-"""A step on one worker (`shard`, `worker`), and the loop that directs the workers (`loop`)."""
+"""Training is a step on each worker (`shard`, `worker`) and a loop that directs the workers (`loop`)."""

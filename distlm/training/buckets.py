@@ -1,4 +1,4 @@
-"""Dense gradients that wait for the end of the step, summed over the data axis while it goes on."""
+"""Dense gradients are summed over the data axis in buckets, so that the transfer overlaps with the step."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ BUCKET_BYTES = 2**21
 
 
 class Buckets:
-    """One buffer, in the order in which gradients arrive. A bucket is sent off as soon as it is whole.
+    """One buffer holds the gradients in order of arrival, and a bucket is sent as soon as it is full.
 
     Buckets have a fixed size, since data shards with different numbers of examples cut different tiles.
     """
@@ -20,7 +20,7 @@ class Buckets:
         self._axis = axis
         self._buffer = like.new_zeros(sum(each.value.numel() for each in parameters))
         self._bucket = BUCKET_BYTES // like.element_size()
-        self._whole = self._sent = 0
+        self._filled = self._sent = 0
         self._waits: list[Callable[[], None]] = []
         self.gradients: dict[Parameter, Tensor] = {}
         start = 0
@@ -32,21 +32,21 @@ class Buckets:
         place = self.gradients[parameter][block]
         if parameter.tied:
             place += gradient
-        elif place.copy_(gradient).storage_offset() == self._whole:
-            self._whole += place.numel()
-            self._send(self._whole - self._whole % self._bucket)
+        elif place.copy_(gradient).storage_offset() == self._filled:
+            self._filled += place.numel()
+            self._send(self._filled - self._filled % self._bucket)
 
     def finish(self) -> None:
-        """Afterwards `gradients` holds the sums."""
+        """Send what is left and wait, after which `gradients` holds the sums."""
         self._send(len(self._buffer))
         for wait in self._waits:
             wait()
 
     def clear(self) -> None:
         for parameter, gradient in self.gradients.items():
-            if parameter.tied:  # the others' are overwritten
+            if parameter.tied:  # An untied parameter's gradient is overwritten instead.
                 gradient.zero_()
-        self._whole, self._sent, self._waits = 0, 0, []
+        self._filled, self._sent, self._waits = 0, 0, []
 
     def _send(self, stop: int) -> None:
         for start in range(self._sent, stop, self._bucket):

@@ -1,6 +1,6 @@
-"""Checkpoints and best weights: every shard writes its pieces, and then one manifest commits them.
+"""To save a checkpoint or the best weights, every shard writes its pieces and one manifest commits them.
 
-Both happen while training goes on, in the order in which they were asked for.
+Saves run while training goes on, and are committed in the order in which they were requested.
 """
 
 import itertools
@@ -31,19 +31,19 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Position:
-    """All that the loop knows of a run, beyond the workers' tensors."""
+    """A position is the loop's own state, which a checkpoint stores beside the workers' tensors."""
 
     step: int = 0
     epochs: int = 0
-    """`train.epochs` when the step was taken."""
+    """This is the value that `train.epochs` had when the step was taken."""
     train_seconds: float = 0.0
     validated_step: int = 0
     best_perplexity: float | None = None
     best_step: int | None = None
-    patient_since: int = 0
+    patient_since: int = 0  # Early stopping counts `train.patience` from this step.
     finished_epochs: int | None = None
-    """`train.epochs` when the run finished, if it has."""
-    # Sums since the last row of metrics.
+    """This is the value that `train.epochs` had when the run finished, if it has finished."""
+    # These are sums over the steps since the last row of metrics.
     row_loss: float = 0.0
     row_tokens: int = 0
     row_seconds: float = 0.0
@@ -62,10 +62,8 @@ class Checkpoints:
         self._logger, self._lease, self._group = logger, logger.lease, group
         self._config, self._folder = config, logger.lease.run / CHECKPOINTS
         self._vocabulary = data.vocabulary().stored()
-        most_on_a_node = max(
-            Counter(member["node"] for member in group.members[: group.layout.vocab]).values()
-        )
-        self._buffer_bytes = int(config.checkpoint.buffer_mib * 2**20 / most_on_a_node)
+        writers_by_node = Counter(member["node"] for member in group.members[: group.layout.vocab])
+        self._buffer_bytes = int(config.checkpoint.buffer_mib * 2**20 / max(writers_by_node.values()))
         self._latest: tuple[str, Position] | None = None
         self._writing, self._committing = deque[_Save](), deque[Future[None]]()
         self._committer = ThreadPoolExecutor(1, thread_name_prefix="commit")
@@ -73,11 +71,11 @@ class Checkpoints:
 
     @property
     def step(self) -> int:
-        """The step of the latest whole checkpoint."""
+        """Return the step of the latest complete checkpoint."""
         return self._latest[1].step if self._latest else 0
 
     def restore(self) -> Position | None:
-        """Load the newest whole checkpoint, if the run has any."""
+        """Load the newest undamaged checkpoint, if the run has any."""
         faults, committed = [], committed_checkpoints(self._lease.run)
         self._lease.confirm()
         _prune(self._folder, set(committed))
@@ -87,7 +85,7 @@ class Checkpoints:
             except DamagedError as error:
                 faults.append(error)
                 continue
-            self._adopt(name, Position(**stored.manifest["training"]))
+            self._set_latest(name, Position(**stored.manifest["training"]))
             for fault in faults:
                 log.warning("%s; falling back to the checkpoint of step %d", fault, self.step)
             return Position(**stored.manifest["training"])
@@ -98,7 +96,7 @@ class Checkpoints:
         return None
 
     def save(self, position: Position) -> None:
-        """Start a checkpoint, once the one before is whole."""
+        """Start a checkpoint once earlier saves are complete, except for this step's best weights."""
         if self._best_step != position.step:
             self.collect(wait=True)
         self._best_step = None
@@ -113,29 +111,28 @@ class Checkpoints:
         self._start(_Save(self._lease.run / BEST, f"{name}/", commit), False)
 
     def collect(self, wait: bool) -> None:
-        """Commit what the workers have written, and raise what went wrong in saving."""
+        """Commit what the workers have written, and raise any error that a save met."""
         while self._writing:
             save = self._writing[0]
             written = self._written(save.folder, save.prefix, wait)
             if None in written:
                 break
             pieces = [piece for each in written for piece in each or ()]
-            self._committing.append(
-                self._committer.submit(self._in_turn, save, pieces, list(self._committing))
-            )
+            earlier = list(self._committing)
+            self._committing.append(self._committer.submit(self._commit_after, save, pieces, earlier))
             self._writing.popleft()
         while self._committing and (wait or self._committing[0].done()):
             self._committing.popleft().result()
 
     def close(self) -> None:
-        """Let a commit end, and give back the space of what will now never be whole."""
+        """Wait for the commits under way, and delete the pieces of saves that will never be committed."""
         self._committer.shutdown()
         for save in self._writing:
             with suppress(OSError, DistlmError):
                 save.folder.delete(save.prefix)
 
     def _name(self, position: Position) -> str:
-        """Never used twice, as a lost worker may live on and still write under an earlier one."""
+        """Return a name that was never used, as a lost worker may still be writing under an earlier one."""
         return f"step-{position.step:010}-{self._lease.attempt}-{next(_SERIAL):07}"
 
     def _load(self, name: str) -> StoredNetwork:
@@ -155,18 +152,18 @@ class Checkpoints:
             self._writing.pop()
             raise
 
-    def _in_turn(self, save: _Save, pieces: list[Piece], earlier: list[Future[None]]) -> None:
+    def _commit_after(self, save: _Save, pieces: list[Piece], earlier: list[Future[None]]) -> None:
         for each in earlier:
-            each.result()  # a checkpoint must not speak of best weights that are not there
+            each.result()  # A checkpoint must not refer to best weights that failed to commit.
         self._logger.flush()
         self._lease.confirm()
         save.commit(pieces)
 
     def _commit(self, name: str, position: Position, pieces: list[Piece]) -> None:
-        """Only when it is whole are all but it and the one before deleted."""
+        """Commit a checkpoint, and only then delete all but it and the one before."""
         self._commit_model(self._folder / name, pieces, position, training=asdict(position))
         kept = {name, self._latest[0] if self._latest else name}
-        self._adopt(name, position)
+        self._set_latest(name, position)
         _prune(self._folder, kept)
 
     def _commit_best(self, name: str, position: Position, pieces: list[Piece]) -> None:
@@ -180,7 +177,7 @@ class Checkpoints:
         about |= {"softmax": softmax.name, "normalizer_penalty": softmax.normalizer_penalty}
         commit_model(folder, self._vocabulary, pieces, **about, **sections)
 
-    def _adopt(self, name: str, position: Position) -> None:
+    def _set_latest(self, name: str, position: Position) -> None:
         self._latest = name, position
         self._lease.report(checkpoint={"step": position.step, "epochs": position.epochs})
 

@@ -1,4 +1,4 @@
-"""Dropout that depends on the seed, the step and an example's place in the global batch."""
+"""Dropout depends only on the seed, the step and an example's index in the batch, so that layouts agree."""
 
 import numpy as np
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The loop's view of the workers, wherever they run."""
+"""A worker group lets the loop call its workers in the same way wherever they run."""
 
 import os
 import socket
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 class WorkerGroup(Protocol[Worker]):
     layout: Layout
     members: list[dict[str, Any]]
-    """Each worker's rank, node and pid."""
+    """Each entry has a worker's rank, node and pid."""
 
     def build(self, make: Callable[[WorkerContext], Built]) -> "WorkerGroup[Built]":
         """Make a worker at every rank, in place of any that is there, and return this group."""
@@ -29,29 +29,29 @@ class WorkerGroup(Protocol[Worker]):
     def call(self, action: Callable[[Worker], Result]) -> list[Result]:
         """Run `action` on every worker at once, and return the results in rank order.
 
-        It is sent to other processes, so it should capture only the arguments that it passes on.
+        The action is sent to other processes, so it should capture only the arguments that it passes on.
         """
 
 
 class LocalGroup:
-    """One worker in this process."""
+    """This group is a single worker in the calling process."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.members = [{"rank": 0, "node": socket.gethostname(), "pid": os.getpid()}]
 
     def build(self, make: Callable[[WorkerContext], Any]) -> "LocalGroup":
-        with _shortage_explained():
+        with _explain_out_of_memory():
             self._worker = make(WorkerContext(self.layout))
         return self
 
     def call(self, action: Callable[[Any], Result]) -> list[Result]:
-        with _shortage_explained():
+        with _explain_out_of_memory():
             return [action(self._worker)]
 
 
 @contextmanager
-def _shortage_explained() -> Iterator[None]:
+def _explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -61,13 +61,13 @@ def _shortage_explained() -> Iterator[None]:
 
 
 class Pacer(Generic[Built, Result]):
-    """Hands out work in stretches long enough to hide a call's cost, and short enough to stop soon."""
+    """A pacer runs work in stretches, which are long enough to hide a call's cost but let a run stop soon."""
 
     def __init__(self, group: WorkerGroup[Built], action: Callable[[Built, range], Result]) -> None:
         self._group, self._action, self._length = group, action, 1
 
     def run(self, work: range) -> tuple[range, list[Result]]:
-        """Do the first part of `work`. Returns that part, and one result for each data shard."""
+        """Do the first part of `work`. Return that part, and one result for each data shard."""
         action, part, start = self._action, work[: self._length], time.perf_counter()
         results = self._group.call(lambda worker: action(worker, part))
         fitting = int(len(part) * STRETCH_SECONDS / (time.perf_counter() - start))

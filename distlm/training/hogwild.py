@@ -1,8 +1,8 @@
-"""The paper's data-parallel scheme: whole copies of the step, on one set of weights, without locks.
+"""Hogwild is the paper's data-parallel scheme: workers take whole steps on shared weights, without locks.
 
 A worker that is free takes the next step's batch. Its update may overwrite another's, and which worker
-takes which step is a matter of timing, so a run does not repeat. Between stretches nothing moves, which is
-when the loop validates and saves.
+takes which step is a matter of timing, so a run does not repeat. The weights are still between stretches of
+steps, which is when the loop validates and saves.
 """
 
 from dataclasses import replace
@@ -26,7 +26,7 @@ class HogwildWorker(Worker):
         for parameter in self._shard.parameters:
             tensors += [parameter.value, *parameter.moments.values()]
             tensors += [] if parameter.marker is None else [parameter.marker]
-        # The hidden layer's weights are two tensors on one memory.
+        # Each encoder weight is listed twice, as the module's tensor and the parameter's, with one storage.
         distinct = {each.data_ptr(): each.detach() for each in tensors}
         self._shared = SharedTensors(context, list(distinct.values()))
         shared = dict(zip(distinct, self._shared.tensors, strict=True))
@@ -34,18 +34,18 @@ class HogwildWorker(Worker):
             each.data = shared[each.data_ptr()]
 
     def train(self, steps: range) -> StepResults:
-        """The others' steps count as a loss of 0, and all steps as equally long."""
+        """Take steps until none is left. Report a loss of 0 for other workers' steps, and equal times."""
         losses, done = torch.zeros(len(steps), dtype=torch.float64), steps.start
         with denormals_flushed():
             while step := self._shared.claim(steps):
-                self._pass_over(range(done, step))
+                self._skip(range(done, step))
                 losses[step - steps.start], done = self._step(step), step + 1
-        self._pass_over(range(done, steps.stop))
+        self._skip(range(done, steps.stop))
         return StepResults(losses.tolist(), [1.0] * len(steps))
 
-    def _pass_over(self, steps: range) -> None:
+    def _skip(self, steps: range) -> None:
         for step in steps:
-            self._updater.owe_decay(self._schedule.rate(step))
+            self._updater.defer_decay(self._schedule.rate(step))
 
     def validate(self, batches: range) -> list[float]:
         mine = batches[self._rank :: self._workers]

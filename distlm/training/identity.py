@@ -1,4 +1,4 @@
-"""What makes a run the same run, so that a resume cannot quietly become another experiment."""
+"""A run's data and settings are recorded and checked, so that a resume cannot become another experiment."""
 
 import posixpath
 from dataclasses import asdict
@@ -13,7 +13,7 @@ from distlm.runs import run_folder
 from distlm.store.folder import FORMATS, MANIFEST, Folder
 
 _FREE_TO_CHANGE = (
-    "data",  # its place may change, and its fingerprint may not
+    "data",  # The data may move, but its fingerprint may not change.
     "run",
     "device",
     "parallel.",
@@ -31,19 +31,18 @@ _NEW_RUN = "to carry its weights over, use a new --run with train.init_from="
 
 
 def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
-    """Refuse a folder that holds anything but this run. Returns whether the run has finished."""
+    """Refuse a folder that holds anything but this run. Return whether the run has finished."""
     if not run.exists(MANIFEST):
-        if taken := [
-            name for name in (BEST, CHECKPOINTS, run_folder.CONFIG, run_folder.METRICS) if run.exists(name)
-        ]:
-            raise UserError(f"{run} is not a run folder, and already holds {taken[0]}; choose another --run")
+        for name in (BEST, CHECKPOINTS, run_folder.CONFIG, run_folder.METRICS):
+            if run.exists(name):
+                raise UserError(f"{run} is not a run folder, and already holds {name}; choose another --run")
         return False
     manifest = run.manifest(run_folder.KIND)
     status = run_folder.read_status(run)
     finished = status["state"] == "finished" and config.train.epochs == manifest["epochs"]
     if not committed_checkpoints(run):
         if not status.get("checkpoint") and not run.exists(f"{BEST}/{MANIFEST}"):
-            return False  # nothing was saved, so there is nothing to contradict
+            return False  # Nothing was saved, so any settings may be used.
         if status.get("checkpoint") and not finished:
             raise UserError(f"{run} has lost its checkpoints; restore them or, {_NEW_RUN}{run}")
 
@@ -65,7 +64,7 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
 
 
 def describe_run(run: Folder, config: TrainConfig, asked: ParallelConfig, data: Dataset) -> None:
-    """`config` has the layout that the run got, and `asked` what the user set of it."""
+    """Write the manifest and config. `config` has the actual layout, and `asked` the one the user set."""
     manifest = {
         "kind": run_folder.KIND,
         "format": FORMATS[run_folder.KIND],
@@ -80,7 +79,7 @@ def describe_run(run: Folder, config: TrainConfig, asked: ParallelConfig, data: 
 
 
 def fixed_settings(config: TrainConfig) -> dict[str, Any]:
-    """The settings that decide the result, by dotted key."""
+    """Return the settings that decide the result, by dotted key."""
     settings = dotted(without_credentials(asdict(config)))
     for key in ("train.init_from", "train.init_features"):
         settings[key] = settings[key] and posixpath.normpath(settings[key])
@@ -88,5 +87,5 @@ def fixed_settings(config: TrainConfig) -> dict[str, Any]:
 
 
 def as_of_today(stored: dict[str, Any]) -> dict[str, Any]:
-    """A run from before a setting existed had its default, so a new one's default must change nothing."""
+    """Fill in the settings that an older run lacks. A new setting's default must keep the old behaviour."""
     return fixed_settings(TrainConfig()) | stored

@@ -1,5 +1,6 @@
-"""The training loop. It holds no weights: it hands the workers stretches of steps, and decides between them
-when to validate, save and stop. So the workers need no messages to agree on any of those.
+"""The training loop hands the workers stretches of steps, and between them validates, saves or stops.
+
+It holds no weights. As it makes every decision, the workers need no messages to agree on them.
 """
 
 import logging
@@ -23,20 +24,20 @@ from distlm.training.worker import VALIDATION_BATCH, Worker
 
 Ending = Literal["finished", "paused", "interrupted", "outgrown"]
 
-_LARGEST_LOSS = 700  # the perplexity of a higher one overflows
+_MAX_LOSS = 700  # The perplexity of a higher loss overflows.
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Limits:
-    """What ends this call early."""
+    """These conditions stop the loop before the run has finished."""
 
     deadline: float
-    """By `time.monotonic`."""
+    """This is a time on the clock of `time.monotonic`."""
     signalled: Callable[[], bool]
     outgrown: Callable[[], bool]
-    """Whether a larger mesh could be had. It is asked when a checkpoint is due."""
+    """This says whether the cluster has room for more workers. It is called when a checkpoint is due."""
 
 
 class Loop:
@@ -59,7 +60,7 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def start(self, warm_start: WarmStart | None) -> None:
-        """Go to the last checkpoint, or else to the initial weights."""
+        """Restore the last checkpoint, or else apply the warm start if there is one."""
         if restored := self._checkpoints.restore():
             self.position = restored
             log.info("resuming from step %s", f"{restored.step:,}")
@@ -116,11 +117,8 @@ class Loop:
 
     def _next_stop(self) -> int:
         step, every = self.position.step, self._config.checkpoint.every_steps
-        stops = (
-            self._schedule.next_validation(step),
-            self._config.train.max_steps,
-            every and next_multiple(step, every),
-        )
+        checkpoint = every and next_multiple(step, every)
+        stops = self._schedule.next_validation(step), self._config.train.max_steps, checkpoint
         return min(stop for stop in stops if stop)
 
     def _checkpoint_is_due(self) -> bool:
@@ -140,7 +138,7 @@ class Loop:
         return position.step >= self._schedule.total_steps
 
     def _validate(self) -> bool:
-        """Whether the weights are the best so far. A signal leaves the validation for the next call."""
+        """Validate, and return whether the weights are the best so far. A signal defers it to the resume."""
         position, losses = self.position, []
         examples = self._group.call(lambda worker: worker.validation_size())[0]
         batches = range(-(-examples // VALIDATION_BATCH))
@@ -151,7 +149,7 @@ class Loop:
             losses += [loss for shard in sums for loss in shard]
             batches = batches[len(done) :]
             self._checkpoints.collect(wait=False)
-        if not sum(losses) / examples < _LARGEST_LOSS:
+        if not sum(losses) / examples < _MAX_LOSS:
             raise NotFiniteError(f"the validation perplexity at step {position.step} is not finite")
         perplexity = math.exp(math.fsum(losses) / examples)
 
@@ -161,8 +159,7 @@ class Loop:
             position.best_perplexity, position.best_step = perplexity, position.step
             position.patient_since = position.step
             self._checkpoints.save_best(position)
-        self._logger.validated(
-            position.step, position.step / self._schedule.epoch_steps, perplexity, improved
-        )
+        epochs = position.step / self._schedule.epoch_steps
+        self._logger.validated(position.step, epochs, perplexity, improved)
         self._stepper.restart_clock()
         return improved

@@ -1,4 +1,4 @@
-"""Update rules for any block of rows. Weight decay is the updater's job."""
+"""An optimiser updates any block of rows. The updater applies weight decay separately."""
 
 from typing import ClassVar, Protocol
 
@@ -10,7 +10,7 @@ from distlm.training.schedule import Rate
 
 class Optimizer(Protocol):
     moments: ClassVar[tuple[str, ...]]
-    """The names of the tensors that it keeps beside a weight, each of the weight's shape."""
+    """These name the tensors that it keeps for each weight, which have the weight's shape."""
 
     def apply(self, rate: Rate, value: Tensor, gradient: Tensor, *moments: Tensor) -> None:
         """Update `value` and `moments` in place. All are contiguous."""
@@ -29,7 +29,7 @@ class AdamW:
             self._step = rate.step
             self._step_tensor = torch.full((), rate.step, dtype=torch.float32, device=value.device)
         mean, square = moments
-        # The kernel behind torch.optim.Adam(fused=True), whose wrapper costs more than a tile's update.
+        # This is the kernel of torch.optim.Adam(fused=True), whose wrapper costs more than a tile's update.
         torch._fused_adam_(
             [value], [gradient], [mean], [square], [], [self._step_tensor],
             lr=rate.lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False,

@@ -1,4 +1,4 @@
-"""What happens at each step, as a function of the settings and the size of the data."""
+"""The schedule derives each step's learning rate, and when to validate, from the settings and the data."""
 
 import math
 from typing import NamedTuple
@@ -10,15 +10,15 @@ from distlm.errors import UserError
 _SGD_RATE = 1e-3
 _SHORTEST_DECAY_STEPS = 100
 _TOKENS_BETWEEN_VALIDATIONS = 2_000_000
-_MOST_VALIDATIONS_AN_EPOCH = 20
+_MAX_VALIDATIONS_PER_EPOCH = 20
 
 
 class Rate(NamedTuple):
     step: int
     lr: float
-    """Applies to the gradient of the summed loss over `train.batch_size`."""
+    """This rate applies to the gradient of the summed loss divided by `train.batch_size`."""
     shrink: float
-    """The factor by which weight decay multiplies a weight."""
+    """Weight decay multiplies each weight by this factor."""
 
 
 class Schedule:
@@ -30,9 +30,7 @@ class Schedule:
         self.total_steps = self.epoch_steps * config.train.epochs
         self._validate_every = config.validation.every_steps
         self._warmup = min(self._optimizer.warmup_steps, self.total_steps // 10)
-        if (
-            self._optimizer.name == "sgd"
-        ):  # its rate is per example, and the gradient is a mean over the batch
+        if self._optimizer.name == "sgd":  # Its rate is per example, but the gradient is a batch's mean.
             self._peak = (self._optimizer.lr or _SGD_RATE) * self._batch_size
         else:
             self._peak = self._optimizer.lr or adamw_rate(self._batch_size)
@@ -61,14 +59,13 @@ class Schedule:
         return Rate(step, lr, 1 - lr * self.weight_decay * self.tokens_at(step) / self._batch_size)
 
     def next_validation(self, after: int) -> int:
-        """Validation ends every epoch, and cuts a long one into equal parts."""
+        """Return the next step to validate at: an epoch's last, or the end of an equal part of a long one."""
         start = after - after % self.epoch_steps
         if self._validate_every:
             return min(start + self.epoch_steps, next_multiple(after, self._validate_every))
-        parts = min(max(self._tokens // _TOKENS_BETWEEN_VALIDATIONS, 1), _MOST_VALIDATIONS_AN_EPOCH)
-        return start + min(
-            self.epoch_steps, next_multiple(after - start, math.ceil(self.epoch_steps / parts))
-        )
+        parts = min(max(self._tokens // _TOKENS_BETWEEN_VALIDATIONS, 1), _MAX_VALIDATIONS_PER_EPOCH)
+        every = math.ceil(self.epoch_steps / parts)
+        return start + min(self.epoch_steps, next_multiple(after - start, every))
 
     def validates_at(self, step: int) -> bool:
         return step > 0 and self.next_validation(step - 1) == step
@@ -79,10 +76,10 @@ def next_multiple(after: int, every: int) -> int:
 
 
 def adamw_rate(batch_size: int) -> float:
-    """The default peak rate. A larger batch has less noise and fewer steps, so it takes longer ones."""
+    """Return the default peak rate. A larger batch has less noise and fewer steps, so its rate is higher."""
     return 3e-3 * math.sqrt(min(batch_size, 4096) / 256)
 
 
 def validation_tokens(config: TrainConfig, vocab_size: int) -> int:
-    """The most that a validation takes. Each token costs V logits, even where training samples them."""
+    """Return the most tokens to validate on. Each costs V logits, even where training samples them."""
     return config.validation.max_tokens or min(max(4 * 10**9 // vocab_size, 10_000), 250_000)

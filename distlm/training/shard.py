@@ -1,4 +1,4 @@
-"""One worker's part of the network, and the step that runs through it."""
+"""A shard is one worker's part of the network, with the step that runs through it."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ from distlm.training.dropout import seeded_dropout
 
 
 class Shard:
-    """A range of output rows, with the layers below them. Its methods take global batches."""
+    """A shard holds a range of output rows and the layers below them. Its methods take global batches."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Shard:
         self._config, self._mesh = config, mesh
         weights, sharded = SeededWeights(config.seed, config.device, dtype), config.parallel.shard_features
         network = assemble(config.model, config.softmax, weights, counts, words, mesh.vocab, sharded)
-        self.features, self.encoder, self._lower, self.output = network
+        self.features, self.encoder, self._encoder_parameters, self.output = network
         self.order, self.parameters = self.output.order, network.parameters
 
         tables = [source.table for source in self.features.sources]
@@ -40,30 +40,30 @@ class Shard:
         if config.train.freeze_features:
             tables[0].freeze()
         elif config.train.init_features not in (None, "lsi"):
-            # Decay draws given vectors back to their first values, so that rare words keep what other text
-            # knew of them. LSI has seen no other text, and does worse with an anchor.
+            # Decay pulls pretrained vectors back to their initial values, so that rare words keep what was
+            # learned from other text. LSI features come from this text alone, and do worse with an anchor.
             tables[0].anchor = torch.zeros_like(tables[0].value)
 
     def step(self, step: int, batch: Examples, gradients: Gradients) -> Tensor:
-        """Hand over the gradient of the summed loss over the batch size. Returns this data shard's sum."""
+        """Pass on the gradient of the summed loss divided by the batch size. Return this data shard's sum."""
         config, examples = self._config, self._mesh.data.share(batch.size)
-        mine, key = slice(examples.start, examples.stop), (config.seed, step)
+        local, key = slice(examples.start, examples.stop), (config.seed, step)
 
-        lookup = self.features.of_contexts(batch.contexts, mine)
+        lookup = self.features.of_contexts(batch.contexts, local)
         x = lookup.values.requires_grad_()
         states = self.encoder(x, seeded_dropout(config.model.dropout, config.seed, step, examples))
-        targets = Targets(self.order.rows_of(batch.targets), mine, 1 / config.train.batch_size, key)
+        targets = Targets(self.order.rows_of(batch.targets), local, 1 / config.train.batch_size, key)
         losses, grad_states = self.output.train(states.detach(), targets, gradients)
 
-        grad_x, *grad_lower = torch.autograd.grad(states, [x, *self.encoder.parameters()], grad_states)
-        for parameter, gradient in zip(self._lower, grad_lower, strict=True):
+        grad_x, *grad_encoder = torch.autograd.grad(states, [x, *self.encoder.parameters()], grad_states)
+        for parameter, gradient in zip(self._encoder_parameters, grad_encoder, strict=True):
             gradients.add_block(parameter, ALL, gradient)
         lookup.backward(grad_x, gradients)
         return losses.sum(dtype=torch.float64)
 
     @torch.no_grad()
     def loss(self, batch: Examples) -> Tensor:
-        """This data shard's summed loss, exactly and without dropout. It changes nothing."""
+        """Return this data shard's exact summed loss, without dropout and without changing any weight."""
         contexts, targets = batch.take(self._mesh.data.share(batch.size))
         states = self.encoder(self.features.of_contexts(contexts, ALL).values)
         return -self.output.log_probs(states, self.order.rows_of(targets)).sum(dtype=torch.float64)

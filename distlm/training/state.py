@@ -1,4 +1,4 @@
-"""A shard's tensors to and from storage, in coordinates that any layout can read."""
+"""A shard's tensors are saved and loaded by global row, so that any layout can read them."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,7 +18,7 @@ _LOG_DECAY = "training.log_decay"
 
 
 def parts(shard: Shard, mesh: Mesh, folder: Folder, prefix: str, resumable: bool) -> Iterator[Part]:
-    """This worker's share of the weights and, if `resumable`, of all that training keeps beside them."""
+    """Yield this worker's share of the weights to save and, if `resumable`, of the optimiser's state."""
     for name, rows, read in _tensors(shard, mesh, resumable) if mesh.data.rank == 0 else ():
         for block in cut_rows(len(rows), read(slice(1)).nbytes):
             values = read(block).detach()
@@ -43,7 +43,7 @@ def _tensors(
 
 
 def load(shard: Shard, stored: StoredNetwork, resume: bool) -> None:
-    """Read this worker's part of the weights and, to `resume`, of all that training keeps beside them."""
+    """Read this worker's share of the weights and, to `resume`, of the optimiser's state."""
     for parameter in shard.parameters:
         stored.read_into(parameter.name, parameter.rows, parameter.value)
         for name, tensor in _training_tensors(parameter) if resume else ():
@@ -60,6 +60,6 @@ def _training_tensors(parameter: Parameter) -> Iterator[tuple[str, Tensor]]:
     if parameter.anchor is not None:
         yield f"training.{parameter.name}.anchor", parameter.anchor
     if parameter.marker is not None:
-        # Making up the decay rounds, so an exact resume needs the rows as they stood, beside the true ones.
+        # Applying the deferred decay rounds the values, so an exact resume also needs the undecayed rows.
         yield f"training.{parameter.name}.undecayed", parameter.value
         yield f"training.{parameter.name}.marker", parameter.marker

@@ -1,4 +1,4 @@
-"""Runs stretches of steps on the workers, and turns their losses and times into rows of metrics."""
+"""The stepper runs stretches of steps on the workers, and turns losses and times into rows of metrics."""
 
 import math
 import time
@@ -22,7 +22,7 @@ class Stepper:
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        """All the time between stretches counts as training, saving included, unless this is called."""
+        """Leave the time since the last stretch out of the training time, which otherwise includes it."""
         self._clock = time.monotonic()
 
     def advance(self, position: Position, stop: int) -> None:

@@ -1,4 +1,4 @@
-"""Sums every use of a weight over every data shard, then updates it once."""
+"""The updater sums a weight's gradients over all its uses and all data shards, then updates it once."""
 
 import math
 from collections import defaultdict
@@ -23,7 +23,7 @@ class Updater:
         parameters = [each for each in parameters if not each.frozen]
         for parameter in parameters:
             parameter.moments = {name: torch.zeros_like(parameter.value) for name in optimizer.moments}
-        # A dense gradient that is whole when it arrives is applied there and then, while its rows are
+        # A dense gradient that is complete when it arrives is applied at once, while its rows are
         # in the cache. The others wait for the end of the step.
         waiting = [each for each in parameters if each.marker is None and (each.tied or axis.size > 1)]
         self._dense = Buckets(waiting[::-1], parameters[0].value, axis)
@@ -32,21 +32,21 @@ class Updater:
 
     @contextmanager
     def step(self, rate: Rate) -> Iterator["Updater"]:
-        """Takes gradients, and updates on the way out: a collective a dense bucket, and one a table."""
+        """Collect gradients and update on exit, with one collective for each dense bucket and each table."""
         self._rate = rate
         yield self
         self._dense.finish()
         for parameter, gradient in self._dense.gradients.items():
             self._update_block(parameter, ALL, gradient)
         self._dense.clear()
-        self.owe_decay(rate)
+        self.defer_decay(rate)
         for parameter in self._parameters:
             if uses := self._sparse.pop(parameter, None):
                 index, gradient = _merged(uses)
                 self._update_rows(parameter, to_device(index, gradient.device), self._axis.sum(gradient))
 
-    def owe_decay(self, rate: Rate) -> None:
-        """A step's weight decay, on the tables that are updated by row."""
+    def defer_decay(self, rate: Rate) -> None:
+        """Record a step's weight decay, which tables that are updated by row apply when a row is read."""
         for parameter in self._parameters:
             parameter.log_decay += math.log(rate.shrink)
 
@@ -70,7 +70,7 @@ class Updater:
 
     def _update_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
         assert parameter.marker is not None
-        value = parameter.read(index)  # with all the decay owed, this step's included
+        value = parameter.read(index)  # This applies all the deferred decay, including this step's.
         moments = [each.index_select(0, index) for each in parameter.moments.values()]
         self._apply(parameter, value, gradient, moments)
         put_rows(parameter.value, index, value)

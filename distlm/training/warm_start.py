@@ -1,4 +1,4 @@
-"""The weights that a new run takes from elsewhere, before its first step."""
+"""A warm start gives a new run its first weights from another model, from word vectors or from LSI."""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from distlm.corpus.dataset import Dataset
 from distlm.corpus.vocabulary import SPECIAL_WORDS
 from distlm.errors import UserError
 from distlm.extras import require_extra
-from distlm.network.features.given import Given, read_vectors
+from distlm.network.features.given import InitialFeatures, read_vectors
 from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.stored import StoredNetwork
 from distlm.store.folder import Folder
@@ -22,38 +22,37 @@ from distlm.training.worker import Worker
 
 WarmStart = Callable[[WorkerGroup[Worker]], object]
 
-_NO_SHAPE = ("dropout", "nonnegative")
+_SHAPE_INDEPENDENT = ("dropout", "nonnegative")
 
 log = logging.getLogger(__name__)
 
 
 def find_warm_start(config: TrainConfig, data: Dataset) -> WarmStart | None:
-    """Refuses what does not fit this run."""
+    """Return the warm start that the settings ask for, if any, and refuse one that does not fit the run."""
     if config.train.init_from:
-        stored = _fitting_model(Folder(config.train.init_from), config, data)
+        stored = _compatible_model(Folder(config.train.init_from), config, data)
         return lambda group: group.call(lambda worker: worker.load(stored, resume=False))
     if config.train.init_features:
-        return partial(
-            _set_features, _given_features(config.train.init_features, config.model.features, data)
-        )
+        features = _initial_features(config.train.init_features, config.model.features, data)
+        return partial(_set_features, features)
     return None
 
 
-def _set_features(given: Given, group: WorkerGroup[Worker]) -> None:
+def _set_features(features: InitialFeatures, group: WorkerGroup[Worker]) -> None:
     def send(words: np.ndarray, values: np.ndarray) -> None:
         group.call(lambda worker: worker.set_features(words, values))
 
-    for block in cut_rows(len(given.words), given.values[:1].nbytes):
-        send(given.words[block], given.values[block])
+    for block in cut_rows(len(features.words), features.values[:1].nbytes):
+        send(features.words[block], features.values[block])
 
 
-def _fitting_model(place: Folder, config: TrainConfig, data: Dataset) -> StoredNetwork:
+def _compatible_model(place: Folder, config: TrainConfig, data: Dataset) -> StoredNetwork:
     stored = StoredNetwork.find(place)
     stored.check_vocabulary(data, "train.init_from needs the same")
     needed = {
         f"model.{key}": theirs
         for key, theirs in asdict(stored.config).items()
-        if key not in _NO_SHAPE and theirs != getattr(config.model, key)
+        if key not in _SHAPE_INDEPENDENT and theirs != getattr(config.model, key)
     }
     if not stored.config.subwords:
         needed.pop("model.buckets", None)
@@ -67,20 +66,20 @@ def _fitting_model(place: Folder, config: TrainConfig, data: Dataset) -> StoredN
     return stored
 
 
-def _given_features(source: str, width: int, data: Dataset) -> Given:
+def _initial_features(source: str, width: int, data: Dataset) -> InitialFeatures:
     if source == "lsi":
         require_extra("analysis", "train.init_features=lsi")
         from distlm.network.features.lsi import lsi_features
 
-        given = lsi_features(data, width)
+        features = lsi_features(data, width)
     else:
-        given = read_vectors(Folder(source), data.vocabulary(), width)
+        features = read_vectors(Folder(source), data.vocabulary(), width)
     counts, first = data.counts(), len(SPECIAL_WORDS)
-    covered = given.words[(given.words >= first) & (given.words < len(counts))]
+    covered = features.words[(features.words >= first) & (features.words < len(counts))]
     log.info(
         "train.init_features covers %s of %s words, and %.1f%% of their occurrences in training",
         f"{len(covered):,}",
         f"{len(counts) - first:,}",
         100 * counts[covered].sum() / np.maximum(counts[first:].sum(), 1),
     )
-    return given
+    return features

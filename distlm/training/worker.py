@@ -1,4 +1,4 @@
-"""What one worker does when the loop asks. Every worker gets the same calls in the same order."""
+"""A worker carries out the loop's calls. Every worker gets the same calls in the same order."""
 
 import os
 import time
@@ -31,15 +31,15 @@ VALIDATION_BATCH = 512
 
 
 class StepResults(NamedTuple):
-    """One worker's account of consecutive steps."""
+    """One worker reports these for consecutive steps."""
 
     losses: list[float]
-    """Summed over its data shard's examples."""
+    """Each is summed over the examples of the worker's data shard."""
     seconds: list[float]
 
 
 class Trainer(Protocol):
-    """What a benchmark needs of a worker, and so all that a baseline has to provide."""
+    """A benchmark needs only this much of a worker, so a baseline provides no more."""
 
     def train(self, steps: range) -> StepResults: ...
 
@@ -77,19 +77,19 @@ class Worker:
         return self._validation.size
 
     def validate(self, batches: range) -> list[float]:
-        """This data shard's summed loss on each of the given batches of the validation examples."""
+        """Return this data shard's summed loss on each of the given validation batches."""
         parts = (range(number * VALIDATION_BATCH, (number + 1) * VALIDATION_BATCH) for number in batches)
         with denormals_flushed():
             return torch.stack([self._shard.loss(self._validation.take(part)) for part in parts]).tolist()
 
     def traffic(self) -> tuple[int | None, float | None]:
-        """Bytes put into collectives so far, and seconds spent in them."""
+        """Return the bytes put into collectives so far, and the seconds spent in them."""
         axes = self._mesh.vocab.traffic, self._mesh.data.traffic
-        on_host = self._config.device == "cpu"  # a GPU's collectives are only queued
+        on_host = self._config.device == "cpu"  # A GPU only queues collectives, so their time is unknown.
         return sum(each.bytes for each in axes), sum(each.seconds for each in axes) if on_host else None
 
     def waited_seconds(self) -> float:
-        """How long it has been inside the collective that it is in. Any thread may ask."""
+        """Return how long the current collective has taken so far, or 0. Any thread may call this."""
         return max(self._mesh.vocab.waited_seconds(), self._mesh.data.waited_seconds())
 
     def start_saving(self, folder: Folder, prefix: str, resumable: bool, buffer_bytes: int) -> None:
@@ -118,6 +118,6 @@ class Worker:
 def set_up_torch(layout: Layout) -> None:
     torch.set_num_threads(layout.threads)
     if layout.device == "cuda":
-        # Atomic additions would round differently from run to run, and between copies of the lower layers.
+        # Atomic additions would round differently from run to run, and between copies of the encoder.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -1,4 +1,4 @@
-"""Stores a worker's tensors while it goes on training."""
+"""The writer stores a worker's tensors in the background, so that training can go on."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -9,11 +9,11 @@ from torch import Tensor
 from distlm.store.tensors import Piece
 
 Part = tuple[Tensor, Callable[[Tensor], Piece]]
-"""Rows that training may go on to change, and how to store them."""
+"""A part is some rows, which training may later change, and a function that stores them."""
 
 
 class Writer:
-    """Copies parts aside for a thread to store. With its buffer full, it waits for that thread."""
+    """A writer copies parts for a thread to store, and waits for that thread when its buffer is full."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="writer")
@@ -31,7 +31,7 @@ class Writer:
             self._jobs[job].append(self._thread.submit(self._store, values.to("cpu", copy=True), store))
 
     def pieces(self, job: str, wait: bool) -> list[Piece] | None:
-        """What a job stored, once it is all there. Asking for one forgets those before it."""
+        """Return a job's pieces, or None until all are stored. Asking for a job forgets the earlier ones."""
         while (oldest := next(iter(self._jobs))) != job:
             del self._jobs[oldest]
         if wait or all(each.done() for each in self._jobs[job]):

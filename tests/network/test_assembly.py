@@ -17,7 +17,7 @@ TOYS = ["model.encoder=mean", "softmax.name=autograd"]
 
 
 class MeanEncoder(Encoder):
-    """Its norm and its weights by position are neither matrices nor biases."""
+    """This encoder has weights that are neither matrices nor biases: a norm, and one for each position."""
 
     def __init__(self, config):
         super().__init__()
@@ -30,7 +30,7 @@ class MeanEncoder(Encoder):
 
 
 class AutogradSoftmax(OutputLayer):
-    """The exact softmax, for one vocabulary shard."""
+    """This is the exact softmax, written for a single vocabulary shard."""
 
     def train(self, states, targets, gradients):
         states, table = (each.detach().requires_grad_() for each in (states, self.table.value))

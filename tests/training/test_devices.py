@@ -1,5 +1,8 @@
-"""The path that a GPU takes. Without one, torch's `meta` device stands in: it holds no values, so it fails
-on any read back to the host, and on any tensor that was left there."""
+"""These tests run the code that a GPU takes.
+
+Without a GPU, torch's `meta` device stands in. It holds no values, so it fails on any read back to the host,
+and on any tensor that was left there.
+"""
 
 from dataclasses import replace
 

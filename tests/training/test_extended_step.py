@@ -1,4 +1,4 @@
-"""The sharded step with each extension, against its formulas under autograd."""
+"""With each extension, the sharded step must agree with its formulas under autograd."""
 
 import numpy as np
 import pyarrow as pa
@@ -39,7 +39,7 @@ def batch(size, step):
 
 
 def whole(workers):
-    """Every table, with the output's in order of word."""
+    """Return every table, with the output rows in order of word id."""
     tables = {}
     for shard in workers:
         for each in shard.parameters:

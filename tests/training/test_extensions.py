@@ -1,4 +1,4 @@
-"""What every extension promises."""
+"""These tests hold every extension of the model to the same promises."""
 
 import numpy as np
 import pytest
@@ -24,10 +24,10 @@ EXTENSIONS = {
 
 @pytest.fixture(scope="module")
 def begun(data, unbroken, tmp_path_factory):
-    """Each extension's settings, and a run of it that two vocabulary shards took to step 80."""
+    """Return each extension's settings, and a run of it that two vocabulary shards took to step 80."""
     folder, found = tmp_path_factory.mktemp("begun"), {}
     distlm("export", unbroken, "--format", "word2vec", "--out", folder / "vectors").ok()
-    with connection.embedded(2, 0):  # one Ray for all
+    with connection.embedded(2, 0):  # All the runs share one Ray.
         for name, text in EXTENSIONS.items():
             settings = text.format(vectors=folder / "vectors").split()
             train(data, folder / name, *settings, "parallel.vocab=2", "train.max_steps=80").ok()

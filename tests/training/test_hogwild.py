@@ -15,7 +15,7 @@ def workers(data, count, *overrides):
     config, rendezvous = train_config(*SMALL, "parallel=hogwild", *overrides), DictRendezvous()
     slots = [WorkerContext(Layout(data=count), rank, rendezvous) for rank in range(count)]
     with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(lambda seat: worker_for(seat, config, Dataset(Folder(data))), slots))
+        return list(threads.map(lambda context: worker_for(context, config, Dataset(Folder(data))), slots))
 
 
 @pytest.mark.parametrize("softmax", ["exact", "sampled"])

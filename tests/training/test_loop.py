@@ -16,7 +16,7 @@ def test_a_run_learns_and_records_it(data, unbroken):
     losses, perplexities = rows(unbroken, "loss"), rows(unbroken, "valid_perplexity")
     assert [step for step, _ in losses] == list(range(1, 2 * epoch + 1))
     assert [step for step, _ in perplexities] == [epoch, 2 * epoch]
-    assert perplexities[-1][1] < 0.7 * math.exp(losses[0][1])  # the first step's is the unigram's
+    assert perplexities[-1][1] < 0.7 * math.exp(losses[0][1])  # The first loss is the unigram's.
     seconds = [0] + [value for _, value in rows(unbroken, "train_seconds")]
     assert rows(unbroken, "tokens_per_second")[4][1] == pytest.approx(101 / (seconds[5] - seconds[4]))
     assert yaml.safe_load((unbroken / "config.yaml").read_text())["model"]["hidden"] == 12
@@ -93,7 +93,7 @@ def test_a_real_divergence_stops_the_run(data, tmp_path):
     assert result.code == 1
     assert "not finite" in result.err.splitlines()[-1]
     assert all(math.isfinite(loss) for _, loss in rows(tmp_path, "loss"))
-    train(data, tmp_path).ok()  # nothing was saved, so the folder takes other settings
+    train(data, tmp_path).ok()  # Nothing was saved, so the folder accepts other settings.
 
 
 @pytest.mark.parametrize("poisoned_after", [24, 30], ids=["between-saves", "at-a-save"])

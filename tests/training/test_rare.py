@@ -12,7 +12,7 @@ def test_an_epoch_has_the_discounted_counts_on_average():
     words = np.repeat(np.arange(8), counts)
     batch, floor = Examples(np.full((len(words), 2), 8), words), CountFloor(counts, 2, seed=0)
     changed = [floor.applied(step, batch) for step in range(3000)]
-    discount = (1 + 2) / (20 + 5)  # what is lacking, over the unknown word's occurrences and five seen words
+    discount = (1 + 2) / (20 + 5)  # The deficit is spread over 20 unknown tokens and five seen words.
     expected = counts - discount * np.array([0, 20, 1, 1, 1, 1, 1, 0]) + [0, 0, 0, 0, 0, 0, 1, 2]
     found = np.mean([np.bincount(each.targets, minlength=8) for each in changed], 0)
     assert found == pytest.approx(expected, abs=0.08)

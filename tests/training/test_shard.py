@@ -1,4 +1,4 @@
-"""The sharded step against the plain network under autograd and torch's own optimisers."""
+"""The sharded step must agree with the plain network under autograd and torch's own optimisers."""
 
 from collections import defaultdict
 
@@ -43,7 +43,7 @@ def batch(size, step=0):
 
 
 def whole(config, workers):
-    """The plain network with the workers' values: {name: tensor} each, with its `words` and `ids`."""
+    """Give the plain network the workers' values. Each has {name: tensor}, with its `words` and `ids`."""
     first = workers[0]
     output = torch.zeros(V, first["output"].shape[1], dtype=torch.float64)
     features = torch.zeros(V + 1, first["features"].shape[1], dtype=torch.float64)

@@ -25,7 +25,7 @@ def test_a_weight_with_two_uses_is_updated_once(data, by_row):
         return parameter.value[:, 0].tolist(), parameter.moments["mean"][:, 0].tolist()
 
     for value, mean in on_mesh(1, data, work):
-        assert value == pytest.approx([-0.5, 0.5, 0, 0.5])  # Adam's first step is the gradient's sign
+        assert value == pytest.approx([-0.5, 0.5, 0, 0.5])  # Adam's first step is the gradient's sign.
         assert mean == pytest.approx([0.1 * data * gradient for gradient in (1, -2, 0, -3)])
 
 
@@ -35,7 +35,7 @@ def test_a_dense_sum_starts_while_later_blocks_are_still_to_come(monkeypatch):
     def work(mesh):
         parameter, started = Parameter("output", torch.zeros(100, 1), range(100), 100, ALL), []
         with Updater([parameter], Sgd(), mesh.data).step(Rate(1, 1.0, 1.0)) as gradients:
-            rows = (20, 50)[mesh.data.rank]  # data shards need not cut the same tiles
+            rows = (20, 50)[mesh.data.rank]  # Data shards need not cut the same tiles.
             for start in range(0, 100, rows):
                 gradients.add_block(parameter, slice(start, start + rows), torch.ones(rows, 1))
                 started.append(mesh.data.traffic.collectives)

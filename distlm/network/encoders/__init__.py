@@ -9,7 +9,7 @@ from distlm.config.schema import ModelConfig
 from distlm.registry import Registry
 
 Dropout = Callable[[str, Tensor], Tensor]
-"""Drops entries of an (examples, width) activation. Its name selects the stream of random numbers."""
+"""A dropout zeroes entries of an (examples, width) activation, whose name selects the random stream."""
 
 
 def keep_all(name: str, activation: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def keep_all(name: str, activation: Tensor) -> Tensor:
 
 
 class Encoder(nn.Module):
-    """A plain torch module, made from a `ModelConfig`, that trains through autograd.
+    """An encoder is a plain torch module that is made from a `ModelConfig` and trains through autograd.
 
     Its `forward(x, dropout)` maps (examples, (order - 1) * features) to (examples, width). With `model.tied`,
     `width` must be `model.features`.

@@ -1,4 +1,4 @@
-"""Highway layers on top of the paper's hidden layer (Srivastava et al., 2015).
+"""This encoder stacks highway layers on the paper's hidden layer (Srivastava et al., 2015).
 
 Each turns a into g * tanh(f + F a) + (1 - g) * a, with the gate g = sigmoid(e + E a - 1).
 """

@@ -1,4 +1,4 @@
-"""The paper's hidden layer, a = tanh(d + H x). The state is a, x or both, as `model.direct` asks."""
+"""This encoder is the paper's hidden layer, a = tanh(d + H x). `model.direct` adds x to the state."""
 
 import torch
 from torch import Tensor, nn
@@ -9,15 +9,15 @@ from distlm.network.encoders import ENCODERS, Dropout, Encoder, keep_all
 
 @ENCODERS.register("tanh")
 class TanhEncoder(Encoder):
-    """Tied features are narrower or wider than (a, x), so a projection then takes it to their width."""
+    """The state is a, x or both. With tied features, a projection maps it to their width if it differs."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         inputs = (config.order - 1) * config.features
         self.layer = nn.Linear(inputs, config.hidden) if config.hidden else None
-        self.direct, given = config.direct, config.hidden + inputs * config.direct
-        self.width = config.features if config.tied else given
-        self.projection = nn.Identity() if given == self.width else nn.Linear(given, self.width, bias=False)
+        self.direct, width = config.direct, config.hidden + inputs * config.direct
+        self.width = config.features if config.tied else width
+        self.projection = nn.Identity() if width == self.width else nn.Linear(width, self.width, bias=False)
 
     def forward(self, x: Tensor, dropout: Dropout = keep_all) -> Tensor:
         x = dropout("x", x)

@@ -1,4 +1,4 @@
-"""The word features C, as a sum over sources, behind the interface in `lookup`."""
+"""The word features C are a sum over sources, each of which has the interface in `lookup`."""
 
 from collections.abc import Callable
 
@@ -17,10 +17,10 @@ from distlm.parallel.mesh import Axis
 def features_of(
     config: ModelConfig, new_table: NewTable, axis: Axis, output: OutputLayer, words: Callable[[], pa.Array]
 ) -> Features:
-    """Tables of their own are shared out over `axis`. On an axis of one, every worker has them whole."""
+    """Build the features. Untied tables are sharded over `axis`, so an axis of one keeps them whole."""
     size = output.order.size
 
-    def own(name: str, total: int, axis: Axis) -> RowSource:
+    def new_source(name: str, total: int, axis: Axis) -> RowSource:
         return RowSource(new_table(name, axis.share(total), total, config.features).update_by_row(), axis)
 
     def output_rows(ids: np.ndarray) -> np.ndarray:
@@ -29,10 +29,10 @@ def features_of(
     sources: list[Source]
     if config.tied:
         output.table.tied = True
-        start = own("start", 1, Axis())._replace(rows_of=lambda ids: ids - size)
+        start = new_source("start", 1, Axis())._replace(rows_of=lambda ids: ids - size)
         sources = [RowSource(output.table, output.axis, output_rows), start]
     else:
-        sources = [own("features", size + 1, axis)]
+        sources = [new_source("features", size + 1, axis)]
     if config.subwords:
-        sources.append(Spelling(own("spelling", config.buckets, axis), words()))
+        sources.append(Spelling(new_source("spelling", config.buckets, axis), words()))
     return Features(sources)

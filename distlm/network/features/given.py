@@ -1,4 +1,4 @@
-"""Someone's word vectors, from the text files of word2vec, GloVe and fastText."""
+"""Pretrained word vectors are read from the text formats of word2vec, GloVe and fastText."""
 
 import itertools
 import re
@@ -19,39 +19,39 @@ _UNWRITABLE = re.compile(r"[\s\x00-\x1f\x7f]|\\(?=u[0-9a-f]{4})")
 _HEADER = re.compile(r"(\d+) (\d+)")
 _GAPS = re.compile(r"[ \t]{2,}|\t")
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
-_WRITTEN_SO, _OTHER_CASE = 2, 1
+_SAME_CASE, _OTHER_CASE = 2, 1
 
 
-class Given(NamedTuple):
+class InitialFeatures(NamedTuple):
     words: np.ndarray
     values: np.ndarray
-    """(words, features) float32"""
+    """These are float32, with shape (words, features)."""
 
 
 def escaped(word: str) -> str:
-    """Readers split at white space, so a word's own is escaped, as is what looks like an escape."""
+    """Escape a word's white space, at which readers would split it, and whatever looks like an escape."""
     return _UNWRITABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", word)
 
 
-def read_vectors(place: Folder, vocabulary: Vocabulary, width: int) -> Given:
-    """A word takes the first vector with its spelling, or else the first that differs only in case."""
+def read_vectors(place: Folder, vocabulary: Vocabulary, width: int) -> InitialFeatures:
+    """Give each word the first vector with its spelling, or else the first that differs only in case."""
     spellings, ids = list(map(escaped, vocabulary.words.to_pylist())), defaultdict(list)
     for index, word in enumerate(spellings):
         ids[word.lower()].append(index)
     values, matches = np.zeros((len(spellings), width), np.float32), np.zeros(len(spellings), np.int8)
     for number, word, numbers in _entries(place, width):
         for index in ids.get(word.lower(), ()):
-            if (match := _WRITTEN_SO if word == spellings[index] else _OTHER_CASE) > matches[index]:
+            if (match := _SAME_CASE if word == spellings[index] else _OTHER_CASE) > matches[index]:
                 matches[index], values[index] = match, _vector(numbers, f"{place}, line {number}")
     if not matches[len(SPECIAL_WORDS) :].any():
         raise UserError(
             f"{place} has no word of the vocabulary; give vectors for this language and tokenizer"
         )
-    return Given(np.flatnonzero(matches), values[matches > 0])
+    return InitialFeatures(np.flatnonzero(matches), values[matches > 0])
 
 
 def _entries(place: Folder, width: int) -> Iterator[tuple[int, str, list[str]]]:
-    """Each line's number, word and numbers.
+    """Yield each line's number, its word and the components of its vector.
 
     Some of GloVe's words hold spaces, and word2vec may cut one within a character. Those match no word.
     """

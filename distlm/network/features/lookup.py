@@ -1,4 +1,4 @@
-"""Features looked up for a batch, and their gradients handed back."""
+"""A lookup returns the features of a batch, with a function that passes their gradients back."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -15,26 +15,26 @@ from distlm.network.parameter import Gradients, Parameter
 class Lookup(NamedTuple):
     values: Tensor
     backward: Callable[[Tensor, Gradients], None]
-    """Takes the gradient on them. No collective: every vocabulary shard has it, and keeps its own rows."""
+    """This takes the gradient on `values`. Every vocabulary shard has all of it, so no collective runs."""
 
 
 class Source(Protocol):
-    """One term of every word's features."""
+    """A source supplies one term of the sum that makes each word's features."""
 
     @property
     def table(self) -> Parameter: ...
 
     def look_up(self, words: np.ndarray) -> Lookup:
-        """Of distinct ids, among which V is the start mark: (words, features)."""
+        """Return (words, features) for distinct word ids. The id V is the start mark."""
 
 
 class Features:
     def __init__(self, sources: Sequence[Source]) -> None:
-        """The first has a row for each word."""
+        """Sum over `sources`, of which the first must have a row for each word."""
         self.sources = sources
 
     def of_words(self, words: np.ndarray) -> Lookup:
-        """Of distinct ids. One collective for each sharded table."""
+        """Look up distinct word ids, with one collective for each sharded table."""
         terms = [source.look_up(words) for source in self.sources]
 
         def backward(grad_values: Tensor, gradients: Gradients) -> None:
@@ -43,16 +43,15 @@ class Features:
 
         return Lookup(reduce(torch.add, (term.values for term in terms)), backward)
 
-    def of_contexts(self, contexts: np.ndarray, mine: slice) -> Lookup:
-        """x for the examples `mine` of a global batch: (examples, (order - 1) * features)."""
-        words, places = np.unique(contexts, return_inverse=True)
+    def of_contexts(self, contexts: np.ndarray, local: slice) -> Lookup:
+        """Return x, (examples, (order - 1) * features), for the slice `local` of a global batch."""
+        words, inverse = np.unique(contexts, return_inverse=True)
         found, words_backward = self.of_words(words)
-        my_places = to_device(places.reshape(contexts.shape)[mine].ravel(), found.device)
+        positions = to_device(inverse.reshape(contexts.shape)[local].ravel(), found.device)
         width = found.shape[1]
 
         def backward(grad_x: Tensor, gradients: Gradients) -> None:
-            words_backward(
-                torch.zeros_like(found).index_add_(0, my_places, grad_x.reshape(-1, width)), gradients
-            )
+            grad_found = torch.zeros_like(found).index_add_(0, positions, grad_x.reshape(-1, width))
+            words_backward(grad_found, gradients)
 
-        return Lookup(found.index_select(0, my_places).view(-1, contexts.shape[1] * width), backward)
+        return Lookup(found.index_select(0, positions).view(-1, contexts.shape[1] * width), backward)

@@ -1,4 +1,4 @@
-"""Features that are a row of a table: their own, or the output layer's."""
+"""A row source reads a word's features from one row of a table, which may be the output layer's."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,13 +15,13 @@ from distlm.parallel.mesh import Axis
 
 class RowSource(NamedTuple):
     table: Parameter
-    """This worker's range. A column of biases is no feature."""
+    """This holds the worker's range of rows. Its column of biases, if any, is not part of the features."""
     axis: Axis
     rows_of: Callable[[np.ndarray], np.ndarray] = np.asarray
-    """From ids to global rows. An id with a negative row gets zeros."""
+    """This maps word ids to global rows. An id with a negative row gets zeros."""
 
     def look_up(self, words: np.ndarray) -> Lookup:
-        """One collective, if the table is sharded."""
+        """Read the words' rows, with one collective if the table is sharded."""
         table, rows = self.table, self.rows_of(words)
         held = table.held(rows)
         index, places = rows[held] - table.rows.start, to_device(held, table.value.device)
@@ -32,9 +32,8 @@ class RowSource(NamedTuple):
 
         def backward(grad_values: Tensor, gradients: Gradients) -> None:
             own = grad_values if has_all else grad_values.index_select(0, places)
-            gradients.add_rows(
-                table, index, own if own.shape[1] == table.value.shape[1] else pad(own, (0, 1))
-            )
+            has_biases = own.shape[1] != table.value.shape[1]
+            gradients.add_rows(table, index, pad(own, (0, 1)) if has_biases else own)
 
         return Lookup(self.axis.sum(found), backward)
 

@@ -1,4 +1,4 @@
-"""Features from spelling: the mean of the rows that a word's character n-grams hash to.
+"""A word's spelling features are the mean of the rows that its character n-grams hash to.
 
 Stored models depend on every constant here.
 """
@@ -19,14 +19,14 @@ from distlm.network.parameter import Gradients
 from distlm.network.ragged import ranges
 
 _SHORTEST, _LONGEST = 3, 5
-_MOST_CHARACTERS = 32
+_MAX_CHARACTERS = 32
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _CHUNK_WORDS = 2**14
 
 
 def hashed_ngrams(words: Sequence[str], buckets: int) -> tuple[np.ndarray, np.ndarray]:
-    """The words' buckets one after another, and how many each word has. Both ends of a word are marked."""
-    marked = np.array([f"\2{word[:_MOST_CHARACTERS]}\3" for word in words], f"U{_MOST_CHARACTERS + 2}")
+    """Return all the words' buckets in one array, and each word's count. Both ends of a word are marked."""
+    marked = np.array([f"\2{word[:_MAX_CHARACTERS]}\3" for word in words], f"U{_MAX_CHARACTERS + 2}")
     codes, lengths = marked.view(np.uint32).reshape(len(words), -1), np.char.str_len(marked)[:, None]
     hashes, found, fits = np.zeros(codes.shape, np.uint64), [], []
     for size in range(1, _LONGEST + 1):
@@ -40,7 +40,7 @@ def hashed_ngrams(words: Sequence[str], buckets: int) -> tuple[np.ndarray, np.nd
 
 
 class Spelling:
-    """The end mark, the unknown word and the start mark have none."""
+    """This source gives zeros for the end mark, the unknown word and the start mark."""
 
     def __init__(self, rows: RowSource, words: pa.Array) -> None:
         self.table, self._rows, first = rows.table, rows, len(SPECIAL_WORDS)
@@ -57,20 +57,18 @@ class Spelling:
         return self._mean(self._buckets[ranges(self._starts[words], sizes).values], sizes)
 
     def of_new(self, words: Sequence[str]) -> Tensor:
-        """Of words that need not be in the vocabulary."""
+        """Return the spelling features of words that need not be in the vocabulary."""
         return self._mean(*hashed_ngrams(words, self.table.total_rows)).values
 
     def _mean(self, buckets: np.ndarray, sizes: np.ndarray) -> Lookup:
         rows, places = np.unique(buckets, return_inverse=True)
         found, rows_backward = self._rows.look_up(rows.astype(np.int64))
-        _, owners, firsts = ranges(sizes, sizes)
         shares = to_device(1 / np.maximum(sizes, 1), found.device).to(found.dtype)[:, None]
-        places_there, owners_there, firsts_there = (
-            to_device(each, found.device) for each in (places, owners, firsts)
-        )
+        runs = ranges(sizes, sizes)
+        index, owners, firsts = (to_device(each, found.device) for each in (places, runs.owners, runs.firsts))
 
         def backward(grad_means: Tensor, gradients: Gradients) -> None:
-            grad_each = (grad_means * shares).index_select(0, owners_there)
-            rows_backward(torch.zeros_like(found).index_add_(0, places_there, grad_each), gradients)
+            grad_each = (grad_means * shares).index_select(0, owners)
+            rows_backward(torch.zeros_like(found).index_add_(0, index, grad_each), gradients)
 
-        return Lookup(embedding_bag(places_there, found, firsts_there, mode="sum") * shares, backward)
+        return Lookup(embedding_bag(index, found, firsts, mode="sum") * shares, backward)

@@ -1,4 +1,4 @@
-"""Output layers, each over one range of rows and behind the interface in `layer`."""
+"""Each output layer holds one range of rows, and has the interface in `layer`."""
 
 from distlm.errors import UserError
 from distlm.network.softmax.layer import OutputLayer

@@ -1,4 +1,4 @@
-"""What the trainer asks of an output layer."""
+"""This module defines the interface between the trainer and an output layer."""
 
 import math
 from abc import ABC, abstractmethod
@@ -28,7 +28,7 @@ PASS_COST = 60
 
 @dataclass(frozen=True)
 class RowOrder:
-    """Which output row holds each word, and where the rows may be cut into shards.
+    """A row order says which output row holds each word, and where the rows may be cut into shards.
 
     Ids are in order of frequency, so a range of ids would give the first shard nearly every target.
     Stepping through the rows by V over the golden ratio spreads any run of ids evenly over any cut.
@@ -58,37 +58,37 @@ class RowOrder:
 
 
 class Targets(NamedTuple):
-    """What a training step is to predict."""
+    """The targets say what a training step is to predict."""
 
     rows: np.ndarray
-    """The global batch's targets, as global rows."""
+    """These are the targets of the whole batch, as global rows."""
     mine: slice
-    """The examples that this data shard has states for."""
+    """This data shard has the states of this slice of the examples."""
     weight: float
-    """What each example's loss is multiplied by in the gradient."""
+    """Each example's loss is multiplied by this in the gradient."""
     key: Key
-    """For anything random: the same on every worker, and new at each step."""
+    """This seeds any random draw. It is the same on every worker, and new at each step."""
 
 
 class Workload(NamedTuple):
-    """What a step asks of an output layer over all its shards, counted in rows, for the cost model."""
+    """A workload tells the cost model how many rows an output layer uses in a step, over all its shards."""
 
     dense: int
-    """The rows that every example multiplies and every step updates."""
+    """Every example multiplies this many rows, and every step updates them."""
     by_row: int = 0
-    """The rows that are updated only when a batch touches them."""
+    """This many rows are updated only when a batch touches them."""
     touched: float = 0.0
-    """How many of those a batch touches on average."""
+    """A batch touches this many of the `by_row` rows on average."""
     each: float = 0.0
-    """One example's work on those, as the equivalent number of rows in a product."""
+    """One example's work on the touched rows costs as much as this many rows of a matrix product."""
     repeated: float = 0.0
-    """The same measure of the work that every shard repeats."""
+    """Every shard repeats this much work for an example, in the same unit as `each`."""
     messages: tuple[int, int] = 1, 2
-    """The number of collectives, and of the states that an example puts into them."""
+    """A step runs this many collectives, and an example puts this many states into them."""
 
 
 class OutputLayer(ABC):
-    """One shard of the output layer. Its table T has a row (U, W, b) for each of its words.
+    """An instance is one shard of the output layer. Its table T has a row (U, W, b) for each of its words.
 
     Every shard on the axis is given the same states, (examples, width), and gets the same result.
     """
@@ -107,7 +107,7 @@ class OutputLayer(ABC):
     def of(
         cls, config: SoftmaxConfig, new_table: NewTable, width: int, axis: Axis, counts: np.ndarray
     ) -> Self:
-        """For states of `width` numbers. Untrained, it is about the unigram."""
+        """Build a layer for states of `width` numbers. Untrained, it predicts roughly the unigram."""
         return cls(config, cls._word_table(new_table, width, axis, counts), axis, counts)
 
     @classmethod
@@ -122,39 +122,39 @@ class OutputLayer(ABC):
 
     @abstractmethod
     def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
-        """Each example's loss, and the gradient on `states`. The one on the table goes to `gradients`.
+        """Return each example's loss and the gradient on `states`. Pass the table's to `gradients`.
 
         The gradients include those of the penalty on the normaliser, and the losses leave it out.
         """
 
     def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
-        """Of each global row, in nats, for the state at its place or at `which`. One collective."""
+        """Return the logit of each global row i, in nats, for state i or `which[i]`, with one collective."""
         found = self._target_rows(rows)
         states = states if which is None else states.index_select(0, self._index(which))
         return self.axis.sum((found[:, :-1] * states).sum(1).add_(found[:, -1]))
 
     @abstractmethod
     def log_normalisers(self, states: Tensor) -> Tensor:
-        """The log of the sum of exp(logit) over all rows."""
+        """Return the log of the sum of exp(logit) over all rows, for each state."""
 
     def log_probs(self, states: Tensor, rows: np.ndarray) -> Tensor:
-        """Exactly normalised. It changes nothing."""
+        """Return exactly normalised log probabilities, without changing the layer."""
         return self.logits(states, rows) - self.log_normalisers(states)
 
     def distributions(self, states: Tensor) -> Tensor:
-        """Probabilities by row: (examples, V). For a stored network on an axis of one."""
+        """Return probabilities by row, (examples, V). The network must be stored and unsharded."""
         return self.product(pad(states, (0, 1), value=1.0), self.table.value.T).softmax(1)
 
     def vectors(self) -> Tensor:
-        """By row, without the biases. For a stored network on an axis of one."""
+        """Return the rows without their biases. The network must be stored and unsharded."""
         return self.table.value[:, :-1]
 
-    def _pull(self, log2_sum: Tensor) -> Tensor:
-        """The gradient on log s of an example's log s + penalty * (log s)^2."""
+    def _grad_log_sum(self, log2_sum: Tensor) -> Tensor:
+        """Return the derivative of log s + penalty * (log s)^2 with respect to log s."""
         return 1 + log2_sum * (2 * self.config.normalizer_penalty / LOG2_E)
 
     def _target_rows(self, rows: np.ndarray) -> Tensor:
-        """T[target] where this shard owns the target, and 0 elsewhere: (B, D)."""
+        """Return T[target] where this shard owns the target and 0 elsewhere, with shape (B, D)."""
         owned = self.table.held(rows)
         found = self.table.read(self._index(rows[owned] - self.table.rows.start))
         if len(owned) == len(rows):

@@ -1,4 +1,4 @@
-"""How the exact softmax cuts its rows into tiles, within the cap on scratch memory."""
+"""The exact softmax cuts its rows into tiles that fit the cache and the cap on scratch memory."""
 
 from collections.abc import Iterator
 
@@ -12,14 +12,14 @@ CPU_SCRATCH_MIB = 512.0
 SCORED_TOGETHER = 512
 """Outside training, tiles are cut for this many examples, so that a score does not depend on its batch."""
 
-_CPU_TILE_BYTES = 2**20  # of logits: a core's second-level cache
-_CPU_TILE_ROWS = 256, 4096  # fewer make a poor matrix product, and more push T out of the cache
-_GPU_TILE_BYTES = 2**27  # enough to hide the launch of its kernels
+_CPU_TILE_BYTES = 2**20  # A tile's logits should fit a core's second-level cache.
+_CPU_TILE_ROWS = 256, 4096  # Fewer rows make a poor matrix product, and more push T out of the cache.
+_GPU_TILE_BYTES = 2**27  # A tile of this size hides the time that its kernels take to launch.
 _GPU_SCRATCH_SHARE = 0.25
 
 
 def tiling(rows: int, z: Tensor, scratch_mib: float | None, least_examples: int = 1) -> tuple[int, int]:
-    """Rows in a tile, for z of (D, B), and how many tiles may be kept beside the two being worked on."""
+    """Return the rows in a tile, for z of shape (D, B), and how many tiles fit beside the two in use."""
     row_bytes = max(z.shape[1], least_examples) * z.element_size()
     if z.is_cuda:
         scratch = _GPU_SCRATCH_SHARE * torch.cuda.get_device_properties(z.device).total_memory
@@ -34,7 +34,7 @@ def tiling(rows: int, z: Tensor, scratch_mib: float | None, least_examples: int 
 
 
 def targets_by_tile(rows: np.ndarray, z: Tensor, blocks: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each block, the examples whose target `rows` are in it: their places there, and their z."""
+    """For each block, yield the positions in it of the target `rows` that it holds, and their examples' z."""
     edges = [0, *(block.stop for block in blocks)]
     by_row = np.argsort(rows, kind="stable")
     ends = np.searchsorted(rows[by_row], edges)

@@ -1,4 +1,4 @@
-"""The tree softmax: P(word) = P(its class) P(word | its class), and both are exactly normalised.
+"""The tree softmax has P(word) = P(its class) P(word | its class), with both factors exactly normalised.
 
 The first factor is an exact softmax over a table of classes. For the second, an example reads the rows of its
 target's class alone, which one shard holds.
@@ -23,15 +23,15 @@ from distlm.network.softmax.exact import ExactSoftmax
 from distlm.network.softmax.layer import PASS_COST, OutputLayer, RowOrder, Targets, Workload
 from distlm.parallel.mesh import Axis
 
-_CLASSES_PER_ROOT = 6  # a class's row is in a dense product, and far cheaper than a word's, which is gathered
+_CLASSES_PER_ROOT = 6  # A class's row is in a dense product, so it costs far less than a gathered word's.
 
 
 @dataclass(frozen=True)
 class ClassOrder(RowOrder):
     """A class is a run of ids, and holds a run of rows. Stored models depend on this.
 
-    Classes grow with the square root of the id, which under Zipf's law makes the average example's the
-    smallest. They take their places as words do in `RowOrder`, so that shards get even shares.
+    Classes grow with the square root of the id, which under Zipf's law minimises the size of the average
+    example's class. They are permuted as words are in `RowOrder`, so that shards get even shares.
     """
 
     @property
@@ -45,7 +45,7 @@ class ClassOrder(RowOrder):
 
     @cached_property
     def _runs(self) -> np.ndarray:
-        """Of ids: which one each class is."""
+        """Return, for each class, the index of its run of ids."""
         return RowOrder(self.most_shards).words_of(range(self.most_shards))
 
     @cached_property
@@ -54,7 +54,7 @@ class ClassOrder(RowOrder):
 
     @cached_property
     def edges(self) -> np.ndarray:
-        """Each class's first row, and then V."""
+        """Return each class's first row, followed by V."""
         return np.concatenate([[0], np.cumsum(self.sizes)])
 
     def classes_of(self, rows: np.ndarray) -> np.ndarray:
@@ -74,14 +74,14 @@ class ClassOrder(RowOrder):
         return range(self.edges[classes.start], self.edges[classes.stop])
 
     def by_class(self, values: np.ndarray) -> np.ndarray:
-        """Sums of the words' values."""
+        """Sum the words' values within each class."""
         return np.add.reduceat(values, self._id_edges[:-1])[self._runs]
 
 
 class _Within(NamedTuple):
-    """Softmaxes within classes. A pair is an example and a row of its class."""
+    """This holds the softmaxes within classes. A pair is an example and one row of its target's class."""
 
-    pairs: Ragged  # each example's places in the rows that were read
+    pairs: Ragged  # Each example has a run of positions in the rows that were read.
     log_probs: Tensor  # (pairs,)
 
 
@@ -112,9 +112,9 @@ class TreeSoftmax(OutputLayer):
         return Workload(len(shares), len(counts), touched, PASS_COST * float(shares @ order.sizes), 0, (2, 3))
 
     def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
-        """Two collectives: that of the classes' softmax, and one for the loss and gradient within classes."""
+        """Train with two collectives: one for the loss and gradient within classes, one for the classes."""
         classes, examples = self.order.classes_of(targets.rows), self.table.held(targets.rows)
-        index, table, starts = self._read_classes(classes[examples])  # for the global batch
+        index, table, starts = self._read_classes(classes[examples])  # These cover the global batch.
 
         mine = (examples >= targets.mine.start) & (examples < targets.mine.stop)
         examples, starts = examples[mine], starts[mine]
@@ -124,15 +124,12 @@ class TreeSoftmax(OutputLayer):
         firsts = self._index(within.pairs.firsts)
         hits = firsts + self._index(targets.rows[examples] - self.order.edges[classes[examples]])
 
-        grad_logits = (
-            within.log_probs.exp().index_add_(0, hits, z.new_ones(len(z)), alpha=-1).mul_(targets.weight)
-        )
+        grad_logits = within.log_probs.exp().index_add_(0, hits, z.new_ones(len(z)), alpha=-1)
+        grad_logits.mul_(targets.weight)
         grad_z = embedding_bag(
             self._index(within.pairs.values), table, firsts, mode="sum", per_sample_weights=grad_logits
         )
-        grad_z[:, -1] = -within.log_probs[
-            hits
-        ]  # the last entry of z needs no gradient, so the loss goes there
+        grad_z[:, -1] = -within.log_probs[hits]  # z's last entry needs no gradient, so the loss goes there.
         both = self.axis.sum(z.new_zeros(len(states), z.shape[1]).index_copy_(0, own, grad_z))
         gradients.add_rows(self.table, index, self._by_row(within, grad_logits, z, len(table)))
 
@@ -140,10 +137,10 @@ class TreeSoftmax(OutputLayer):
         return losses + both[:, -1], grad_states + both[:, :-1]
 
     def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
-        """The class's logit, plus the log probability within the class. Two collectives."""
+        """Return the class's logit plus the log probability within the class, with two collectives."""
         classes, examples, count = self.order.classes_of(rows), self.table.held(rows), self.order.most_shards
         keys = (examples if which is None else which[examples]) * count + classes[examples]
-        keys, key_of = np.unique(keys, return_inverse=True)  # a state meets a class once
+        keys, key_of = np.unique(keys, return_inverse=True)  # Each state and class is computed once.
         z = pad(states, (0, 1), value=1.0).index_select(0, self._index(keys // count))
         _, table, starts = self._read_classes(keys % count)
         within = self._within(table, z, starts, self.order.sizes[keys % count])
@@ -161,28 +158,28 @@ class TreeSoftmax(OutputLayer):
         return within.mul_(self._classes.distributions(states).T[classes]).T
 
     def vectors(self) -> Tensor:
-        """A word's row plus its class's."""
+        """Return each word's row plus its class's row."""
         return super().vectors() + self._classes.vectors()[self.order.classes_of(np.arange(self.order.size))]
 
     def _read_classes(self, classes: np.ndarray) -> tuple[np.ndarray, Tensor, np.ndarray]:
-        """Their rows, each once: the places in this shard, the values, and where each class starts."""
+        """Read each class once. Return the rows' local positions, their values and each class's start."""
         distinct, which = np.unique(classes, return_inverse=True)
         rows = ranges(self.order.edges[distinct] - self.table.rows.start, self.order.sizes[distinct])
         return rows.values, self.table.read(self._index(rows.values)), rows.firsts[which]
 
     def _within(self, table: Tensor, z: Tensor, starts: np.ndarray, sizes: np.ndarray) -> _Within:
-        """Each example's class has `sizes` rows of `table`, from `starts`."""
+        """Take each example's softmax over its class, which has `sizes` rows of `table` from `starts`."""
         pairs = ranges(starts, sizes)
         places, examples, firsts = map(self._index, pairs)
-        # The dot product of each pair, without copies of its two vectors: the kernel behind the gradient
-        # on embedding_bag's weights.
+        # The kernel behind the gradient on embedding_bag's weights gives each pair's dot product without
+        # copying its two vectors.
         logits = torch.ops.aten._embedding_bag_per_sample_weights_backward(
             z, table, places, firsts, examples, 0
         )
         return _Within(pairs, _log_softmax(logits, examples, len(z)))
 
     def _by_row(self, within: _Within, weights: Tensor, z: Tensor, rows: int) -> Tensor:
-        """For each row, the sum over its pairs of weight * z."""
+        """Return, for each row, the sum of weight * z over its pairs."""
         places, examples, _ = within.pairs
         order = np.argsort(places, kind="stable")
         firsts = self._index(places[order].searchsorted(np.arange(rows)))
@@ -191,7 +188,7 @@ class TreeSoftmax(OutputLayer):
 
 
 def _log_softmax(logits: Tensor, groups: Tensor, count: int) -> Tensor:
-    """Along the first dimension, within each group."""
+    """Take the log softmax along the first dimension, separately within each group."""
     blank = logits.new_zeros(count, *logits.shape[1:])
     spread = groups.view(-1, *[1] * (logits.ndim - 1)).expand_as(logits)
     logits = logits - blank.scatter_reduce(0, spread, logits, "amax", include_self=False)[groups]

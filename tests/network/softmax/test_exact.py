@@ -18,7 +18,7 @@ from support import on_mesh
 class Blocks(list):
     def add_block(self, parameter, block, gradient):
         self.append(gradient)
-        parameter.value[block] = torch.nan  # as an update may, once it has the gradient
+        parameter.value[block] = torch.nan  # An update may change the rows once it has their gradient.
 
 
 def problem(size, examples, dtype, seed=0, width=5):
@@ -31,7 +31,7 @@ def problem(size, examples, dtype, seed=0, width=5):
 
 
 def sharded(table, states, targets, shards, scratch_mib=512.0):
-    """The losses, both gradients, and what one shard sent in the step."""
+    """Return the losses, both gradients, and what one shard sent in the step."""
 
     def work(mesh):
         rows = mesh.vocab.share(len(table))
@@ -43,7 +43,8 @@ def sharded(table, states, targets, shards, scratch_mib=512.0):
         log_probs = layer.log_probs(states, targets)
         mesh.vocab.traffic.__init__()
         losses, grad_states = layer.train(states, Targets(targets, slice(None), 0.25, ()), blocks)
-        rounding = 4 * torch.finfo(table.dtype).eps * float(table.abs().sum(1).max())  # of the largest logits
+        largest_logit = float(table.abs().sum(1).max())
+        rounding = 4 * torch.finfo(table.dtype).eps * largest_logit
         torch.testing.assert_close(log_probs, -losses, rtol=0, atol=rounding)
         return losses, grad_states, torch.cat(blocks), mesh.vocab.traffic
 

@@ -53,8 +53,8 @@ def test_a_step_writes_only_the_rows_that_it_touched():
     written = (table.value != before).any(1)
     assert 20 < written.sum() <= 20 + 16
     assert all((moment[~written] == 0).all() for moment in table.moments.values())
-    owed = torch.tensor([0.9] * 6 + [1.0])  # but not by the biases
-    torch.testing.assert_close(table.read(slice(None))[~written], before[~written] * owed)
+    deferred = torch.tensor([0.9] * 6 + [1.0])  # Weight decay leaves the biases alone.
+    torch.testing.assert_close(table.read(slice(None))[~written], before[~written] * deferred)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
