@@ -16,7 +16,7 @@ __all__ = ["DistlmError", "Model", "UserError", "load", "prepare", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    """Nothing heavy is imported until it is used. Stored MLflow models ask for `_load_pyfunc`."""
+    """Import the interface on first use, because it is slow. Stored MLflow models need `_load_pyfunc`."""
     if name in (*__all__, "_load_pyfunc"):
         return getattr(_import("distlm.api"), name)
     raise AttributeError(f"module 'distlm' has no attribute {name!r}")

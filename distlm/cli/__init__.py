@@ -1,34 +1,18 @@
-"""The command line. A command imports what it needs when it runs, so that `--help` is quick."""
+"""The command line parses arguments, calls a function of `distlm.commands`, and prints its result.
+
+Each command imports that function only when it runs, so that `--help` is quick.
+"""
 
 import logging
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from distlm import __version__
-from distlm.cli import (
-    bench,
-    demo,
-    doctor,
-    evaluate,
-    export,
-    generate,
-    mix,
-    neighbors,
-    ngram,
-    plan,
-    prepare,
-    report,
-    reproduce,
-    rescore,
-    score,
-    status,
-    submit,
-    sync,
-    train,
-)
+from distlm.cli import cluster, experiments, models, runs, scoring, training, words
 from distlm.cli.help import Command, explain
 from distlm.errors import DistlmError, Interrupted, UserError
 
@@ -39,29 +23,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = {
-    "demo": demo,
-    "prepare": prepare,
-    "train": train,
-    "eval": evaluate,
-    "score": score,
-    "rescore": rescore,
-    "generate": generate,
-    "neighbors": neighbors,
-    "ngram": ngram,
-    "mix": mix,
-    "export": export,
-    "status": status,
-    "report": report,
-    "plan": plan,
-    "bench": bench,
-    "reproduce": reproduce,
-    "doctor": doctor,
-    "submit": submit,
-    "sync": sync,
-}
-for _name, _module in _COMMANDS.items():
-    app.command(_name, cls=Command)(_module.command)
+_COMMANDS: list[Callable[..., None]] = [
+    *(training.demo, training.prepare, training.train),
+    *(scoring.evaluate, scoring.score, scoring.rescore),
+    *(words.generate, words.neighbors),
+    *(models.ngram, models.mix, models.export),
+    *(runs.status, runs.report),
+    *(experiments.plan, experiments.bench, experiments.reproduce),
+    *(cluster.doctor, cluster.submit, runs.sync),
+]
+for _command in _COMMANDS:  # in the order of `distlm --help`
+    app.command("eval" if _command is scoring.evaluate else _command.__name__, cls=Command)(_command)
+
+_PATH_ERRORS = FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError
 
 
 def _print_version(asked: bool) -> None:
@@ -79,17 +53,17 @@ def _options(
     pass
 
 
-class _Stderr(logging.Handler):
-    """Looks stderr up each time, as a progress bar stands in for it while it is drawn."""
+class _StderrHandler(logging.Handler):
+    """Logs to whatever `sys.stderr` is at the time, because a progress bar replaces it while drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
-        point = "" if record.threadName == "MainThread" else f"[{record.threadName}] "
-        _say(f"{label}{point}{record.getMessage()}")
+        thread = "" if record.threadName == "MainThread" else f"[{record.threadName}] "
+        _print_to_stderr(f"{label}{thread}{record.getMessage()}")
 
 
-def _say(line: str) -> None:
-    """A closed pipe or terminal must not cost a run its checkpoint, or a command its exit code."""
+def _print_to_stderr(line: str) -> None:
+    """Print a line, ignoring a closed stderr, which must not cost a run its checkpoint or its exit code."""
     try:
         print(f"{line}\n", end="", file=sys.stderr, flush=True)
     except OSError:
@@ -98,7 +72,7 @@ def _say(line: str) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("distlm")
-    log.handlers, log.propagate = [_Stderr()], False
+    log.handlers, log.propagate = [_StderrHandler()], False
     log.setLevel(logging.INFO)
     try:
         arguments = sys.argv[1:] if arguments is None else arguments
@@ -106,19 +80,13 @@ def main(arguments: list[str] | None = None) -> None:
     except typer.TyperException as error:
         _fail(UserError(explain(error)))
     except SystemExit as ending:
-        if _reader_has_gone(ending):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # for what is flushed at exit
+        if _is_broken_pipe(ending):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # so that the flush at exit cannot fail
             sys.exit(0)
-        if ending.code == 130:  # Typer's answer to Ctrl-C
+        if ending.code == 130:  # Typer exits with this on Ctrl-C
             _fail(Interrupted("stopped at once; run the same command again"))
         raise
-    except (
-        FileNotFoundError,
-        FileExistsError,
-        NotADirectoryError,
-        IsADirectoryError,
-        PermissionError,
-    ) as error:
+    except _PATH_ERRORS as error:
         _fail(UserError(f"{error}; check the path"))
     except OSError as error:
         _fail(DistlmError(str(error)))
@@ -126,8 +94,8 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(error)
 
 
-def _reader_has_gone(ending: SystemExit) -> bool:
-    """As `head` does once it has enough."""
+def _is_broken_pipe(ending: SystemExit) -> bool:
+    """Say whether the reader of stdout has closed the pipe, as `head` does once it has enough."""
     try:
         print(end="", flush=True)
     except BrokenPipeError:
@@ -139,5 +107,5 @@ def _fail(error: DistlmError) -> None:
     from distlm.store.folder import redact
 
     label = "interrupted" if isinstance(error, Interrupted) else "error"
-    _say(f"{label}: {redact(' '.join(str(error).splitlines()))}")
+    _print_to_stderr(f"{label}: {redact(' '.join(str(error).splitlines()))}")
     sys.exit(error.exit_code)

@@ -1,4 +1,4 @@
-"""A command's help, and what it says of a mistake in its options."""
+"""Formats a command's help, and the message for a mistake in its options."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from typer.core import TyperCommand
 
 
 class Command(TyperCommand):
-    """Shows arguments as their metavars spell them. Typer would add brackets and Python's types."""
+    """Shows arguments exactly as their metavars spell them, because Typer adds brackets and Python types."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", *(str(each.metavar) for each in self._of_kind(ctx, "argument"))]

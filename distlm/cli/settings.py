@@ -1,4 +1,4 @@
-"""How a command takes paths, Hydra overrides and Hydra's own options."""
+"""Lets a command take paths, Hydra overrides and Hydra's own options together."""
 
 import inspect
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-import typer
+from typer import Argument, Exit, Option
 
 from distlm.errors import UserError
 
@@ -21,21 +21,19 @@ _OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w./@-]*=|~[A-Za-z_][\w.@-]*(=|$)")
 
 @dataclass
 class CommandLine:
-    """A command's positional arguments, and the options that every command with settings has."""
+    """Holds a command's positional arguments, and the options that every command with settings has."""
 
     arguments: list[str] | None = None
     config_dir: Annotated[
-        str | None,
-        typer.Option("--config-dir", "-cd", metavar="DIR", help="A folder of your own Hydra configs."),
+        str | None, Option("--config-dir", "-cd", metavar="DIR", help="A folder of your own Hydra configs.")
     ] = None
     config_name: Annotated[
-        str | None,
-        typer.Option("--config-name", "-cn", metavar="NAME", help="Your primary config in that folder."),
+        str | None, Option("--config-name", "-cn", metavar="NAME", help="Your primary config in that folder.")
     ] = None
     cfg: Annotated[
-        str | None, typer.Option("--cfg", metavar="job", help="List every setting and do nothing else.")
+        str | None, Option("--cfg", metavar="job", help="List every setting and do nothing else.")
     ] = None
-    resolve: Annotated[bool, typer.Option("--resolve", help="With --cfg, resolve interpolations.")] = False
+    resolve: Annotated[bool, Option("--resolve", help="With --cfg, resolve interpolations.")] = False
 
     def __post_init__(self) -> None:
         if self.resolve and self.cfg is None:
@@ -46,38 +44,37 @@ class CommandLine:
         self.overrides = [each for each in self.arguments or () if _is_override(each)]
 
     def settings(
-        self, schema: type[Config], under: Sequence[str] = (), **literals: str | list[str] | None
+        self, schema: type[Config], defaults: Sequence[str] = (), **literals: str | list[str] | None
     ) -> "Settings[Config]":
-        """The user's overrides, laid over those in `under`. With `--cfg`, it prints them and exits."""
+        """Return the user's overrides on top of `defaults`. With `--cfg`, print the settings and exit."""
         from distlm.config.compose import Settings
 
-        settings = Settings(schema, [*under, *self.overrides], self.config_dir, self.config_name, literals)
+        settings = Settings(schema, [*defaults, *self.overrides], self.config_dir, self.config_name, literals)
         if self.cfg:
             print(settings.as_yaml(self.resolve), end="")
-            raise typer.Exit
+            raise Exit
         return settings
 
 
 def _is_override(argument: str) -> bool:
-    """Something that exists is a path, whatever it looks like."""
+    """Say whether an argument is a setting. A path that exists never is, even if it looks like one."""
     return bool(_OVERRIDE.match(argument)) and not os.path.exists(argument)
 
 
 def takes_settings(usage: str, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For a command whose first parameter is a `CommandLine`: shows Typer its fields in that one's place."""
+    """Decorate a command whose first parameter is a `CommandLine`, so that Typer parses that one's fields."""
     positional, *options = inspect.signature(CommandLine).parameters.values()
-    argument = typer.Argument(metavar=f"{usage} [KEY=VALUE]...".strip(), help=help)
+    argument = Argument(metavar=f"{usage} [KEY=VALUE]...".strip(), help=help)
     positional = positional.replace(annotation=Annotated[list[str] | None, argument])
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        def gathered(**values: Any) -> None:
+        def wrapper(**values: Any) -> None:
             line = CommandLine(**{each.name: values.pop(each.name) for each in (positional, *options)})
             command(line, **values)
 
         _, *own = inspect.signature(command).parameters.values()
-        signature = inspect.Signature([positional, *own, *options])
-        vars(gathered)["__signature__"] = signature
-        gathered.__doc__, gathered.__annotations__ = command.__doc__, {}
-        return gathered
+        vars(wrapper)["__signature__"] = inspect.Signature([positional, *own, *options])
+        wrapper.__name__, wrapper.__doc__, wrapper.__annotations__ = command.__name__, command.__doc__, {}
+        return wrapper
 
     return decorate

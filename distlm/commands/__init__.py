@@ -1,1 +1,4 @@
-"""One function for each command, which the command line and the Python interface both call."""
+"""The work of each command, as functions that the command line and the Python interface both call.
+
+They take paths as a user types them, return a result and print nothing. Progress goes to the log.
+"""

@@ -1,4 +1,4 @@
-"""The checks before step 1, on the layout's workers and on every other node, without training."""
+"""`distlm doctor` runs the checks that precede training, on the layout's workers and on every other node."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from distlm.runtime.placement import Place
 
 Finding = tuple[str, str, list[str]]
-"""What was checked, where, and the faults."""
+"""A finding names what was checked and where, and lists the faults."""
 
 
-def examine(config: TrainConfig) -> Iterator[Finding]:
+def doctor(config: TrainConfig) -> Iterator[Finding]:
+    """Yield each finding as it is made, because a check on a broken cluster may take long."""
     data = Dataset.at(config.data_paths) if config.data_paths else None
     run = Folder.for_output(config.run, "--run") if config.run else None
     with Cluster(config) as cluster, ExitStack() as stack:

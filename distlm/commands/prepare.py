@@ -1,26 +1,45 @@
-"""One call of `prepare`."""
+"""`distlm prepare` turns text into token shards and a vocabulary."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from distlm.config.schema import PrepareConfig
+from distlm.config.schema import PrepareConfig, SplitConfig
 from distlm.corpus import brown
 from distlm.corpus.dataset import Dataset
+from distlm.errors import UserError
 from distlm.preparation.driver import Preparation
 from distlm.runtime.runner import runner
 from distlm.store.folder import Folder
 
 
 def prepare(
+    inputs: Sequence[str],
+    held_out: Mapping[str, str],
+    out: str,
+    config: PrepareConfig,
+    is_brown: bool = False,
+) -> Dataset:
+    """Prepare `inputs`, or the Brown corpus from its archive, which is downloaded if there is no input.
+
+    `held_out` maps "valid" and "test" to paths. A split that it leaves out is drawn from `inputs` by hash.
+    """
+    folder = Folder.for_output(out)
+    if not is_brown:
+        return prepare_text(inputs, held_out, folder, config)
+    if len(inputs) > 1 or held_out or config.split != SplitConfig():
+        raise UserError("--corpus brown has its own splits; give it one archive at most, and no other text")
+    return prepare_brown(next(iter(inputs), None), folder, config)
+
+
+def prepare_text(
     inputs: Sequence[str], held_out: Mapping[str, str], out: Folder, config: PrepareConfig
 ) -> Dataset:
-    """A held-out split that is not given as a path is drawn from `inputs` by hash."""
     preparation = Preparation(inputs, held_out, out, config)
     if data := preparation.finished():
         return data
-    is_alone = preparation.sources.has_pipe or (preparation.is_small and config.workers is None)
-    with preparation.tidied(), runner(config.ray, 1 if is_alone else config.workers) as run:
+    in_process = preparation.sources.has_pipe or (preparation.is_small and config.workers is None)
+    with preparation.tidied(), runner(config.ray, 1 if in_process else config.workers) as run:
         return preparation.execute(run)
 
 
@@ -29,4 +48,4 @@ def prepare_brown(archive: str | None, out: Folder, config: PrepareConfig) -> Da
         files = {name: text.encode() for name, text in brown.splits(archive).items()}
         Folder(scratch).put_all(files)
         paths = {name: f"{scratch}/{name}" for name in files}
-        return prepare([paths.pop("train")], paths, out, replace(config, workers=1))
+        return prepare_text([paths.pop("train")], paths, out, replace(config, workers=1))

@@ -1,1 +1,1 @@
-"""Settings: their types (`schema`), their `limits`, and how a command line becomes them (`compose`)."""
+"""`schema` types the settings, `limits` checks their values, and `compose` reads a command line."""

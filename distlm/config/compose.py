@@ -1,4 +1,4 @@
-"""From Hydra overrides and the user's own YAML to checked, typed settings."""
+"""Turns Hydra overrides and the user's own YAML into checked, typed settings."""
 
 import difflib
 import itertools
@@ -22,38 +22,28 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from distlm.config import schema as schemas
 from distlm.config.limits import check
-from distlm.config.schema import (
-    BenchConfig,
-    EvalConfig,
-    NeighborsConfig,
-    NgramConfig,
-    PlanConfig,
-    PrepareConfig,
-    RescoreConfig,
-    ScoreConfig,
-    SyncConfig,
-    TrainConfig,
-    dotted,
-)
+from distlm.config.schema import dotted
 from distlm.errors import UserError
 from distlm.store.folder import redact
 
 Config = TypeVar("Config")
 
-MOST_POINTS = 1000
+_MAX_POINTS = 1000
 
 _PRIMARY: dict[type, str] = {
-    PrepareConfig: "prepare",
-    TrainConfig: "train",
-    EvalConfig: "eval",
-    ScoreConfig: "score",
-    RescoreConfig: "rescore",
-    NeighborsConfig: "neighbors",
-    NgramConfig: "ngram",
-    SyncConfig: "sync",
+    schemas.PrepareConfig: "prepare",
+    schemas.TrainConfig: "train",
+    schemas.BenchConfig: "train",
+    schemas.PlanConfig: "train",
+    schemas.EvalConfig: "eval",
+    schemas.ScoreConfig: "score",
+    schemas.RescoreConfig: "rescore",
+    schemas.NeighborsConfig: "neighbors",
+    schemas.NgramConfig: "ngram",
+    schemas.SyncConfig: "sync",
 }
-_PRIMARY |= {BenchConfig: "train", PlanConfig: "train"}  # which add a section to its settings
 _GROUPS = {"tokenizer", "model", "softmax", "optimizer", "parallel", "recipe"}
 _HYDRA_ALTERNATIVES = {
     "hydra.searchpath": "use --config-dir",
@@ -67,35 +57,34 @@ _HYDRA_ALTERNATIVES = {
 
 @dataclass
 class Settings(Generic[Config]):
-    """What a command line says about one command's settings."""
+    """Holds what the user gave for one command's settings, until it is loaded or expanded into a sweep."""
 
     schema: type[Config]
     overrides: Sequence[str] = ()
     config_dir: str | None = None
     config_name: str | None = None
     literals: Mapping[str, str | list[str] | None] = field(default_factory=dict)
-    """Top-level keys given as ordinary arguments: never parsed or interpolated. A list of one is its item."""
+    """These keys came as plain arguments, and are not parsed or interpolated. A list of one is unwrapped."""
 
     def load(self) -> Config:
         with self._explained():
             # Merging afresh into the schema refuses the unknown keys that "+" lets through.
-            typed = OmegaConf.merge(
-                OmegaConf.structured(self.schema), OmegaConf.to_container(self._compose())
-            )
+            given = OmegaConf.to_container(self._compose())
+            typed = OmegaConf.merge(OmegaConf.structured(self.schema), given)
             config = cast(Config, OmegaConf.to_object(typed))
         check(config)
         return config
 
     def sweep(self) -> list[tuple[list[str], Config]]:
-        """Every combination of the overrides that have several values: its choices, and its settings."""
+        """Return the choices and the settings of every combination of the overrides with several values."""
         parsed = [_parse(text) for text in self.overrides]
         swept = [each.is_sweep_override() for each in parsed]
         axes = [
             _choices(each) if many else [text]
             for each, many, text in zip(parsed, swept, self.overrides, strict=True)
         ]
-        if math.prod(map(len, axes)) > MOST_POINTS:
-            raise UserError(f"the sweep has more than {MOST_POINTS:,} points; split it up")
+        if math.prod(map(len, axes)) > _MAX_POINTS:
+            raise UserError(f"the sweep has more than {_MAX_POINTS:,} points; split it up")
         return [
             (list(itertools.compress(overrides, swept)), replace(self, overrides=overrides).load())
             for overrides in itertools.product(*axes)
@@ -121,11 +110,11 @@ class Settings(Generic[Config]):
         for key, value in self.literals.items():
             if value:
                 given = value[0] if isinstance(value, list) and len(value) == 1 else value
-                config[key] = _each_text(partial(re.sub, r"(\\*)\$\{", r"\1\1\\${"), given)
+                config[key] = _map_strings(partial(re.sub, r"(\\*)\$\{", r"\1\1\\${"), given)
         return config
 
     def _primary(self) -> dict[str, Any]:
-        """The user's primary config, if any, laid over the command's own whether or not it says so."""
+        """Put the user's primary config, if any, on top of the command's, even if its defaults omit that."""
         base = _PRIMARY[self.schema]
         folder = _config_folder(self.config_dir or ".")
         if not folder.is_dir():
@@ -158,11 +147,11 @@ class Settings(Generic[Config]):
         typed = [override.lstrip("+~").partition("=")[0] for override in self.overrides]
         if isinstance(cause, ConfigKeyError | ConfigAttributeError):  # these name only the part that is wrong
             key = next((each for each in typed if f".{key}." in f".{each}."), key)
-        known = [*dotted(asdict(cast(Any, self.schema()))), *asdict(cast(Any, self.schema()))]
+        defaults = asdict(cast(Any, self.schema()))
+        known = [*dotted(defaults), *defaults]
         if key and key not in known and not key.startswith("tracking.tags"):
-            close = [each for each in known if each.endswith(f".{key}")] or difflib.get_close_matches(
-                key, known, n=1
-            )
+            close = [each for each in known if each.endswith(f".{key}")]
+            close = close or difflib.get_close_matches(key, known, n=1)
             cure = f"did you mean {close[0]}?" if close else "--cfg job lists the settings"
             return f"unknown setting {key}; {cure}"
         reason = re.split(r"\n\s*(?:full_key|Config search path)", str(cause))[0]
@@ -170,19 +159,19 @@ class Settings(Generic[Config]):
 
 
 def to_yaml(settings: dict[str, Any]) -> str:
-    """Settings as they may be shown or stored: without credentials."""
+    """Dump settings without their credentials, so that they can be shown or stored."""
     return yaml.safe_dump(without_credentials(settings), sort_keys=False, allow_unicode=True)
 
 
 def without_credentials(value: Any) -> Any:
-    return _each_text(redact, value)
+    return _map_strings(redact, value)
 
 
-def _each_text(change: Callable[[str], str], value: Any) -> Any:
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _each_text(change, inner) for key, inner in value.items()}
+        return {key: _map_strings(change, inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_each_text(change, inner) for inner in value]
+        return [_map_strings(change, inner) for inner in value]
     return change(value) if isinstance(value, str) else value
 
 
@@ -198,18 +187,18 @@ def _parse(text: str) -> Override:
 
 
 def _choices(override: Override) -> list[str]:
-    """The single overrides that a sweep stands for."""
+    """Expand an override with several values into one override for each."""
     key = override.get_key_element()
     if not (override.is_choice_sweep() or override.is_range_sweep()) or isinstance(override.value(), Glob):
         raise UserError(f"cannot sweep {key} that way; list its values with commas, or use range()")
-    values = list(itertools.islice(override.sweep_string_iterator(), MOST_POINTS + 1))
+    values = list(itertools.islice(override.sweep_string_iterator(), _MAX_POINTS + 1))
     if not values:
         raise UserError(f"the sweep of {key} has no values")
     return [f"{key}={value}" for value in values]
 
 
 def _config_folder(location: str) -> Path:
-    """A path, or an importable package as in Hydra's search path, which is how a job gets its configs."""
+    """Resolve a path, or a `pkg://` package as Hydra does, which is how a Ray job gets its configs."""
     if location.startswith("pkg://"):
         with suppress(ImportError, ValueError, TypeError):
             return Path(str(resources.files(location.removeprefix("pkg://"))))
@@ -237,7 +226,7 @@ def _read_primary(folder: Path, name: str, base: str) -> dict[str, Any]:
 
 
 def _as_override(entry: Any) -> Any:
-    """A defaults-list entry that chooses from a built-in group replaces the built-in choice."""
+    """Mark a defaults-list entry for a built-in group as an override, because Hydra refuses two choices."""
     if isinstance(entry, dict):
         return {f"override {key}" if key in _GROUPS else key: choice for key, choice in entry.items()}
     return entry

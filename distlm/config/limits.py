@@ -1,4 +1,4 @@
-"""Dataclass fields that know their limits, and the check that holds settings to them."""
+"""Declares dataclass fields with limits on their values, and checks settings against those limits."""
 
 import math
 from collections.abc import Callable
@@ -8,8 +8,12 @@ from typing import Any
 from distlm.errors import UserError
 
 
-def limited(default: Any, holds: Callable[[Any], bool], rule: str) -> Any:
-    return field(default=default, metadata={"holds": holds, "rule": rule})
+def limited(default: Any, holds: Callable[[Any], bool], rule: str, choices: tuple[str, ...] = ()) -> Any:
+    """Declare a setting for which `holds` must be true. `rule` completes the message "it must be ..."."""
+    metadata = {"holds": holds, "rule": rule, "choices": choices}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 def at_least(least: int, default: Any) -> Any:
@@ -25,22 +29,15 @@ def fraction(default: float) -> Any:
 
 
 def one_of(*choices: str) -> Any:
-    metadata = {"holds": choices.__contains__, "rule": " or ".join(choices), "choices": choices}
-    return field(default=choices[0], metadata=metadata)
+    return limited(choices[0], choices.__contains__, " or ".join(choices), choices)
 
 
 def list_of(holds: Callable[[Any], Any], rule: str) -> Any:
-    metadata = {"holds": lambda values: all(map(holds, values)), "rule": f"a list of {rule}"}
-    return field(default_factory=list, metadata=metadata)
+    return limited([], lambda values: all(map(holds, values)), f"a list of {rule}")
 
 
 def some_of(choices: tuple[str, ...], *default: str) -> Any:
-    metadata = {
-        "holds": set(choices).issuperset,
-        "rule": f"a list of {', '.join(choices)}",
-        "choices": choices,
-    }
-    return field(default_factory=lambda: list(default), metadata=metadata)
+    return limited(list(default), set(choices).issuperset, f"a list of {', '.join(choices)}", choices)
 
 
 def check(config: Any, prefix: str = "") -> None:
@@ -50,9 +47,9 @@ def check(config: Any, prefix: str = "") -> None:
         if is_dataclass(value):
             check(value, f"{key}.")
         elif value is not None and "holds" in setting.metadata:
-            endless = isinstance(value, float) and math.isinf(value)
-            if endless or not setting.metadata["holds"](value):
-                rule = "finite, and " * endless + setting.metadata["rule"]
+            infinite = isinstance(value, float) and math.isinf(value)
+            if infinite or not setting.metadata["holds"](value):
+                rule = "finite, and " * infinite + setting.metadata["rule"]
                 raise UserError(f"{key}={value} is not allowed: it must be {rule}")
     if hasattr(config, "check"):
         config.check()

@@ -1,4 +1,4 @@
-"""Every setting, with its type, default and limits. `docs/configuration.md` says what each does."""
+"""Declares every setting's type, default and limits. `docs/configuration.md` says what each does."""
 
 import io
 import re
@@ -10,7 +10,7 @@ from distlm.errors import UserError
 
 MOST_WORKERS = 1024
 SOFTMAXES = {"choices": ("exact", "sampled", "tree")}
-"""The built-in output layers. The network's registry checks the name, so that others can be added."""
+"""These output layers are built in. The network's registry checks the name, so that others can be added."""
 SCHEMES = ("mesh", "hogwild")
 BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel")
 
@@ -177,11 +177,11 @@ class ParallelConfig:
 
     @property
     def strategy(self) -> str:
-        """`placement`, or `together` for workers that must share a node."""
+        """Return `placement`, or "together" if the workers must share a node."""
         return "together" if self.scheme == "hogwild" else self.placement
 
     def worker_counts(self) -> list[int]:
-        """Those that an elastic run may have, from the least."""
+        """List the numbers of workers that an elastic run may have, in rising order."""
         counts = range(self.min_workers or 1, (self.max_workers or 0) + 1)
         return [count for count in counts if count % (self.vocab or self.data or 1) == 0]
 
@@ -357,7 +357,7 @@ class PlanConfig(TrainConfig):
 
 
 def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings as one level, with keys as they are typed on the command line."""
+    """Flatten nested settings, with keys as they are typed on the command line."""
     flat = {}
     for key, value in settings.items():
         flat.update(dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
@@ -365,5 +365,5 @@ def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def as_typed(value: Any) -> str:
-    """As it is written in an override."""
+    """Spell a value as it is written in an override."""
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

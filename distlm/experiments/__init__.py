@@ -1,1 +1,1 @@
-"""Sweeps and their reports, benchmarks and their baselines, and planning."""
+"""This package drives training: single runs, sweeps, reports, benchmarks and the paper's table."""

@@ -1,4 +1,4 @@
-"""What a careful user would write in plain PyTorch, as workers that take the trainer's `train` call.
+"""The baselines are what a careful user would write in plain PyTorch, behind a worker's `train` method.
 
 They train the same network on the same batches with fused AdamW, flush denormals as the trainer does, and
 time their own chunk sizes to use the best.
@@ -49,7 +49,7 @@ class _Loss(nn.Module):
 
 
 class CrossEntropy:
-    """One process, with `F.cross_entropy`."""
+    """Trains in one process with `F.cross_entropy`."""
 
     def __init__(self, context: WorkerContext, config: TrainConfig, data: Dataset) -> None:
         torch.set_num_threads(context.layout.threads)
@@ -81,7 +81,7 @@ class CrossEntropy:
         return StepResults([float(loss) for loss in losses], seconds)
 
     def traffic(self) -> tuple[int | None, float | None]:
-        """Bytes put into collectives so far and seconds spent in them, where torch lets them be known."""
+        """Return the bytes and the seconds spent on collectives so far, or None where torch hides them."""
         return 0, 0.0
 
     def _adapt(self) -> None:
@@ -126,14 +126,14 @@ class CrossEntropy:
 
 
 class Chunked(CrossEntropy):
-    """One process, with `F.linear_cross_entropy` in chunks of examples."""
+    """Trains in one process with `F.linear_cross_entropy`, in chunks of examples."""
 
     def _adapt(self) -> None:
         self._use_fastest_chunk()
 
 
 class Ddp(CrossEntropy):
-    """`DistributedDataParallel`, with the faster of the two losses above."""
+    """Trains under `DistributedDataParallel`, with the faster of the two losses above."""
 
     def _adapt(self) -> None:
         self._join()
@@ -147,7 +147,7 @@ class Ddp(CrossEntropy):
 
 
 class LossParallel(CrossEntropy):
-    """The output layer split by rows with `DTensor`, under `loss_parallel`."""
+    """Splits the output layer by rows with `DTensor`, and trains under `loss_parallel`."""
 
     def _adapt(self) -> None:
         from torch.distributed.tensor import Shard, init_device_mesh, parallel  # slow to import

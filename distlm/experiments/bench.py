@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 def run_bench(
     config: BenchConfig, points: list[Point], cluster: Cluster, out: Folder
 ) -> dict[Point, list[Measurement]]:
-    """Go round the points `bench.repeats` times, skipping what `out` already holds."""
+    """Measure the points in `bench.repeats` rounds, skipping the measurements that `out` already holds."""
     lease = Lease(out / _SCRATCH, layout=None)
     try:
         stored = (
@@ -59,9 +59,8 @@ def run_bench(
                 done.append(measurement)
                 outcome = measurement.get("failure") or f"{measurement['tokens_per_second']:,.0f} tokens/s"
                 log.info("round %d of %d: %s: %s", repeat + 1, config.bench.repeats, point, outcome)
-                if (
-                    measurement.get("failure", OUT_OF_MEMORY) == OUT_OF_MEMORY
-                ):  # others are tried again next time
+                # Any other failure is not stored, so that the next call tries the point again.
+                if measurement.get("failure", OUT_OF_MEMORY) == OUT_OF_MEMORY:
                     stored.append({"key": point.key(config), "point": str(point), **measurement})
                     out.put(MEASUREMENTS, "".join(json.dumps(each) + "\n" for each in stored).encode())
     finally:

@@ -1,4 +1,4 @@
-"""The points that a benchmark measures."""
+"""Expands the `bench.*` settings into points, each a method and a layout to time on one problem."""
 
 import hashlib
 import itertools
@@ -23,14 +23,14 @@ _ENDLESS_EPOCHS = 10**6
 @dataclass(frozen=True)
 class Point:
     method: str
-    """One of distlm's softmaxes, or a baseline."""
+    """The method is one of distlm's softmaxes, or a baseline."""
     layout: Layout
     data: str | None
-    """The location of prepared data, or none for made-up words."""
+    """This is the location of prepared data, or None for synthetic text."""
     vocab_size: int
     batch_size: int
     series: str
-    """Names the problem whose scaling this point is part of."""
+    """Points with the same series form one scaling curve."""
     scheme: str = "mesh"
 
     @property
@@ -39,7 +39,7 @@ class Point:
 
     @property
     def growth(self) -> float:
-        """The power of V with which the work of a step grows."""
+        """Return the power of the vocabulary size with which the work of a step grows."""
         return 1 if self.is_baseline else OUTPUT_LAYERS[self.method].growth
 
     @property
@@ -62,26 +62,22 @@ class Point:
         return with_layout(TrainConfig(**settings), self.layout)
 
     def key(self, base: BenchConfig) -> str:
-        """Equal for measurements that are repeats of one another."""
+        """Hash all that affects the speed, so that repeats of one measurement have the same key."""
         config = self.config(base)
         about: list[object] = [self.method, self.data, self.vocab_size, base.bench.seconds, config.device]
-        about += [
-            fixed_settings(config),
-            asdict(config.parallel),
-            asdict(config.softmax),
-            config.train.log_every,
-        ]
+        about += [fixed_settings(config), asdict(config.parallel), asdict(config.softmax)]
+        about.append(config.train.log_every)
         return hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_cores: int) -> list[Point]:
-    """In the order of measuring, in which distlm and the baselines on the same problem are neighbours."""
+    """List the points in the order of measuring, which keeps distlm next to its baselines on a problem."""
     grid, found = config.bench, list[Point]()
     if grid.scaling == "vocab" and datasets:
         raise UserError(
             "bench.scaling=vocab makes up its own words; leave DATA out, and set bench.vocab_sizes"
         )
-    layouts = [_parsed(text, config) for text in grid.layouts] or _default_layouts(config, cores)
+    layouts = [_parse_layout(text, config) for text in grid.layouts] or _default_layouts(config, cores)
     softmaxes = grid.softmaxes or [config.softmax.name]
     model = config.model
     is_plain = not (model.tied or model.subwords or model.nonnegative or config.train.freeze_features)
@@ -104,36 +100,34 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
         marks = {name: "+" * (name == grid.scaling) for name in grown}
         source = data.partition("?")[0].rstrip("/").rpartition("/")[2] if data else "Zipf"
         series = f"{source}, V={size:,}{marks['vocab']}, batch {batch:,}{marks['batch']}"
-        rivals = _rivals(layout, grid.baselines if "exact" in softmaxes else [], node_cores)
+        baselines = _baselines(layout, grid.baselines if "exact" in softmaxes else [], node_cores)
         problem = data, grown["vocab"], grown["batch"], series
         for softmax, scheme in itertools.product(softmaxes, grid.schemes or [config.parallel.scheme]):
             shape = replace(layout, vocab=1, data=layout.workers) if scheme == "hogwild" else layout
             found.append(Point(softmax, shape, *problem, scheme))
-        found += [Point(method, shape, *problem) for method, shape in rivals]
+        found += [Point(method, shape, *problem) for method, shape in baselines]
     return list(dict.fromkeys(found))
 
 
-def _rivals(layout: Layout, baselines: Sequence[str], node_cores: int) -> Iterator[tuple[str, Layout]]:
-    """Each baseline on the layout's cores. One process cannot have more than a node's."""
-    shapes = dict.fromkeys(
-        ONE_PROCESS, replace(layout, vocab=1, data=1, threads=min(layout.cores, node_cores))
-    )
+def _baselines(layout: Layout, baselines: Sequence[str], node_cores: int) -> Iterator[tuple[str, Layout]]:
+    """Give each baseline as many cores as the layout has. A single process gets a node's at most."""
+    one_process = replace(layout, vocab=1, data=1, threads=min(layout.cores, node_cores))
+    shapes = dict.fromkeys(ONE_PROCESS, one_process)
     if layout.workers > 1:
         shapes["ddp"] = replace(layout, vocab=1, data=layout.workers)
         shapes["loss_parallel"] = replace(layout, vocab=layout.workers, data=1)
     return ((name, shapes[name]) for name in baselines if name in shapes)
 
 
-def _parsed(text: str, config: BenchConfig) -> Layout:
+def _parse_layout(text: str, config: BenchConfig) -> Layout:
     vocab, data, threads = [*map(int, text.split("x")), config.parallel.threads or 1][:3]
     return Layout(vocab, data, threads, config.device)
 
 
 def _default_layouts(config: BenchConfig, cores: int) -> list[Layout]:
-    """The layout that `parallel` fixes; or one vocabulary shard, two, four and so on."""
+    """Return the layout that `parallel` fixes, or else 1, 2, 4 and more vocabulary shards while they fit."""
     data, threads = config.parallel.data or 1, config.parallel.threads or 1
     most = max(cores // (data * threads), 1)
-    shards = (
-        [config.parallel.vocab] if config.parallel.vocab else [2**power for power in range(most.bit_length())]
-    )
+    powers = [2**power for power in range(most.bit_length())]
+    shards = [config.parallel.vocab] if config.parallel.vocab else powers
     return [Layout(vocab, data, threads, config.device) for vocab in shards]

@@ -1,16 +1,18 @@
-"""Plots of benchmarks and learning curves, each saved as PNG and SVG."""
+"""Plots benchmarks and learning curves, and saves each plot as PNG and SVG."""
 
 import io
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter, LogLocator, NullLocator
 
+from distlm.experiments.report import Curve
 from distlm.store.folder import Folder
 from distlm.tables import Row
 
@@ -28,13 +30,6 @@ _MARKERS = {"cross_entropy": "s", "chunked": "D", "ddp": "^", "loss_parallel": "
 _PANELS_ACROSS = 2
 
 
-class Curve(NamedTuple):
-    label: str
-    tokens: list[float]
-    seconds: list[float]
-    perplexities: list[float]
-
-
 def plot_bench(rows: Sequence[Row], out: Folder) -> list[str]:
     series = _grouped(rows, "series")
     tallest = max(map(len, series.values()))
@@ -45,53 +40,34 @@ def plot_bench(rows: Sequence[Row], out: Folder) -> list[str]:
 
 
 def plot_curves(panels: dict[str, list[Curve]], out: Folder) -> list[str]:
-    def by(field: str, label: str) -> Callable[[Axes, list[Curve]], None]:
-        def draw(axes: Axes, curves: list[Curve]) -> None:
-            styles = ("-", "--", ":", "-.")
-            lines = [
-                axes.plot(
-                    getattr(curve, field),
-                    curve.perplexities,
-                    styles[index // 10 % 4],
-                    marker="o",
-                    markersize=3,
-                )[0]
-                for index, curve in enumerate(curves)
-            ]
-            axes.legend(lines, [curve.label for curve in curves], frameon=False, fontsize=8)
-            axes.set(xlabel=label, ylabel="validation perplexity", xlim=(0, None))
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            scores = [score for curve in curves for score in curve.perplexities]
-            if max(scores) > 5 * min(scores):
-                axes.set_yscale("log")
-                axes.yaxis.set_major_formatter(LogFormatter())
-                axes.yaxis.set_minor_formatter(LogFormatter())
+    return [
+        *_save(out, "curves-by-tokens", panels, partial(_curves, unit="tokens")),
+        *_save(out, "curves-by-time", panels, partial(_curves, unit="seconds")),
+    ]
 
-        return draw
 
-    names = _save(out, "curves-by-tokens", panels, by("tokens", "training tokens"))
-    return names + _save(out, "curves-by-time", panels, by("seconds", "training seconds"))
+def _curves(axes: Axes, curves: list[Curve], unit: str) -> None:
+    for index, curve in enumerate(curves):
+        style = ("-", "--", ":", "-.")[index // 10 % 4]  # the colours repeat after ten lines
+        axes.plot(getattr(curve, unit), curve.perplexities, style, marker="o", markersize=3)
+    axes.legend(axes.get_lines(), [curve.label for curve in curves], frameon=False, fontsize=8)
+    axes.set(xlabel=f"training {unit}", ylabel="validation perplexity", xlim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    scores = [score for curve in curves for score in curve.perplexities]
+    if max(scores) > 5 * min(scores):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(LogFormatter())
+        axes.yaxis.set_minor_formatter(LogFormatter())
 
 
 def _bars(axes: Axes, rows: list[Row]) -> None:
-    """Medians, with whiskers from the slowest repeat to the fastest."""
+    """Draw each median as a bar, with whiskers from the slowest repeat to the fastest."""
     for place, row in enumerate(rows):
         rate, end = row.get("tokens_per_second", 0), row.get("fastest", 0)
         whiskers = [[rate - row.get("slowest", 0)], [end - rate]]
-        axes.barh(
-            place,
-            rate,
-            xerr=whiskers,
-            color=_COLOURS.get(row["method"], _BASELINE_COLOUR),
-            error_kw={"lw": 0.8},
-        )
-        axes.annotate(
-            row.get("failure", f"{rate:,.0f}")[:40],
-            (end, place),
-            (4, 0),
-            textcoords="offset points",
-            va="center",
-        )
+        colour, text = _COLOURS.get(row["method"], _BASELINE_COLOUR), row.get("failure", f"{rate:,.0f}")
+        axes.barh(place, rate, xerr=whiskers, color=colour, error_kw={"lw": 0.8})
+        axes.annotate(text[:40], (end, place), (4, 0), textcoords="offset points", va="center")
     labels = [f"{row['method']}  {row['layout']}" for row in rows]
     for key, name in (("vocab_size", "V="), ("batch_size", "batch ")):
         if len(_grouped(rows, key)) > 1:
@@ -103,22 +79,18 @@ def _bars(axes: Axes, rows: list[Row]) -> None:
 
 
 def _scaling(axes: Axes, rows: list[Row]) -> None:
-    """Each method's best layout at each number of cores."""
+    """Draw the throughput of each method's best layout against the number of cores."""
     for method, group in _grouped(rows, "method").items():
-        best = {
-            cores: max(row["tokens_per_second"] for row in same)
-            for cores, same in _grouped(group, "cores").items()
-        }
-        cores, rates = zip(*sorted(best.items()), strict=True)
+        by_cores = _grouped(group, "cores")
+        cores = sorted(by_cores)
+        rates = [max(row["tokens_per_second"] for row in by_cores[each]) for each in cores]
         colour = _COLOURS.get(method, _BASELINE_COLOUR)
         axes.plot(cores, rates, marker=_MARKERS.get(method, "o"), color=colour, label=method)
         if method in _COLOURS:
-            base = min(group, key=lambda row: row["cores"])
-            sizes = {
-                row["cores"]: row["vocab_size"] if method == "distlm exact" else base["vocab_size"]
-                for row in group
-            }
-            ideal = [rates[0] * each / cores[0] * base["vocab_size"] / sizes[each] for each in cores]
+            ideal = [rates[0] * each / cores[0] for each in cores]
+            if method == "distlm exact":  # its work for a token grows with the vocabulary
+                sizes = [by_cores[each][0]["vocab_size"] for each in cores]
+                ideal = [rate * sizes[0] / size for rate, size in zip(ideal, sizes, strict=True)]
             axes.plot(cores, ideal, ":", color=colour, label=f"{method}, ideal")
     axes.set(xscale="log", yscale="log", xlabel="cores", ylabel="tokens/s")
     ticks = sorted({row["cores"] for row in rows})
@@ -135,14 +107,11 @@ def _save(
 ) -> list[str]:
     across = min(len(panels), _PANELS_ACROSS)
     down = -(-len(panels) // across)
-    with (
-        matplotlib.rc_context(_STYLE),
-        warnings.catch_warnings(action="ignore"),
-    ):  # of glyphs that the font lacks
+    # Matplotlib warns of every glyph that its font lacks.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         figure = Figure(figsize=(6.2 * across, height * down), layout="constrained")
         for number, (title, content) in enumerate(panels.items(), start=1):
-            axes = figure.add_subplot(down, across, number, title=title)
-            draw(axes, content)
+            draw(figure.add_subplot(down, across, number, title=title), content)
         for suffix in ("png", "svg"):
             picture = io.BytesIO()
             figure.savefig(picture, format=suffix, dpi=130)

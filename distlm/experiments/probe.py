@@ -1,4 +1,4 @@
-"""A worker that also reports on the machine under it."""
+"""Wraps a benchmark's worker so that it also reports on its memory and its machine."""
 
 import os
 import platform
@@ -30,15 +30,14 @@ class Probe:
         self.train, self.traffic = self._worker.train, self._worker.traffic
 
     def memory(self) -> tuple[int, int]:
-        """Bytes at the peak so far, and before the worker was built."""
+        """Return the peak bytes so far, and the bytes in use before the worker was built."""
         if self._device == "cuda":
             return torch.cuda.max_memory_allocated(), 0
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak * (1 if sys.platform == "darwin" else 1024), self._idle_bytes
 
     def product_rates(self, precision: str) -> tuple[float, float]:
-        """Operations a second on square matrices: by the faster of the trainer's product and `torch.mm`, and
-        by `torch.mm`."""
+        """Return the FLOP/s of the faster of the trainer's product and `torch.mm`, then of the latter."""
         own, plain = self._rate(PRODUCTS[precision]), self._rate(torch.mm)
         return max(own, plain), plain
 

@@ -1,4 +1,4 @@
-"""A benchmark's measurements as one row a point: in a table, a CSV file, plots and MLflow."""
+"""Summarises a benchmark with a row for each point, as a table, a CSV file, plots and MLflow runs."""
 
 from dataclasses import asdict
 from statistics import median
@@ -36,7 +36,7 @@ COLUMNS = [
 
 
 def publish(config: BenchConfig, measured: dict[Point, list[Measurement]], out: Folder) -> str:
-    """Write the results everywhere that they go, and return them as text."""
+    """Write the CSV file and the plots, send the results to MLflow, and return them as text."""
     rows = summarise(measured)
     out.put("results.csv", as_csv(rows))
     written = ["results.csv", *plot_bench(rows, out)]
@@ -72,7 +72,7 @@ def summarise(measured: dict[Point, list[Measurement]]) -> list[Row]:
     rows = {point: _row(point, repeats) for point, repeats in measured.items()}
     rates = {point: row["tokens_per_second"] for point, row in rows.items() if "failure" not in row}
     for point, rate in rates.items():
-        # Work, not tokens, so that a vocabulary that grows with the cores counts.
+        # Speed-up is measured in work and not in tokens, because the vocabulary may grow with the cores.
         peers = [other for other in rates if (other.series, other.name) == (point.series, point.name)]
         first = min(peers, key=lambda other: (other.layout.cores, other.layout.workers))
         if len(peers) > 1:
@@ -80,14 +80,16 @@ def summarise(measured: dict[Point, list[Measurement]]) -> list[Row]:
             rows[point]["speed_up"] = speed_up = rate * growth / rates[first]
             rows[point]["efficiency"] = speed_up * first.layout.cores / point.layout.cores
         for name, methods in (("vs_one_process", ONE_PROCESS), ("vs_distributed", DISTRIBUTED)):
-            rivals = [rates[other] for other in rates if other.method in methods and _is_rival(point, other)]
-            if point.method == "exact" and rivals:
-                rows[point][name] = rate / max(rivals)
+            others = [
+                rates[other] for other in rates if other.method in methods and _comparable(point, other)
+            ]
+            if point.method == "exact" and others:
+                rows[point][name] = rate / max(others)
     return list(rows.values())
 
 
-def _is_rival(point: Point, other: Point) -> bool:
-    """On the same problem, with no more cores. One process counts even where it cannot use as many."""
+def _comparable(point: Point, other: Point) -> bool:
+    """Say whether `other` has the same problem and no more cores. A single process may have fewer."""
     problem = ("series", "vocab_size", "batch_size")
     same = all(getattr(point, name) == getattr(other, name) for name in problem)
     return same and other.layout.cores <= point.layout.cores
@@ -105,11 +107,11 @@ def _row(point: Point, repeats: list[Measurement]) -> Row:
     if failures := [each["failure"] for each in repeats if "failure" in each]:
         return row | {"failure": failures[0]}
 
-    def middle(name: str) -> Any:
+    def median_of(name: str) -> Any:
         return None if repeats[0][name] is None else median(each[name] for each in repeats)
 
-    rates, rate = [each["tokens_per_second"] for each in repeats], middle("tokens_per_second")
-    step, waiting = middle("step_seconds"), middle("waiting_seconds")
+    rates, rate = [each["tokens_per_second"] for each in repeats], median_of("tokens_per_second")
+    step, waiting = median_of("step_seconds"), median_of("waiting_seconds")
     row |= {
         "nodes": repeats[0]["nodes"],
         "tokens_per_second": rate,
@@ -118,22 +120,19 @@ def _row(point: Point, repeats: list[Measurement]) -> Row:
         "spread": (max(rates) - min(rates)) / rate if len(rates) > 1 else None,
         "rates": " ".join(f"{each:.0f}" for each in rates),
         "step_ms": 1000 * step,
-        "sent_bytes": middle("sent_bytes"),
-        "peak_mib": middle("peak_bytes") / _MIB,
-        "peak_above_idle_mib": (middle("peak_bytes") - middle("idle_bytes")) / _MIB,
-        "machine": "; ".join(dict.fromkeys(_described(one) for each in repeats for one in each["machines"])),
+        "sent_bytes": median_of("sent_bytes"),
+        "peak_mib": median_of("peak_bytes") / _MIB,
+        "peak_above_idle_mib": (median_of("peak_bytes") - median_of("idle_bytes")) / _MIB,
+        "machine": "; ".join(dict.fromkeys(_describe(one) for each in repeats for one in each["machines"])),
     }
     if waiting is not None:
-        row |= {
-            "computing_ms": 1000 * (step - waiting),
-            "waiting_ms": 1000 * waiting,
-            "waiting_share": waiting / step,
-        }
+        row |= {"computing_ms": 1000 * (step - waiting), "waiting_ms": 1000 * waiting}
+        row["waiting_share"] = waiting / step
     if point.growth == 1:
-        row |= {"limit": middle("limit"), "share_of_limit": rate / middle("limit")}
-        row |= {"share_of_mm_limit": rate / middle("mm_limit")}
+        row |= {"limit": median_of("limit"), "share_of_limit": rate / median_of("limit")}
+        row |= {"share_of_mm_limit": rate / median_of("mm_limit")}
     return row
 
 
-def _described(machine: dict[str, Any]) -> str:
+def _describe(machine: dict[str, Any]) -> str:
     return ", ".join(f"{key} {value}" for key, value in machine.items())

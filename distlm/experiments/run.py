@@ -1,4 +1,4 @@
-"""One call of `train`: check, take the run folder, run the loop under the supervisor, and record the end."""
+"""Drives one run: checks it, takes its folder, runs the loop under the supervisor, and records the end."""
 
 import logging
 import math
@@ -34,7 +34,7 @@ from distlm.training.warm_start import find_warm_start
 log = logging.getLogger(__name__)
 
 
-def train(config: TrainConfig) -> dict[str, Any]:
+def train_run(config: TrainConfig) -> dict[str, Any]:
     """Start or resume a run, and return its status when it has finished or paused."""
     started, training = time.monotonic(), TrainingRun(config)
     if training.finished:
@@ -48,7 +48,7 @@ def train(config: TrainConfig) -> dict[str, Any]:
 
 
 class TrainingRun:
-    """Making one finds what is wrong with the settings, the data or the run folder, and writes nothing."""
+    """Represents one run. The constructor checks its settings, data and folder, and writes nothing."""
 
     def __init__(self, config: TrainConfig) -> None:
         if not config.data_paths or config.run is None:
@@ -68,7 +68,7 @@ class TrainingRun:
         return LayoutChooser(self.config, self.data.counts())
 
     def execute(self, cluster: Cluster, layout: Layout, started: float) -> None:
-        """`train.max_time` counts from `started`, by `time.monotonic`."""
+        """Train until the run ends or pauses. `train.max_time` counts from `started`, a monotonic time."""
         config = self.config if self.config.parallel.is_elastic else with_layout(self.config, layout)
         run, data, deadline = self.run, self.data, started + (config.train.max_time or math.inf)
         lease = Lease(run, layout=asdict(layout), total_steps=self._schedule.total_steps)
@@ -89,7 +89,9 @@ class TrainingRun:
                 return loop.run()
 
         try:
-            check_run(run, config, data)  # the last writer may have moved it on
+            check_run(
+                run, config, data
+            )  # again, because the last holder of the lease may have changed the run
             describe_run(run, config, self.config.parallel, data)
             mirror = Mirror(run, config.tracking, lease.attempt) if config.tracking.enabled else None
             ending = Supervisor(cluster, self._chooser(), layout, Requirements(data, run), lease).run(attempt)
@@ -115,7 +117,5 @@ class TrainingRun:
 
 
 def with_layout(config: TrainConfig, layout: Layout) -> TrainConfig:
-    return replace(
-        config,
-        parallel=replace(config.parallel, vocab=layout.vocab, data=layout.data, threads=layout.threads),
-    )
+    parallel = replace(config.parallel, vocab=layout.vocab, data=layout.data, threads=layout.threads)
+    return replace(config, parallel=parallel)

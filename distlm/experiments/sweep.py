@@ -1,4 +1,4 @@
-"""Many runs from one command, as many at a time as there is room for."""
+"""Trains many runs from one command, as many at a time as the cluster has room for."""
 
 import itertools
 import logging
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class Sweep:
-    """Making one checks every point, and writes nothing."""
+    """Holds a run for each combination of settings, or point. The constructor only checks them."""
 
     def __init__(self, points: Sequence[tuple[list[str], TrainConfig]]) -> None:
         self._first = first = points[0][1]
@@ -61,7 +61,7 @@ class Sweep:
                 raise UserError(f"at {' '.join(choices) or name}: {error}") from error
 
     def execute(self) -> dict[str, str]:
-        """Train the points that have not finished. Returns the causes of those that failed."""
+        """Train the points that have not finished. Return the cause of each failure, by name."""
         waiting = {name: each for name, each in self.trainings.items() if not each.finished}
         log.info("points to train: %d of %d", len(waiting), len(self.trainings))
         if not waiting:
@@ -70,7 +70,7 @@ class Sweep:
             cluster.await_nodes()
             layouts = _layouts(waiting, cluster)
             self.folder.put_json(MANIFEST, self._manifest)
-            self._nest(waiting)
+            self._nest_in_mlflow(waiting)
             state, failures = "failed", {}
             try:
                 cluster.start_ray(list(layouts.values()))
@@ -87,7 +87,7 @@ class Sweep:
         return failures
 
     def _name(self, choices: list[str], settings: dict[str, Any], keys: list[str]) -> str:
-        """A point's folder: the one whose settings agree on `keys`, or a new one named for its choices."""
+        """Name a point's folder: one whose settings agree on `keys`, or else a new one, after `choices`."""
         known = self._manifest["points"]
         for name, stored in zip(known, map(as_of_today, known.values()), strict=True):
             if all(stored[key] == settings[key] for key in keys if key in stored):
@@ -96,7 +96,7 @@ class Sweep:
         names = (stem if number == 1 else f"{stem},{number}" for number in itertools.count(1))
         return next(name for name in names if name not in known and not self.folder.exists(name))
 
-    def _nest(self, trainings: dict[str, TrainingRun]) -> None:
+    def _nest_in_mlflow(self, trainings: dict[str, TrainingRun]) -> None:
         tracking = self._first.tracking
         parent = publish_group(self.folder, tracking, "running", {})
         tags = tracking.tags | ({PARENT_TAG: parent} if parent else {})
@@ -106,13 +106,13 @@ class Sweep:
 
 
 def _settings(config: TrainConfig) -> dict[str, Any]:
-    """With the data known by its content."""
+    """Flatten the settings, with a fingerprint for the data so that moving it changes nothing."""
     data = Dataset.at(config.data_paths)
     return dotted(without_credentials(asdict(config))) | {"data": data.fingerprint}
 
 
 def _layouts(trainings: dict[str, TrainingRun], cluster: Cluster) -> dict[str, Layout]:
-    """Runs side by side lose nothing to exchanges, so each gets only its share of the cores."""
+    """Give each run an equal share of the cores, because separate runs lose no time to communication."""
     cores = max(1, cluster.cores // len(trainings))
     nodes = max(1, cores // cluster.hardware.cores)
     share = Hardware(nodes, min(cores, cluster.hardware.cores))
@@ -124,7 +124,7 @@ def _layouts(trainings: dict[str, TrainingRun], cluster: Cluster) -> dict[str, L
 
 def _run_all(waiting: dict[str, TrainingRun], layouts: dict[str, Layout], cluster: Cluster) -> dict[str, str]:
     def run(name: str) -> None:
-        threading.current_thread().name = name  # which labels its messages
+        threading.current_thread().name = name  # the log labels messages with this
         waiting[name].execute(cluster, layouts[name], time.monotonic())
 
     def fits(names: list[str]) -> bool:

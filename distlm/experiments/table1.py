@@ -1,4 +1,4 @@
-"""Table 1 of the paper: every model is trained, scored and set beside its published perplexity."""
+"""Trains and scores every model of Table 1 of the paper, and sets it beside its published perplexity."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from distlm.config.schema import NgramConfig, TrainConfig
 from distlm.corpus.dataset import Dataset, fingerprint
 from distlm.corpus.examples import concatenate
 from distlm.errors import DistlmError, UserError
-from distlm.experiments.run import TrainingRun, train
+from distlm.experiments.run import TrainingRun, train_run
 from distlm.experiments.sweep import Sweep
 from distlm.model_folder import StoredModel
 from distlm.ngram.estimate import estimate
@@ -41,7 +41,7 @@ COLUMNS = [
 class _Network(NamedTuple):
     settings: tuple[str, ...]
     names: tuple[str, str]
-    """Alone, and mixed half and half with the interpolated trigram."""
+    """The paper names the network alone, and then its equal mixture with the interpolated trigram."""
     paper: tuple[int, int] | tuple[None, None]
 
 
@@ -70,7 +70,7 @@ log = logging.getLogger(__name__)
 
 
 class Table1:
-    """Making one checks the settings, which apply to every network. All that is finished is kept."""
+    """Builds the table, and keeps finished work for a rerun. The settings apply to every network."""
 
     def __init__(self, folder: Folder, settings: Settings[TrainConfig]) -> None:
         def config(*own: str) -> TrainConfig:
@@ -81,35 +81,32 @@ class Table1:
         self._mlp9 = config(*_MLP9.settings)
 
     def rows(self, data: Dataset) -> list[Row] | None:
-        """Nothing, if `train.max_steps` or `train.max_time` has paused the training."""
+        """Return the table's rows, or None if `train.max_steps` or `train.max_time` paused the training."""
         if not all(map(data.tokens, _SPLITS)):
             raise UserError(f"{data} lacks a validation or a test split; prepare it with both")
-        if (runs := self._trained(data)) is None:
+        if (runs := self._train_networks(data)) is None:
             return None
         ngrams = [self._ngram(data, *each) for each in _NGRAMS]
-        rows = []
-        for network, config, run in zip(
-            [*_SAMPLED_NETWORKS, _MLP9], [*self._sampled, self._mlp9], runs, strict=True
-        ):
+        rows, configs = [], [*self._sampled, self._mlp9]
+        for network, config, run in zip([*_SAMPLED_NETWORKS, _MLP9], configs, runs, strict=True):
             model, key = config.model, f"{network.names[0]} ({fingerprint(StoredModel.find(run).manifest)})"
             shape = {"order": model.order, "hidden": model.hidden, "features": model.features}
             about = shape | {"direct": "yes" if model.direct else "no", "softmax": config.softmax.name}
-            scores = self._kept(key, partial(_scores, data, run, self._folder / "ngrams/interpolated-3"))
-            for name, mixed, paper, its in zip(
-                network.names, ("no", "yes"), network.paper, scores, strict=True
-            ):
-                rows.append({"model": name, **about, "mixed": mixed, **its, "paper_test": paper})
+            scores = self._cached(key, partial(_scores, data, run, self._folder / "ngrams/interpolated-3"))
+            for at, mixed in enumerate(("no", "yes")):
+                name, paper = network.names[at], network.paper[at]
+                rows.append({"model": name, **about, "mixed": mixed, **scores[at], "paper_test": paper})
         for row in rows + ngrams:
             row["ratio"] = row["test"] / ngrams[-1]["test"]
             row["paper_ratio"] = row["paper_test"] and row["paper_test"] / ngrams[-1]["paper_test"]
         return rows + ngrams
 
-    def _trained(self, data: Dataset) -> list[Folder] | None:
+    def _train_networks(self, data: Dataset) -> list[Folder] | None:
         def placed(config: TrainConfig, name: str) -> TrainConfig:
             return replace(config, data=data.folders[0].location, run=(self._folder / name).location)
 
         try:
-            TrainingRun(placed(self._mlp9, "mlp9"))  # before the others have taken their time
+            TrainingRun(placed(self._mlp9, "mlp9"))  # finds mistakes before the long sweep starts
         except UserError as error:
             raise UserError(str(error).replace("--run", "--out")) from error
         points = zip(_SAMPLED_NETWORKS, self._sampled, strict=True)
@@ -118,7 +115,7 @@ class Table1:
             raise UserError("these settings make two of the table's models the same; drop the model.* ones")
         if failures := sweep.execute():
             raise DistlmError(f"{'; '.join(failures)} failed; the same command tries again")
-        train(placed(self._mlp9, "mlp9"))
+        train_run(placed(self._mlp9, "mlp9"))
         runs = [*(each.run for each in sweep.trainings.values()), self._folder / "mlp9"]
         return runs if all(read_status(run)["state"] == "finished" for run in runs) else None
 
@@ -126,20 +123,20 @@ class Table1:
         folder = self._folder / f"ngrams/{smoothing}-{order}"
         if not folder.exists(MANIFEST):
             estimate(data, NgramConfig(smoothing, order)).save(folder)
-        (scores,) = self._kept(f"{folder.name} ({data.fingerprint})", partial(_scores, data, folder))
+        (scores,) = self._cached(f"{folder.name} ({data.fingerprint})", partial(_scores, data, folder))
         return {"model": smoothing, "order": order, **scores, "paper_test": paper}
 
-    def _kept(self, key: str, measure: Callable[[], Sequence[Row]]) -> Sequence[Row]:
-        kept = self._folder.get_json(_SCORES) if self._folder.exists(_SCORES) else {}
-        if key not in kept:
+    def _cached(self, key: str, measure: Callable[[], Sequence[Row]]) -> Sequence[Row]:
+        cache = self._folder.get_json(_SCORES) if self._folder.exists(_SCORES) else {}
+        if key not in cache:
             log.info("scoring %s", key)
-            kept[key] = measure()
-            self._folder.put_json(_SCORES, kept)
-        return list(kept[key])
+            cache[key] = measure()
+            self._folder.put_json(_SCORES, cache)
+        return list(cache[key])
 
 
 def _scores(data: Dataset, *places: Folder) -> list[Row]:
-    """The first model's perplexities and, if there is a second, those of the two mixed half and half."""
+    """Return the first model's perplexities and, if there is a second, those of their equal mixture."""
     mixture = Mixture.equal([open_model(place, data, "choose another --out") for place in places])
     rows: list[Row] = [{}, {}]
     for split in _SPLITS:

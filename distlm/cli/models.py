@@ -1,0 +1,102 @@
+"""The commands that write a model without training a network: `ngram`, `mix` and `export`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from distlm.cli.arguments import ModelPath, Vectors, require_choice
+from distlm.cli.settings import CommandLine, takes_settings
+from distlm.config.schema import NgramConfig
+from distlm.errors import UserError
+from distlm.tables import Column, as_text
+
+_WEIGHTS = ("fitted", "half", "binned")
+_FORMATS = ("model", "word2vec", "word2vec-binary", "mlflow", "arpa")
+
+ModelOut = Annotated[str | None, Option(metavar="MODEL", help="The model folder to write.")]
+
+
+@takes_settings("DATA...", "Prepared data, and settings.")
+def ngram(line: CommandLine, out: ModelOut = None) -> None:
+    """Estimate an n-gram model.
+
+    smoothing= is kneser_ney, interpolated, classes, katz or additive.
+
+    \b
+    Example:
+      distlm ngram data/corpus --out models/kn5
+      distlm ngram data/corpus --out models/trigram smoothing=interpolated order=3
+    """
+    config = line.settings(NgramConfig).load()
+    if not line.paths or not out:
+        raise UserError("give prepared data and a folder to write: distlm ngram DATA --out MODEL")
+    from distlm.commands.models import ngram
+
+    folder, counts = ngram(line.paths, out, config)
+    sizes = ", ".join(f"{count:,} {order}-grams" for order, count in enumerate(counts, 1))
+    print(f"{folder}: {config.smoothing}, with {sizes}")
+
+
+def mix(
+    models: Annotated[
+        list[str] | None,
+        Argument(metavar="MODEL MODEL", help="Two model folders, run folders or ARPA files."),
+    ] = None,
+    fit: Annotated[
+        str | None,
+        Option(metavar="DATA", help="Prepared data: it gives the vocabulary, and fits any weights."),
+    ] = None,
+    out: ModelOut = None,
+    weights: Annotated[
+        str,
+        Option(
+            metavar="|".join(_WEIGHTS), help="One fitted weight, 0.5, or one for each frequency of context."
+        ),
+    ] = "fitted",
+) -> None:
+    """Mix two models into one.
+
+    \b
+    Example:
+      distlm mix runs/first models/kn5 --fit data/corpus --out models/mixed
+    """
+    if not models or len(models) != 2 or not fit or not out:
+        raise UserError("give two models, data and a folder: distlm mix MODEL MODEL --fit DATA --out MODEL")
+    require_choice("weights", weights, _WEIGHTS)
+    from distlm.commands.models import mix
+
+    rows = mix(models, fit, out, weights)
+    if weights == "half":
+        first, second, mixture = (row["model"] for row in rows)
+        return print(f"{mixture}: half {first}, and half {second}")
+    columns = Column("model", "model"), Column("weight", "weight"), Column("perplexity", "validation", ".2f")
+    print(as_text(rows, columns))
+
+
+def export(
+    model: ModelPath = None,
+    format: Annotated[str, Option(metavar="|".join(_FORMATS), help="What to write.")] = "model",
+    out: Annotated[
+        str | None,
+        Option(metavar="PATH", help="A new folder, or a new file, which .gz, .bz2, .xz or .zst compresses."),
+    ] = None,
+    vectors: Vectors = "input",
+) -> None:
+    """Write a compact model, word vectors, MLflow or ARPA files.
+
+    \b
+    Example:
+      distlm export runs/first --out models/first
+      distlm export runs/first --format word2vec --out vectors.txt
+      distlm export models/kn5 --format arpa --out kn5.arpa.gz
+    """
+    if not model or not out:
+        raise UserError("give a model and where to write: distlm export MODEL [--format NAME] --out PATH")
+    require_choice("format", format, _FORMATS)
+    require_choice("vectors", vectors, ("input", "output"))
+    if vectors != "input" and not format.startswith("word2vec"):
+        raise UserError("--vectors goes with --format word2vec or word2vec-binary")
+    from distlm.commands.models import export
+
+    place, description = export(model, out, format, vectors)
+    print(f"{place}: {description}")

@@ -1,0 +1,94 @@
+"""The commands that read run folders: `status`, `report` and `sync`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from distlm.cli.arguments import Json
+from distlm.cli.settings import CommandLine, takes_settings
+from distlm.config.schema import SyncConfig
+from distlm.errors import UserError
+from distlm.tables import as_text
+
+if TYPE_CHECKING:
+    from distlm.commands.runs import Report
+
+
+def status(run: Annotated[str, Argument(metavar="RUN", help="A run folder.")], as_json: Json = False) -> None:
+    """Show where a run has got to.
+
+    \b
+    Example:
+      distlm status runs/first
+    """
+    from distlm.commands import runs
+
+    folder, status = runs.status(run)
+    if as_json:
+        return print(json.dumps(status))
+    print_headline(str(folder), status)
+    if layout := status["layout"]:
+        print(f"layout: {layout['vocab']} vocabulary x {layout['data']} data shards")
+    print(f"restarts: {status['restarts']}")
+    for worker in status["workers"] if status["state"] == "running" else ():
+        print(f"worker {worker['rank']}: process {worker['pid']} on {worker['node']}")
+    if failure := status.get("last_failure"):
+        print(f"last restarted because: {failure}")
+    if error := status.get("error"):
+        print(f"cause: {error}")
+
+
+def report(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders, or folders of runs.")],
+    out: Annotated[str, Option(metavar="DIR", help="The folder for the table and the plots.")] = "report",
+) -> None:
+    """Compare runs, in a table and with learning curves.
+
+    \b
+    Example:
+      distlm report runs/sweep runs/first --out report
+    """
+    from distlm.commands.runs import report
+
+    print_report(report(runs, out))
+
+
+@takes_settings("RUN", "A run or a sweep, and tracking.* settings.")
+def sync(line: CommandLine) -> None:
+    """Send MLflow whatever it lacks of a run.
+
+    \b
+    Example:
+      distlm sync runs/first tracking.uri=http://mlflow.example:5000
+    """
+    config = line.settings(SyncConfig).load()
+    if len(line.paths) != 1:
+        raise UserError("give one run folder: distlm sync RUN")
+    from distlm.commands.runs import sync
+
+    folder, rows, mlflow = sync(line.paths[0], config)
+    print(f"{folder}: sent {rows:,} missing rows of metrics")
+    print(f"MLflow: {mlflow}")
+
+
+def print_headline(run: str, status: dict[str, Any]) -> None:
+    line = f"{run}: {status['state']} at step {status['step']:,}"
+    if total := status.get("total_steps"):
+        line += f" of {total:,}"
+    if best := status.get("best"):
+        line += f"; best validation perplexity {best['valid_perplexity']:.2f}, at step {best['step']:,}"
+    print(line)
+
+
+def print_report(report: "Report") -> None:
+    for each in report.comparisons:
+        print(f"{each.title}\n{as_text(each.rows, each.columns)}\n")
+    if len(report.comparisons) > 1:
+        print("Perplexities on different vocabularies or data cannot be compared, and are ranked apart.")
+    print(f"In {report.folder}: {', '.join(report.files)}")
+
+
+def print_mlflow(where: str | None) -> None:
+    if where:
+        print(f"MLflow: {where}")

@@ -1,0 +1,124 @@
+"""The commands that lead from text to a trained network: `demo`, `prepare` and `train`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from distlm.cli.runs import print_headline, print_mlflow, print_report
+from distlm.cli.settings import CommandLine, takes_settings
+from distlm.config.schema import PrepareConfig, TrainConfig
+from distlm.errors import DistlmError, UserError
+
+
+@takes_settings("", "Settings, as for train.")
+def demo(
+    line: CommandLine,
+    out: Annotated[str, Option(metavar="DIR", help="The folder for the text, data and run.")] = "distlm-demo",
+) -> None:
+    """Prepare, train and evaluate on Python's own documentation.
+
+    \b
+    Example:
+      distlm demo --out /tmp/demo train.epochs=2
+    """
+    from distlm.store.folder import Folder
+
+    if line.paths:
+        raise UserError(f"{line.paths[0]} is not a KEY=VALUE setting; name the demo's folder with --out")
+    folder = Folder.for_output(out)
+    data, run = folder / "data", folder / "run"
+    config = line.settings(TrainConfig, ["recipe=demo"], data=data.location, run=run.location).load()
+    from distlm.commands.demo import demo
+
+    result = demo(folder, config)
+    print("Test perplexity (lower is better)")
+    for name, perplexity in result.perplexities.items():
+        print(f"  {name:12}{perplexity:8.1f}")
+    print("Nearest words")
+    for word, nearest in result.neighbors.items():
+        print(f"  {word:12}{', '.join(nearest)}")
+    print(f"The run is in {run}")
+    if result.mlflow:
+        print(f"To see it in MLflow: {result.mlflow}")
+
+
+@takes_settings(
+    "INPUT...", "Files, folders, globs or URIs of text, JSON Lines, Parquet, CSV or TSV, and settings."
+)
+def prepare(
+    line: CommandLine,
+    out: Annotated[str | None, Option(metavar="DATA", help="The folder to write.")] = None,
+    valid: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Validation text, in place of split.valid.")
+    ] = None,
+    test: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Test text, in place of split.test.")
+    ] = None,
+    corpus: Annotated[
+        str | None,
+        Option(metavar="brown", help="A standard corpus. INPUT is its archive, or it is downloaded."),
+    ] = None,
+) -> None:
+    """Turn text into token shards and a vocabulary.
+
+    \b
+    Example:
+      distlm prepare corpus.txt.gz --out data/corpus vocab.min_count=3
+      distlm prepare 's3://bucket/crawl/*.jsonl.zst' --out s3://bucket/data text_field=body ray.address=auto
+      distlm prepare --corpus brown --out data/brown
+    """
+    from distlm.commands.prepare import prepare
+    from distlm.corpus import brown
+
+    if max(len(valid or ()), len(test or ())) > 1:
+        raise UserError("give --valid and --test once each; a folder or a quoted glob names several files")
+    held_out = {name: paths[0] for name, paths in (("valid", valid), ("test", test)) if paths}
+    if corpus not in (None, "brown"):
+        raise UserError(f"there is no --corpus {corpus}; choose brown, or give your files as INPUT")
+    config = line.settings(PrepareConfig, brown.SETTINGS if corpus else ()).load()
+    if not out or not (line.paths or corpus):
+        raise UserError("give text files and a folder to write: distlm prepare INPUT... --out DATA")
+
+    data = prepare(line.paths, held_out, out, config, is_brown=corpus == "brown")
+    print(f"{data}: a vocabulary of {data.vocab_size:,}")
+    print(f"{'':6}{'records':>14}{'tokens':>16}{'unknown':>10}")
+    for name, split in data.manifests[0]["splits"].items():
+        unknown = split["oov"] / max(split["tokens"], 1)
+        print(f"{name:6}{split['records']:>14,}{split['tokens']:>16,}{unknown:>10.2%}")
+
+
+@takes_settings("DATA...", "Prepared data, and settings.")
+def train(
+    line: CommandLine,
+    run: Annotated[str | None, Option("--run", metavar="RUN", help="The folder for this run.")] = None,
+    multirun: Annotated[
+        bool, Option("--multirun", "-m", help="Sweep KEY=A,B and KEY=range(N): a run in RUN for each.")
+    ] = False,
+) -> None:
+    """Train a model. The same command again resumes it.
+
+    \b
+    Example:
+      distlm train data/corpus --run runs/first model=mlp9 parallel.vocab=2
+      distlm train -m data/corpus --run runs/sweep model.hidden=50,100 "seed=range(3)"
+    """
+    settings = line.settings(TrainConfig, data=line.paths, run=run)
+    if multirun:
+        return _sweep(settings.sweep())
+    config = settings.load()
+    from distlm.commands.train import train
+
+    result = train(config)
+    print_headline(str(result.run), result.status)
+    print_mlflow(result.mlflow)
+
+
+def _sweep(points: list[tuple[list[str], TrainConfig]]) -> None:
+    from distlm.commands.train import train_sweep
+
+    total, failures, report, mlflow = train_sweep(points)
+    if report:
+        print_report(report)
+    print_mlflow(mlflow)
+    if failures:
+        raise DistlmError(f"{len(failures)} of {total} points failed: {'; '.join(failures)}")

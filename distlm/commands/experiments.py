@@ -1,0 +1,57 @@
+"""`distlm bench` times the trainer and its baselines, and `reproduce` builds the paper's Table 1."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distlm.commands.prepare import prepare_brown
+from distlm.config.compose import Settings
+from distlm.config.schema import BenchConfig, PrepareConfig, TrainConfig
+from distlm.corpus import brown
+from distlm.corpus.dataset import Dataset
+from distlm.experiments.bench import OUT_OF_MEMORY, run_bench
+from distlm.experiments.grid import points
+from distlm.experiments.results import publish
+from distlm.experiments.table1 import Table1
+from distlm.runs.mirror import how_to_open
+from distlm.runtime.cluster import Cluster
+from distlm.store.folder import Folder
+from distlm.tables import Row, as_csv
+
+
+class BenchResult(NamedTuple):
+    summary: str
+    mlflow: str | None
+    failed: bool
+    """Whether a point failed for any reason but a lack of memory, which counts as a measurement."""
+
+
+def bench(data: Sequence[str], out: str, config: BenchConfig) -> BenchResult:
+    folder = Folder.for_output(out)
+    datasets = [Dataset(Folder(path)) for path in data or config.data_paths]
+    with Cluster(config) as cluster:
+        cluster.await_nodes()
+        units = cluster.gpus if config.device == "cuda" else cluster.cores
+        grid = points(config, datasets, units, cluster.hardware.cores)
+        cluster.check(max((point.layout for point in grid), key=lambda each: (each.workers, each.cores)))
+        measured = run_bench(config, grid, cluster, folder)
+    summary = publish(config, measured, folder)
+    failures = {each["failure"] for repeats in measured.values() for each in repeats if "failure" in each}
+    return BenchResult(summary, how_to_open(folder, config.tracking), bool(failures - {OUT_OF_MEMORY}))
+
+
+def reproduce(
+    source: str | None, out: str, settings: Settings[TrainConfig]
+) -> tuple[Folder, list[Row] | None]:
+    """Return the folder and the table's rows, or None for the rows if a limit paused the training.
+
+    `source` is prepared data or the Brown corpus's archive. Without it, the archive is downloaded.
+    """
+    folder = Folder.for_output(out)
+    table = Table1(folder, settings)
+    if source and not brown.is_address(source) and Folder(source).is_folder():
+        data = Dataset(Folder(source))
+    else:
+        data = prepare_brown(source, folder / "data", Settings(PrepareConfig, brown.SETTINGS).load())
+    if (rows := table.rows(data)) is not None:
+        folder.put("table.csv", as_csv(rows))
+    return folder, rows

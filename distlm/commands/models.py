@@ -1,0 +1,89 @@
+"""`distlm ngram`, `mix` and `export` each write a model without training a network."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from distlm.commands.paths import new_file
+from distlm.config.schema import NgramConfig
+from distlm.corpus.dataset import Dataset
+from distlm.corpus.readers.compression import compressor_for
+from distlm.errors import UserError
+from distlm.model_folder import NGRAM, StoredModel, new_model_folder
+from distlm.ngram.arpa_writer import write_arpa
+from distlm.ngram.estimate import estimate
+from distlm.ngram.model import NgramModel
+from distlm.runs.packaging import write_mlflow_model
+from distlm.scoring.loading import open_model, open_network, unloaded
+from distlm.scoring.mixture import FITTED_TOKENS, Mixture
+from distlm.scoring.perplexity import metered
+from distlm.store.folder import Folder
+from distlm.tables import Row
+
+
+def ngram(data: Sequence[str], out: str, config: NgramConfig) -> tuple[Folder, list[int]]:
+    """Estimate an n-gram model. Return its folder, and the number of n-grams of each order."""
+    dataset, folder = Dataset.at(data), new_model_folder(out)
+    model = estimate(dataset, config)
+    model.save(folder)
+    return folder, [len(keys) for keys in model.ngrams.trie.keys]
+
+
+def mix(models: Sequence[str], fit: str, out: str, weights: str = "fitted") -> list[Row]:
+    """Mix two models. Return a row for each and one for the mixture, with what fitting the weights found."""
+    data, folder, places = Dataset(Folder(fit)), new_model_folder(out), list(map(Folder, models))
+    cure = "make both models and DATA with one vocabulary, as prepare's vocab.source gives"
+    parts = [open_model(place, data, cure) for place in places]
+    mixture = Mixture.equal(parts, data if weights == "binned" else None)
+    rows: list[Row] = [{"model": str(place)} for place in (*places, folder)]
+    if weights == "half":
+        mixture.save(folder)
+        return rows
+
+    held_out = data.to_fit_on(mixture.order, FITTED_TOKENS)
+    mixture.save_parts(folder)  # first, because a run that is still training will replace its weights
+    by_part = np.hstack([mixture.by_part(each) for each in metered(held_out.in_chunks(), held_out.size)])
+    mixture.fit(by_part, held_out)
+    mixture.commit(folder)
+    for row, log_probs in zip(rows, [*by_part, mixture.combined(by_part, held_out)], strict=True):
+        row["perplexity"] = math.exp(min(-log_probs.mean(), 700))
+    for row, by_bin in zip(rows, mixture.weights.T, strict=False):
+        row["weight"] = " to ".join(dict.fromkeys([f"{min(by_bin):.2f}", f"{max(by_bin):.2f}"]))
+    return rows
+
+
+def export(model: str, out: str, format: str = "model", vectors: str = "input") -> tuple[Folder, str]:
+    """Write a model in another format. Return where it went, and a phrase that says what was written."""
+    place = Folder(model)
+    if format == "model":
+        folder = new_model_folder(out)
+        open_model(place, run=unloaded).save(folder)
+        return folder, "a model folder that needs nothing else"
+    if format == "mlflow":
+        folder = Folder.for_output(out)
+        if folder.names():
+            raise UserError(f"{folder} is not empty; delete it, or choose another --out")
+        write_mlflow_model(open_model(place, run=unloaded).save, folder)
+        return folder, "an MLflow model"
+    if format == "arpa":
+        return _export_arpa(place, new_file(out))
+    return _export_word2vec(place, new_file(out), vectors, binary=format == "word2vec-binary")
+
+
+def _export_arpa(place: Folder, file: Folder) -> tuple[Folder, str]:
+    if place.is_file():
+        raise UserError(f"{place} is a file already; give a model folder from `distlm ngram`")
+    stored = StoredModel.find(place)
+    if stored.family != NGRAM:
+        raise UserError(f"{stored.folder} is of the {stored.family} family; give a model from `distlm ngram`")
+    write_arpa(NgramModel.load(stored), file)
+    return file, f"an ARPA file of order {stored.manifest['model']['order']}"
+
+
+def _export_word2vec(place: Folder, file: Folder, side: str, binary: bool) -> tuple[Folder, str]:
+    from distlm.lexical.vectors import WordVectors  # imports torch, which n-gram models do not need
+
+    space = WordVectors.of(open_network(place), side)
+    file.put_chunks("", lambda: map(compressor_for(file.name), space.as_word2vec(binary)))
+    return file, f"{len(space.values):,} {side} vectors of {space.values.shape[1]} numbers"
