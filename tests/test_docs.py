@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ import typer
 
 from distlm.cli import app
 from distlm.config.compose import Settings
+from distlm.network.encoders import ENCODERS
 
 from support import ROOT, distlm
 
@@ -138,6 +140,43 @@ def test_the_python_examples(stock, tmp_path, monkeypatch):
     for block in blocks(ROOT / "docs/python.md", "python"):
         exec(block.replace('"model=mlp9"', '"model=mlp9", "tracking.enabled=false"'), names)
     assert names["status"]["state"] == "finished"
+
+
+def test_the_example_of_reading_prepared_data(stock, tmp_path, monkeypatch, capsys):
+    (block,) = blocks(ROOT / "docs/formats.md", "python")
+    furnish(tmp_path, stock, block)
+    monkeypatch.chdir(tmp_path)
+    exec(block, {})
+    assert capsys.readouterr().out.startswith("['")
+
+
+def test_the_example_encoder_trains_and_scores(stock, tmp_path):
+    (block,) = blocks(ROOT / "docs/architecture.md", "python")
+    settings = ["model.encoder=average", "parallel.vocab=1", "parallel.data=1", "tracking.enabled=false"]
+    exec(block, {})
+    try:
+        distlm("train", stock / "data", "--run", tmp_path, "train.epochs=1", *settings).ok()
+        distlm("eval", tmp_path, stock / "data").ok()
+    finally:
+        del ENCODERS["average"]
+
+
+def test_the_table_of_packages_has_the_layers_that_lint_enforces():
+    (contract, *_) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    section = (ROOT / "docs/architecture.md").read_text().split("\n## Packages\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?`) \|", section, re.MULTILINE)
+    assert [row.replace("`", "").replace(",", " |") for row in rows] == contract["layers"]
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_source_files_exist(page):
+    paths = re.findall(r"`((?:distlm|tests|conf|cluster|docker|jobs)/[\w./-]*)[ `]", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists() and not path.endswith(".db")] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
