@@ -17,7 +17,7 @@ from distlm.store.folder import Folder
 from distlm.training.warm_start import find_warm_start
 
 if TYPE_CHECKING:
-    from distlm.runtime.placement import Place
+    from distlm.runtime.placement import Slot
 
 Finding = tuple[str, str, list[str]]
 """A finding names what was checked and where, and lists the faults."""
@@ -44,11 +44,11 @@ def doctor(config: TrainConfig) -> Iterator[Finding]:
             stack.callback(_remove_if_empty, run)
         covered = set[str]()
         try:
-            with cluster.placer.places(layout, parallel.strategy) as places:
-                covered = {place.node_id for place in places}
+            with cluster.placer.slots(layout, parallel.strategy) as slots:
+                covered = {slot.node_id for slot in slots}
                 yield "resources", str(layout), []
                 sized = replace(needs, worker_bytes=chooser.worker_bytes(layout) if data else 0)
-                yield from _findings(cluster, layout, places, sized)
+                yield from _findings(cluster, layout, slots, sized)
         except ClusterError as error:
             yield "resources", str(layout), [str(error)]
         nodes = [node["NodeID"] for node in working_nodes()]
@@ -57,12 +57,12 @@ def doctor(config: TrainConfig) -> Iterator[Finding]:
 
 
 def _findings(
-    cluster: Cluster, layout: Layout, places: list["Place"], needs: Requirements
+    cluster: Cluster, layout: Layout, slots: list["Slot"], needs: Requirements
 ) -> Iterator[Finding]:
-    nodes = len({place.node_id for place in places})
+    nodes = len({slot.node_id for slot in slots})
     where = f"{layout.workers} worker{'s' * (layout.workers > 1)} on {nodes} node{'s' * (nodes > 1)}"
     try:
-        with cluster.actors(layout, places) as group:
+        with cluster.actors(layout, slots) as group:
             for name, faults in Checks(group, needs):
                 yield name, where, [each.text for each in faults]
     except (ClusterError, WorkerLost) as error:

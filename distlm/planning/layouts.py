@@ -1,4 +1,4 @@
-"""The layout for a run, where the user has not fixed it."""
+"""Chooses the parts of a run's layout that the user has not fixed."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from distlm.network.softmax import check_shards
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.costs import Job, Speeds
 
-_WORTHWHILE = 1.1  # more workers have to be this much faster to be worth starting
+_MIN_SPEEDUP = 1.1  # more workers have to be this much faster to be worth starting
 
 
 def check_layout(config: TrainConfig, vocab_size: int) -> None:
@@ -17,7 +17,7 @@ def check_layout(config: TrainConfig, vocab_size: int) -> None:
 
 
 def candidates(config: ParallelConfig, most_shards: int, hardware: Hardware) -> list[Layout]:
-    """The layouts worth weighing that keep what the user fixed. If none fits, the smallest of them."""
+    """Return the layouts that keep what the user fixed and fit the hardware, or the smallest if none fits."""
     total = hardware.nodes * hardware.cores
 
     def choices(fixed: int | None, most: int) -> list[int]:
@@ -35,14 +35,14 @@ def candidates(config: ParallelConfig, most_shards: int, hardware: Hardware) -> 
 
 
 def fastest(job: Job, layouts: Sequence[Layout], hardware: Hardware, speeds: Speeds) -> Layout:
-    """Of the layouts that are nearly the fastest, the one with the fewest workers and then cores."""
+    """Return the layout with the fewest workers, and then cores, among those that are nearly the fastest."""
     seconds = {layout: job.estimate(layout, hardware, speeds).seconds for layout in layouts}
-    near = [layout for layout in layouts if seconds[layout] <= _WORTHWHILE * min(seconds.values())]
+    near = [layout for layout in layouts if seconds[layout] <= _MIN_SPEEDUP * min(seconds.values())]
     return min(near, key=lambda layout: (layout.workers, layout.cores, seconds[layout]))
 
 
 def least_layout(config: TrainConfig) -> Layout:
-    """The smallest that the settings allow, for when there is no data to choose one by."""
+    """Return the smallest layout that the settings allow, for when there is no data to choose one by."""
     parallel = config.parallel
     vocab, data = parallel.vocab or 1, parallel.data or 1
     if parallel.is_elastic:
@@ -56,7 +56,7 @@ class LayoutChooser(Job):
     """Chooses layouts for a job, by its cost model."""
 
     def default_layout(self, hardware: Hardware, gpus: int) -> Layout:
-        """From typical speeds rather than measured ones, so that the same command gets the same layout."""
+        """Choose by typical speeds, not measured ones, so that the same command gets the same layout."""
         config = self.config
         if config.parallel.scheme == "hogwild":
             threads = config.parallel.threads or 1
@@ -94,5 +94,5 @@ class LayoutChooser(Job):
         return fastest(self, layouts, hardware, Speeds())
 
     def worker_bytes(self, layout: Layout) -> float:
-        """The main memory that a worker will take, or 0 where that is not known."""
+        """Return the main memory that a worker will take, or 0 where that is not known."""
         return self.memory_bytes(layout) if layout.device == "cpu" else 0

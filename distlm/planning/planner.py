@@ -1,4 +1,4 @@
-"""Predictions for a data set, a model and a cluster, and the settings that they point to."""
+"""Predicts speed and memory for a data set, a model and a cluster, and recommends settings from that."""
 
 from dataclasses import dataclass, replace
 
@@ -40,7 +40,7 @@ class Planner:
     speeds: Speeds
 
     def plan(self) -> tuple[list[Row], Row]:
-        """The settings as given on their most promising layouts, and the recommendation."""
+        """Return predictions for the given settings on their best layouts, and the recommended settings."""
         given = Job(self.config, self.counts)
         layouts = candidates(self.config.parallel, given.most_shards, self.hardware)
         if layouts[0].workers > self.hardware.slots(layouts[0].threads):
@@ -54,7 +54,7 @@ class Planner:
         shown = rows[:_SHOWN_LAYOUTS]
         shown += [row for row in alone if row not in shown]
 
-        if self.config.softmax.name == "tree":  # another model, and not another way to train this one
+        if self.config.softmax.name == "tree":  # a different model, so no other softmax can replace it
             exact, sampled = self._best_batch("tree"), None
         else:
             exact, sampled = self._best_batch("exact"), self._best_batch("sampled")
@@ -67,20 +67,19 @@ class Planner:
         return shown, sampled or exact or {}
 
     def _best_batch(self, softmax: str) -> Row | None:
-        """A larger batch has to pay for itself."""
+        """Choose a batch size, and take a larger one only if it is clearly faster."""
         tokens, best = int(self.counts.sum()), None
         for size in _BATCH_SIZES:
             if best and steps_per_epoch(tokens, size) < _FEWEST_EPOCH_STEPS:
                 break
             row = self._best_layout(softmax, size)
-            if row and (
-                not best or row["tokens_per_second"] > _LARGER_BATCH_GAIN * best["tokens_per_second"]
-            ):
+            to_beat = _LARGER_BATCH_GAIN * best["tokens_per_second"] if best else 0
+            if row and row["tokens_per_second"] > to_beat:
                 best = row
         return best
 
     def _best_layout(self, softmax: str, batch_size: int) -> Row | None:
-        """Features are sharded only where memory calls for it."""
+        """Choose the fastest layout that fits in memory, and shard the features only if memory needs it."""
         config = self.config
         for sharded in (config.parallel.shard_features, True):
             parallel: ParallelConfig = replace(config.parallel, shard_features=sharded)
@@ -97,8 +96,12 @@ class Planner:
         rate = config.train.batch_size / estimate.seconds
         on_node = min(layout.workers, max(1, self.hardware.cores // layout.threads))
         fits = estimate.memory_bytes * on_node <= self.node_bytes
-        beyond = layout.cores > min(_CHECKED_CORES, self.hardware.cores)
-        notes = {"out of memory": not fits, "one process": layout.workers == 1, "extrapolated": beyond}
+        is_extrapolated = layout.cores > min(_CHECKED_CORES, self.hardware.cores)
+        notes = {
+            "out of memory": not fits,
+            "one process": layout.workers == 1,
+            "extrapolated": is_extrapolated,
+        }
         overrides = {
             "softmax": config.softmax.name,
             "train.batch_size": config.train.batch_size,

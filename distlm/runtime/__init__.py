@@ -1,1 +1,1 @@
-"""Where the workers run: in this process, on an embedded Ray, or on a cluster."""
+"""Runs workers and tasks in this process, on a private Ray or on a cluster. Only this package imports Ray."""

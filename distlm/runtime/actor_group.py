@@ -1,4 +1,4 @@
-"""Workers as Ray actors: calling them, watching them, and finding which one failed first."""
+"""Runs a worker group as Ray actors, watches their heartbeats, and finds which worker failed first."""
 
 import math
 import re
@@ -14,55 +14,55 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from distlm.errors import ClusterError, DistlmError, Interrupted, OutOfMemory, Unreachable, WorkerLost
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import WorkerContext
-from distlm.runtime.placement import Place
-from distlm.runtime.worker_actor import RayRendezvous, WorkerActor
+from distlm.runtime.placement import Slot
+from distlm.runtime.worker_actor import HEARTBEAT_GROUP, RayRendezvous, WorkerActor
 from distlm.training.group import Result
 
-_TICK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 _START_SECONDS = 300.0  # a node may have a runtime environment to fetch, and torch to read from a cold disk
-_IMPORT_FAULT = re.compile(r"(?:ModuleNotFound|Import)Error: .*")
-_ORPHAN_SILENCES = 3
-_WATCH = "watch"
+_IMPORT_ERROR = re.compile(r"(?:ModuleNotFound|Import)Error: .*")
+_ORPHAN_TIMEOUTS = 3  # a worker exits after this many silence timeouts without the head node
 
 
 class ActorGroup:
-    def __init__(self, layout: Layout, places: Sequence[Place], silence_seconds: float) -> None:
+    def __init__(self, layout: Layout, slots: Sequence[Slot], silence_seconds: float) -> None:
         self.layout, self._silence_seconds = layout, silence_seconds
         nodes = {node["NodeID"]: node for node in ray.nodes()}
         self.members: list[dict[str, Any]] = [
             {
                 "rank": rank,
-                "node": nodes[place.node_id]["NodeManagerHostname"],
-                "node_id": place.node_id,
-                "address": nodes[place.node_id]["NodeManagerAddress"],
+                "node": nodes[slot.node_id]["NodeManagerHostname"],
+                "node_id": slot.node_id,
+                "address": nodes[slot.node_id]["NodeManagerAddress"],
             }
-            for rank, place in enumerate(places)
+            for rank, slot in enumerate(slots)
         ]
-        host = ray.remote(concurrency_groups={_WATCH: 1})(WorkerActor)
-        self._actors = [host.options(**place.options).remote() for place in places]
+        actor_class = ray.remote(concurrency_groups={HEARTBEAT_GROUP: 1})(WorkerActor)
+        self._actors = [actor_class.options(**slot.options).remote() for slot in slots]
 
     def start(self, signalled: Callable[[], bool]) -> None:
-        calls = [actor.start.remote(_ORPHAN_SILENCES * self._silence_seconds) for actor in self._actors]
+        calls = [actor.start.remote(_ORPHAN_TIMEOUTS * self._silence_seconds) for actor in self._actors]
         deadline = time.monotonic() + _START_SECONDS
-        while (pids := self._within_a_tick(calls)) is None:
+        while (pids := self._poll(calls)) is None:
             if signalled():
                 raise Interrupted("stopped while the workers started; run the same command again")
             if time.monotonic() > deadline:
-                raise WorkerLost(f"{self.who(_unfinished(calls)[0])} did not start in {_START_SECONDS:g} s")
+                late = self.describe(_unfinished(calls)[0])
+                raise WorkerLost(f"{late} did not start in {_START_SECONDS:g} s")
         for member, pid in zip(self.members, pids, strict=True):
             member["pid"] = pid
 
     def build(self, make: Callable[[WorkerContext], Any]) -> "ActorGroup":
         rendezvous = RayRendezvous(uuid.uuid4().hex)
         contexts = (WorkerContext(self.layout, rank, rendezvous) for rank in range(self.layout.workers))
-        self._results(
+        self._wait_for(
             [actor.build.remote(make, context) for actor, context in zip(self._actors, contexts, strict=True)]
         )
         rendezvous.clear()
         return self
 
     def call(self, action: Callable[[Any], Result], seconds: float = math.inf) -> list[Result]:
-        return self._results([actor.call.remote(action) for actor in self._actors], seconds)
+        return self._wait_for([actor.call.remote(action) for actor in self._actors], seconds)
 
     def end(self) -> None:
         for actor in self._actors:
@@ -71,74 +71,75 @@ class ActorGroup:
     def node_of(self, rank: int) -> str:
         return "{node} ({address})".format(**self.members[rank])
 
-    def who(self, rank: int) -> str:
+    def describe(self, rank: int) -> str:
         return f"worker {rank} on {self.node_of(rank)}"
 
-    def _results(self, calls: list[Any], seconds: float = math.inf) -> list[Any]:
+    def _wait_for(self, calls: list[Any], seconds: float = math.inf) -> list[Any]:
         deadline = time.monotonic() + seconds
-        while (results := self._within_a_tick(calls)) is None:
+        while (results := self._poll(calls)) is None:
             waited, busy = self._poll_heartbeats(), _unfinished(calls)
             if busy and time.monotonic() > deadline:
-                raise WorkerLost(f"{self.who(busy[0])} has not finished after {seconds:g} s")
+                raise WorkerLost(f"{self.describe(busy[0])} has not finished after {seconds:g} s")
             if busy and min(waited[rank] for rank in busy) > self._silence_seconds:
                 nodes = " and ".join(dict.fromkeys(map(self.node_of, range(len(calls)))))
                 raise WorkerLost(
-                    f"{self.who(busy[0])} has heard nothing from the others for {self._silence_seconds:g} s, "
-                    f"though all are alive: a link between {nodes} is down"
+                    f"{self.describe(busy[0])} has heard nothing from the others for "
+                    f"{self._silence_seconds:g} s, though all are alive: a link between {nodes} is down"
                 )
         return results
 
-    def _within_a_tick(self, calls: list[Any]) -> list[Any] | None:
+    def _poll(self, calls: list[Any]) -> list[Any] | None:
         try:
-            return list(ray.get(calls, timeout=_TICK_SECONDS))  # fails as soon as any of them does
+            return list(ray.get(calls, timeout=_POLL_SECONDS))  # fails as soon as any of them does
         except GetTimeoutError:
             return None
         except RayError as error:
-            raise self._first_cause(calls) from error
+            raise self._root_cause(calls) from error
 
     def _poll_heartbeats(self) -> list[float]:
-        """How long each has waited for the others. It counts ticks, so a suspended driver blames nobody."""
-        heartbeats = [actor.heartbeat.options(concurrency_group=_WATCH).remote() for actor in self._actors]
-        for _ in range(math.ceil(self._silence_seconds / _TICK_SECONDS)):
-            if (waited := self._within_a_tick(heartbeats)) is not None:
+        """Return how long each worker has waited for the others, or raise if one does not answer."""
+        heartbeats = [actor.heartbeat.remote() for actor in self._actors]
+        # Counting polls rather than seconds keeps a driver that was suspended from blaming a worker.
+        for _ in range(math.ceil(self._silence_seconds / _POLL_SECONDS)):
+            if (waited := self._poll(heartbeats)) is not None:
                 return waited
         if silent := _unfinished(heartbeats):
-            raise WorkerLost(f"{self.who(silent[0])} has not answered for {self._silence_seconds:g} s")
+            raise WorkerLost(f"{self.describe(silent[0])} has not answered for {self._silence_seconds:g} s")
         return self._poll_heartbeats()
 
-    def _first_cause(self, calls: list[Any]) -> Exception:
-        """One worker's failure breaks the others' collectives, so look past those errors."""
-        ready, _ = ray.wait(calls, num_returns=len(calls), timeout=_TICK_SECONDS)
+    def _root_cause(self, calls: list[Any]) -> Exception:
+        """Return the error that caused the rest, because one failure breaks the others' collectives too."""
+        ready, _ = ray.wait(calls, num_returns=len(calls), timeout=_POLL_SECONDS)
         causes: list[tuple[int, int, Exception]] = []
         for rank, call in enumerate(calls):
             try:
                 if call in ready:
                     ray.get(call)
             except RayError as error:
-                precedence, cause = self._explained(error, rank)
+                precedence, cause = self._explain(error, rank)
                 causes.append((precedence, rank, cause))
         precedence, _, cause = min(causes)
         if precedence > 1 and len(ready) < len(calls):
             self._poll_heartbeats()  # Ray is slower to notice a lost node than gloo is
         return cause
 
-    def _explained(self, error: RayError, rank: int) -> tuple[int, Exception]:
-        """The error to show for a failed call, after how likely it is to be an echo of another's."""
-        cause, who = error.cause if isinstance(error, RayTaskError) else error, self.who(rank)
+    def _explain(self, error: RayError, rank: int) -> tuple[int, Exception]:
+        """Return a precedence, which is lowest for a likely root cause, and the error to show for a call."""
+        cause, worker = error.cause if isinstance(error, RayTaskError) else error, self.describe(rank)
         if isinstance(cause, Unreachable):
-            return 0, WorkerLost(f"{who}: {cause}")
+            return 0, WorkerLost(f"{worker}: {cause}")
         if isinstance(cause, DistlmError):
             return 0, cause
-        if shortage := OutOfMemory.behind(cause, who):
+        if shortage := OutOfMemory.behind(cause, worker):
             return 0, shortage
-        if found := _IMPORT_FAULT.search(str(error)):
+        if found := _IMPORT_ERROR.search(str(error)):
             cure = "install the same distlm on every node, or use distlm submit"
             fault = f"{self.node_of(rank)} cannot run distlm ({found[0]}); {cure}"
             return 0, ClusterError(fault, [self.members[rank]["node_id"]])
         if cause is error:
-            return 1, WorkerLost(f"{who} died")
+            return 1, WorkerLost(f"{worker} died")
         what = f"{type(cause).__name__}: {str(cause).strip()}".splitlines()[0]
-        return 3 if isinstance(cause, RuntimeError) else 2, WorkerLost(f"{who} failed with {what}")
+        return 3 if isinstance(cause, RuntimeError) else 2, WorkerLost(f"{worker} failed with {what}")
 
 
 def _unfinished(calls: list[Any]) -> list[int]:
@@ -148,9 +149,9 @@ def _unfinished(calls: list[Any]) -> list[int]:
 
 @contextmanager
 def actor_group(
-    layout: Layout, places: Sequence[Place], silence_seconds: float, signalled: Callable[[], bool]
+    layout: Layout, slots: Sequence[Slot], silence_seconds: float, signalled: Callable[[], bool]
 ) -> Iterator[ActorGroup]:
-    group = ActorGroup(layout, places, silence_seconds)
+    group = ActorGroup(layout, slots, silence_seconds)
     try:
         group.start(signalled)
         yield group

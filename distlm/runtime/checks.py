@@ -1,4 +1,4 @@
-"""What is checked on a cluster before step 1, and by `distlm doctor`."""
+"""Checks that a cluster can take a run, before the first step and for `distlm doctor`."""
 
 import uuid
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from distlm.corpus.dataset import Dataset
 from distlm.errors import ClusterError, WorkerLost
-from distlm.runtime.inspector import MARK, Inspector, eventually
+from distlm.runtime.inspector import MARKER, Inspector, eventually
 from distlm.runtime.versions import differences, versions
 from distlm.store.folder import Folder
 from distlm.training.group import Result
@@ -25,16 +25,15 @@ class Requirements:
     data: Dataset | None = None
     run: Folder | None = None
     worker_bytes: float = 0
-    """The memory that a worker is expected to take."""
 
 
 class Fault(NamedTuple):
     node_id: str
-    text: str
-    """Names the node and the cure."""
+    text: str  # names the node and the cure
 
 
 def require(group: "ActorGroup", needs: Requirements) -> None:
+    """Raise on the first check that fails, naming any nodes that the run could do without."""
     for name, faults in Checks(group, needs):
         if faults:
             nodes = {each.node_id for each in faults}
@@ -46,29 +45,27 @@ def require(group: "ActorGroup", needs: Requirements) -> None:
 
 
 class Checks:
-    """Gives each check's name and faults in turn."""
+    """Runs the checks on a worker group. Iterating yields each check's name and the faults that it found."""
 
     def __init__(self, group: "ActorGroup", needs: Requirements) -> None:
         self._group, self._needs = group, needs
         self._nodes = [member["node_id"] for member in group.members]
-        self._firsts = sorted(self._nodes.index(node) for node in set(self._nodes))
-        """The first rank on each node."""
+        self._first_ranks = sorted(self._nodes.index(node) for node in set(self._nodes))
 
     def __iter__(self) -> Iterator[tuple[str, list[Fault]]]:
         self._group.build(Inspector)
-        checks: dict[str, Callable[[], Iterator[tuple[int, str]]] | None] = {
-            "versions": self._versions,
-            "memory": self._memory if self._needs.worker_bytes else None,
-            "data": self._data if self._needs.data else None,
-            "run storage": self._run if self._needs.run else None,
-            "collectives": self._collectives,
-        }
-        for name, check in checks.items():
-            if check:
-                found = (
-                    Fault(self._nodes[rank], f"{self._group.node_of(rank)} {text}") for rank, text in check()
-                )
-                yield name, list(dict.fromkeys(found))
+        yield "versions", self._faults(self._versions())
+        if self._needs.worker_bytes:
+            yield "memory", self._faults(self._memory())
+        if self._needs.data:
+            yield "data", self._faults(self._data(self._needs.data))
+        if self._needs.run:
+            yield "run storage", self._faults(self._run_storage(self._needs.run))
+        yield "collectives", self._faults(self._collectives())
+
+    def _faults(self, by_rank: Iterator[tuple[int, str]]) -> list[Fault]:
+        faults = (Fault(self._nodes[rank], f"{self._group.node_of(rank)} {text}") for rank, text in by_rank)
+        return list(dict.fromkeys(faults))
 
     def _ask(self, what: str, question: Callable[[Inspector], Result]) -> list[Result]:
         try:
@@ -77,10 +74,10 @@ class Checks:
             raise WorkerLost(f"{error}, in the check of {what}") from error
 
     def _ask_about(self, folder: Folder, question: Callable[[Inspector], str | None]) -> list[str | None]:
-        """The storage may be out for everyone. The driver outwaits that, and then asks again."""
+        """Ask each node about a folder, and ask again after any outage, which would be no node's fault."""
         faults = self._ask(str(folder), question)
         if any(faults) and _is_uri(folder):
-            folder.exists()
+            folder.exists()  # retries until the storage answers
             faults = self._ask(str(folder), question)
         return faults
 
@@ -94,28 +91,23 @@ class Checks:
             need = workers[self._nodes[rank]] * self._needs.worker_bytes
             if need > supply:
                 cure = "spread more vocabulary shards over more nodes, or set parallel.shard_features=true"
-                yield (
-                    rank,
-                    f"has {supply / 2**30:.1f} GiB of memory, and the run needs {need / 2**30:.1f}; {cure}",
-                )
+                shortage = f"has {supply / 2**30:.1f} GiB of memory, and the run needs {need / 2**30:.1f}"
+                yield rank, f"{shortage}; {cure}"
 
-    def _data(self) -> Iterator[tuple[int, str]]:
-        data = self._needs.data
-        assert data
+    def _data(self, data: Dataset) -> Iterator[tuple[int, str]]:
         for folder, manifest in zip(data.folders, data.manifests, strict=True):
             read = partial(Inspector.read_data, folder=folder, fingerprint=manifest["fingerprint"])
             for rank, fault in enumerate(self._ask_about(folder, read)):
                 if fault:
                     yield rank, f"cannot read the data: {fault}; {_storage_cure(folder)}"
 
-    def _run(self) -> Iterator[tuple[int, str]]:
-        """That a node can write to a path does not show that it is the same folder."""
-        run, name = self._needs.run, f".check-{uuid.uuid4().hex}"
-        assert run
+    def _run_storage(self, run: Folder) -> Iterator[tuple[int, str]]:
+        """Exchange marker files with each node, because a path that it can write may still be a local one."""
+        name = f".check-{uuid.uuid4().hex}"
         folder = run / name
-        folder.put(MARK, b"\n")
+        folder.put(MARKER, b"\n")
         try:
-            faults = self._ask_about(folder, lambda node: node.answer_mark(folder))
+            faults = self._ask_about(folder, lambda node: node.answer_marker(folder))
             expected = {str(rank) for rank, fault in enumerate(faults) if not fault}
             eventually(lambda: expected <= set(folder.names()))
             seen = folder.names()
@@ -127,8 +119,8 @@ class Checks:
                 yield rank, f"does not share {run}: {reason}; {_storage_cure(run)}"
 
     def _collectives(self) -> Iterator[tuple[int, str]]:
-        """Plain connections first, as gloo's own errors do not say between whom."""
-        faults = list(self._links()) if len(self._firsts) > 1 else []
+        """Try plain connections and then a collective, because gloo's errors do not name the nodes."""
+        faults = list(self._links()) if len(self._first_ranks) > 1 else []
         yield from faults
         if not faults:
             self._ask("the collectives", lambda node: node.connect())
@@ -136,28 +128,23 @@ class Checks:
     def _links(self) -> Iterator[tuple[int, str]]:
         cure = "set GLOO_SOCKET_IFNAME on that node to the interface that the others reach, or unset it"
         endpoints = self._ask("the links", lambda node: node.listen())
-        if deaf := [rank for rank in self._firsts if isinstance(endpoints[rank], str)]:
-            yield from ((rank, f"cannot listen for gloo: {endpoints[rank]}; {cure}") for rank in deaf)
+        if unbound := [rank for rank in self._first_ranks if isinstance(endpoints[rank], str)]:
+            yield from ((rank, f"cannot listen for gloo: {endpoints[rank]}; {cure}") for rank in unbound)
             return
-        targets = [each for rank in self._firsts if not isinstance(each := endpoints[rank], str)]
+        targets = [each for rank in self._first_ranks if not isinstance(each := endpoints[rank], str)]
         reached = self._ask("the links", lambda node: node.reach(targets))
         cut = [
             (source, target)
-            for source in self._firsts
-            for target, success in zip(self._firsts, reached[source], strict=True)
+            for source in self._first_ranks
+            for target, success in zip(self._first_ranks, reached[source], strict=True)
             if not success and source != target
         ]
         while cut:  # blame as few nodes as explain it all
             blame = Counter(target for _, target in cut)
             worst = max(blame, key=lambda rank: (blame[rank], rank))
             source = next(source for source, target in cut if target == worst)
-            yield (
-                worst,
-                (
-                    f"cannot be reached at {endpoints[worst][0]} from {self._group.node_of(source)}; "
-                    f"open every TCP port between the nodes, and {cure}"
-                ),
-            )
+            fault = f"cannot be reached at {endpoints[worst][0]} from {self._group.node_of(source)}"
+            yield worst, f"{fault}; open every TCP port between the nodes, and {cure}"
             cut = [pair for pair in cut if worst not in pair]
 
 

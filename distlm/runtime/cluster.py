@@ -1,4 +1,4 @@
-"""The place where workers run: this machine, or the user's cluster."""
+"""Gives a command one interface to the hardware, whether that is this machine or the user's cluster."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,13 +19,16 @@ from distlm.training.group import LocalGroup, WorkerGroup
 
 if TYPE_CHECKING:  # these import Ray, which must come after its guards
     from distlm.runtime.actor_group import ActorGroup
-    from distlm.runtime.placement import Place, Placer
+    from distlm.runtime.placement import Placer, Slot
 
 log = logging.getLogger(__name__)
 
 
 class Cluster:
-    """Entering joins the cluster, if there is one, and starts to catch signals. It starts no worker."""
+    """Entering joins the cluster, if there is one, and starts to catch signals, but starts no worker.
+
+    `cores` and `gpus` then count what was free on joining.
+    """
 
     def __init__(self, config: TrainConfig) -> None:
         self._address = connection.address_of(config.ray)
@@ -45,7 +48,6 @@ class Cluster:
                 self.stop.install()
             self.hardware = Hardware(max(nodes, 1), max(cores // max(nodes, 1), 1))
             self.cores = max(cores, 1)
-            """That were free on arrival, as were the `gpus`."""
             self._stack = stack.pop_all()
         return self
 
@@ -53,19 +55,19 @@ class Cluster:
         self._stack.close()
 
     def await_nodes(self) -> None:
-        """For work that is sized by the hardware: have a cluster without CPUs add a node, and look at it."""
+        """Make a cluster without CPUs add a node, for work whose size depends on the hardware."""
         if self.is_local:
             return
         from distlm.runtime.placement import working_nodes
 
         if not working_nodes():
-            self.placer.room(Layout(device="cuda" if self._needs_gpus else "cpu"), 1, 1)
+            self.placer.available_nodes(Layout(device="cuda" if self._needs_gpus else "cpu"), 1, 1)
             sizes = [node["Resources"] for node in working_nodes()]
             self.cores, self.gpus = (int(sum(each.get(kind, 0) for each in sizes)) for kind in ("CPU", "GPU"))
             self.hardware = Hardware(len(sizes), self.cores // len(sizes))
 
     def check(self, layout: Layout) -> None:
-        """A cluster may still grow or empty, so only this machine's limits are known in advance."""
+        """Check a layout against this machine. A cluster is not checked, because it may still grow."""
         if self.is_local and layout.device == "cuda" and layout.workers > self.gpus:
             raise UserError(
                 f"device=cuda needs a GPU for each of {layout.workers} workers, and torch finds {self.gpus}; "
@@ -79,10 +81,10 @@ class Cluster:
             )
 
     def start_ray(self, layouts: Sequence[Layout]) -> None:
-        """From now on every worker is an actor, even one on its own. Any of `layouts` will fit."""
+        """Start a private Ray that fits any of `layouts`, if needed. Even a lone worker is then an actor."""
         if not self._has_ray:
             cpus = max(self.cores, *(layout.cores for layout in layouts))
-            self._stack.enter_context(connection.embedded(cpus, self.gpus))
+            self._stack.enter_context(connection.private_ray(cpus, self.gpus))
             self.stop.install()
             self._has_ray = True
 
@@ -92,26 +94,26 @@ class Cluster:
 
         return Placer(self._wait_seconds, self.stop)
 
-    def actors(self, layout: Layout, places: Sequence["Place"]) -> AbstractContextManager["ActorGroup"]:
+    def actors(self, layout: Layout, slots: Sequence["Slot"]) -> AbstractContextManager["ActorGroup"]:
         from distlm.runtime.actor_group import actor_group
 
-        return actor_group(layout, places, self._silence_seconds, self.stop)
+        return actor_group(layout, slots, self._silence_seconds, self.stop)
 
     @contextmanager
     def group(
         self, layout: Layout, placement: str, needs: Requirements, wait_seconds: float | None = None
     ) -> Iterator[WorkerGroup]:
-        """Seats for workers, on nodes that have what they need."""
+        """Start a worker group, and check that its nodes meet `needs`."""
         if layout.workers == 1 and not self._has_ray:
             yield LocalGroup(layout)
             return
         self.start_ray([layout])
-        with self.placer.places(layout, placement, wait_seconds) as places:
+        with self.placer.slots(layout, placement, wait_seconds) as slots:
             try:
-                with self.actors(layout, places) as group:
+                with self.actors(layout, slots) as group:
                     if not self.is_local:
                         require(group, needs)
                     yield group
             except WorkerLost:
-                self.placer.await_node_health({place.node_id for place in places})
+                self.placer.await_node_health({place.node_id for place in slots})
                 raise

@@ -1,4 +1,4 @@
-"""A connection to Ray: to the user's cluster, or to a private one that lives as long as the run."""
+"""Connects to the user's Ray cluster, or starts a private Ray that lives as long as the command."""
 
 import logging
 import os
@@ -25,25 +25,25 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
 def address_of(config: RayConfig) -> str:
-    """Of the user's cluster, or "local"."""
-    return _callers() or config.address or os.environ.get("RAY_ADDRESS") or "local"
+    """Return the address of the user's cluster, or "local" if there is none."""
+    return _host_address() or config.address or os.environ.get("RAY_ADDRESS") or "local"
 
 
-def _callers() -> str | None:
-    """The cluster that the program around distlm has joined. A process can be in one only."""
+def _host_address() -> str | None:
+    """Return the address of any cluster that the host program has joined, as a process can join only one."""
     ray = sys.modules.get("ray")
     return str(ray.get_runtime_context().gcs_address) if ray and ray.is_initialized() else None
 
 
 def restore_home() -> None:
-    """In a worker of an embedded Ray. The user's home is where credentials for storage are."""
+    """Point HOME back at the user's home in a private Ray's worker, because storage credentials are there."""
     if _REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[_REAL_HOME]
 
 
 @contextmanager
-def embedded(cpus: int, gpus: int) -> Iterator[None]:
-    """A Ray that listens on loopback, talks to nobody, and leaves no process or file behind."""
+def private_ray(cpus: int, gpus: int) -> Iterator[None]:
+    """Start a Ray that listens only on loopback, talks to nobody, and leaves no process or file behind."""
     parent = tempfile.gettempdir()
     scratch = Path(
         tempfile.mkdtemp(prefix="dlm", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp")
@@ -89,8 +89,8 @@ def embedded(cpus: int, gpus: int) -> Iterator[None]:
 
 @contextmanager
 def joined(address: str) -> Iterator[tuple[int, int, int]]:
-    """A connection to a running cluster. Yields how many nodes have CPUs, and the free CPUs and GPUs."""
-    with nullcontext() if _callers() else _connected(address):
+    """Join a running cluster. Yield the number of nodes that have CPUs, and the free CPUs and GPUs."""
+    with nullcontext() if _host_address() else _connected(address):
         import ray
 
         free = ray.available_resources()
@@ -119,7 +119,7 @@ def _connected(address: str) -> Iterator[None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself retries a wrong address for minutes."""
+    """Refuse a wrong address at once, because Ray would retry it for minutes."""
     if address == "auto":
         return
     cure = "give the head's HOST:PORT or auto, and run this on a node of the cluster"

@@ -1,4 +1,4 @@
-"""Networks on a mesh, for `eval`. This process reads the text, and holds none of their weights."""
+"""Runs networks on a mesh for `eval`. The driver reads the text, and holds none of their weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +23,7 @@ from distlm.training.worker import set_up_torch
 
 @contextmanager
 def on_mesh(config: EvalConfig) -> Iterator[Runner]:
-    """The workers start when the first network needs them."""
+    """Yield a function that loads a network on the workers, which start when it is first called."""
     layout = Layout(config.parallel.vocab, config.parallel.data, config.parallel.threads)
     with Cluster(TrainConfig(ray=config.ray)) as cluster, ExitStack() as stack:
 
@@ -34,12 +34,12 @@ def on_mesh(config: EvalConfig) -> Iterator[Runner]:
 
         def run(stored: StoredNetwork) -> NeuralModelBase:
             check_shards(layout.vocab, stored.softmax, stored.vocab_size)
-            return _Spread(stored, group(), cluster.stop)
+            return _ShardedModel(stored, group(), cluster.stop)
 
         yield run
 
 
-class _Spread(NeuralModelBase):
+class _ShardedModel(NeuralModelBase):
     def __init__(
         self, stored: StoredNetwork, group: "WorkerGroup[_Worker]", signalled: Callable[[], bool]
     ) -> None:
@@ -50,10 +50,9 @@ class _Spread(NeuralModelBase):
     def terms(self, examples: Examples) -> Terms:
         if self._signalled():
             raise Interrupted("stopped before the end; run the same command again")
-        number = self._number
-        by_data_shard = self._group.call(lambda worker: worker.terms(number, examples))[
-            :: self._group.layout.vocab
-        ]
+        number = self._number  # so that the lambda does not carry `self` to the workers
+        by_rank = self._group.call(lambda worker: worker.terms(number, examples))
+        by_data_shard = by_rank[:: self._group.layout.vocab]
         return Terms(*map(np.concatenate, zip(*by_data_shard, strict=True)))
 
 

@@ -1,4 +1,4 @@
-"""A stand-in for a worker, which reports on what a worker would need of its node."""
+"""Runs in an actor in place of a worker, and tests what a worker would need of its node."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.runtime.versions import versions
 from distlm.store.folder import Folder
 
-MARK = "driver"
+MARKER = "driver"
 _CONNECT_SECONDS = 5.0
 _VISIBLE_SECONDS = 5.0  # a network file system may be slow to show another node's file
 
@@ -49,10 +49,10 @@ class Inspector:
             return _reason(error)
         return None
 
-    def answer_mark(self, folder: Folder) -> str | None:
-        """Write beside the driver's mark, if it can be seen."""
+    def answer_marker(self, folder: Folder) -> str | None:
+        """Wait for the driver's marker file, and write one beside it for the driver to find."""
         try:
-            if not eventually(lambda: MARK in folder.names()):
+            if not eventually(lambda: MARKER in folder.names()):
                 return "it does not see what the driver wrote there"
             folder.put(str(self._context.rank), b"\n")
         except (OSError, DistlmError) as error:
@@ -60,7 +60,7 @@ class Inspector:
         return None
 
     def listen(self) -> Endpoint | str:
-        """Where gloo would, or why it cannot."""
+        """Listen at the address that gloo would use. Return the endpoint, or the reason for a failure."""
         try:
             address = _gloo_address()
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -74,7 +74,7 @@ class Inspector:
             return list(threads.map(_accepts, endpoints))
 
     def connect(self) -> None:
-        """One real collective along each axis."""
+        """Run one real collective along each axis of the mesh."""
         mesh = Mesh(self._context)
         total = mesh.data.sum(mesh.vocab.sum(torch.ones(1, device=self._context.layout.device))).item()
         if total != self._context.layout.workers:
@@ -109,5 +109,5 @@ def _accepts(endpoint: Endpoint) -> bool:
 
 
 def _reason(error: Exception) -> str:
-    """Without its cure, which is written for one machine."""
+    """Return an error's message without its cure, which was written for a run on one machine."""
     return str(error).rpartition("; ")[0] or str(error)

@@ -1,4 +1,4 @@
-"""A distlm command as a job, through the Ray Jobs API."""
+"""Submits a distlm command through the Ray Jobs API, and follows its log."""
 
 import asyncio
 import logging
@@ -26,6 +26,11 @@ _CONFIGS = "distlm_job_configs"
 _CONFIG_DIR, _CONFIG_NAME = ("--config-dir", "-cd"), ("--config-name", "-cn")
 _STOP_WAIT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}  # Ray's own 3 s may not be enough to save
 _TIMEOUT_SECONDS = 10, 60  # to connect, and to answer
+_NOISY_LOGGERS = (
+    "dashboard.modules.dashboard_sdk",
+    "dashboard.modules.job.sdk",
+    "_private.runtime_env.packaging",
+)
 _PYTHON_CURE = "the cluster's `python` must be the one that has Ray, with distlm's dependencies"
 
 
@@ -41,24 +46,16 @@ class Jobs:
         if not self._address.startswith(("http://", "https://")):
             raise UserError(f"--address {redact(address)} is not a dashboard's URL; use http://HEAD:8265")
         logging.getLogger("ray").setLevel(logging.ERROR)
-        for name in (
-            "dashboard.modules.dashboard_sdk",
-            "dashboard.modules.job.sdk",
-            "_private.runtime_env.packaging",
-        ):
+        for name in _NOISY_LOGGERS:
             logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
-        with (
-            self._explained(
-                UserError, "check --address, which is the dashboard's URL, as in http://HEAD:8265"
-            ),
-            patch.dict(os.environ),
-        ):
+        cure = "check --address, which is the dashboard's URL, as in http://HEAD:8265"
+        with self._translate_errors(UserError, cure), patch.dict(os.environ):
             for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # Ray would prefer them to the argument
                 os.environ.pop(name, None)
             self._client = _Client(self._address)
 
     def submit(self, command: Sequence[str], environment: dict[str, Any], name: str | None) -> str:
-        """Returns the job's submission id."""
+        """Start a job that carries this copy of distlm with it, and return its submission id."""
         with tempfile.TemporaryDirectory() as staging:
             modules = [_staged_package(Path(staging))]
             command, configs = _with_configs_staged(command, Path(staging), "working_dir" in environment)
@@ -67,15 +64,14 @@ class Jobs:
                 "env_vars": _STOP_WAIT | environment.get("env_vars", {}),
             }
             entrypoint = shlex.join(["exec", "python", "-P", "-m", "distlm", *command])
-            with self._explained(UserError, "check --runtime-env, and that --submission-id is new"):
-                return str(
-                    self._client.submit_job(
-                        entrypoint=entrypoint, runtime_env=environment, submission_id=name
-                    )
+            with self._translate_errors(UserError, "check --runtime-env, and that --submission-id is new"):
+                job = self._client.submit_job(
+                    entrypoint=entrypoint, runtime_env=environment, submission_id=name
                 )
+                return str(job)
 
     def follow(self, name: str, show: Callable[[str], None]) -> int:
-        """Show the job's log until it ends. Returns its exit code."""
+        """Show the job's log until it ends, and return its exit code."""
 
         async def tail() -> None:
             async for text in self._client.tail_job_logs(name):
@@ -83,7 +79,7 @@ class Jobs:
 
         still = f"job {name} may still be running: see `ray job status {name}`"
         try:
-            with self._explained(DistlmError, still):
+            with self._translate_errors(DistlmError, still):
                 asyncio.run(tail())
                 while not (job := self._client.get_job_info(name)).status.is_terminal():
                     time.sleep(1)
@@ -102,7 +98,7 @@ class Jobs:
         return int(job.driver_exit_code)
 
     @contextmanager
-    def _explained(self, kind: type[DistlmError], cure: str) -> Iterator[None]:
+    def _translate_errors(self, kind: type[DistlmError], cure: str) -> Iterator[None]:
         try:
             yield
         except AuthenticationError as error:
@@ -111,14 +107,13 @@ class Jobs:
         except ConnectionError as error:
             raise kind(f"nothing answers at {self._address}; {cure}") from error
         except (OSError, RuntimeError, ValueError, TypeError, KeyError, ClientError) as error:
-            reason = [line for line in str(error).splitlines() if line.strip(". ")][-1:] or [
-                type(error).__name__
-            ]
-            raise kind(f"the job server at {self._address}: {reason[0].strip('. ')}; {cure}") from error
+            lines = [text for line in str(error).splitlines() if (text := line.strip(". "))]
+            reason = lines[-1] if lines else type(error).__name__
+            raise kind(f"the job server at {self._address}: {reason}; {cure}") from error
 
 
 def read_environment(path: str) -> dict[str, Any]:
-    """A Ray runtime environment from YAML or JSON."""
+    """Read a Ray runtime environment from YAML or JSON."""
     try:
         found = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
     except OSError as error:
@@ -133,7 +128,7 @@ def read_environment(path: str) -> dict[str, Any]:
 
 
 def _staged_package(staging: Path) -> Path:
-    """A checkout keeps `conf` beside the package, and a job needs it inside."""
+    """Copy the package for upload, with `conf` inside it, because a checkout keeps `conf` beside it."""
     for package in ("distlm", "distlm.conf"):
         source, target = str(resources.files(package)), staging.joinpath(*package.split("."))
         shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
@@ -143,26 +138,23 @@ def _staged_package(staging: Path) -> Path:
 def _with_configs_staged(
     command: Sequence[str], staging: Path, has_folder: bool
 ) -> tuple[list[str], list[Path]]:
-    """A --config-dir that exists here travels as a package. Any other is taken to be on the cluster."""
+    """Stage a local --config-dir as a package for upload. Any other is taken to be on the cluster."""
     words = [
         part for word in command for part in (word.split("=", 1) if word.startswith("--config-") else [word])
     ]
-    places = [place + 1 for place, word in enumerate(words[:-1]) if word in _CONFIG_DIR]
-    if not places and not has_folder and any(word in _CONFIG_NAME for word in words):
+    positions = [position + 1 for position, word in enumerate(words[:-1]) if word in _CONFIG_DIR]
+    if not positions and not has_folder and any(word in _CONFIG_NAME for word in words):
         raise UserError("a job does not see this working folder; add --config-dir to say what to send")
-    if not places or not (source := Path(words[places[-1]]).expanduser()).is_dir():
+    if not positions or not (source := Path(words[positions[-1]]).expanduser()).is_dir():
         return words, []
     package = staging / _CONFIGS
     package.mkdir()
     (package / "__init__.py").touch()
     for file in source.rglob("*"):
         name = file.relative_to(source)
-        if (
-            file.suffix in (".yaml", ".yml")
-            and file.is_file()
-            and not any(part.startswith(".") for part in name.parts)
-        ):
+        is_hidden = any(part.startswith(".") for part in name.parts)
+        if file.suffix in (".yaml", ".yml") and file.is_file() and not is_hidden:
             (package / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, package / name)
-    words[places[-1]] = f"pkg://{_CONFIGS}"
+    words[positions[-1]] = f"pkg://{_CONFIGS}"
     return words, [package]

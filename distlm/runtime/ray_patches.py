@@ -1,4 +1,4 @@
-"""Changes to private parts of Ray, for which `ray.init` has no public setting.
+"""Changes the private parts of Ray for which `ray.init` has no public setting.
 
 Each fails aloud if its target has gone, and `pyproject.toml` bounds Ray to the versions that were tested.
 """

@@ -1,6 +1,6 @@
-"""Clears an embedded Ray away when its driver ends, however it ends.
+"""Removes a private Ray's processes and files when its driver ends, however it ends.
 
-Ray's agents outlive a killed driver by a minute or more, and its temporary folder for ever.
+Otherwise Ray's agents would outlive a killed driver by a minute or more, and its folder would stay.
 """
 
 import shutil
@@ -15,7 +15,7 @@ import psutil
 
 @contextmanager
 def reaper(folder: Path) -> Iterator[Callable[[], None]]:
-    """Yields a function that hands the reaper every process started since the block began."""
+    """Start the reaper, and yield a function that hands it every process started since then."""
     command = [sys.executable, "-P", "-m", "distlm.runtime.reaper", str(folder)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as process:
         earlier = set(psutil.Process().children(recursive=True))
@@ -32,7 +32,7 @@ def main() -> None:
     for line in sys.stdin:  # ends when the driver closes the pipe, or dies
         for pid in line.split():
             with suppress(psutil.Error):
-                adopted.append(psutil.Process(int(pid)))  # which will not mistake a reused id for this one
+                adopted.append(psutil.Process(int(pid)))  # psutil notices if the id is reused later
     for process in adopted:
         with suppress(psutil.Error):
             process.kill()

@@ -1,4 +1,4 @@
-"""Where independent tasks run: in this process, on a private Ray, or on the user's cluster."""
+"""Runs independent tasks in this process, on a private Ray, or on the user's cluster."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from distlm.runtime.signals import StopSignal
 
 @contextmanager
 def runner(config: RayConfig, workers: int | None) -> Iterator[Runner]:
-    """For at most `workers` at once, or for one on every core. One alone works in this process."""
+    """Yield a function that runs `workers` tasks at once, or one on each core. One worker needs no Ray."""
     address = connection.address_of(config)
     if workers is None and address == "local":
         workers = local_cores()
@@ -26,9 +26,9 @@ def runner(config: RayConfig, workers: int | None) -> Iterator[Runner]:
                 raise Interrupted("the finished pieces are kept; run the same command again to go on")
 
         if workers == 1:
-            yield partial(_here, check_stop=check_stop)
+            yield partial(_run_in_process, check_stop=check_stop)
             return
-        with connection.embedded(workers or 1, 0) if address == "local" else connection.joined(address):
+        with connection.private_ray(workers or 1, 0) if address == "local" else connection.joined(address):
             from distlm.runtime.placement import Placer  # Ray must be imported after its guards
             from distlm.runtime.tasks import on_ray
 
@@ -38,8 +38,10 @@ def runner(config: RayConfig, workers: int | None) -> Iterator[Runner]:
             )
 
 
-def _here(tasks: list[Callable[[], Iterator[Any]]], check_stop: Callable[[], None]) -> Iterator[Any]:
+def _run_in_process(
+    tasks: list[Callable[[], Iterator[Any]]], check_stop: Callable[[], None]
+) -> Iterator[Any]:
     for task in tasks:
-        for news in task():
+        for result in task():
             check_stop()
-            yield news
+            yield result

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM, a closed terminal and a scheduler's warning as a request to save and stop."""
+"""Turns Ctrl-C, SIGTERM, a closed terminal or a scheduler's warning into a request to save and stop."""
 
 import signal
 import threading
@@ -28,7 +28,7 @@ class StopSignal:
         _set_handlers(self._before)
 
     def install(self) -> None:
-        """Needed again after `ray.init`, which replaces the handler for SIGTERM."""
+        """Install the handlers. Call it again after `ray.init`, which replaces the one for SIGTERM."""
         _set_handlers(dict.fromkeys(self._before, self._handle))
 
     def _handle(self, number: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""Keeps a mesh under a run: a new one after a failure, and a larger one when an elastic run can grow."""
+"""Restarts a run's workers after a failure, and starts more of them when an elastic run can grow."""
 
 import logging
 from collections import Counter
@@ -18,7 +18,7 @@ from distlm.training.group import WorkerGroup
 from distlm.training.loop import Ending
 
 Attempt = Callable[[WorkerGroup, Callable[[], bool]], Ending]
-"""Trains from the last checkpoint on a mesh, given a way to ask whether that could be larger."""
+"""An attempt trains from the last checkpoint. Its second argument says whether more workers could start."""
 
 _RECOUNTS, _CLAIM_SECONDS = 5, 5.0
 _AGAIN = "run the same command again to go on from the last checkpoint"
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Sizing(Protocol):
-    """What the supervisor needs of planning, which lies above it."""
+    """Declares what the supervisor needs of `LayoutChooser`, whose package it may not import."""
 
     config: TrainConfig
 
@@ -42,11 +42,10 @@ class Supervisor:
     ) -> None:
         self._cluster, self._sizing, self._layout = cluster, sizing, layout
         self._needs, self._lease = needs, lease
-        self._parallel, self._most = sizing.config.parallel, sizing.config.recovery.max_restarts
+        self._parallel, self._max_restarts = sizing.config.parallel, sizing.config.recovery.max_restarts
         self._resizes = self._parallel.is_elastic and not cluster.is_local
         self._has_started = False
-        self._failures: list[str] = []
-        """Since the checkpoint of `_saved_step`."""
+        self._failures: list[str] = []  # those since the checkpoint of `_saved_step`
         self._saved_step = 0
 
     def run(self, attempt: Attempt) -> Ending:
@@ -73,13 +72,13 @@ class Supervisor:
                 yield group, lambda: False
                 return
             wanted = next(count for count in counts if count > layout.workers) - layout.workers
-            with self._cluster.placer.vacancies(layout, counts[-1] - layout.workers) as granted:
+            with self._cluster.placer.pending_slots(layout, counts[-1] - layout.workers) as granted:
                 yield group, lambda: len(granted()) >= wanted
 
     def _elastic_group(self, stack: ExitStack, counts: list[int]) -> WorkerGroup:
-        """Seats may be taken or lost between being counted and being claimed. Then they are counted again."""
+        """Start as many workers as have slots, and count again if some are gone before they are claimed."""
         for _ in range(_RECOUNTS):
-            slots = Counter(self._cluster.placer.room(self._layout, counts[0], counts[-1]))
+            slots = Counter(self._cluster.placer.available_nodes(self._layout, counts[0], counts[-1]))
             hardware = Hardware(len(slots), max(slots.values(), default=1) * self._layout.threads)
             self._layout = self._sizing.elastic_layout(self._parallel, slots.total(), hardware)
             with suppress(InsufficientResources):
@@ -92,7 +91,7 @@ class Supervisor:
         return self._cluster.group(self._layout, self._parallel.strategy, needs, wait_seconds)
 
     def _recover(self, failure: DistlmError) -> None:
-        """Return if another mesh is worth trying."""
+        """Record a failure, and raise unless another attempt is worth making."""
         if isinstance(failure, ClusterError) and not self._has_started:
             raise failure
         cause, status = redact(str(failure)), self._lease.status
@@ -111,15 +110,15 @@ class Supervisor:
             log.warning("no node has replaced the lost one; going on with those that are left")
             return self._become_elastic()
         self._failures.append(cause)
-        if isinstance(failure, InsufficientResources) or len(self._failures) > self._most:
+        if isinstance(failure, InsufficientResources) or len(self._failures) > self._max_restarts:
             first, restarts = self._failures[0], len(self._failures) - 1
             latest = f", and after {restarts} restart{'s' * (restarts > 1)}: {cause}" if restarts else ""
             raise DistlmError(f"{first}{latest}; {_AGAIN}") from failure
-        log.warning("%s; restarting (%d of %d)", cause, len(self._failures), self._most)
+        log.warning("%s; restarting (%d of %d)", cause, len(self._failures), self._max_restarts)
         self._lease.report(restarts=status["restarts"] + 1, last_failure=cause)
 
     def _may_shrink(self) -> bool:
-        """A layout that the user did not choose is no reason to stop."""
+        """Say whether the run may go on with fewer workers, as it may if the user fixed no layout."""
         parallel = self._parallel
         is_default = parallel.scheme == "mesh" and not (parallel.vocab or parallel.data)
         return is_default and not self._resizes and not self._cluster.is_local and self._layout.workers > 1

@@ -1,4 +1,4 @@
-"""Generators as Ray tasks. Ray runs one again if its process or its node is lost."""
+"""Runs generators as Ray tasks, which Ray retries if their process or their node is lost."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ from distlm.runtime.placement import Placer, working_nodes
 from distlm.runtime.versions import differences, versions
 
 _MOST_SUBMITTED = 1024
-_TICK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 Task = Callable[[], Iterator[Any]]
 
@@ -24,38 +24,38 @@ Task = Callable[[], Iterator[Any]]
 def on_ray(
     tasks: list[Task], most: int | None, placer: Placer, check_stop: Callable[[], None]
 ) -> Iterator[Any]:
-    """What the tasks give, with at most `most` running. `check_stop` may raise to stop them."""
+    """Yield what the tasks yield, with at most `most` running. `check_stop` may raise to stop them."""
     remote, waiting, running = ray.remote(num_cpus=1)(_execute), deque(tasks), list[Any]()
     while waiting or running:
         while waiting and len(running) < (most or _MOST_SUBMITTED):
             running.append(remote.remote(waiting.popleft(), versions(), socket.gethostname()))
-        ready, _ = ray.wait(running, timeout=_TICK_SECONDS)
+        ready, _ = ray.wait(running, timeout=_POLL_SECONDS)
         check_stop()
         if not ready and not working_nodes():
-            placer.room(Layout(), 1, 1)
+            placer.available_nodes(Layout(), 1, 1)
         for generator in ready:
-            if (news := next(generator, None)) is None:
+            if (result := next(generator, None)) is None:
                 running.remove(generator)
                 continue
             try:
-                yield ray.get(news)
+                yield ray.get(result)
             except RayError as error:
-                raise _explained(error) from error
+                raise _explain(error) from error
 
 
-def _execute(task: Task, drivers_versions: dict[str, str], drivers_host: str) -> Iterator[Any]:
+def _execute(task: Task, driver_versions: dict[str, str], driver_host: str) -> Iterator[Any]:
     restore_home()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a task has one core
     host = socket.gethostname()
-    if faults := differences(versions(), drivers_versions):
+    if faults := differences(versions(), driver_versions):
         raise UserError(f"{host} {faults[0]}")
     try:
         yield from task()
     except UserError as error:
-        raise error if host == drivers_host else UserError(f"on {host}: {error}") from None
+        raise error if host == driver_host else UserError(f"on {host}: {error}") from None
 
 
-def _explained(error: RayError) -> Exception:
+def _explain(error: RayError) -> Exception:
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, DistlmError | OSError):
         return cause

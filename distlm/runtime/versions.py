@@ -1,4 +1,4 @@
-"""The versions of code that all the nodes of a run must share."""
+"""Compares the versions of code that all the nodes of a run must share."""
 
 import hashlib
 import platform
@@ -11,7 +11,7 @@ import distlm
 
 @cache
 def versions() -> dict[str, str]:
-    """What must agree on all nodes. Ray sees to its own version. Builds of one torch release may differ."""
+    """Return this node's versions. Ray checks its own, and CPU and CUDA builds of torch count as the same."""
     root, digest = Path(distlm.__file__).parent, hashlib.sha256()
     for path in sorted(root.rglob("*.py")):
         if path.parent.name != "conf":
@@ -22,7 +22,7 @@ def versions() -> dict[str, str]:
 
 
 def differences(theirs: dict[str, str], drivers: dict[str, str]) -> list[str]:
-    """Between the `versions` of a node and of the driver."""
+    """Describe each difference between the `versions` of a node and those of the driver."""
     return [
         f"has {name} {theirs[name]}, and the driver {mine}; install the same on both"
         for name, mine in drivers.items()

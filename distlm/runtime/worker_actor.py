@@ -1,4 +1,4 @@
-"""What runs inside a Ray actor."""
+"""Holds the code that runs inside a worker's Ray actor."""
 
 import os
 import socket
@@ -16,11 +16,12 @@ from ray.experimental import internal_kv
 from distlm.parallel.mesh import WorkerContext
 from distlm.runtime.connection import restore_home
 
-_LOOK_SECONDS = 5.0
+HEARTBEAT_GROUP = "heartbeat"
+_PROBE_SECONDS = 5.0
 
 
 class RayRendezvous:
-    """Ray's own key-value store, so that finding one another takes no extra process or port."""
+    """Lets workers find one another through Ray's key-value store, which needs no extra process or port."""
 
     def __init__(self, name: str) -> None:
         self._namespace = f"distlm-{name}"
@@ -36,15 +37,15 @@ class RayRendezvous:
 
 
 class WorkerActor:
-    """The actor. It builds its worker in a call, since an error in a constructor would lose its type."""
+    """Hosts one worker. A call builds the worker, because an error in a constructor would lose its type."""
 
     _worker: Any = None
 
     def start(self, orphan_seconds: float) -> int:
-        """Returns its process id."""
+        """Start watching the head node, choose the interface for collectives, and return the process id."""
         head = urlsplit(f"//{ray.get_runtime_context().gcs_address}")
         threading.Thread(
-            target=_end_without, args=((head.hostname, head.port), orphan_seconds), daemon=True
+            target=_exit_when_orphaned, args=((head.hostname, head.port), orphan_seconds), daemon=True
         ).start()
         restore_home()
         # Left alone, gloo binds whatever the host's name resolves to.
@@ -62,20 +63,21 @@ class WorkerActor:
     def call(self, action: Callable[[Any], Any]) -> Any:
         return action(self._worker)
 
+    @ray.method(concurrency_group=HEARTBEAT_GROUP)
     def heartbeat(self) -> float:
-        """Answered by a thread of its own: how long the worker has been waiting for others."""
+        """Return how long the worker has waited for the others. Its own thread answers, even mid-step."""
         return float(getattr(self._worker, "waited_seconds", float)())
 
 
-def _end_without(head: tuple[str, int], seconds: float) -> None:
-    """Where the head vanishes without closing its connections, Ray keeps actors alive for minutes."""
+def _exit_when_orphaned(head: tuple[str, int], seconds: float) -> None:
+    """Exit once the head node has been unreachable for `seconds`, because Ray may take minutes to notice."""
     missed = 0
-    while missed * _LOOK_SECONDS < seconds:
+    while missed * _PROBE_SECONDS < seconds:
         started = time.monotonic()
         try:
-            socket.create_connection(head, _LOOK_SECONDS).close()
+            socket.create_connection(head, _PROBE_SECONDS).close()
             missed = 0
         except OSError:
             missed += 1
-        time.sleep(max(0, started + _LOOK_SECONDS - time.monotonic()))
+        time.sleep(max(0, started + _PROBE_SECONDS - time.monotonic()))
     os._exit(1)

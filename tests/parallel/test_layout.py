@@ -11,7 +11,7 @@ def test_as_many_vocabulary_groups_as_can_be_are_on_one_node():
         nodes = chance.choices("abcd", k=vocab * data)
         order = rank_order(nodes, vocab)
         groups = [
-            {nodes[seat] for seat in order[start : start + vocab]} for start in range(0, len(nodes), vocab)
+            {nodes[slot] for slot in order[start : start + vocab]} for start in range(0, len(nodes), vocab)
         ]
         assert sorted(order) == list(range(len(nodes)))
         assert sum(len(group) == 1 for group in groups) == sum(

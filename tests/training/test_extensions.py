@@ -27,7 +27,7 @@ def begun(data, unbroken, tmp_path_factory):
     """Return each extension's settings, and a run of it that two vocabulary shards took to step 80."""
     folder, found = tmp_path_factory.mktemp("begun"), {}
     distlm("export", unbroken, "--format", "word2vec", "--out", folder / "vectors").ok()
-    with connection.embedded(2, 0):  # All the runs share one Ray.
+    with connection.private_ray(2, 0):  # All the runs share one Ray.
         for name, text in EXTENSIONS.items():
             settings = text.format(vectors=folder / "vectors").split()
             train(data, folder / name, *settings, "parallel.vocab=2", "train.max_steps=80").ok()
@@ -63,7 +63,7 @@ def test_it_trains_on_a_mesh_resumes_scores_and_exports(data, unbroken, begun, t
 
 def test_they_combine_under_hogwild_and_on_evals_mesh(data, tmp_path):
     settings = f"softmax=tree model.tied=true model.layers=2 model.nonnegative=true {SPELT}".split()
-    with connection.embedded(2, 0):
+    with connection.private_ray(2, 0):
         train(data, tmp_path / "run", *settings, "parallel=hogwild", "parallel.data=2").ok()
         found = perplexity(tmp_path / "run", data, "--split", "valid", "parallel.vocab=2")
     assert found == pytest.approx(status(tmp_path / "run")["best"]["valid_perplexity"], rel=1e-5)
