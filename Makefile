@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+ON_THIS_HOST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
 ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
 
-.PHONY: setup demo test test-cluster soak bench-cluster bench-prepare bench-ngram bench-score bench-extensions lint
+.PHONY: setup demo test-quick test test-cluster soak bench-cluster bench-prepare bench-ngram bench-score bench-extensions lint
 
 setup: .venv/.kenlm
 
@@ -21,10 +22,14 @@ setup: .venv/.kenlm
 demo: .venv/.installed
 	$(BIN)/distlm demo
 
+test-quick: setup
+	$(ON_THIS_HOST) -m "not slow and not cluster"
+
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
+	$(ON_THIS_HOST) -m "not cluster"
 
 test-cluster: setup
+	$(ON_THIS_HOST) -m cluster
 	$(ON_HOSTS) --durations 5 tests/cluster
 
 soak: setup

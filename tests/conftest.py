@@ -1,3 +1,5 @@
+import copy
+import gc
 import os
 import shutil
 import sys
@@ -6,7 +8,9 @@ from datetime import timedelta
 import pytest
 import torch
 
+from distlm.config.compose import Settings
 from distlm.parallel import memory_link, network_link
+from distlm.runs import lease
 
 from support import distlm, made_up_text, ngram, train
 
@@ -35,6 +39,30 @@ def quiet(tmp_path_factory):
         for link in (memory_link, network_link):  # so that one failed thread of a mesh does not hang the rest
             patch.setattr(link, "TIMEOUT", timedelta(seconds=30))
         torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_repeated_waits():
+    """Spare the commands that run in this process two fixed costs, which the suite would pay many times.
+
+    Hydra takes a tenth of a second to compose the same overrides again, and a new lease waits as long for a
+    rival writer. Commands that run as subprocesses still do both.
+    """
+    run_hydra, composed = Settings._run_hydra, {}
+
+    def remembered(settings):
+        if settings.config_dir or settings.config_name:  # a test may change its files
+            return run_hydra(settings)
+        key = settings.schema, tuple(settings.overrides)
+        if key not in composed:
+            composed[key] = run_hydra(settings)
+        return copy.deepcopy(composed[key])
+
+    gc.freeze()  # so that collections skip the objects of torch and MLflow
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Settings, "_run_hydra", remembered)
+        patch.setattr(lease, "_SETTLE_SECONDS", 0)
         yield
 
 

@@ -61,6 +61,7 @@ def assert_well_formed(typed):
             distlm(name, *arguments, "--cfg", "job").ok()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_commands_help_has_an_example(name):
     examples = examples_of(name)
@@ -115,6 +116,7 @@ def furnish(folder, stock, text):
                 shutil.copytree(stock / source, folder / name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(commands_in(page))], ids=lambda page: page.name
 )
@@ -133,6 +135,7 @@ def test_the_manuals_commands(page, stock, tmp_path, monkeypatch):
             distlm(*shlex.split(typed, comments=True)[1:], *untracked).ok()
 
 
+@pytest.mark.slow
 def test_the_python_examples(stock, tmp_path, monkeypatch):
     furnish(tmp_path, stock, "models/english")
     monkeypatch.chdir(tmp_path)
@@ -142,6 +145,7 @@ def test_the_python_examples(stock, tmp_path, monkeypatch):
     assert names["status"]["state"] == "finished"
 
 
+@pytest.mark.slow
 def test_the_example_of_reading_prepared_data(stock, tmp_path, monkeypatch, capsys):
     (block,) = blocks(ROOT / "docs/formats.md", "python")
     furnish(tmp_path, stock, block)
@@ -150,6 +154,7 @@ def test_the_example_of_reading_prepared_data(stock, tmp_path, monkeypatch, caps
     assert capsys.readouterr().out.startswith("['")
 
 
+@pytest.mark.slow
 def test_the_example_encoder_trains_and_scores(stock, tmp_path):
     (block,) = blocks(ROOT / "docs/architecture.md", "python")
     settings = ["model.encoder=average", "parallel.vocab=1", "parallel.data=1", "tracking.enabled=false"]

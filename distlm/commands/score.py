@@ -40,9 +40,7 @@ def score_files(
     model: Handle, inputs: Sequence[str], out: str, config: ScoreConfig, prefix: str, bounds: Bounds
 ) -> tuple[Folder, list[Tally]]:
     """Copy the records within `bounds` to `out` with their scores. Return it, and a tally for each file."""
-    _scorer = (
-        model.open()
-    )  # refuses a bad model before anything is written, and keeps it loaded for the tasks
+    _scorer = model.open()  # refuses a bad model before any output, and keeps it loaded for the tasks
     job = Job(model, config, Columns(prefix, approximate=model.fast), bounds, Folder.for_output(out))
     tasks = plan(job, inputs)
     left = [task for task, tally in zip(tasks, _tallies(tasks), strict=True) if tally is None]

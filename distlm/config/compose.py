@@ -95,6 +95,14 @@ class Settings(Generic[Config]):
             return to_yaml(cast(dict[str, Any], OmegaConf.to_container(self._compose(), resolve=resolve)))
 
     def _compose(self) -> DictConfig:
+        config = self._run_hydra()
+        for key, value in self.literals.items():
+            if value:
+                given = value[0] if isinstance(value, list) and len(value) == 1 else value
+                config[key] = _map_strings(partial(re.sub, r"(\\*)\$\{", r"\1\1\\${"), given)
+        return config
+
+    def _run_hydra(self) -> DictConfig:
         for override in self.overrides:
             if (parsed := _parse(override)).is_sweep_override():
                 cure = "sweep with train -m (without --cfg), make a list with [a,b], or quote text as 'a,b'"
@@ -106,12 +114,7 @@ class Settings(Generic[Config]):
         store.store("_distlm_primary", self._primary())
         with hydra.initialize_config_module("distlm.conf", version_base="1.3"), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)
-            config = hydra.compose("_distlm_primary", overrides)
-        for key, value in self.literals.items():
-            if value:
-                given = value[0] if isinstance(value, list) and len(value) == 1 else value
-                config[key] = _map_strings(partial(re.sub, r"(\\*)\$\{", r"\1\1\\${"), given)
-        return config
+            return hydra.compose("_distlm_primary", overrides)
 
     def _primary(self) -> dict[str, Any]:
         """Put the user's primary config, if any, on top of the command's, even if its defaults omit that."""

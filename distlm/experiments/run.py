@@ -89,9 +89,7 @@ class TrainingRun:
                 return loop.run()
 
         try:
-            check_run(
-                run, config, data
-            )  # again, because the last holder of the lease may have changed the run
+            check_run(run, config, data)  # again, because the lease's last holder may have changed the run
             describe_run(run, config, self.config.parallel, data)
             mirror = Mirror(run, config.tracking, lease.attempt) if config.tracking.enabled else None
             ending = Supervisor(cluster, self._chooser(), layout, Requirements(data, run), lease).run(attempt)

@@ -7,12 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import ROOT, Command, status
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--no-cache-dir"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("distlm", "conf"):

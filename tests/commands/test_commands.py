@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from distlm.commands.evaluate import evaluate_model
 from distlm.commands.generate import generate
 from distlm.commands.models import export, ngram
@@ -38,6 +40,7 @@ def test_no_command_prints_or_knows_the_parser():
         assert not names & {"print", "stdout", "stderr", "typer"}, path
 
 
+@pytest.mark.slow
 def test_commands_that_need_no_network_import_nothing_slow():
     names = ["evaluate", "generate", "models", "prepare", "rescore", "runs", "score", "submit"]
     modules = ", ".join(f"distlm.commands.{name}" for name in names)

@@ -104,6 +104,7 @@ def test_a_damaged_shard_is_noticed(tmp_path):
         list(split)
 
 
+@pytest.mark.slow
 def test_a_manifest_past_32_bits(data, tmp_path):
     """Its shards are all one file."""
     large, size = shutil.copytree(data, tmp_path / "data"), 2**23

@@ -101,6 +101,7 @@ def test_compressed_files(read, suffix, compression):
             read(f"plain.{suffix}.{compression}", clean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_spans_share_out_every_record_once(read, seed, monkeypatch):
     draw = random.Random(seed)

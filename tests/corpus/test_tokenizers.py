@@ -67,6 +67,7 @@ def test_composed_and_decomposed_text_is_alike(lowercase):
     assert tokenize_all(decomposed, tokenizer) == tokenize_all(texts, tokenizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tokenizer", [Tokenizer("words", True, True), Tokenizer("words"), Tokenizer("whitespace", True)]
 )

@@ -9,6 +9,7 @@ from distlm.store.folder import Folder
 from support import train_config
 
 
+@pytest.mark.slow
 def test_the_one_process_baselines_learn_the_same_thing(data):
     config = train_config("model=mlp7", "train.batch_size=200", "optimizer.lr=0.01")
     plain, chunked = (

@@ -82,6 +82,7 @@ def test_ratios_are_of_medians_and_to_the_best_rival():
     assert (row["share_of_limit"], row["waiting_share"], row["computing_ms"]) == (0.6, 0.25, 1500)
 
 
+@pytest.mark.cluster
 def test_a_real_benchmark_with_every_baseline(data, store, tmp_path):
     out, tracking = tmp_path / "bench", [f"tracking.uri={store}", "tracking.experiment=bench"]
     command = ["bench", data, "--out", out, *QUICK, "model.hidden=9", "bench.layouts=[2x1]", *tracking]
@@ -108,6 +109,7 @@ def test_a_real_benchmark_with_every_baseline(data, store, tmp_path):
     assert children["distlm exact"].data.metrics["tokens_per_second"] == float(ours["tokens_per_second"])
 
 
+@pytest.mark.cluster
 def test_a_point_that_runs_out_of_memory_is_recorded(tmp_path):
     # 2 million rows of 4 million weights cannot be allocated anywhere.
     huge = ["model.order=2", "model.features=1", "model.hidden=4000000", "bench.vocab_sizes=[2000000]"]

@@ -10,6 +10,7 @@ from distlm.tables import as_csv
 from support import distlm, made_up_text, rows, train
 
 
+@pytest.mark.slow
 def test_runs_are_ranked_only_within_a_vocabulary(data, unbroken, tmp_path):
     (tmp_path / "text").write_text(made_up_text(300, words=5))
     distlm("prepare", tmp_path / "text", "--out", tmp_path / r"$\easy$").ok()
@@ -29,6 +30,7 @@ def test_runs_are_ranked_only_within_a_vocabulary(data, unbroken, tmp_path):
         assert "optimizer.lr=0.0001" in (tmp_path / f"report/{name}.svg").read_text()
 
 
+@pytest.mark.slow
 def test_a_curve_is_validation_against_tokens_and_seconds(unbroken):
     ((curve,),) = (each.curves for each in compare([Folder(unbroken)]))
     steps, perplexities = zip(*rows(unbroken, "valid_perplexity"), strict=True)
@@ -37,6 +39,7 @@ def test_a_curve_is_validation_against_tokens_and_seconds(unbroken):
     assert curve.seconds == pytest.approx([dict(rows(unbroken, "train_seconds"))[step] for step in steps])
 
 
+@pytest.mark.slow
 def test_seeds_are_averaged_whatever_layout_they_were_given(data, tmp_path, monkeypatch):
     for seed, layout in enumerate([Layout(threads=2), Layout()]):
         monkeypatch.setattr(
@@ -51,6 +54,7 @@ def test_text_stays_text_in_a_spreadsheet():
     assert as_csv([{"name": "=1+1", "value": -1}]).decode().splitlines() == ["name,value", "'=1+1,-1"]
 
 
+@pytest.mark.slow
 def test_a_folder_without_runs_gets_one_line(data, tmp_path):
     distlm("report", data, "--out", tmp_path / "report").refused("not a run folder")
     distlm("report", tmp_path / "absent", "--out", tmp_path / "report").refused("does not exist")

@@ -21,6 +21,7 @@ def points(folder):
     return sorted(path.parent.name for path in folder.glob("*/status.json"))
 
 
+@pytest.mark.cluster
 def test_a_sweep_goes_past_a_failure_nests_its_runs_and_knows_them_again(data, first_run, store, tmp_path):
     folder, sgd = tmp_path / "sweep", ["optimizer=sgd", "optimizer.weight_decay=0"]
     tracked = ["tracking.enabled=true", f"tracking.uri={store}", "tracking.experiment=sweep"]
@@ -69,6 +70,7 @@ def test_a_sweep_goes_past_a_failure_nests_its_runs_and_knows_them_again(data, f
     assert ([files(folder / name) for name in good], len(points(folder))) == (before, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [

@@ -7,6 +7,7 @@ from support import distlm, perplexity
 QUICK = ["train.epochs=1", "train.batch_size=512", "softmax.samples=20", "tracking.enabled=false"]
 
 
+@pytest.mark.cluster
 def test_the_table_can_be_paused_and_agrees_with_the_commands(data, tmp_path):
     out = tmp_path / "out"
     command = ["reproduce", data, "--out", out, *QUICK]
@@ -33,6 +34,7 @@ def test_the_table_can_be_paused_and_agrees_with_the_commands(data, tmp_path):
     assert float(rows["MLP10"]["paper_ratio"]) == pytest.approx(0.785, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_mistakes_get_one_line(tmp_path):
     distlm("reproduce", tmp_path / "absent.zip", "--out", tmp_path / "out").refused("absent.zip")
     distlm("reproduce", tmp_path / "absent.zip", "--out", tmp_path / "out", "model=mlp1").refused(

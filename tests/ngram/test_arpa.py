@@ -63,6 +63,7 @@ def test_kenlm_and_our_reader_give_our_scores(data, tmp_path, smoothing, monkeyp
     assert kenlm_scores(file, records(data, "test")) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "order"), [("gz", 1), ("bz2", 2), ("xz", 3), ("ZST", 30)])
 def test_compressed_and_of_any_order(data, tmp_path, suffix, order):
     model = ngram(data, tmp_path / "model", f"order={order}")

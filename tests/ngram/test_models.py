@@ -181,12 +181,14 @@ def test_classes_find_the_parts_of_a_sentence(tmp_path):
     assert perplexity(model, tmp_path / "data") == pytest.approx(8 ** (3 / 4), rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smoothing", SMOOTHINGS)
 def test_every_model_sums_to_one(wide, data, tmp_path, smoothing):
     for name, source in {"wide": wide, "narrow": data}.items():
         assert_normalised(ngram(source, tmp_path / name, f"smoothing={smoothing}", "classes=20"), source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_also_on_four_lines_at_any_order(tmp_path, seed):
     random = np.random.RandomState(seed)
@@ -206,6 +208,7 @@ def test_also_on_four_lines_at_any_order(tmp_path, seed):
             )
 
 
+@pytest.mark.slow
 def test_kneser_ney_has_kenlms_perplexities_on_brown(tmp_path):
     distlm("prepare", "--corpus", "brown", shared_data("brown-nltk.zip"), "--out", tmp_path / "data").ok()
     for order, expected in {3: (332.69, 309.28), 4: (330.61, 307.28), 5: (330.04, 306.74)}.items():
@@ -214,6 +217,7 @@ def test_kneser_ney_has_kenlms_perplexities_on_brown(tmp_path):
         assert found == pytest.approx(expected, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_mistakes_get_one_line_and_write_nothing(data, tmp_path, monkeypatch):
     model, out = ngram(data, tmp_path / "model"), tmp_path / "out"
     distlm("ngram", data, "--out", model).refused("already has", "--out")

@@ -27,6 +27,7 @@ def recommended(size, hardware, gib, *overrides):
     ).plan()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("softmax", ["exact", "sampled"])
 @pytest.mark.parametrize(("vocab", "data", "sharded"), [(2, 1, False), (1, 2, False), (2, 2, True)])
 def test_predicted_traffic_and_memory_are_those_of_a_real_step(softmax, vocab, data, sharded):
@@ -50,6 +51,7 @@ def test_predicted_traffic_and_memory_are_those_of_a_real_step(softmax, vocab, d
     assert predicted == pytest.approx(np.mean(on_mesh(vocab, data, work), axis=0), rel=0.06)
 
 
+@pytest.mark.slow
 def test_prices_fitted_to_some_steps_predict_others():
     truth = Speeds().seconds._replace(product=9e-11, rows=2e-8)
     jobs = [
@@ -68,6 +70,7 @@ def test_prices_fitted_to_some_steps_predict_others():
         assert np.dot(work, prices) == pytest.approx(np.dot(work, truth), rel=0.1)
 
 
+@pytest.mark.slow
 def test_recommendations():
     tiny = recommended(200, Hardware(1, 2), 16, "model=mlp9")
     assert (tiny["softmax"], tiny["note"].count("extrapolated")) == ("exact", 0)
@@ -81,6 +84,7 @@ def test_recommendations():
         recommended(200, Hardware(1, 4), 16, "parallel.vocab=16")
 
 
+@pytest.mark.slow
 def test_the_command_recommends_settings_that_train_takes(data, monkeypatch):
     monkeypatch.setattr(calibration, "_ROUNDS", 1)
     found = distlm("plan", data, "cluster.nodes=2", "cluster.cores=4", "--json").json()

@@ -37,6 +37,7 @@ def server(tmp_path, monkeypatch):
         running.shutdown()
 
 
+@pytest.mark.slow
 def test_the_protocols_text_and_counts(archive, tmp_path):
     for name, text in brown.splits(str(archive)).items():
         assert text + "\n" == gzip.decompress((shared_data("brown") / f"{name}.txt.gz").read_bytes()).decode()
@@ -52,6 +53,7 @@ def test_the_protocols_text_and_counts(archive, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_download_is_checked_and_kept(archive, server, tmp_path):
     def attempt(out):
         return distlm("prepare", "--corpus", "brown", "--out", tmp_path / out, "vocab.max_size=99")

@@ -20,6 +20,7 @@ def prepare(tmp_path):
     return prepare
 
 
+@pytest.mark.slow
 def test_from_data_a_run_or_a_model(prepare, data, unbroken, tmp_path):
     text, known = made_up_text(100, seed=1) + "novel\n", vocabulary(data)
     for name, source in {"a": data, "b": unbroken, "c": unbroken / "best"}.items():
@@ -49,6 +50,7 @@ def test_from_a_word_list(prepare, tmp_path):
     prepare("other", "a", *settings).refused("list, line 2", "a word a line")
 
 
+@pytest.mark.slow
 def test_training_on_several_data_sets(prepare, data, unbroken, tmp_path):
     texts = {"a": made_up_text(200, seed=1), "b": made_up_text(300, seed=2)}
     for name, text in (texts | {"joined": "".join(texts.values())}).items():
@@ -85,6 +87,7 @@ def subwords(tmp_path):
     return tokenizer
 
 
+@pytest.mark.slow
 def test_a_hugging_face_tokenizer_goes_with_the_data_and_the_model(prepare, subwords, tmp_path):
     lines, data = [*made_up_text(200, seed=1).splitlines(), "w1 é"], tmp_path / "data"
     settings = ["tokenizer=hf", f"tokenizer.path={tmp_path}/mine.json", *NO_SPLITS]
@@ -109,6 +112,7 @@ def test_a_hugging_face_tokenizer_goes_with_the_data_and_the_model(prepare, subw
     distlm("eval", tmp_path / "run", tmp_path / "data.txt").refused("tokenizer.json", "damaged")
 
 
+@pytest.mark.slow
 def test_a_hub_name_and_wrong_paths(prepare, subwords, tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr(

@@ -69,6 +69,7 @@ def mixed(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_it_agrees_with_a_counter(text, tmp_path, small_pieces, seed):
     draw = random.Random(seed)
@@ -91,6 +92,7 @@ def test_it_agrees_with_a_counter(text, tmp_path, small_pieces, seed):
         assert records(tmp_path / "data", split) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_any_files_pieces_and_workers_give_the_same_bytes(whole, mixed, tmp_path, small_pieces, workers):
     small_pieces()
@@ -98,6 +100,7 @@ def test_any_files_pieces_and_workers_give_the_same_bytes(whole, mixed, tmp_path
     assert files(tmp_path / "data") == whole
 
 
+@pytest.mark.slow
 def test_a_small_input_imports_neither_ray_nor_torch(text, tmp_path):
     command = [
         sys.executable,
@@ -131,6 +134,7 @@ def crash_after(patch, puts):
     patch.setattr(Folder, "put", counted)
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_crash_at_any_write(whole, mixed, tmp_path, small_pieces, monkeypatch):
     small_pieces()
     out, tokenised, tokenise = tmp_path / "data", [], Tokenizer.__call__
@@ -169,6 +173,7 @@ def test_work_on_other_input_is_not_taken_for_this(whole, text, tmp_path, monkey
     assert files(out) == whole
 
 
+@pytest.mark.slow
 def test_a_bad_line_in_a_large_input_costs_no_finished_piece(text, tmp_path, small_pieces, monkeypatch):
     small_pieces()
     monkeypatch.setattr(driver, "SMALL_BYTES", 1000)
@@ -184,6 +189,7 @@ def test_a_bad_line_in_a_large_input_costs_no_finished_piece(text, tmp_path, sma
     assert distlm(*command, "skip_bad=true").ok().out == done.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal(tmp_path, number, monkeypatch):
     monkeypatch.undo()

@@ -63,6 +63,7 @@ def test_cut_offs_and_marks(tmp_path):
     assert records(data, "train") == ["<unk> b a <unk> <unk> <unk>", "<unk> a b b <unk>"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count_on", ["train", "all"])
 def test_held_out_text_reaches_training_only_through_membership(tmp_path, count_on):
     text = made_up_text(300) + "rare\n"

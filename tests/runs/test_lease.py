@@ -14,6 +14,7 @@ def leave_running(run, heartbeat):
     run.put_json("status.json", {"state": "running", "heartbeat": heartbeat, "restarts": 0, "writer": {}})
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_until_the_first_lets_go(tmp_path):
     first = Lease(Folder(tmp_path))
     first.report(step=7)
@@ -39,6 +40,7 @@ def test_a_dead_writers_lease_lapses_whatever_its_clock_said(tmp_path, monkeypat
     assert status(tmp_path)["restarts"] == 1
 
 
+@pytest.mark.slow
 def test_a_superseded_writer_stops_and_writes_no_more(tmp_path):
     held = Lease(Folder(tmp_path))
     leave_running(Folder(tmp_path), 123)

@@ -2,11 +2,14 @@ import json
 import signal
 import socket
 
+import pytest
 from mlflow import MlflowClient
 
 from distlm.runs import mirror
 
 from support import ENDLESS, SMALL, Command, files, rows, train, wait_until
+
+pytestmark = pytest.mark.slow
 
 ON = "tracking.enabled=true"
 

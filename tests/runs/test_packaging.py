@@ -48,6 +48,7 @@ def test_a_compact_model_scores_the_same_without_the_optimisers_state(data, unbr
     distlm("export", checkpoint, "--out", tmp_path / "model").refused("already has")
 
 
+@pytest.mark.slow
 def test_mlflow_loads_and_serves_an_export(models, tmp_path):
     model, scores = tmp_path / "model", expected(models["mixture"], tmp_path)
     distlm("export", models["mixture"], "--format", "mlflow", "--out", model).ok()
@@ -75,6 +76,7 @@ def test_mlflow_loads_and_serves_an_export(models, tmp_path):
             os.killpg(server.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_finished_run_registers_its_model_once(data, store, tmp_path):
     run, client = tmp_path / "run", MlflowClient(store)
     result = train(

@@ -1,6 +1,7 @@
 """Runs on real Ray actors."""
 
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import drills
 from support import (
     ENDLESS,
     SMALL,
@@ -27,6 +29,8 @@ from support import (
     train,
     wait_until,
 )
+
+pytestmark = pytest.mark.slow
 
 _TWO_NODES = """
 import sys
@@ -97,6 +101,7 @@ def test_a_full_mesh_gives_the_same_run_as_one_worker(two_by_two, unbroken):
     wait_until(lambda: not any(psutil.pid_exists(worker["pid"]) for worker in found["workers"]))
 
 
+@pytest.mark.cluster
 def test_a_mesh_resumes_bit_for_bit(on_cluster, two_by_two, tmp_path):
     on_cluster(tmp_path / "run", 2, 2, "train.max_steps=45").ok()
     on_cluster(tmp_path / "run", 2, 2).ok()
@@ -169,6 +174,7 @@ assert ray.is_initialized()
 """
 
 
+@pytest.mark.cluster
 def test_a_program_that_has_joined_a_cluster_trains_there_and_stays_in_it(cluster, data, unbroken, tmp_path):
     with cluster() as address:
         subprocess.run([sys.executable, "-c", _OWN_RAY, address, data, tmp_path, *SMALL], check=True)
@@ -178,6 +184,22 @@ def test_a_program_that_has_joined_a_cluster_trains_there_and_stays_in_it(cluste
 def test_a_cluster_that_is_too_small_says_so(on_cluster, tmp_path):
     result = on_cluster(tmp_path / "run", 5, 1, "ray.wait_seconds=0.5")
     result.refused("5 workers", "of 4 CPUs")
+
+
+def test_a_run_recovers_from_a_killed_worker(data, unbroken, tmp_path):
+    drill = drills.Drill(None, data, tmp_path)
+    drill.trap("step", 50, rank=1)
+    driver = drill.start(layout=["parallel.vocab=2", "parallel.data=1"])
+    try:
+        os.kill(drill.caught()[1], signal.SIGKILL)
+        drill.release()
+        result = driver.finish().ok()
+    finally:
+        driver.process.kill()
+    assert re.search(r"worker 1 on .* died; restarting \(1 of 3\)", result.err)
+    assert "resuming from step" in result.err
+    assert (status(drill.run)["state"], status(drill.run)["restarts"]) == ("finished", 1)
+    drills.assert_close(drill.run, unbroken)
 
 
 def test_a_signal_saves_and_a_dead_worker_is_named_and_nothing_is_left(data, tmp_path):
@@ -207,6 +229,7 @@ def test_a_signal_saves_and_a_dead_worker_is_named_and_nothing_is_left(data, tmp
     assert status(run)["state"] == "failed"
 
 
+@pytest.mark.cluster
 def test_a_killed_driver_takes_its_ray_and_its_shared_memory_with_it(data, tmp_path):
     layout = ["parallel=hogwild", "parallel.data=2"]
     with Command("train", data, "--run", tmp_path, *SMALL, *ENDLESS, *layout) as command:

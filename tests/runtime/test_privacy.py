@@ -16,6 +16,8 @@ import pytest
 
 from support import SMALL, Command, rows
 
+pytestmark = pytest.mark.slow
+
 _NETWORK = """
 set -e
 ip link set lo up

@@ -15,6 +15,7 @@ def test_the_next_words_are_the_models(any_model):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("temperature", "top_k"), [(1, 1000), (2, 3), (0, 1000)])
 def test_draws_follow_the_tempered_distribution_without_the_unknown_word(models, temperature, top_k):
     logs = package.load(models["ngram"]).next_words("w0")

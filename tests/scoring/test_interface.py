@@ -55,6 +55,7 @@ def test_a_network_gives_the_plain_networks_probabilities(data, unbroken):
     assert [length for _, length, _ in model.full_scores("w1 w2 w3", bos=False)] == [1, 2, 3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bos", "eos"), EDGES)
 def test_every_call_agrees_and_sums_to_one(any_model, bos, eos):
     model = package.load(any_model)
@@ -109,6 +110,7 @@ assert not {"ray", "mlflow", "hydra"} & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_a_model_goes_to_a_pool_and_imports_no_ray_or_mlflow(models):
     subprocess.run([sys.executable, "-c", _POOL, models["mixture"]], check=True, timeout=120)
 

@@ -92,6 +92,7 @@ def test_edit_distance_is_the_textbooks():
         assert edit_distance(a, b) == plain_distance(a, b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 1000])
 def test_tuning_beats_the_decoder_and_any_plain_grid_in_any_unit(models, tmp_path, unit):
     draw, references, hypotheses = random.Random(0), made_up_text(60, seed=9).splitlines(), []

@@ -52,6 +52,7 @@ def rows_in(*paths):
     return [row for path in paths for row in read(path)]
 
 
+@pytest.mark.slow
 def test_scores_are_the_python_calls_and_add_up_to_eval(any_model, tmp_path):
     file, model = written(tmp_path / "a.jsonl"), package.load(any_model)
     for text, found in zip(TEXTS, distlm("score", any_model, file).json_lines(), strict=True):
@@ -80,6 +81,7 @@ def test_without_sharing_score_and_eval_agree(any_model, settings, tmp_path):
     assert len(found) == len(TEXTS) + 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "output"),
     [
@@ -140,6 +142,7 @@ def test_a_score_does_not_depend_on_its_neighbours(unbroken, tmp_path):
     assert some == pytest.approx([whole[at] for at in order], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_long_record_takes_a_few_numbers_a_token(models, monkeypatch):
     model, line = package.load(models["ngram"]), " ".join(LINES)
     once, twice = model.score(line), model.score(f"{line} {line}")
@@ -194,6 +197,7 @@ def test_mistakes_get_one_line_and_lose_nothing(models, tmp_path):
     assert all(row['a"oov'] == row["oov"] for row in rows_in(tmp_path / "again/a.jsonl"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("softmax", ["exact", "sampled"])
 def test_a_penalised_network_scores_without_its_normaliser(data, unbroken, tmp_path, softmax):
     train(data, tmp_path / "run", f"softmax={softmax}", "softmax.normalizer_penalty=1").ok()
@@ -213,6 +217,7 @@ def test_a_penalised_network_scores_without_its_normaliser(data, unbroken, tmp_p
     assert package.load(model, fast=True).score(LINES[0]) == pytest.approx(fast[0]["log10_prob"])
 
 
+@pytest.mark.slow
 def test_standard_input_and_a_closed_pipe(models, tmp_path):
     file, command = written(tmp_path / "a"), [*DISTLM, "score", models["ngram"]]
     piped = subprocess.run(command, input=file.read_bytes(), capture_output=True, check=True)

@@ -41,6 +41,7 @@ def stepper(device, *overrides):
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 @pytest.mark.parametrize("settings", ["", "softmax.precision=bfloat16", EXTENDED])
 def test_a_step_reads_nothing_back_from_the_device(softmax, settings):

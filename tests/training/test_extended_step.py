@@ -80,6 +80,7 @@ def losses_and_normalisers(config, weights, examples):
     return -both, logits("classes").logsumexp(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("vocab", "data", "size"), [(1, 1, 90), (3, 2, 90), (2, 3, 2)])
 def test_steps_and_validation_match_autograd(shape, vocab, data, size):

@@ -23,21 +23,37 @@ EXTENSIONS = {
 
 
 @pytest.fixture(scope="module")
-def begun(data, unbroken, tmp_path_factory):
-    """Return each extension's settings, and a run of it that two vocabulary shards took to step 80."""
-    folder, found = tmp_path_factory.mktemp("begun"), {}
-    distlm("export", unbroken, "--format", "word2vec", "--out", folder / "vectors").ok()
+def settings_of(unbroken, tmp_path_factory):
+    vectors = tmp_path_factory.mktemp("given") / "vectors"
+    distlm("export", unbroken, "--format", "word2vec", "--out", vectors).ok()
+    return {name: text.format(vectors=vectors).split() for name, text in EXTENSIONS.items()}
+
+
+@pytest.fixture(scope="module")
+def begun(data, settings_of, tmp_path_factory):
+    """Return a folder with a run of each extension that two vocabulary shards took to step 80."""
+    folder = tmp_path_factory.mktemp("begun")
     with connection.private_ray(2, 0):  # All the runs share one Ray.
-        for name, text in EXTENSIONS.items():
-            settings = text.format(vectors=folder / "vectors").split()
+        for name, settings in settings_of.items():
             train(data, folder / name, *settings, "parallel.vocab=2", "train.max_steps=80").ok()
-            found[name] = settings, folder / name
-    return found
+    return folder
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("extension", EXTENSIONS)
-def test_it_trains_on_a_mesh_resumes_scores_and_exports(data, unbroken, begun, tmp_path, extension):
-    (settings, moved), whole, paused = begun[extension], tmp_path / "whole", tmp_path / "paused"
+def test_it_trains_on_a_mesh_and_one_worker_resumes_it(data, settings_of, begun, tmp_path, extension):
+    moved, whole = begun / extension, tmp_path / "whole"
+    for run in (moved, whole):
+        train(data, run, *settings_of[extension]).ok()
+    for key in ("loss", "valid_perplexity"):
+        assert dict(rows(moved, key)) == pytest.approx(dict(rows(whole, key)), rel=1e-5)
+    assert_scores_and_exports(moved, data, status(whole)["best"]["valid_perplexity"], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("extension", EXTENSIONS)
+def test_it_trains_resumes_scores_and_exports(data, unbroken, settings_of, tmp_path, extension):
+    settings, whole, paused = settings_of[extension], tmp_path / "whole", tmp_path / "paused"
     train(data, whole, *settings).ok()
     best = status(whole)["best"]["valid_perplexity"]
     assert best != status(unbroken)["best"]["valid_perplexity"]
@@ -46,21 +62,22 @@ def test_it_trains_on_a_mesh_resumes_scores_and_exports(data, unbroken, begun, t
     for limit in (33, "null"):
         train(data, paused, *settings, f"train.max_steps={limit}").ok()
     assert tensors(checkpoints(paused)[-1]) == tensors(checkpoints(whole)[-1])
-    train(data, moved, *settings).ok()
-    for key in ("loss", "valid_perplexity"):
-        assert dict(rows(moved, key)) == pytest.approx(dict(rows(whole, key)), rel=1e-5)
+    assert_scores_and_exports(paused, data, best, tmp_path)
 
-    distlm("export", moved, "--out", tmp_path / "model").ok()
+
+def assert_scores_and_exports(run, data, best, tmp_path):
+    distlm("export", run, "--out", tmp_path / "model").ok()
     assert perplexity(tmp_path / "model", data, "--split", "valid") == pytest.approx(best, rel=1e-5)
     assert_normalised(tmp_path / "model", data)
     model = package.load(tmp_path / "model")
     texts = ["w1 w2 w3", "w9 martian"]
     assert model.score_batch(texts) == pytest.approx(list(map(model.score, texts)), abs=1e-5)
     for side in ("input", "output"):
-        distlm("export", moved, "--format", "word2vec", "--vectors", side, "--out", tmp_path / side).ok()
+        distlm("export", run, "--format", "word2vec", "--vectors", side, "--out", tmp_path / side).ok()
         assert np.ptp(KeyedVectors.load_word2vec_format(tmp_path / side).vectors, axis=0).all()
 
 
+@pytest.mark.cluster
 def test_they_combine_under_hogwild_and_on_evals_mesh(data, tmp_path):
     settings = f"softmax=tree model.tied=true model.layers=2 model.nonnegative=true {SPELT}".split()
     with connection.private_ray(2, 0):
@@ -83,6 +100,7 @@ def test_nonnegative_features_are_and_each_lists_its_highest_words(data, tmp_pat
     assert [line.split()[1:] for line in found] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "words"),
     [

@@ -34,12 +34,14 @@ def test_a_row_is_the_mean_since_the_row_before(data, unbroken, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_validating_and_saving_change_nothing(data, unbroken, tmp_path):
     train(data, tmp_path, "validation.every_steps=17", "checkpoint.every_steps=13").ok()
     assert rows(tmp_path, "loss") == rows(unbroken, "loss")
     assert len(checkpoints(tmp_path)) == len(list((tmp_path / "checkpoints").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_best_and_ignores_pauses(data, tmp_path):
     overfit = [
         "model.hidden=64",
@@ -96,6 +98,7 @@ def test_a_real_divergence_stops_the_run(data, tmp_path):
     train(data, tmp_path).ok()  # Nothing was saved, so the folder accepts other settings.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poisoned_after", [24, 30], ids=["between-saves", "at-a-save"])
 def test_non_finite_weights_never_replace_a_good_checkpoint(
     data, unbroken, tmp_path, monkeypatch, poisoned_after

@@ -21,6 +21,7 @@ def test_an_epoch_has_the_discounted_counts_on_average():
     assert CountFloor(counts, 0, seed=0).applied(1, batch) is batch
 
 
+@pytest.mark.slow
 def test_words_that_training_never_saw_do_not_sink(tmp_path):
     (tmp_path / "text").write_text(made_up_text(300))
     (tmp_path / "test").write_text(" ".join(f"new{number}" for number in range(20)))

@@ -30,6 +30,7 @@ def assert_same_run(run, other):
     assert tensors(run / "best") == tensors(other / "best")
 
 
+@pytest.mark.slow
 def test_pauses_change_nothing_even_when_the_folders_move(data, unbroken, tmp_path):
     epoch = rows(unbroken, "valid_perplexity")[0][0]
     for pause in (1, 37, 37, epoch, epoch + 1):
@@ -40,6 +41,7 @@ def test_pauses_change_nothing_even_when_the_folders_move(data, unbroken, tmp_pa
     assert_same_run(moved, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     ["softmax=sampled softmax.samples=20", "optimizer=sgd optimizer.lr=0.003", "softmax.precision=bfloat16"],
@@ -103,6 +105,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_falls_back_aloud_or_is_refused(data, unbroken, tmp_path, damage):
     run = tmp_path / "run"
@@ -133,6 +136,7 @@ def test_epochs_may_rise_on_a_finished_run(data, unbroken, tmp_path):
     assert status(run)["best"]["valid_perplexity"] < status(unbroken)["best"]["valid_perplexity"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "override", ["seed=1", "train.batch_size=7", "model.dropout=0.5", "optimizer.lr=0.5", "train.epochs=1"]
 )
@@ -148,6 +152,7 @@ def test_other_data_is_refused(unbroken, tmp_path):
     train(tmp_path / "data", unbroken).refused("data differs", "train.init_from")
 
 
+@pytest.mark.slow
 def test_a_run_that_lost_its_checkpoints_does_not_start_over(data, tmp_path):
     train(data, tmp_path, "train.max_steps=100").ok()
     shutil.rmtree(tmp_path / "checkpoints")
@@ -156,6 +161,7 @@ def test_a_run_that_lost_its_checkpoints_does_not_start_over(data, tmp_path):
     assert files(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_lost_status_and_epochs_that_were_never_trained_block_nothing(data, unbroken, tmp_path):
     train(data, tmp_path, "train.max_steps=30").ok()
     train(data, tmp_path, "train.max_steps=30", "train.epochs=20").ok()
@@ -165,6 +171,7 @@ def test_a_lost_status_and_epochs_that_were_never_trained_block_nothing(data, un
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves(data, tmp_path):
     not_under_nohup = ["env", "--default-signal=HUP"]
     with Command("train", data, "--run", tmp_path, *SMALL, *ENDLESS, prefix=not_under_nohup) as command:

@@ -39,6 +39,7 @@ def test_a_fault_ends_the_writing_and_is_raised():
     assert stored == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buffer_mib", [0, 1024])
 def test_a_checkpoint_taken_on_the_move_is_that_of_a_pause(data, unbroken, tmp_path, buffer_mib):
     train(data, tmp_path / "paused", "train.max_steps=20").ok()

@@ -27,6 +27,7 @@ def by_gensim(path, binary=False):
     vectors.save_word2vec_format(path, binary=binary)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "write"),
     [
@@ -73,6 +74,7 @@ def test_tied_features_start_from_the_file_and_move(data, tmp_path):
     assert 0 < np.abs(KeyedVectors.load_word2vec_format(tmp_path / "after")["w3"] - VALUES[4]).max() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "words"),
     [
