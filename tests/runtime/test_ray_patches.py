@@ -18,3 +18,9 @@ def test_a_patch_whose_target_has_gone_says_so(target, monkeypatch):
     monkeypatch.delattr(target)
     with pytest.raises(UserError, match=target), ray_patches.lean_start():
         pass
+
+
+def test_the_job_client_says_so_too(monkeypatch):
+    monkeypatch.delattr("ray.dashboard.modules.dashboard_sdk.SubmissionClient._do_request")
+    with pytest.raises(UserError, match="_do_request"):
+        ray_patches.job_client("http://127.0.0.1:9", 1, 1)
