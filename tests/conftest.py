@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from distlm.config.compose import Settings
-from distlm.parallel import memory_link, network_link
+from distlm.parallel import mesh
 from distlm.runs import lease
 
 from support import distlm, made_up_text, ngram, train
@@ -32,12 +32,11 @@ def quiet(tmp_path_factory):
     }
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("MLFLOW_", "RAY_")) or name == "XDG_DATA_HOME":
+            if name.startswith(("MLFLOW_", "RAY_")) or name in ("XDG_DATA_HOME", "XDG_CACHE_HOME"):
                 patch.delenv(name)
         for name, value in guards.items():
             patch.setenv(name, value)
-        for link in (memory_link, network_link):  # so that one failed thread of a mesh does not hang the rest
-            patch.setattr(link, "TIMEOUT", timedelta(seconds=30))
+        patch.setattr(mesh, "TIMEOUT", timedelta(seconds=30))  # One failed thread must not hang the others.
         torch.set_num_threads(1)
         yield
 

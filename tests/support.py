@@ -25,6 +25,7 @@ from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples, chunks_of_records
 from distlm.network.plain import PlainNetwork
+from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.stored import StoredNetwork
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, WorkerContext
@@ -269,12 +270,36 @@ class DictRendezvous(dict):
     set = dict.__setitem__
 
 
-def on_mesh(vocab, data, work, one_node=False):
-    """Run `work(mesh)` in a thread for each worker, joined by real gloo or by real shared memory."""
+def own_share(mesh, batch):
+    """Return a worker's examples of a batch, and the number of the first of them."""
+    share = mesh.data.share(batch.size)
+    return batch.take(share), share.start
+
+
+def take_step(step, mesh, rate, batch):
+    return step.run(step.plan(rate.step, *own_share(mesh, batch)), rate)
+
+
+def whole_tables(shards):
+    """Join the workers' rows of every parameter, with the output rows in order of word id."""
+    tables = {}
+    for shard in shards:
+        for each in shard.parameters:
+            shape = each.ownership.total, *each.value.shape[1:]
+            table = tables.setdefault(each.name, each.value.new_full(shape, torch.nan))
+            rows = shard.order.words_of(each.rows) if each.name == "output" else list(each.rows)
+            table[rows] = each.read(slice(None))
+    return tables
+
+
+def on_mesh(vocab, data, work, config=None):
+    """Run `work(mesh)` in a thread for each worker, joined by real gloo."""
     layout, rendezvous = Layout(vocab, data), DictRendezvous()
+    if config:
+        layout = OUTPUT_LAYERS[config.softmax.name].training_layout(layout)
 
     def run(rank):
-        return work(Mesh(WorkerContext(layout, rank, rendezvous, node="" if one_node else f"node{rank}")))
+        return work(Mesh.connect(WorkerContext(layout, rank, rendezvous)))
 
     with ThreadPoolExecutor(layout.workers) as threads:
         return list(threads.map(run, range(layout.workers)))

@@ -211,6 +211,7 @@ class ParallelConfig:
 @dataclass
 class LoopConfig:
     batch_size: int = at_least(1, 256)
+    span: int = limited(1, lambda value: 1 <= value <= 4096, "from 1 to 4096")
     epochs: int = at_least(1, 8)
     count_floor: float = at_least(0, 1.0)
     patience: float | None = positive(2.0)

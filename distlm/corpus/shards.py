@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from distlm.corpus.examples import Examples, concatenate, examples_at
-from distlm.corpus.tables import as_parquet, read_table
+from distlm.corpus.tables import TableFile, as_parquet
 from distlm.corpus.vocabulary import END, UNKNOWN
 from distlm.errors import DamagedError
 from distlm.store.folder import Folder
@@ -23,7 +23,8 @@ BLOCK_TOKENS, SHARD_BLOCKS = 2**14, 2**9
 
 _SAMPLED_BLOCKS = 128
 _BLOCKS_IN_ORDER = 64
-_READERS = 8  # Threads help because requests to an object store mostly wait.
+_MOST_OPEN = 256
+_READERS = 16  # Threads help because requests to an object store mostly wait.
 _CURE = "delete the data, and prepare it again"
 
 
@@ -38,6 +39,7 @@ class Split:
 
     def __init__(self, shards: Sequence[Shard], vocab_size: int, order: int) -> None:
         self._shards, self._vocab_size, self._order = shards, vocab_size, order
+        self._files = [TableFile(each.file, _CURE, at < _MOST_OPEN) for at, each in enumerate(shards)]
         lengths = np.array([shard.tokens for shard in shards], np.int64)
         sizes = np.array([shard.block_tokens for shard in shards], np.int64)
         blocks = -(-lengths // sizes)
@@ -88,7 +90,7 @@ class Split:
 
     def _read_from(self, shard: int, blocks: list[int]) -> list[np.ndarray]:
         file, sizes = self._shards[shard].file, self.block_sizes[blocks]
-        table = read_table(file, _CURE, groups=lambda _: np.array(blocks) - self._first_blocks[shard])
+        table = self._files[shard].read(groups=lambda _: np.array(blocks) - self._first_blocks[shard])
         if len(table) != sizes.sum():
             raise DamagedError(f"{file} is not as long as the manifest says; {_CURE}")
         return np.split(table["token"].to_numpy(), np.cumsum(sizes)[:-1])

@@ -26,20 +26,35 @@ def as_parquet(table: pa.Table, group_rows: int | None = None, compression: str 
     return bytes(sink.getvalue())
 
 
+class TableFile:
+    """This reads a Parquet file. It can keep the file open, as opening takes an object store two requests."""
+
+    def __init__(self, file: Folder, cure: str, stays_open: bool = False) -> None:
+        self._file, self._cure, self._stays_open = file, cure, stays_open
+        self._opened: pq.ParquetFile | None = None
+
+    def read(self, columns: list[str] | None = None, groups: Groups | None = None) -> pa.Table:
+        """Read the whole file, or only the row groups that `groups` chooses."""
+
+        def read() -> pa.Table:
+            stored, self._opened = self._opened, None  # After a failure, a retry opens the file afresh.
+            stored = stored or pq.ParquetFile(
+                self._file.open(), page_checksum_verification=True, pre_buffer=True
+            )
+            chosen = groups(stored.metadata) if groups else range(stored.num_row_groups)
+            table = stored.read_row_groups(list(chosen), columns, use_threads=False)
+            self._opened = stored if self._stays_open else None
+            return table
+
+        try:
+            return self._file.with_retries(read)
+        except (OSError, pa.ArrowException) as error:
+            if isinstance(error, MemoryError):
+                raise
+            raise DamagedError(f"{self._file} is missing or damaged; {self._cure}") from error
+
+
 def read_table(
     file: Folder, cure: str, columns: list[str] | None = None, groups: Groups | None = None
 ) -> pa.Table:
-    """Read the whole file, or only the row groups that `groups` chooses."""
-
-    def read() -> pa.Table:
-        with file.open() as source:
-            stored = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=True)
-            chosen = groups(stored.metadata) if groups else range(stored.num_row_groups)
-            return stored.read_row_groups(list(chosen), columns, use_threads=False)
-
-    try:
-        return file.with_retries(read)
-    except (OSError, pa.ArrowException) as error:
-        if isinstance(error, MemoryError):
-            raise
-        raise DamagedError(f"{file} is missing or damaged; {cure}") from error
+    return TableFile(file, cure).read(columns, groups)

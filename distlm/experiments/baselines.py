@@ -18,9 +18,8 @@ from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import Batches
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
-from distlm.network.devices import to_device
+from distlm.network.devices import denormals_flushed, to_device
 from distlm.network.plain import PlainNetwork
-from distlm.network.tuned import denormals_flushed
 from distlm.parallel.layout import share
 from distlm.parallel.mesh import WorkerContext
 from distlm.parallel.rendezvous import TIMEOUT, RendezvousStore

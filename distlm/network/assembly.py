@@ -14,8 +14,7 @@ from distlm.network.features.lookup import Features
 from distlm.network.parameter import Parameter, WeightSource
 from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.softmax.layer import OutputLayer
-from distlm.network.tuned import fast_tanh_layer
-from distlm.parallel.mesh import Axis
+from distlm.parallel.mesh import Axis, Mesh
 
 
 class Network(NamedTuple):
@@ -38,15 +37,15 @@ def assemble(
     weights: WeightSource,
     counts: np.ndarray,
     words: Callable[[], pa.Array],
-    axis: Axis,
+    mesh: Mesh,
     shard_features: bool,
 ) -> Network:
-    """Build one vocabulary shard of `axis`. `words` reads the vocabulary, which only spelling needs."""
+    """Build one worker's part of the network. `words` reads the vocabulary, which only spelling needs."""
     with torch.random.fork_rng(devices=[]):  # Every worker's encoder must start alike.
         torch.default_generator.manual_seed(weights.seed % 2**63)
         encoder = new_encoder(model).to(weights.device, weights.dtype)
-    vars(encoder)["activate"] = fast_tanh_layer
     adopted = [weights.adopt(f"hidden.{name}", each) for name, each in encoder.named_parameters()]
-    output = OUTPUT_LAYERS[softmax.name].of(softmax, weights.table, encoder.width, axis, counts)
-    features = features_of(model, weights.table, axis if shard_features else Axis(), output, words)
+    output = OUTPUT_LAYERS[softmax.name].of(softmax, weights.table, encoder.width, mesh, counts)
+    holders = mesh if shard_features else Mesh(Axis(), mesh.data)
+    features = features_of(model, weights.table, holders, output, words)
     return Network(features, encoder, adopted, output)

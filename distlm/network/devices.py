@@ -3,6 +3,9 @@
 A step therefore never has to read anything back, which would stall a GPU.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,9 +18,11 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
-def put_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
-    """Set table[index] = rows. A CPU uses NumPy, which copies whole rows where torch copies numbers."""
-    if table.is_cpu:
-        table.numpy()[index.numpy()] = rows.numpy()
-    else:
-        table.index_copy_(0, index, rows)
+@contextmanager
+def denormals_flushed() -> Iterator[None]:
+    """Make torch flush denormals to 0. Very unlikely words produce them, and they slow many CPUs 100-fold."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)

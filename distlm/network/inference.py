@@ -15,16 +15,15 @@ from distlm.corpus.examples import Examples
 from distlm.corpus.vocabulary import END, Vocabulary
 from distlm.errors import UserError
 from distlm.network.assembly import assemble
+from distlm.network.compiled.forward import without_gradients
+from distlm.network.devices import denormals_flushed
 from distlm.network.features.lookup import Features
 from distlm.network.features.spelling import Spelling
-from distlm.network.softmax.tiling import SCORED_TOGETHER
 from distlm.network.stored import StoredNetwork
-from distlm.network.tuned import denormals_flushed
-from distlm.parallel.mesh import Axis
+from distlm.parallel.mesh import Axis, Mesh
 from distlm.store.folder import Folder
 
-_FAST_BATCH, _TABULATED_WORDS, _DISTRIBUTION_VALUES = 1024, 2**13, 2**22
-_BATCH_MULTIPLE = 32  # Batches are padded to this, because kernels round a partial block differently.
+_EXACT_BATCH, _FAST_BATCH, _TABULATED_WORDS, _DISTRIBUTION_VALUES = 512, 1024, 2**13, 2**22
 
 # OpenMP's threads do not survive a fork, and a child that waited for them would hang.
 os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
@@ -69,15 +68,20 @@ class NeuralModel(NeuralModelBase):
         self._axis = axis = axis or Axis()
         size, config = stored.vocab_size, stored.config
         counts, softmax = stored.counts(), SoftmaxConfig(stored.softmax)
-        network = assemble(config, softmax, stored, counts, lambda: self.vocabulary.words, axis, True)
-        features, self._encoder, _, self._output = network
+        mesh = Mesh(axis, Axis())
+        network = assemble(config, softmax, stored, counts, lambda: self.vocabulary.words, mesh, True)
+        features, self._encode, self._output = (
+            network.features,
+            without_gradients(network.encoder),
+            network.output,
+        )
         for parameter in network.parameters:
             parameter.marker = None  # Stored rows have no deferred weight decay.
         self._rows = np.argsort(stored.read("output.words", size, dtype=torch.int64).numpy())
         self._own = axis.share(size + 1)
         self.spelling = next((each for each in features.sources if isinstance(each, Spelling)), None)
         self._features = tabulated(features, size + 1, self._own, config.features)
-        self._extra = torch.empty(0)
+        self._extra = np.empty(0)
         if axis.size == 1:  # Training never reads the end mark's features, so they are set to the average.
             shares = np.where(np.arange(size) == END, 0, counts) / max(counts[END + 1 :].sum(), 1)
             self._features[END] = torch.from_numpy(np.einsum("w,wf", shares, self.input_vectors()))
@@ -89,9 +93,9 @@ class NeuralModel(NeuralModelBase):
         ends = np.concatenate([[0], np.cumsum(np.bincount(which))])
         logits, normalisers = np.empty(examples.size), np.empty(len(contexts))
         with denormals_flushed():
-            for batch in _batches(0, len(contexts), SCORED_TOGETHER):
+            for batch in _batches(0, len(contexts), _EXACT_BATCH):
                 states = self._states(contexts[batch])
-                normalisers[batch] = self._output.log_normalisers(states)[: batch.stop - batch.start].numpy()
+                normalisers[batch] = self._output.log_normalisers(states).numpy()
                 for part in _batches(ends[batch.start], ends[batch.stop], _FAST_BATCH):
                     chosen = by_context[part]
                     rows = self._rows[examples.targets[chosen]]
@@ -102,13 +106,13 @@ class NeuralModel(NeuralModelBase):
         """Yield every word's probability after each context, in blocks of shape (contexts, V)."""
         for batch in _batches(0, len(contexts), max(1, _DISTRIBUTION_VALUES // len(self._rows))):
             with denormals_flushed():
-                by_row = self._output.distributions(self._states(contexts[batch])[: batch.stop - batch.start])
+                by_row = self._output.distributions(self._states(contexts[batch]))
             yield by_row.numpy().take(self._rows, axis=1)
 
     def extended(self, features: np.ndarray) -> Self:
         """Return a copy that also knows new context words, whose ids follow the start mark's."""
         more = copy.copy(self)
-        more._extra = torch.from_numpy(features)
+        more._extra = features
         return more
 
     def input_vectors(self) -> np.ndarray:
@@ -120,15 +124,13 @@ class NeuralModel(NeuralModelBase):
         return self._output.vectors().numpy()[self._rows]
 
     def _states(self, contexts: np.ndarray) -> Tensor:
-        """Encode the contexts. The result has extra rows at the end, which pad it to a whole block."""
-        padded = contexts.take(np.arange(len(contexts) + -len(contexts) % _BATCH_MULTIPLE), 0, mode="clip")
-        rows = torch.from_numpy(padded.ravel() - self._own.start)
-        x = self._features.index_select(0, rows.clamp(0, len(self._own) - 1))
+        rows, held = contexts.ravel() - self._own.start, len(self._own)
+        x = self._features.numpy().take(rows, 0, mode="clip")
         if self._axis.size > 1:
-            x[(rows < 0) | (rows >= len(self._own))] = 0
+            x[(rows < 0) | (rows >= held)] = 0
         elif len(self._extra):
-            x[rows >= len(self._own)] = self._extra[rows[rows >= len(self._own)] - len(self._own)]
-        return self._encoder(self._axis.sum(x).view(len(padded), -1))
+            x[rows >= held] = self._extra[rows[rows >= held] - held]
+        return self._encode(self._axis.sum(torch.from_numpy(x)).view(len(contexts), -1))
 
 
 class FastNeuralModel(NeuralModel):
@@ -145,7 +147,7 @@ class FastNeuralModel(NeuralModel):
     def log_probs(self, examples: Examples) -> np.ndarray:
         found = np.empty(examples.size)
         for batch in _batches(0, examples.size, _FAST_BATCH):
-            states = self._states(examples.contexts[batch])[: batch.stop - batch.start]
+            states = self._states(examples.contexts[batch])
             found[batch] = self._output.logits(states, self._rows[examples.targets[batch]]).numpy()
         return np.minimum(found, 0)
 

@@ -1,5 +1,6 @@
 """A parameter is a worker's rows of a weight. Layers get theirs, and return gradients, through protocols."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -7,21 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distlm.parallel.ownership import Ownership
+
 ALL, NONE, ALL_BUT_LAST = slice(None), slice(0), slice(-1)
+
+_DECAY_STEP_IN_EPSILONS = 32
 
 
 @dataclass(eq=False)
 class Parameter:
-    """A parameter holds `rows` of a table of `total_rows`. Its methods take positions within `value`.
+    """A parameter holds some `rows` of a table. Its methods take positions within `value`.
 
     A parameter with a `marker` is updated by row, and its weight decay is deferred so that a step need not
-    visit every row. The true row is the stored one times exp(log_decay - marker), which `read` returns.
+    visit every row. The true row is the stored one times exp(applied_decay - marker), which `read` returns.
     """
 
     name: str
     value: Tensor
-    rows: range
-    total_rows: int
+    ownership: Ownership
     decayed: slice
     """Weight decay applies to this part of the last dimension, which leaves out biases."""
     tied: bool = False
@@ -32,10 +36,23 @@ class Parameter:
     anchor: Tensor | None = None
     """Weight decay pulls the values towards the anchor, or towards 0 if there is none."""
     marker: Tensor | None = None
-    """For each row, this holds `log_decay` as it was when the row was last written, in float64."""
+    """For each row, this holds `applied_decay` as it was when the row was last written, in float64."""
     log_decay: float = 0.0
     """This is the log of the product of every step's decay factor so far."""
     moments: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> range:
+        return self.ownership.rows
+
+    def applied_decay(self, shrink: float = 1.0) -> float:
+        """Return the part of `log_decay` that is applied by now, or after one more step with this factor.
+
+        In a long run a step's factor is too close to 1 for the weights' type, and rounding would distort or
+        lose it. So decay is applied in whole multiples of an amount that the type holds well.
+        """
+        least = _DECAY_STEP_IN_EPSILONS * torch.finfo(self.value.dtype).eps
+        return round((self.log_decay + math.log(shrink)) / least) * least
 
     def update_by_row(self) -> "Parameter":
         self.marker = torch.zeros(len(self.rows), dtype=torch.float64, device=self.value.device)
@@ -48,17 +65,13 @@ class Parameter:
     def freeze(self) -> None:
         self.frozen, self.marker = True, None
 
-    def held(self, rows: np.ndarray) -> np.ndarray:
-        """Return the positions in `rows`, which are global, of the rows that this worker holds."""
-        return np.flatnonzero((rows >= self.rows.start) & (rows < self.rows.stop))
-
     def read(self, index: Tensor | slice) -> Tensor:
         """Return some rows with their deferred decay applied, and leave the stored values unchanged."""
         rows = self.value[index] if isinstance(index, slice) else self.value.index_select(0, index)
         if self.marker is None:
             return rows
         rows = rows.clone() if isinstance(index, slice) else rows
-        deferred = (self.log_decay - self.marker[index]).exp_()
+        deferred = (self.applied_decay() - self.marker[index]).exp_()
         return self.decay(rows, index, deferred.to(rows.dtype)[:, None])
 
     def decay(self, rows: Tensor, index: Tensor | slice, factor: Tensor | float) -> Tensor:
@@ -71,9 +84,9 @@ class Parameter:
 
 class NewTable(Protocol):
     def __call__(
-        self, name: str, rows: range, total: int, width: int, biases: np.ndarray | None = None
+        self, name: str, ownership: Ownership, width: int, biases: np.ndarray | None = None
     ) -> Parameter:
-        """Make `rows` of a table. Given the initial `biases`, it has one more column, which holds them."""
+        """Make this worker's rows of a table. Given their initial `biases`, it has a column for those too."""
 
 
 class WeightSource(Protocol):
@@ -97,4 +110,4 @@ class Gradients(Protocol):
         """Add the gradient on consecutive rows. They may be updated at once, so don't read them again."""
 
     def add_rows(self, parameter: Parameter, index: np.ndarray, gradient: Tensor) -> None:
-        """Add the gradient on the distinct rows of the global batch. All data shards pass one `index`."""
+        """Add gradients on the rows at these positions, which may repeat."""

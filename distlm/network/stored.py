@@ -8,6 +8,7 @@ from distlm.config.schema import ModelConfig
 from distlm.errors import UserError
 from distlm.model_folder import NEURAL, StoredModel
 from distlm.network.parameter import ALL, ALL_BUT_LAST, Parameter
+from distlm.parallel.ownership import Ownership
 from distlm.store.folder import Folder
 from distlm.store.tensors import read_rows
 
@@ -34,11 +35,12 @@ class StoredNetwork(StoredModel):
         return self.read_into(name, range(shape[0]), torch.empty(shape, dtype=dtype))
 
     def table(
-        self, name: str, rows: range, total: int, width: int, biases: np.ndarray | None = None
+        self, name: str, ownership: Ownership, width: int, biases: np.ndarray | None = None
     ) -> Parameter:
-        values = self.read_into(name, rows, torch.empty(len(rows), width + (biases is not None)))
-        return Parameter(name, values, rows, total, ALL if biases is None else ALL_BUT_LAST)
+        values = torch.empty(len(ownership.rows), width + (biases is not None))
+        decayed = ALL if biases is None else ALL_BUT_LAST
+        return Parameter(name, self.read_into(name, ownership.rows, values), ownership, decayed)
 
     def adopt(self, name: str, weight: torch.nn.Parameter) -> Parameter:
-        rows = range(len(weight))
-        return Parameter(name, self.read_into(name, rows, weight.requires_grad_(False)), rows, len(rows), ALL)
+        whole = Ownership.whole(len(weight))
+        return Parameter(name, self.read_into(name, whole.rows, weight.requires_grad_(False)), whole, ALL)

@@ -1,115 +1,138 @@
-"""A worker's two lines of communication. There is no global process group."""
+"""A worker talks along the two axes of the mesh. There is no global process group."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from distlm.parallel.layout import Layout, share
-from distlm.parallel.memory_link import MemoryLink
-from distlm.parallel.network_link import NetworkLink
-from distlm.parallel.rendezvous import Rendezvous, RendezvousStore
+from distlm.parallel.rendezvous import TIMEOUT, Rendezvous, RendezvousStore
 
+_BACKENDS = {"cpu": "ProcessGroupGloo", "cuda": "ProcessGroupNCCL"}
 
-class Link(Protocol):
-    """Collectives on contiguous tensors. Every member gets the same bits."""
-
-    def start_sum(self, tensor: Tensor) -> Callable[[], object]: ...
-
-    def gather(self, tensor: Tensor, stacked: Tensor) -> None: ...
+Wait = Callable[[], None]
+"""This finishes a collective that was started. Its tensors must not be touched until then."""
 
 
 @dataclass
 class Traffic:
     collectives: int = 0
     bytes: int = 0
-    """What this worker put into them."""
+    """This counts what the worker put into the collectives, except rows that it addressed to itself."""
     seconds: float = 0.0
-    """Time inside them, which includes waiting for the others."""
+    """This is the time spent inside them, which includes waiting for the other workers."""
 
 
 class Axis:
-    """The workers in one row or one column of the mesh."""
+    """An axis is the workers of one row or one column of the mesh.
 
-    def __init__(self, rank: int = 0, size: int = 1, link: Link | None = None) -> None:
-        self.rank, self.size, self.link = rank, size, link
-        self.traffic = Traffic()
-        self._entered = math.inf
+    Collectives take contiguous tensors, and give every member the same bits. On an axis of one they are free.
+    """
+
+    def __init__(
+        self, rank: int = 0, size: int = 1, store: RendezvousStore | None = None, device: str = "cpu"
+    ) -> None:
+        self.rank, self.size, self.traffic = rank, size, Traffic()
+        self.for_indices = self
+        """This axis of the same workers carries row numbers. It is on the CPU, and has an order of its own."""
+        self._store, self._entered = store, math.inf  # The group keeps only the store's C++ half alive.
+        if size > 1:
+            self._group: Any = getattr(dist, _BACKENDS[device])(store, rank, size, timeout=TIMEOUT)
 
     def share(self, total: int) -> range:
         return share(total, self.size, self.rank)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Replace `tensor` with its sum over the axis. One collective."""
+        """Replace `tensor` with its sum over the axis, and return it."""
         self.start_sum(tensor)()
         return tensor
 
-    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
-        """As `sum`, but `tensor` is not to be touched until the returned function has been called."""
-        if not self.link:
+    def start_sum(self, tensor: Tensor) -> Wait:
+        if self.size == 1:
             return lambda: None
-        with self._timed(sent=tensor):
-            wait = self.link.start_sum(tensor)
+        return self._start(tensor.nbytes, lambda: self._group.allreduce([tensor]))
 
-        def finish() -> None:
-            with self._timed():
-                wait()
-
-        return finish
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        """Every member's `tensor`, stacked in rank order. One collective."""
-        if not self.link:
+    def gather(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
+        """Return every member's `tensor`, stacked in rank order."""
+        if self.size == 1:
             return tensor[None]
-        stacked = tensor.new_empty(self.size, *tensor.shape)
-        with self._timed(sent=tensor):
-            self.link.gather(tensor, stacked)
+        stacked = tensor.new_empty(self.size, *tensor.shape) if out is None else out
+        self._start(tensor.nbytes, lambda: self._group.allgather([list(stacked)], [tensor]))()
         return stacked
 
+    def start_all_to_all(
+        self, out: Tensor, received: Sequence[int], rows: Tensor, sent: Sequence[int]
+    ) -> Wait:
+        """Send each member its run of `rows`, of length `sent[member]`, and receive theirs in `out`."""
+        size = (len(rows) - sent[self.rank]) * math.prod(rows.shape[1:]) * rows.element_size()
+        return self._start(size, lambda: self._group.alltoall_base(out, rows, list(received), list(sent)))
+
+    def all_to_all(self, received: Sequence[int], rows: Tensor, sent: Sequence[int]) -> Tensor:
+        if self.size == 1:
+            return rows
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        self.start_all_to_all(out, received, rows, sent)()
+        return out
+
     def waited_seconds(self) -> float:
-        """In the collective that is under way, or 0."""
+        """Return how long the current collective has taken so far, or 0."""
         return max(0.0, time.perf_counter() - self._entered)
 
+    def _start(self, size: int, collective: Callable[[], Any]) -> Wait:
+        with self._timed():
+            work = collective()
+        self.traffic.collectives += 1
+        self.traffic.bytes += size
+
+        def wait() -> None:
+            with self._timed():
+                work.wait()
+
+        return wait
+
     @contextmanager
-    def _timed(self, sent: Tensor | None = None) -> Iterator[None]:
+    def _timed(self) -> Iterator[None]:
         self._entered = time.perf_counter()
         yield
         self.traffic.seconds += self.waited_seconds()
         self._entered = math.inf
-        if sent is not None:
-            self.traffic.collectives += 1
-            self.traffic.bytes += sent.nbytes
 
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """A worker's place in the mesh, and the means to find the others."""
+    """A context gives a worker its place in the mesh, and the means to find the others."""
 
     layout: Layout
     rank: int = 0
     rendezvous: Rendezvous | None = None
-    node: str = ""
-    """The same for workers that may share memory."""
 
 
+@dataclass(frozen=True)
 class Mesh:
-    def __init__(self, context: WorkerContext) -> None:
-        data_shard, vocab_shard = divmod(context.rank, context.layout.vocab)
-        self.vocab = _connect(context, f"vocab{data_shard}/", vocab_shard, context.layout.vocab)
-        """The workers that see the same examples and own different output rows."""
-        self.data = _connect(context, f"data{vocab_shard}/", data_shard, context.layout.data)
-        """The workers that own the same output rows and see different examples."""
+    vocab: Axis
+    """These workers see the same examples and hold different output rows."""
+    data: Axis
+    """These workers belong to the same vocabulary shard and see different examples."""
 
+    @classmethod
+    def connect(cls, context: WorkerContext) -> "Mesh":
+        layout = context.layout
+        data_shard, vocab_shard = divmod(context.rank, layout.vocab)
 
-def _connect(context: WorkerContext, name: str, rank: int, size: int) -> Axis:
-    if size == 1:
-        return Axis()
-    assert context.rendezvous is not None
-    store = RendezvousStore(context.rendezvous, name)
-    device = context.layout.device
-    in_memory = MemoryLink.connect(store, rank, size, context.node) if device == "cpu" else None
-    return Axis(rank, size, in_memory or NetworkLink(store, rank, size, device))
+        def axis(name: str, rank: int, size: int, device: str = layout.device) -> Axis:
+            store = None if context.rendezvous is None else RendezvousStore(context.rendezvous, name)
+            return Axis(rank, size, store, device)
+
+        vocab = axis(f"vocab{data_shard}/", vocab_shard, layout.vocab)
+        data = axis(f"data{vocab_shard}/", data_shard, layout.data)
+        data.for_indices = axis(f"indices{vocab_shard}/", data_shard, layout.data, "cpu")
+        return cls(vocab, data)
+
+    @classmethod
+    def alone(cls) -> "Mesh":
+        return cls(Axis(), Axis())

@@ -33,7 +33,7 @@ def on_mesh(config: EvalConfig) -> Iterator[Runner]:
             return stack.enter_context(cluster.group(layout, "packed", Requirements())).build(_Worker)
 
         def run(stored: StoredNetwork) -> NeuralModelBase:
-            check_shards(layout.vocab, stored.softmax, stored.vocab_size)
+            check_shards(layout.vocab, stored.vocab_size)
             return _ShardedModel(stored, group(), cluster.stop)
 
         yield run
@@ -59,7 +59,7 @@ class _ShardedModel(NeuralModelBase):
 class _Worker:
     def __init__(self, context: WorkerContext) -> None:
         set_up_torch(context.layout)
-        self._mesh, self._networks = Mesh(context), list[NeuralModel]()
+        self._mesh, self._networks = Mesh.connect(context), list[NeuralModel]()
 
     def load(self, stored: StoredNetwork) -> int:
         stored.folder.mark_reachable()

@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -58,7 +57,7 @@ class WorkerActor:
 
     def build(self, make: Callable[[WorkerContext], Any], context: WorkerContext) -> None:
         self._worker = None
-        self._worker = make(replace(context, node=ray.get_runtime_context().get_node_id()))
+        self._worker = make(context)
 
     def call(self, action: Callable[[Any], Any]) -> Any:
         return action(self._worker)

@@ -18,7 +18,7 @@ from distlm.errors import DamagedError, DistlmError, UserError
 from distlm.store.filesystems import Result, RetryingReader, locate
 
 MANIFEST = "manifest.json"
-FORMATS = {"data": 1, "model": 1, "run": 1, "sweep": 1}
+FORMATS = {"data": 1, "model": 2, "run": 1, "sweep": 1}
 """Each kind of folder is written in this format. Every earlier format must remain readable."""
 
 _READ_BYTES = 8 * 2**20

@@ -1,8 +1,9 @@
 """Store named tensors as checksummed safetensors pieces, in global row coordinates."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import safetensors.numpy
@@ -15,11 +16,12 @@ PIECE_BYTES = 16 * 2**20
 
 
 class Piece(TypedDict):
-    """A piece holds rows `start` to `stop` of a tensor, in a file named relative to the manifest."""
+    """A piece holds the rows range(start, stop, step) of a tensor, in a file relative to the manifest."""
 
     tensor: str
     start: int
     stop: int
+    step: NotRequired[int]
     file: str
     sha256: str
 
@@ -39,7 +41,10 @@ def write_piece(folder: Folder, prefix: str, name: str, rows: range, values: Arr
     file = f"{prefix}{name}-{rows.start:09}.safetensors"
     folder.put(file, content)
     digest = hashlib.sha256(content).hexdigest()
-    return {"tensor": name, "start": rows.start, "stop": rows.stop, "file": file, "sha256": digest}
+    piece = Piece(tensor=name, start=rows.start, stop=rows.stop, file=file, sha256=digest)
+    if rows.step > 1:
+        piece["step"] = rows.step
+    return piece
 
 
 def write_arrays(folder: Folder, arrays: Mapping[str, np.ndarray]) -> list[Piece]:
@@ -56,13 +61,24 @@ def read_rows(
     """Yield `rows` of a tensor as (slice within `rows`, values), reading only the pieces with any."""
     filled = 0
     for piece in pieces:
-        start, stop = max(rows.start, piece["start"]), min(rows.stop, piece["stop"])
-        if piece["tensor"] == name and start < stop:
-            values = read_piece(folder, piece)[start - piece["start"] : stop - piece["start"]]
-            yield slice(start - rows.start, stop - rows.start), values
-            filled += stop - start
+        held = range(piece["start"], piece["stop"], piece.get("step", 1))
+        if piece["tensor"] == name and (common := _intersection(rows, held)):
+            yield _slice_of(rows, common), read_piece(folder, piece)[_slice_of(held, common)]
+            filled += len(common)
     if filled != len(rows):
         raise DamagedError(f"{folder} is damaged: it lacks rows of {name}")
+
+
+def _intersection(first: range, second: range) -> range:
+    later = first[max(0, -((first.start - second.start) // first.step)) :]
+    start = next((row for row in later[: second.step] if row in second), None)
+    if start is None:
+        return range(0)
+    return range(start, min(first.stop, second.stop), math.lcm(first.step, second.step))
+
+
+def _slice_of(whole: range, part: range) -> slice:
+    return slice(whole.index(part[0]), whole.index(part[-1]) + 1, part.step // whole.step)
 
 
 def read_piece(folder: Folder, piece: Piece) -> np.ndarray:

@@ -62,7 +62,7 @@ class Checkpoints:
         self._logger, self._lease, self._group = logger, logger.lease, group
         self._config, self._folder = config, logger.lease.run / CHECKPOINTS
         self._vocabulary = data.vocabulary().stored()
-        writers_by_node = Counter(member["node"] for member in group.members[: group.layout.vocab])
+        writers_by_node = Counter(member["node"] for member in group.members)
         self._buffer_bytes = int(config.checkpoint.buffer_mib * 2**20 / max(writers_by_node.values()))
         self._latest: tuple[str, Position] | None = None
         self._writing, self._committing = deque[_Save](), deque[Future[None]]()
@@ -145,12 +145,25 @@ class Checkpoints:
 
     def _start(self, save: _Save, resumable: bool) -> None:
         folder, prefix, buffer_bytes = save.folder, save.prefix, self._buffer_bytes
+        self._compare_copies()
         self._writing.append(save)
         try:
             self._group.call(lambda worker: worker.start_saving(folder, prefix, resumable, buffer_bytes))
         except NotFiniteError:
             self._writing.pop()
             raise
+
+    def _compare_copies(self) -> None:
+        """Check that workers with copies of a weight still agree, since only the first copy is stored."""
+        first: dict[tuple[str, range], tuple[int, int]] = {}
+        for rank, digests in enumerate(self._group.call(lambda worker: worker.copy_digests())):
+            for (name, rows), digest in digests.items():
+                if (other := first.setdefault((name, rows), (rank, digest)))[1] != digest:
+                    raise DistlmError(
+                        f"workers {other[0]} and {rank} have different copies of {name}, so nothing was saved; "
+                        "a node may have faulty memory or another processor family. Run the same command "
+                        "again to resume from the last checkpoint"
+                    )
 
     def _commit_after(self, save: _Save, pieces: list[Piece], earlier: list[Future[None]]) -> None:
         for each in earlier:

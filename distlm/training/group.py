@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, Protocol, TypeVar
 
+import torch
+
 from distlm.errors import OutOfMemory
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import WorkerContext
@@ -37,27 +39,32 @@ class LocalGroup:
     """This group is a single worker in the calling process."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+        self.layout, self._torch_threads = layout, layout.threads
         self.members = [{"rank": 0, "node": socket.gethostname(), "pid": os.getpid()}]
 
     def build(self, make: Callable[[WorkerContext], Any]) -> "LocalGroup":
-        with _explain_out_of_memory():
+        with self._as_worker():
             self._worker = make(WorkerContext(self.layout))
         return self
 
     def call(self, action: Callable[[Any], Result]) -> list[Result]:
-        with _explain_out_of_memory():
+        with self._as_worker():
             return [action(self._worker)]
 
-
-@contextmanager
-def _explain_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if shortage := OutOfMemory.behind(error, "the worker"):
-            raise shortage from error
-        raise
+    @contextmanager
+    def _as_worker(self) -> Iterator[None]:
+        """Give torch the worker's number of threads for a while, and explain a shortage of memory."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._torch_threads)
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            if shortage := OutOfMemory.behind(error, "the worker"):
+                raise shortage from error
+            raise
+        finally:
+            self._torch_threads = torch.get_num_threads()
+            torch.set_num_threads(before)
 
 
 class Pacer(Generic[Built, Result]):
@@ -67,9 +74,9 @@ class Pacer(Generic[Built, Result]):
         self._group, self._action, self._length = group, action, 1
 
     def run(self, work: range) -> tuple[range, list[Result]]:
-        """Do the first part of `work`. Return that part, and one result for each data shard."""
+        """Do the first part of `work`. Return that part, and each worker's result."""
         action, part, start = self._action, work[: self._length], time.perf_counter()
         results = self._group.call(lambda worker: action(worker, part))
         fitting = int(len(part) * STRETCH_SECONDS / (time.perf_counter() - start))
         self._length = max(1, min(fitting, 8 * self._length))
-        return part, results[:: self._group.layout.vocab]
+        return part, results

@@ -11,7 +11,6 @@ import torch
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
-from distlm.network.tuned import denormals_flushed
 from distlm.parallel.mesh import WorkerContext
 from distlm.parallel.shared_tensors import SharedTensors
 from distlm.store.folder import Folder
@@ -36,20 +35,19 @@ class HogwildWorker(Worker):
     def train(self, steps: range) -> StepResults:
         """Take steps until none is left. Report a loss of 0 for other workers' steps, and equal times."""
         losses, done = torch.zeros(len(steps), dtype=torch.float64), steps.start
-        with denormals_flushed():
-            while step := self._shared.claim(steps):
-                self._skip(range(done, step))
-                losses[step - steps.start], done = self._step(step), step + 1
+        while step := self._shared.claim(steps):
+            self._skip(range(done, step))
+            losses[step - steps.start] = self._step.run(self._plan(step), self._schedule.rate(step))
+            done = step + 1
         self._skip(range(done, steps.stop))
         return StepResults(losses.tolist(), [1.0] * len(steps))
 
     def _skip(self, steps: range) -> None:
         for step in steps:
-            self._updater.defer_decay(self._schedule.rate(step))
+            self._shard.defer_decay(self._schedule.rate(step))
 
     def validate(self, batches: range) -> list[float]:
-        mine = batches[self._rank :: self._workers]
-        return super().validate(mine) if mine else []
+        return super().validate(batches[self._rank :: self._workers])
 
     def start_saving(self, folder: Folder, prefix: str, resumable: bool, buffer_bytes: int) -> None:
         if self._rank == 0:

@@ -20,7 +20,7 @@ from distlm.training.group import Pacer, WorkerGroup
 from distlm.training.schedule import Schedule, next_multiple, validation_tokens
 from distlm.training.stepper import Stepper
 from distlm.training.warm_start import WarmStart
-from distlm.training.worker import VALIDATION_BATCH, Worker
+from distlm.training.worker import Worker
 
 Ending = Literal["finished", "paused", "interrupted", "outgrown"]
 
@@ -140,8 +140,7 @@ class Loop:
     def _validate(self) -> bool:
         """Validate, and return whether the weights are the best so far. A signal defers it to the resume."""
         position, losses = self.position, []
-        examples = self._group.call(lambda worker: worker.validation_size())[0]
-        batches = range(-(-examples // VALIDATION_BATCH))
+        examples, batches = self._group.call(lambda worker: worker.validation_batches())[0]
         while batches:
             if self._limits.signalled():
                 return False

@@ -5,6 +5,7 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from distlm.kernels.update import BETAS, EPSILON
 from distlm.training.schedule import Rate
 
 
@@ -32,7 +33,8 @@ class AdamW:
         # This is the kernel of torch.optim.Adam(fused=True), whose wrapper costs more than a tile's update.
         torch._fused_adam_(
             [value], [gradient], [mean], [square], [], [self._step_tensor],
-            lr=rate.lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False,
+            lr=rate.lr, beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON,
+            weight_decay=0.0, amsgrad=False, maximize=False,
         )  # fmt: skip
 
 

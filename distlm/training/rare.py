@@ -28,12 +28,12 @@ class CountFloor:
         self.share_met = _MAX_DISCOUNT / max(needed, _MAX_DISCOUNT)
         """This is the share of the rare words' deficit that the discount can cover."""
 
-    def applied(self, step: int, batch: Examples) -> Examples:
-        """Replace some targets of a global batch. The choice depends only on the seed and the step."""
+    def applied(self, step: int, batch: Examples, first: int = 0) -> Examples:
+        """Replace some targets of a step's batch, of which these are the examples from number `first` on."""
         if not len(self._recipients):
             return batch
         words = batch.targets.copy()
-        draws = randomness.uniform((self._seed, "floor", step), range(1), batch.size)[0]
+        draws = randomness.uniform_run((self._seed, "floor", step), range(first, first + batch.size))
         chances = self._chances[words]
         replaced = draws < chances
         # A draw that is below its chance is uniform there, and so can also choose the word.

@@ -1,5 +1,6 @@
 """A shard's tensors are saved and loaded by global row, so that any layout can read them."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from distlm.network.parameter import Parameter
 from distlm.network.stored import StoredNetwork
-from distlm.parallel.mesh import Mesh
 from distlm.store.folder import Folder
 from distlm.store.tensors import NotFiniteError, cut_rows, write_piece
 from distlm.training.shard import Shard
@@ -17,9 +17,9 @@ from distlm.training.writer import Part
 _LOG_DECAY = "training.log_decay"
 
 
-def parts(shard: Shard, mesh: Mesh, folder: Folder, prefix: str, resumable: bool) -> Iterator[Part]:
+def parts(shard: Shard, folder: Folder, prefix: str, resumable: bool) -> Iterator[Part]:
     """Yield this worker's share of the weights to save and, if `resumable`, of the optimiser's state."""
-    for name, rows, read in _tensors(shard, mesh, resumable) if mesh.data.rank == 0 else ():
+    for name, rows, read in _tensors(shard, resumable):
         for block in cut_rows(len(rows), read(slice(1)).nbytes):
             values = read(block).detach()
             if not torch.isfinite(torch.stack(values.aminmax())).all():
@@ -27,19 +27,33 @@ def parts(shard: Shard, mesh: Mesh, folder: Folder, prefix: str, resumable: bool
             yield values, partial(write_piece, folder, prefix, name, rows[block])
 
 
-def _tensors(
-    shard: Shard, mesh: Mesh, resumable: bool
-) -> Iterator[tuple[str, range, Callable[[slice], Tensor]]]:
+def _tensors(shard: Shard, resumable: bool) -> Iterator[tuple[str, range, Callable[[slice], Tensor]]]:
     for parameter in shard.parameters:
-        if mesh.vocab.rank == 0 or len(parameter.rows) < parameter.total_rows:
+        if _is_first_copy(shard, parameter) and parameter.rows:
             yield parameter.name, parameter.rows, parameter.read
             for name, tensor in _training_tensors(parameter) if resumable else ():
                 yield name, parameter.rows, tensor.__getitem__
-    rows = shard.output.table.rows
-    yield "output.words", rows, torch.from_numpy(shard.order.words_of(rows)).__getitem__
-    if resumable and mesh.vocab.rank == 0:
+    if _is_first_copy(shard, shard.output.table) and (rows := shard.output.table.rows):
+        yield "output.words", rows, torch.from_numpy(shard.order.words_of(rows)).__getitem__
+    if resumable and shard.mesh.vocab.rank == shard.mesh.data.rank == 0:
         log_decay = torch.tensor([shard.parameters[0].log_decay], dtype=torch.float64)
         yield _LOG_DECAY, range(1), log_decay.__getitem__
+
+
+def _is_first_copy(shard: Shard, parameter: Parameter) -> bool:
+    """Return whether this worker is the first of those that hold the same rows of a parameter."""
+    first_shard = parameter.ownership.shards.size > 1 or shard.mesh.vocab.rank == 0
+    return first_shard and (parameter.ownership.owners.size > 1 or shard.mesh.data.rank == 0)
+
+
+def copy_digests(shard: Shard) -> dict[tuple[str, range], int]:
+    """Return a checksum of each parameter's rows that other workers hold too, and must hold alike."""
+    workers = shard.mesh.vocab.size * shard.mesh.data.size
+    return {
+        (each.name, each.rows): zlib.crc32(each.value.detach().cpu().numpy().data)
+        for each in shard.parameters
+        if each.ownership.shards.size * each.ownership.owners.size < workers and each.rows
+    }
 
 
 def load(shard: Shard, stored: StoredNetwork, resume: bool) -> None:

@@ -2,8 +2,10 @@
 
 import os
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,29 +14,31 @@ from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import Batches
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
+from distlm.network.compiled import forward_threads
+from distlm.network.devices import denormals_flushed
 from distlm.network.features.rows import RowSource
+from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.stored import StoredNetwork
-from distlm.network.tuned import denormals_flushed
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.store.folder import Folder
 from distlm.store.tensors import Piece
 from distlm.training import state
-from distlm.training.optimizers import OPTIMIZERS
+from distlm.training.compiled.step import can_compile
 from distlm.training.rare import CountFloor
 from distlm.training.schedule import Schedule, validation_tokens
 from distlm.training.shard import Shard
-from distlm.training.updater import Updater
+from distlm.training.step import Step, step_for
 from distlm.training.writer import Writer
 
-VALIDATION_BATCH = 512
+_VALIDATION_BATCH = 512  # Each data shard takes this many examples at a time.
 
 
 class StepResults(NamedTuple):
     """One worker reports these for consecutive steps."""
 
     losses: list[float]
-    """Each is summed over the examples of the worker's data shard."""
+    """Each is summed over the worker's examples. Only the first of a vocabulary group reports them."""
     seconds: list[float]
 
 
@@ -50,51 +54,88 @@ class Worker:
     def __init__(self, context: WorkerContext, config: TrainConfig, data: Dataset) -> None:
         set_up_torch(context.layout)
         data.mark_reachable()
-        self._config, self._mesh, self._data = config, Mesh(context), data
+        layout = OUTPUT_LAYERS[config.softmax.name].training_layout(context.layout)
+        self._config, self._data, self._threads = config, data, layout.threads
+        self._mesh = Mesh.connect(replace(context, layout=layout))
         split = self._data.split("train", config.model.order)
-        self._batches = Batches(split, config.train.batch_size, config.seed)
+        self._batches = Batches(split, config.train.batch_size, config.seed, span=config.train.span)
         self._schedule = Schedule(config, split.tokens)
         counts = data.counts()
         self._floor = CountFloor(counts, config.train.count_floor, config.seed)
         self._shard = Shard(config, counts, self._mesh, words=lambda: data.vocabulary().words)
-        self._updater = Updater(self._shard.parameters, OPTIMIZERS[config.optimizer.name](), self._mesh.data)
-        self._writer = Writer()
+        self._is_compiled = can_compile(self._shard)
+        if self._is_compiled:
+            torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels.
+        self._writer, self._planner = Writer(), ThreadPoolExecutor(1, thread_name_prefix="planner")
+        self._next: tuple[int, Future[Any]] | None = None
+        self._is_running = False
+
+    @cached_property
+    def _step(self) -> Step:
+        return step_for(self._shard, self._threads)
 
     def train(self, steps: range) -> StepResults:
-        losses, seconds = [], []
-        with denormals_flushed():
-            for step in steps:
-                start = time.perf_counter()
-                losses.append(self._step(step))
-                seconds.append(time.perf_counter() - start)
-        return StepResults(torch.stack(losses).tolist(), seconds)
+        """Take the steps. While one runs, a thread reads the next one's examples and plans it."""
+        losses, seconds, run = [], [], self._step.run
+        for step in steps:
+            start = time.perf_counter()
+            plan = self._next[1].result() if self._next and self._next[0] == step else self._plan_now(step)
+            is_last = step >= self._schedule.total_steps
+            self._next = None if is_last else (step + 1, self._planner.submit(self._plan, step + 1))
+            self._is_running = True
+            losses.append(run(plan, self._schedule.rate(step)))
+            self._is_running = False
+            seconds.append(time.perf_counter() - start)
+        return StepResults(self._reported(torch.stack(losses).tolist()), seconds)
 
-    def _step(self, step: int) -> torch.Tensor:
-        with self._updater.step(self._schedule.rate(step)) as gradients:
-            return self._shard.step(step, self._floor.applied(step, self._batches[step]), gradients)
+    def _plan(self, step: int) -> Any:
+        mine = self._mesh.data.share(self._schedule.tokens_at(step))
+        examples = self._floor.applied(step, self._batches.take(step, mine), mine.start)
+        return self._step.plan(step, examples, mine.start)
 
-    def validation_size(self) -> int:
-        return self._validation.size
+    def _plan_now(self, step: int) -> Any:
+        return self._planner.submit(self._plan, step).result()
+
+    def _reported(self, losses: list[float]) -> list[float]:
+        return losses if self._mesh.vocab.rank == 0 else [0.0] * len(losses)
+
+    def validation_batches(self) -> tuple[int, range]:
+        """Return the number of validation examples, and the numbers of their batches."""
+        size = self._validation.size
+        return size, range(-(-size // (_VALIDATION_BATCH * self._mesh.data.size)))
 
     def validate(self, batches: range) -> list[float]:
-        """Return this data shard's summed loss on each of the given validation batches."""
-        parts = (range(number * VALIDATION_BATCH, (number + 1) * VALIDATION_BATCH) for number in batches)
-        with denormals_flushed():
-            return torch.stack([self._shard.loss(self._validation.take(part)) for part in parts]).tolist()
+        """Return the summed loss of this worker's examples in each of the given validation batches."""
+        if self._next:
+            self._next[1].exception()  # Planning exchanges row numbers too, so let it finish first.
+        size, previous = _VALIDATION_BATCH * self._mesh.data.size, forward_threads.set(self._threads)
+        try:
+            with denormals_flushed():
+                parts = (self._validation.take(range(at * size, (at + 1) * size)) for at in batches)
+                return self._reported(self._shard.losses(parts))
+        finally:
+            forward_threads.reset(previous)
 
     def traffic(self) -> tuple[int | None, float | None]:
-        """Return the bytes put into collectives so far, and the seconds spent in them."""
-        axes = self._mesh.vocab.traffic, self._mesh.data.traffic
+        """Return the bytes put into collectives so far, and the seconds that the step spent in them."""
+        vocab, data = self._mesh.vocab.traffic, self._mesh.data.traffic
+        sent = vocab.bytes + data.bytes + self._mesh.data.for_indices.traffic.bytes
         on_host = self._config.device == "cpu"  # A GPU only queues collectives, so their time is unknown.
-        return sum(each.bytes for each in axes), sum(each.seconds for each in axes) if on_host else None
+        return sent, vocab.seconds + data.seconds if on_host else None
 
     def waited_seconds(self) -> float:
-        """Return how long the current collective has taken so far, or 0. Any thread may call this."""
-        return max(self._mesh.vocab.waited_seconds(), self._mesh.data.waited_seconds())
+        """Return how long the worker has been held up by a collective, or 0. Any thread may call this."""
+        axes = [self._mesh.vocab, self._mesh.data]
+        if not (self._is_running and self._is_compiled):
+            axes.append(self._mesh.data.for_indices)
+        return max(axis.waited_seconds() for axis in axes)
+
+    def copy_digests(self) -> dict[tuple[str, range], int]:
+        return state.copy_digests(self._shard)
 
     def start_saving(self, folder: Folder, prefix: str, resumable: bool, buffer_bytes: int) -> None:
         folder.mark_reachable()
-        parts = state.parts(self._shard, self._mesh, folder, prefix, resumable)
+        parts = state.parts(self._shard, folder, prefix, resumable)
         self._writer.start((folder / prefix).location, parts, buffer_bytes)
 
     def saved(self, folder: Folder, prefix: str, wait: bool) -> list[Piece] | None:

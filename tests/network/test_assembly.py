@@ -34,7 +34,7 @@ class AutogradSoftmax(OutputLayer):
 
     def train(self, states, targets, gradients):
         states, table = (each.detach().requires_grad_() for each in (states, self.table.value))
-        rows = torch.from_numpy(targets.rows[targets.mine])
+        rows = torch.from_numpy(targets.rows)
         losses = cross_entropy(pad(states, (0, 1), value=1.0) @ table.T, rows, reduction="none")
         grad_states, grad_table = torch.autograd.grad(losses.sum() * targets.weight, [states, table])
         gradients.add_block(self.table, ALL, grad_table)

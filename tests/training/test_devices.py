@@ -12,12 +12,11 @@ import pytest
 import torch
 
 from distlm.corpus.examples import Examples
-from distlm.training.optimizers import AdamW
 from distlm.training.schedule import Rate
 from distlm.training.shard import Shard
-from distlm.training.updater import Updater
+from distlm.training.step import TorchStep
 
-from support import on_mesh, rows, train, train_config
+from support import on_mesh, rows, take_step, train, train_config
 
 SOFTMAXES = ["softmax=exact", "softmax=sampled", "softmax=tree"]
 EXTENDED = "model.tied=true model.layers=2 model.subwords=true model.buckets=1024 model.nonnegative=true"
@@ -31,14 +30,9 @@ def stepper(device, *overrides):
     config = replace(train_config("model.order=5", "softmax.scratch_mib=0.05", *overrides), device=device)
     (mesh,) = on_mesh(1, 1, lambda mesh: mesh)
     shard = Shard(config, np.arange(1000), mesh, words=lambda: pa.array([f"w{at}" for at in range(1000)]))
-    updater = Updater(shard.parameters, AdamW(), mesh.data)
+    step = TorchStep(shard)
     words = np.random.RandomState(0).randint(0, 1000, (32, 5))
-
-    def step(number):
-        with updater.step(Rate(number, 0.01, 0.99)) as gradients:
-            return shard.step(number, Examples(words[:, 1:], words[:, 0]), gradients)
-
-    return step
+    return lambda number: take_step(step, mesh, Rate(number, 0.01, 0.99), Examples(words[:, 1:], words[:, 0]))
 
 
 @pytest.mark.slow
@@ -46,12 +40,6 @@ def stepper(device, *overrides):
 @pytest.mark.parametrize("settings", ["", "softmax.precision=bfloat16", EXTENDED])
 def test_a_step_reads_nothing_back_from_the_device(softmax, settings):
     assert stepper("meta", softmax, *settings.split())(1).is_meta
-
-
-def test_the_gpus_always_shifted_softmax_gives_the_same_losses(monkeypatch):
-    expected = [float(loss) for loss in map(stepper("cpu"), range(1, 6))]
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    assert [float(loss) for loss in map(stepper("cpu"), range(1, 6))] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -9,12 +9,11 @@ from torch.nn.functional import linear
 from distlm.corpus.examples import Examples
 from distlm.network.features.spelling import hashed_ngrams
 from distlm.network.softmax.tree import ClassOrder
-from distlm.training.optimizers import Sgd
 from distlm.training.schedule import Rate
 from distlm.training.shard import Shard
-from distlm.training.updater import Updater
+from distlm.training.step import TorchStep
 
-from support import on_mesh, train_config
+from support import on_mesh, take_step, train_config, whole_tables
 
 V, RATE, SHRINK = 301, 0.5, 0.9
 COUNTS = 1000 // np.arange(1, V + 1)
@@ -36,17 +35,6 @@ SHAPES = [
 def batch(size, step):
     random = np.random.RandomState(step)
     return Examples(np.minimum(random.randint(0, V + 30, (size, 3)), V), random.randint(0, V, size))
-
-
-def whole(workers):
-    """Return every table, with the output rows in order of word id."""
-    tables = {}
-    for shard in workers:
-        for each in shard.parameters:
-            table = tables.setdefault(each.name, each.value.new_zeros(each.total_rows, *each.value.shape[1:]))
-            rows = shard.order.words_of(each.rows) if each.name == "output" else list(each.rows)
-            table[rows] = each.read(slice(None))
-    return tables
 
 
 def losses_and_normalisers(config, weights, examples):
@@ -85,17 +73,17 @@ def losses_and_normalisers(config, weights, examples):
 @pytest.mark.parametrize(("vocab", "data", "size"), [(1, 1, 90), (3, 2, 90), (2, 3, 2)])
 def test_steps_and_validation_match_autograd(shape, vocab, data, size):
     common = f"model.order=4 model.features=3 model.hidden=7 model.dropout=0 train.batch_size={size}"
-    config = train_config(*f"{common} {shape}".split())
+    config = train_config(*f"{common} optimizer=sgd {shape}".split())
 
     def work(mesh, steps):
         shard = Shard(config, COUNTS, mesh, torch.float64, lambda: pa.array(WORDS))
-        updater, sums = Updater(shard.parameters, Sgd(), mesh.data), []
-        for step in steps:
-            with updater.step(Rate(step, RATE, SHRINK)) as gradients:
-                sums.append(shard.step(step, batch(size, step), gradients))
-        return shard, mesh.data.sum(torch.stack([*sums, shard.loss(batch(size, 9))]))
+        step = TorchStep(shard)
+        sums = [take_step(step, mesh, Rate(at, RATE, SHRINK), batch(size, at)).item() for at in steps]
+        return shard, mesh.data.sum(
+            torch.tensor([*sums, *shard.losses([batch(size, 9)])], dtype=torch.float64)
+        )
 
-    weights, expected = whole(on_mesh(1, 1, lambda mesh: work(mesh, ())[0])), []
+    weights, expected = whole_tables(on_mesh(1, 1, lambda mesh: work(mesh, ())[0])), []
     for step in (1, 2, 3):
         leaves = {name: each.clone().requires_grad_() for name, each in weights.items()}
         losses, normalisers = losses_and_normalisers(config, leaves, batch(size, step))
@@ -116,6 +104,6 @@ def test_steps_and_validation_match_autograd(shape, vocab, data, size):
                 decayed.clamp_(min=0)
     expected.append(losses_and_normalisers(config, weights, batch(size, 9))[0].sum())
 
-    shards, sums = zip(*on_mesh(vocab, data, lambda mesh: work(mesh, (1, 2, 3))), strict=True)
+    shards, sums = zip(*on_mesh(vocab, data, lambda mesh: work(mesh, (1, 2, 3)), config), strict=True)
     torch.testing.assert_close(sums, (torch.stack(expected),) * len(sums), rtol=1e-10, atol=0)
-    torch.testing.assert_close(whole(shards), weights, rtol=1e-9, atol=1e-12)
+    torch.testing.assert_close(whole_tables(shards), weights, rtol=1e-9, atol=1e-12)

@@ -12,12 +12,11 @@ from distlm.network.softmax.layer import RowOrder
 from distlm.network.softmax.sampled import Proposal
 from distlm.training import buckets
 from distlm.training.dropout import seeded_dropout
-from distlm.training.optimizers import OPTIMIZERS
 from distlm.training.schedule import Schedule
 from distlm.training.shard import Shard
-from distlm.training.updater import Updater
+from distlm.training.step import TorchStep
 
-from support import on_mesh, plain_network, train_config
+from support import on_mesh, own_share, plain_network, take_step, train_config, whole_tables
 
 V = 101
 COUNTS = 1000 // np.arange(1, V + 1)
@@ -42,27 +41,15 @@ def batch(size, step=0):
     return Examples(random.randint(0, V + 1, (size, 3)), random.permutation(max(size, V))[:size] % V)
 
 
-def whole(config, workers):
-    """Give the plain network the workers' values. Each has {name: tensor}, with its `words` and `ids`."""
-    first = workers[0]
-    output = torch.zeros(V, first["output"].shape[1], dtype=torch.float64)
-    features = torch.zeros(V + 1, first["features"].shape[1], dtype=torch.float64)
-    for worker in workers:
-        output[worker["words"]], features[list(worker["ids"])] = worker["output"], worker["features"]
-    hidden = {name: value for name, value in first.items() if name.startswith("hidden")}
-    return plain_network(config.model, features, hidden, output)
-
-
-def weights(shard):
-    values = {each.name: each.read(slice(None)).clone() for each in shard.parameters}
-    return values | {
-        "words": shard.order.words_of(shard.output.table.rows),
-        "ids": shard.features.sources[0].table.rows,
-    }
+def whole(config, shards):
+    """Give the plain network the workers' values."""
+    tables = whole_tables(shards)
+    hidden = {name: value for name, value in tables.items() if name.startswith("hidden")}
+    return plain_network(config.model, tables["features"], hidden, tables["output"])
 
 
 def initial_network(config):
-    return whole(config, on_mesh(1, 1, lambda mesh: weights(Shard(config, COUNTS, mesh, torch.float64))))
+    return whole(config, on_mesh(1, 1, lambda mesh: Shard(config, COUNTS, mesh, torch.float64)))
 
 
 def summed_loss(network, config, step, examples, penalty=0):
@@ -87,7 +74,8 @@ class Recorder:
     def add_block(self, parameter, rows, gradient):
         self.sums[parameter.name][rows] += gradient
 
-    add_rows = add_block
+    def add_rows(self, parameter, index, gradient):
+        self.sums[parameter.name].index_add_(0, torch.from_numpy(index), gradient)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -100,18 +88,19 @@ def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
     def work(mesh):
         shard = Shard(config, COUNTS, mesh, torch.float64)
         recorder = Recorder(shard.parameters)
-        loss = mesh.data.sum(shard.step(9, examples, recorder)[None])
-        assert (
-            mesh.vocab.traffic.collectives
-            <= 1 + (config.softmax.name == "sampled") + config.parallel.shard_features
-        )
-        summed = {name: mesh.data.sum(gradient) for name, gradient in recorder.sums.items()}
-        return weights(shard) | summed | {"loss": loss.item()}
+        loss = mesh.data.sum(TorchStep(shard).backward(9, *own_share(mesh, examples), recorder)[None])
+        assert mesh.vocab.traffic.collectives <= 1 + config.parallel.shard_features
+        for each in shard.parameters:  # An owner already has the other data shards' gradients.
+            each.value = recorder.sums[each.name]
+            if each.marker is None:
+                mesh.data.sum(each.value)
+        return shard, loss.item()
 
-    workers, network = on_mesh(vocab, data, work), initial_network(config)
+    workers, losses = zip(*on_mesh(vocab, data, work, config), strict=True)
+    network = initial_network(config)
     loss = summed_loss(network, config, 9, examples)
     (summed_loss(network, config, 9, examples, config.softmax.normalizer_penalty) / 110).backward()
-    assert [worker["loss"] for worker in workers] == pytest.approx([loss.item()] * len(workers), rel=1e-12)
+    assert list(losses) == pytest.approx([loss.item()] * len(workers), rel=1e-12)
     expected = {name: each.grad for name, each in network.named_parameters()}
     torch.testing.assert_close(whole(config, workers).state_dict(), expected, rtol=1e-9, atol=1e-13)
 
@@ -119,13 +108,12 @@ def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
 def trained(config, vocab, data, steps):
     def work(mesh):
         shard, schedule = Shard(config, COUNTS, mesh, torch.float64), Schedule(config, 10 * steps)
-        updater = Updater(shard.parameters, OPTIMIZERS[config.optimizer.name](), mesh.data)
-        for step in range(1, steps + 1):
-            with updater.step(schedule.rate(step)) as gradients:
-                shard.step(step, batch(10, step), gradients)
-        return weights(shard)
+        step = TorchStep(shard)
+        for at in range(1, steps + 1):
+            take_step(step, mesh, schedule.rate(at), batch(10, at))
+        return shard
 
-    return whole(config, on_mesh(vocab, data, work)).state_dict()
+    return whole(config, on_mesh(vocab, data, work, config)).state_dict()
 
 
 @pytest.mark.parametrize("shape", ["direct", "sampled", "few-samples"])
@@ -172,10 +160,15 @@ def test_adamw_is_torchs_with_untouched_features_only_decaying(vocab, data):
 @pytest.mark.parametrize("size", [1003, 2])
 def test_validation_is_exact_and_scores_each_example_once_on_three_data_shards(shape, size):
     config, examples = configured(*SHAPES[shape]), batch(size)
-    sums = on_mesh(2, 3, lambda mesh: Shard(config, COUNTS, mesh, torch.float64).loss(examples).item())
+
+    def work(mesh):
+        return mesh.data.sum(
+            torch.tensor(Shard(config, COUNTS, mesh, torch.float64).losses([examples]), dtype=torch.float64)
+        ).item()
+
     contexts, targets = map(torch.from_numpy, examples)
     expected = cross_entropy(initial_network(config)(contexts), targets, reduction="sum").item()
-    assert sum(sums[::2]) == pytest.approx(expected, rel=1e-12)
+    assert on_mesh(2, 3, work, config) == pytest.approx([expected] * 6, rel=1e-12)
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

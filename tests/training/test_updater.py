@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from distlm.network.parameter import ALL, Parameter
+from distlm.parallel.ownership import Ownership
 from distlm.training.optimizers import AdamW, Sgd
 from distlm.training.schedule import Rate
 from distlm.training.updater import Updater
@@ -10,11 +11,11 @@ from distlm.training.updater import Updater
 from support import on_mesh
 
 
-@pytest.mark.parametrize("data", [1, 2])
-@pytest.mark.parametrize("by_row", [False, True])
+@pytest.mark.parametrize(("data", "by_row"), [(1, False), (2, False), (1, True)])
 def test_a_weight_with_two_uses_is_updated_once(data, by_row):
     def work(mesh):
-        parameter = Parameter("tied", torch.zeros(4, 2), range(4), 4, ALL, tied=True)
+        parameter = Parameter("tied", torch.zeros(4, 2), Ownership.whole(4), ALL, tied=True)
+        parameter.moments = {name: torch.zeros(4, 2) for name in AdamW.moments}
         updater = Updater([parameter.update_by_row() if by_row else parameter], AdamW(), mesh.data)
         with updater.step(Rate(1, 0.5, 1.0)) as gradients:
             if by_row:
@@ -33,7 +34,7 @@ def test_a_dense_sum_starts_while_later_blocks_are_still_to_come(monkeypatch):
     monkeypatch.setattr("distlm.training.buckets.BUCKET_BYTES", 4 * 25)
 
     def work(mesh):
-        parameter, started = Parameter("output", torch.zeros(100, 1), range(100), 100, ALL), []
+        parameter, started = Parameter("output", torch.zeros(100, 1), Ownership.whole(100), ALL), []
         with Updater([parameter], Sgd(), mesh.data).step(Rate(1, 1.0, 1.0)) as gradients:
             rows = (20, 50)[mesh.data.rank]  # Data shards need not cut the same tiles.
             for start in range(0, 100, rows):

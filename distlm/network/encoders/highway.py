@@ -23,5 +23,5 @@ class HighwayEncoder(TanhEncoder):
     def hidden(self, x: Tensor) -> Tensor:
         a = super().hidden(x)
         for transform, gate in zip(self.transforms, self.gates, strict=True):
-            a = torch.lerp(a, self.activate(transform, a), torch.sigmoid(gate(a) - 1))
+            a = torch.lerp(a, torch.tanh(transform(a)), torch.sigmoid(gate(a) - 1))
         return a

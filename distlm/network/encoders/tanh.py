@@ -28,8 +28,4 @@ class TanhEncoder(Encoder):
 
     def hidden(self, x: Tensor) -> Tensor:
         assert self.layer
-        return self.activate(self.layer, x)
-
-    @staticmethod
-    def activate(layer: nn.Module, x: Tensor) -> Tensor:
-        return torch.tanh(layer(x))
+        return torch.tanh(self.layer(x))

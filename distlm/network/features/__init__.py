@@ -11,17 +11,18 @@ from distlm.network.features.rows import RowSource
 from distlm.network.features.spelling import Spelling
 from distlm.network.parameter import NewTable
 from distlm.network.softmax.layer import OutputLayer
-from distlm.parallel.mesh import Axis
+from distlm.parallel.mesh import Axis, Mesh
+from distlm.parallel.ownership import Ownership
 
 
 def features_of(
-    config: ModelConfig, new_table: NewTable, axis: Axis, output: OutputLayer, words: Callable[[], pa.Array]
+    config: ModelConfig, new_table: NewTable, mesh: Mesh, output: OutputLayer, words: Callable[[], pa.Array]
 ) -> Features:
-    """Build the features. Untied tables are sharded over `axis`, so an axis of one keeps them whole."""
+    """Build the features. The rows of untied tables are dealt to the workers of `mesh`."""
     size = output.order.size
 
-    def new_source(name: str, total: int, axis: Axis) -> RowSource:
-        return RowSource(new_table(name, axis.share(total), total, config.features).update_by_row(), axis)
+    def new_source(name: str, total: int, mesh: Mesh = mesh) -> RowSource:
+        return RowSource(new_table(name, Ownership.dealt(total, mesh), config.features).update_by_row())
 
     def output_rows(ids: np.ndarray) -> np.ndarray:
         return np.where(ids < size, output.order.rows_of(ids % size), -1)
@@ -29,10 +30,10 @@ def features_of(
     sources: list[Source]
     if config.tied:
         output.table.tied = True
-        start = new_source("start", 1, Axis())._replace(rows_of=lambda ids: ids - size)
-        sources = [RowSource(output.table, output.axis, output_rows), start]
+        start = new_source("start", 1, Mesh(Axis(), mesh.data))._replace(rows_of=lambda ids: ids - size)
+        sources = [RowSource(output.table, output_rows), start]
     else:
-        sources = [new_source("features", size + 1, axis)]
+        sources = [new_source("features", size + 1)]
     if config.subwords:
-        sources.append(Spelling(new_source("spelling", config.buckets, axis), words()))
+        sources.append(Spelling(new_source("spelling", config.buckets), words()))
     return Features(sources)

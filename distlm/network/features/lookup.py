@@ -1,21 +1,16 @@
-"""A lookup returns the features of a batch, with a function that passes their gradients back."""
+"""The features of a batch are looked up together with a function that passes their gradients back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distlm.network.devices import to_device
+from distlm.network.fetching import Lookup
 from distlm.network.parameter import Gradients, Parameter
-
-
-class Lookup(NamedTuple):
-    values: Tensor
-    backward: Callable[[Tensor, Gradients], None]
-    """This takes the gradient on `values`. Every vocabulary shard has all of it, so no collective runs."""
 
 
 class Source(Protocol):
@@ -34,7 +29,7 @@ class Features:
         self.sources = sources
 
     def of_words(self, words: np.ndarray) -> Lookup:
-        """Look up distinct word ids, with one collective for each sharded table."""
+        """Look up distinct word ids. Every worker that shares a table must call this."""
         terms = [source.look_up(words) for source in self.sources]
 
         def backward(grad_values: Tensor, gradients: Gradients) -> None:
@@ -43,11 +38,11 @@ class Features:
 
         return Lookup(reduce(torch.add, (term.values for term in terms)), backward)
 
-    def of_contexts(self, contexts: np.ndarray, local: slice) -> Lookup:
-        """Return x, (examples, (order - 1) * features), for the slice `local` of a global batch."""
+    def of_contexts(self, contexts: np.ndarray) -> Lookup:
+        """Return x, (examples, (order - 1) * features)."""
         words, inverse = np.unique(contexts, return_inverse=True)
         found, words_backward = self.of_words(words)
-        positions = to_device(inverse.reshape(contexts.shape)[local].ravel(), found.device)
+        positions = to_device(inverse.ravel(), found.device)
         width = found.shape[1]
 
         def backward(grad_x: Tensor, gradients: Gradients) -> None:

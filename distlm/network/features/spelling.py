@@ -13,8 +13,8 @@ from torch.nn.functional import embedding_bag
 
 from distlm.corpus.vocabulary import SPECIAL_WORDS
 from distlm.network.devices import to_device
-from distlm.network.features.lookup import Lookup
 from distlm.network.features.rows import RowSource
+from distlm.network.fetching import Lookup
 from distlm.network.parameter import Gradients
 from distlm.network.ragged import ranges
 
@@ -45,20 +45,23 @@ class Spelling:
     def __init__(self, rows: RowSource, words: pa.Array) -> None:
         self.table, self._rows, first = rows.table, rows, len(SPECIAL_WORDS)
         chunks = [
-            hashed_ngrams(words[at : at + _CHUNK_WORDS].to_pylist(), self.table.total_rows)
+            hashed_ngrams(words[at : at + _CHUNK_WORDS].to_pylist(), self.table.ownership.total)
             for at in range(first, len(words), _CHUNK_WORDS)
         ]
         self._buckets = np.concatenate([np.empty(0, np.int32), *(buckets for buckets, _ in chunks)])
-        self._sizes = np.concatenate([[0] * first, *(sizes for _, sizes in chunks), [0]])
-        self._starts = np.cumsum(self._sizes) - self._sizes
+        self.sizes = np.concatenate([[0] * first, *(sizes for _, sizes in chunks), [0]])
+        self._starts = np.cumsum(self.sizes) - self.sizes
+
+    def rows_of(self, words: np.ndarray) -> np.ndarray:
+        """Return the words' rows one after another. A word has `sizes[word]` of them."""
+        return self._buckets[ranges(self._starts[words], self.sizes[words]).values].astype(np.int64)
 
     def look_up(self, words: np.ndarray) -> Lookup:
-        sizes = self._sizes[words]
-        return self._mean(self._buckets[ranges(self._starts[words], sizes).values], sizes)
+        return self._mean(self.rows_of(words), self.sizes[words])
 
     def of_new(self, words: Sequence[str]) -> Tensor:
         """Return the spelling features of words that need not be in the vocabulary."""
-        return self._mean(*hashed_ngrams(words, self.table.total_rows)).values
+        return self._mean(*hashed_ngrams(words, self.table.ownership.total)).values
 
     def _mean(self, buckets: np.ndarray, sizes: np.ndarray) -> Lookup:
         rows, places = np.unique(buckets, return_inverse=True)

@@ -2,43 +2,38 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from distlm.config.schema import SoftmaxConfig, TrainConfig
 from distlm.corpus.vocabulary import log_unigram
+from distlm.kernels.rows import dot_rows
+from distlm.network.compiled import has_kernels
 from distlm.network.devices import to_device
+from distlm.network.fetching import fetch
 from distlm.network.parameter import Gradients, NewTable, Parameter
 from distlm.network.products import PRODUCTS
-from distlm.parallel.layout import share
-from distlm.parallel.mesh import Axis
+from distlm.parallel.layout import Layout
+from distlm.parallel.mesh import Mesh
+from distlm.parallel.ownership import Ownership
 from distlm.randomness import Key
-
-LOG2_E = math.log2(math.e)
-"""Logits are kept in base 2, as `exp2` is much faster than `exp`."""
-
-PASS_COST = 60
-"""One pass over an activation costs about as much as this many weights of a matrix product."""
 
 
 @dataclass(frozen=True)
 class RowOrder:
-    """A row order says which output row holds each word, and where the rows may be cut into shards.
+    """A row order says which output row holds each word.
 
     Ids are in order of frequency, so a range of ids would give the first shard nearly every target.
     Stepping through the rows by V over the golden ratio spreads any run of ids evenly over any cut.
     """
 
     size: int
-
-    @property
-    def most_shards(self) -> int:
-        return self.size
 
     @cached_property
     def _stride(self) -> int:
@@ -51,19 +46,14 @@ class RowOrder:
         return words * self._stride % self.size
 
     def words_of(self, rows: range) -> np.ndarray:
-        return np.arange(rows.start, rows.stop) * pow(self._stride, -1, self.size) % self.size
-
-    def shard(self, shards: int, index: int) -> range:
-        return share(self.size, shards, index)
+        return np.arange(rows.start, rows.stop, rows.step) * pow(self._stride, -1, self.size) % self.size
 
 
 class Targets(NamedTuple):
     """The targets say what a training step is to predict."""
 
     rows: np.ndarray
-    """These are the targets of the whole batch, as global rows."""
-    mine: slice
-    """This data shard has the states of this slice of the examples."""
+    """These are the targets of this worker's examples, as global rows."""
     weight: float
     """Each example's loss is multiplied by this in the gradient."""
     key: Key
@@ -71,54 +61,67 @@ class Targets(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """A workload tells the cost model how many rows an output layer uses in a step, over all its shards."""
+    """A workload tells the cost model how many rows an output layer uses in a step."""
 
     dense: int
-    """Every example multiplies this many rows, and every step updates them."""
-    by_row: int = 0
-    """This many rows are updated only when a batch touches them."""
-    touched: float = 0.0
-    """A batch touches this many of the `by_row` rows on average."""
-    each: float = 0.0
-    """One example's work on the touched rows costs as much as this many rows of a matrix product."""
-    repeated: float = 0.0
-    """Every shard repeats this much work for an example, in the same unit as `each`."""
-    messages: tuple[int, int] = 1, 2
-    """A step runs this many collectives, and an example puts this many states into them."""
+    """Every step updates this many rows."""
+    multiplied: int
+    """Every example is multiplied with this many rows."""
+    gathered: float = 0.0
+    """An example reads this many further rows one by one, on average."""
+    group_sizes: np.ndarray = np.zeros(0)
+    """The rows that are updated only when they are used come in groups of these sizes."""
+    group_shares: np.ndarray = np.zeros(0)
+    """Each group is used by this share of the examples."""
+    group_draws: np.ndarray | float = 0.0
+    """A step also uses each group with this probability, whatever its examples are."""
 
 
 class OutputLayer(ABC):
-    """An instance is one shard of the output layer. Its table T has a row (U, W, b) for each of its words.
+    """An instance is one worker's part of the output layer. Its table T has a row (U, W, b) for each word.
 
-    Every shard on the axis is given the same states, (examples, width), and gets the same result.
+    Every worker on `axis`, the vocabulary axis, is given the same states, (examples, width), and gets the
+    same result.
     """
 
     Order: ClassVar[type[RowOrder]] = RowOrder
     growth: ClassVar[float] = 1
     """A step's work grows as this power of V."""
+    is_sparse: ClassVar[bool] = False
+    """A sparse layer's step touches few rows, which it fetches from their owners."""
 
-    def __init__(self, config: SoftmaxConfig, table: Parameter, axis: Axis, counts: np.ndarray) -> None:
+    def __init__(self, config: SoftmaxConfig, table: Parameter, counts: np.ndarray) -> None:
         """`counts` has every word's training count, by id."""
-        self.config, self.table, self.axis = config, table, axis
+        self.config, self.table, self.axis = config, table, table.ownership.shards
         self.order, self.parameters = self.Order(len(counts)), [table]
         self.product = PRODUCTS[config.precision]
 
     @classmethod
     def of(
-        cls, config: SoftmaxConfig, new_table: NewTable, width: int, axis: Axis, counts: np.ndarray
+        cls, config: SoftmaxConfig, new_table: NewTable, width: int, mesh: Mesh, counts: np.ndarray
     ) -> Self:
         """Build a layer for states of `width` numbers. Untrained, it predicts roughly the unigram."""
-        return cls(config, cls._word_table(new_table, width, axis, counts), axis, counts)
+        return cls(config, cls._word_table(new_table, width, mesh, counts), counts)
+
+    @classmethod
+    def training_layout(cls, layout: Layout) -> Layout:
+        """Return how a layout's workers divide a step. A sparse layer makes every one a data shard.
+
+        Its rows are still divided among them all, and no worker has to repeat the encoder's work.
+        """
+        return replace(layout, vocab=1, data=layout.workers) if cls.is_sparse else layout
 
     @classmethod
     def workload(cls, config: TrainConfig, counts: np.ndarray) -> Workload:
-        return Workload(len(counts))
+        return Workload(len(counts), len(counts))
 
     @classmethod
-    def _word_table(cls, new_table: NewTable, width: int, axis: Axis, counts: np.ndarray) -> Parameter:
-        order = cls.Order(len(counts))
-        rows = order.shard(axis.size, axis.rank)
-        return new_table("output", rows, order.size, width, log_unigram(counts)[order.words_of(rows)])
+    def _word_table(cls, new_table: NewTable, width: int, mesh: Mesh, counts: np.ndarray) -> Parameter:
+        size = len(counts)
+        ownership = Ownership.dealt(size, mesh) if cls.is_sparse else Ownership.in_ranges(size, mesh.vocab)
+        biases = log_unigram(counts)[cls.Order(size).words_of(ownership.rows)]
+        table = new_table("output", ownership, width, biases)
+        return table.update_by_row() if cls.is_sparse else table
 
     @abstractmethod
     def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
@@ -128,10 +131,14 @@ class OutputLayer(ABC):
         """
 
     def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
-        """Return the logit of each global row i, in nats, for state i or `which[i]`, with one collective."""
-        found = self._target_rows(rows)
+        """Return the logit of each global row i for state i, or for state `which[i]`."""
+        if has_kernels(states) and self.table.ownership.is_whole and self.table.marker is None:
+            table, found = self.table.value.numpy(), np.empty(len(rows), np.float32)
+            dot_rows(found, states.numpy() if which is None else states.numpy()[which], table[:, :-1], rows)
+            return torch.from_numpy(found + table[rows, -1])
+        values = fetch(self.table, rows).values
         states = states if which is None else states.index_select(0, self._index(which))
-        return self.axis.sum((found[:, :-1] * states).sum(1).add_(found[:, -1]))
+        return (values[:, :-1] * states).sum(1).add_(values[:, -1])
 
     @abstractmethod
     def log_normalisers(self, states: Tensor) -> Tensor:
@@ -149,17 +156,9 @@ class OutputLayer(ABC):
         """Return the rows without their biases. The network must be stored and unsharded."""
         return self.table.value[:, :-1]
 
-    def _grad_log_sum(self, log2_sum: Tensor) -> Tensor:
+    def _grad_log_sum(self, log_sum: Tensor) -> Tensor:
         """Return the derivative of log s + penalty * (log s)^2 with respect to log s."""
-        return 1 + log2_sum * (2 * self.config.normalizer_penalty / LOG2_E)
-
-    def _target_rows(self, rows: np.ndarray) -> Tensor:
-        """Return T[target] where this shard owns the target and 0 elsewhere, with shape (B, D)."""
-        owned = self.table.held(rows)
-        found = self.table.read(self._index(rows[owned] - self.table.rows.start))
-        if len(owned) == len(rows):
-            return found
-        return found.new_zeros(len(rows), found.shape[1]).index_copy_(0, self._index(owned), found)
+        return 1 + log_sum * (2 * self.config.normalizer_penalty)
 
     def _index(self, positions: np.ndarray) -> Tensor:
         return to_device(positions, self.table.value.device)

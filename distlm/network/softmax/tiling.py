@@ -1,4 +1,4 @@
-"""The exact softmax cuts its rows into tiles that fit the cache and the cap on scratch memory."""
+"""On the torch path, the exact softmax cuts its rows into tiles that fit the cap on scratch memory."""
 
 from collections.abc import Iterator
 
@@ -9,28 +9,23 @@ from torch import Tensor
 from distlm.network.devices import to_device
 
 CPU_SCRATCH_MIB = 512.0
-SCORED_TOGETHER = 512
-"""Outside training, tiles are cut for this many examples, so that a score does not depend on its batch."""
 
-_CPU_TILE_BYTES = 2**20  # A tile's logits should fit a core's second-level cache.
-_CPU_TILE_ROWS = 256, 4096  # Fewer rows make a poor matrix product, and more push T out of the cache.
+_CPU_TILE_BYTES = 2**21
 _GPU_TILE_BYTES = 2**27  # A tile of this size hides the time that its kernels take to launch.
 _GPU_SCRATCH_SHARE = 0.25
 
 
-def tiling(rows: int, z: Tensor, scratch_mib: float | None, least_examples: int = 1) -> tuple[int, int]:
-    """Return the rows in a tile, for z of shape (D, B), and how many tiles fit beside the two in use."""
-    row_bytes = max(z.shape[1], least_examples) * z.element_size()
+def tiling(rows: int, z: Tensor, scratch_mib: float | None) -> tuple[list[slice], int]:
+    """Return the tiles for z of shape (B, D), and how many of them can be kept beside the two in use."""
+    row_bytes = max(len(z), 1) * z.element_size()
     if z.is_cuda:
         scratch = _GPU_SCRATCH_SHARE * torch.cuda.get_device_properties(z.device).total_memory
         most = _GPU_TILE_BYTES // row_bytes
     else:
-        scratch = CPU_SCRATCH_MIB * 2**20
-        most = min(max(_CPU_TILE_BYTES // row_bytes, _CPU_TILE_ROWS[0]), _CPU_TILE_ROWS[1])
+        scratch, most = CPU_SCRATCH_MIB * 2**20, max(_CPU_TILE_BYTES // row_bytes, 256)
     scratch_rows = int(scratch if scratch_mib is None else scratch_mib * 2**20) // row_bytes
-    tiles = -(-rows // max(1, min(most, scratch_rows // 2)))
-    tile_rows = -(-rows // tiles)
-    return tile_rows, scratch_rows // tile_rows - 2
+    size = max(1, min(most, scratch_rows // 2))
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)], scratch_rows // size - 2
 
 
 def targets_by_tile(rows: np.ndarray, z: Tensor, blocks: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,7 +1,7 @@
 """The tree softmax has P(word) = P(its class) P(word | its class), with both factors exactly normalised.
 
 The first factor is an exact softmax over a table of classes. For the second, an example reads the rows of its
-target's class alone, which one shard holds.
+target's class alone. The table of classes is small, so every worker has a copy of it.
 """
 
 import math
@@ -16,12 +16,14 @@ from torch.nn.functional import embedding_bag, pad
 
 from distlm.config.schema import SoftmaxConfig, TrainConfig
 from distlm.corpus.vocabulary import log_unigram
+from distlm.network.fetching import Lookup, fetch
 from distlm.network.parameter import Gradients, NewTable, Parameter
 from distlm.network.ragged import Ragged, ranges
 from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.softmax.exact import ExactSoftmax
-from distlm.network.softmax.layer import PASS_COST, OutputLayer, RowOrder, Targets, Workload
-from distlm.parallel.mesh import Axis
+from distlm.network.softmax.layer import OutputLayer, RowOrder, Targets, Workload
+from distlm.parallel.mesh import Mesh
+from distlm.parallel.ownership import Ownership
 
 _CLASSES_PER_ROOT = 6  # A class's row is in a dense product, so it costs far less than a gathered word's.
 
@@ -31,22 +33,22 @@ class ClassOrder(RowOrder):
     """A class is a run of ids, and holds a run of rows. Stored models depend on this.
 
     Classes grow with the square root of the id, which under Zipf's law minimises the size of the average
-    example's class. They are permuted as words are in `RowOrder`, so that shards get even shares.
+    example's class. They are permuted as words are in `RowOrder`.
     """
 
     @property
-    def most_shards(self) -> int:
+    def classes(self) -> int:
         return min(self.size, _CLASSES_PER_ROOT * math.isqrt(self.size))
 
     @cached_property
     def _id_edges(self) -> np.ndarray:
-        count = self.most_shards
+        count = self.classes
         return np.arange(count + 1) + (self.size - count) * np.arange(count + 1) ** 2 // count**2
 
     @cached_property
     def _runs(self) -> np.ndarray:
         """Return, for each class, the index of its run of ids."""
-        return RowOrder(self.most_shards).words_of(range(self.most_shards))
+        return RowOrder(self.classes).words_of(range(self.classes))
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -62,16 +64,12 @@ class ClassOrder(RowOrder):
 
     def rows_of(self, words: np.ndarray) -> np.ndarray:
         runs = self._id_edges.searchsorted(words, side="right") - 1
-        return self.edges[RowOrder(self.most_shards).rows_of(runs)] + words - self._id_edges[runs]
+        return self.edges[RowOrder(self.classes).rows_of(runs)] + words - self._id_edges[runs]
 
     def words_of(self, rows: range) -> np.ndarray:
-        each = np.arange(rows.start, rows.stop)
+        each = np.arange(rows.start, rows.stop, rows.step)
         classes = self.classes_of(each)
         return self._id_edges[self._runs[classes]] + each - self.edges[classes]
-
-    def shard(self, shards: int, index: int) -> range:
-        classes = RowOrder(self.most_shards).shard(shards, index)
-        return range(self.edges[classes.start], self.edges[classes.stop])
 
     def by_class(self, values: np.ndarray) -> np.ndarray:
         """Sum the words' values within each class."""
@@ -87,85 +85,74 @@ class _Within(NamedTuple):
 
 @OUTPUT_LAYERS.register("tree")
 class TreeSoftmax(OutputLayer):
-    Order, growth = ClassOrder, 0.5
+    Order, growth, is_sparse = ClassOrder, 0.5, True
     order: ClassOrder
 
     def __init__(self, table: Parameter, classes: ExactSoftmax, counts: np.ndarray) -> None:
-        super().__init__(classes.config, table.update_by_row(), classes.axis, counts)
-        self._classes, self.parameters = classes, [table, classes.table]
+        super().__init__(classes.config, table, counts)
+        self.classes, self.parameters = classes, [table, classes.table]
 
     @classmethod
     def of(
-        cls, config: SoftmaxConfig, new_table: NewTable, width: int, axis: Axis, counts: np.ndarray
+        cls, config: SoftmaxConfig, new_table: NewTable, width: int, mesh: Mesh, counts: np.ndarray
     ) -> Self:
         masses = ClassOrder(len(counts)).by_class(np.exp(log_unigram(counts)))
-        own = axis.share(len(masses))
-        classes = new_table("classes", own, len(masses), width, np.log(masses[own.start : own.stop]))
-        words = cls._word_table(new_table, width, axis, counts)
-        return cls(words, ExactSoftmax(config, classes, axis, masses), counts)
+        classes = new_table("classes", Ownership.whole(len(masses)), width, np.log(masses))
+        words = cls._word_table(new_table, width, mesh, counts)
+        return cls(words, ExactSoftmax(config, classes, masses), counts)
 
     @classmethod
     def workload(cls, config: TrainConfig, counts: np.ndarray) -> Workload:
         order = ClassOrder(len(counts))
         shares = order.by_class(counts / counts.sum())
-        touched = float(-np.expm1(-shares * config.train.batch_size) @ order.sizes)
-        return Workload(len(shares), len(counts), touched, PASS_COST * float(shares @ order.sizes), 0, (2, 3))
+        return Workload(order.classes, order.classes, float(shares @ order.sizes), order.sizes, shares)
 
     def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
-        """Train with two collectives: one for the loss and gradient within classes, one for the classes."""
-        classes, examples = self.order.classes_of(targets.rows), self.table.held(targets.rows)
-        index, table, starts = self._read_classes(classes[examples])  # These cover the global batch.
-
-        mine = (examples >= targets.mine.start) & (examples < targets.mine.stop)
-        examples, starts = examples[mine], starts[mine]
-        own = self._index(examples - targets.mine.start)
-        z = pad(states, (0, 1), value=1.0).index_select(0, own)  # (own, D)
-        within = self._within(table, z, starts, self.order.sizes[classes[examples]])
+        classes, z = self.order.classes_of(targets.rows), pad(states, (0, 1), value=1.0)  # (B, D)
+        (table, backward), starts = self._fetch_classes(classes)
+        within = self._within(table, z, starts, self.order.sizes[classes])
         firsts = self._index(within.pairs.firsts)
-        hits = firsts + self._index(targets.rows[examples] - self.order.edges[classes[examples]])
+        hits = firsts + self._index(targets.rows - self.order.edges[classes])
 
         grad_logits = within.log_probs.exp().index_add_(0, hits, z.new_ones(len(z)), alpha=-1)
         grad_logits.mul_(targets.weight)
         grad_z = embedding_bag(
             self._index(within.pairs.values), table, firsts, mode="sum", per_sample_weights=grad_logits
         )
-        grad_z[:, -1] = -within.log_probs[hits]  # z's last entry needs no gradient, so the loss goes there.
-        both = self.axis.sum(z.new_zeros(len(states), z.shape[1]).index_copy_(0, own, grad_z))
-        gradients.add_rows(self.table, index, self._by_row(within, grad_logits, z, len(table)))
+        backward(self._by_row(within, grad_logits, z, len(table)), gradients)
 
-        losses, grad_states = self._classes.train(states, targets._replace(rows=classes), gradients)
-        return losses + both[:, -1], grad_states + both[:, :-1]
+        losses, grad_states = self.classes.train(states, targets._replace(rows=classes), gradients)
+        return losses - within.log_probs[hits], grad_states + grad_z[:, :-1]
 
     def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
-        """Return the class's logit plus the log probability within the class, with two collectives."""
-        classes, examples, count = self.order.classes_of(rows), self.table.held(rows), self.order.most_shards
-        keys = (examples if which is None else which[examples]) * count + classes[examples]
+        """Return the class's logit plus the log probability within the class."""
+        classes, count = self.order.classes_of(rows), self.order.classes
+        keys = (np.arange(len(rows)) if which is None else which) * count + classes
         keys, key_of = np.unique(keys, return_inverse=True)  # Each state and class is computed once.
         z = pad(states, (0, 1), value=1.0).index_select(0, self._index(keys // count))
-        _, table, starts = self._read_classes(keys % count)
+        (table, _), starts = self._fetch_classes(keys % count)
         within = self._within(table, z, starts, self.order.sizes[keys % count])
-        hits = self._index(within.pairs.firsts[key_of] + (rows - self.order.edges[classes])[examples])
-        found = z.new_zeros(len(rows)).index_copy_(0, self._index(examples), within.log_probs[hits])
-        return self.axis.sum(found) + self._classes.logits(states, classes, which)
+        hits = self._index(within.pairs.firsts[key_of] + rows - self.order.edges[classes])
+        return within.log_probs[hits] + self.classes.logits(states, classes, which)
 
     def log_normalisers(self, states: Tensor) -> Tensor:
-        return self._classes.log_normalisers(states)
+        return self.classes.log_normalisers(states)
 
     def distributions(self, states: Tensor) -> Tensor:
         classes = self._index(self.order.classes_of(np.arange(self.order.size)))
         logits = self.table.value @ pad(states, (0, 1), value=1.0).T  # (V, examples)
-        within = _log_softmax(logits, classes, self.order.most_shards).exp_()
-        return within.mul_(self._classes.distributions(states).T[classes]).T
+        within = _log_softmax(logits, classes, self.order.classes).exp_()
+        return within.mul_(self.classes.distributions(states).T[classes]).T
 
     def vectors(self) -> Tensor:
         """Return each word's row plus its class's row."""
-        return super().vectors() + self._classes.vectors()[self.order.classes_of(np.arange(self.order.size))]
+        return super().vectors() + self.classes.vectors()[self.order.classes_of(np.arange(self.order.size))]
 
-    def _read_classes(self, classes: np.ndarray) -> tuple[np.ndarray, Tensor, np.ndarray]:
-        """Read each class once. Return the rows' local positions, their values and each class's start."""
+    def _fetch_classes(self, classes: np.ndarray) -> tuple[Lookup, np.ndarray]:
+        """Fetch the rows of each distinct class once. Return them, and where each of `classes` starts."""
         distinct, which = np.unique(classes, return_inverse=True)
-        rows = ranges(self.order.edges[distinct] - self.table.rows.start, self.order.sizes[distinct])
-        return rows.values, self.table.read(self._index(rows.values)), rows.firsts[which]
+        rows = ranges(self.order.edges[distinct], self.order.sizes[distinct])
+        return fetch(self.table, rows.values), rows.firsts[which]
 
     def _within(self, table: Tensor, z: Tensor, starts: np.ndarray, sizes: np.ndarray) -> _Within:
         """Take each example's softmax over its class, which has `sizes` rows of `table` from `starts`."""

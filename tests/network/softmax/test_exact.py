@@ -11,6 +11,7 @@ from distlm.network.products import PRODUCTS, product
 from distlm.network.softmax.exact import ExactSoftmax
 from distlm.network.softmax.layer import RowOrder, Targets
 from distlm.parallel.layout import share
+from distlm.parallel.ownership import Ownership
 
 from support import on_mesh
 
@@ -34,15 +35,15 @@ def sharded(table, states, targets, shards, scratch_mib=512.0):
     """Return the losses, both gradients, and what one shard sent in the step."""
 
     def work(mesh):
-        rows = mesh.vocab.share(len(table))
-        mine = Parameter("output", table[rows.start : rows.stop].clone(), rows, len(table), NONE)
+        ownership = Ownership.in_ranges(len(table), mesh.vocab)
+        mine = Parameter("output", table[ownership.rows].clone(), ownership, NONE)
         layer, blocks = (
-            ExactSoftmax(SoftmaxConfig(scratch_mib=scratch_mib), mine, mesh.vocab, np.ones(len(table))),
+            ExactSoftmax(SoftmaxConfig(scratch_mib=scratch_mib), mine, np.ones(len(table))),
             Blocks(),
         )
         log_probs = layer.log_probs(states, targets)
         mesh.vocab.traffic.__init__()
-        losses, grad_states = layer.train(states, Targets(targets, slice(None), 0.25, ()), blocks)
+        losses, grad_states = layer.train(states, Targets(targets, 0.25, ()), blocks)
         largest_logit = float(table.abs().sum(1).max())
         rounding = 4 * torch.finfo(table.dtype).eps * largest_logit
         torch.testing.assert_close(log_probs, -losses, rtol=0, atol=rounding)
@@ -69,7 +70,7 @@ def test_uneven_shards_match_autograd_with_a_target_on_every_row(shards, scratch
     targets = np.arange(150) * 37 % 101
     found, traffic = sharded(table * scale, states, targets, shards, scratch_mib)
     torch.testing.assert_close(found, by_autograd(table * scale, states, targets), rtol=1e-9, atol=1e-10)
-    assert traffic.collectives == (0 if shards == 1 else 1 if scale == 1 else 2)
+    assert traffic.collectives == (shards > 1)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -95,7 +96,7 @@ def test_extreme_logits_stay_finite_and_right(low, high):
     torch.testing.assert_close(
         (losses, grad_states, grad_table), expected, rtol=1e-3, atol=1e-2, check_dtype=False
     )
-    assert traffic.collectives == 2
+    assert traffic.collectives == 1
 
 
 def test_traffic_does_not_grow_with_the_vocabulary():

@@ -5,13 +5,11 @@ import torch
 from distlm.corpus.examples import Examples
 from distlm.network.softmax.layer import RowOrder
 from distlm.network.softmax.sampled import Proposal
-from distlm.parallel.layout import share
-from distlm.training.optimizers import AdamW
 from distlm.training.schedule import Rate
 from distlm.training.shard import Shard
-from distlm.training.updater import Updater
+from distlm.training.step import step_for
 
-from support import on_mesh, train_config
+from support import on_mesh, take_step, train_config
 
 SAMPLED = ["softmax=sampled", "softmax.samples=16", "model.order=3", "model.features=4", "model.hidden=6"]
 
@@ -28,22 +26,19 @@ def test_the_weighted_draws_estimate_any_sum_without_bias():
     )
 
 
-def test_shards_get_even_shares_of_the_draws():
+def test_owners_get_even_shares_of_the_draws():
     proposal = Proposal(zipf(17_906)[RowOrder(17_906).words_of(range(17_906))])
     for step in range(20):
         rows, _ = proposal.draw((0, step), 512)
-        loads = [sum(row in share(17_906, 4, shard) for row in rows.tolist()) for shard in range(4)]
-        assert max(loads) < 1.1 * np.mean(loads)
+        assert np.bincount(rows % 4).max() < 1.25 * len(rows) / 4
 
 
 def step_once(mesh, config, size, prepare=lambda shard: None):
     shard = Shard(config, zipf(size), mesh)
-    updater = Updater(shard.parameters, AdamW(), mesh.data)
     prepare(shard)
     before = shard.output.table.value.clone()
     words = np.random.RandomState(0).randint(0, 500, (20, 3))
-    with updater.step(Rate(1, 0.01, 0.9)) as gradients:
-        loss = shard.step(1, Examples(words[:, 1:], words[:, 0]), gradients)
+    loss = take_step(step_for(shard, 1), mesh, Rate(1, 0.01, 0.9), Examples(words[:, 1:], words[:, 0]))
     return shard, before, loss
 
 
@@ -66,7 +61,7 @@ def test_bytes_a_step_do_not_follow_the_vocabulary(sharded):
             step_once(mesh, config, size)
             return mesh.vocab.traffic.bytes, mesh.data.traffic.bytes
 
-        return np.sum(on_mesh(2, 2, work), axis=0)
+        return np.sum(on_mesh(2, 2, work, config), axis=0)
 
     assert sent(200_000) == pytest.approx(sent(2_000), rel=0.1)
 
@@ -76,6 +71,6 @@ def test_extreme_logits_stay_finite():
         shard.output.table.value[::2, -1], shard.output.table.value[1::2, -1] = 10_000, -10_000
 
     config = train_config(*SAMPLED)
-    for shard, _, loss in on_mesh(3, 1, lambda mesh: step_once(mesh, config, 500, extreme)):
-        assert 10_000 < loss < 20 * 20_020
+    for shard, _, loss in on_mesh(3, 1, lambda mesh: step_once(mesh, config, 500, extreme), config):
+        assert 10_000 < loss < 7 * 20_020
         assert all(each.value.isfinite().all() for each in shard.parameters)

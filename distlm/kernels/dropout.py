@@ -1,0 +1,62 @@
+"""The dropout mask comes from the Philox generator (Salmon et al., 2011), with the same bits as NumPy's."""
+
+import numpy as np
+from llvmlite import ir
+
+from distlm.kernels.language import (
+    INT,
+    INT32,
+    Floats,
+    Integers,
+    Value,
+    as_type,
+    code,
+    loop,
+    select,
+    spans,
+    vector_of,
+)
+from distlm.kernels.library import kernel
+
+LEVELS = 2**16
+"""A draw has this many possible values."""
+
+_DRAWS = 16  # One block of Philox has this many draws.
+_MULTIPLIERS = 0xD2E7470EE14C6C93, 0xCA5A826395121157
+_KEY_STEPS = 0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B
+
+
+def _dropout_mask(out: np.ndarray, stream: np.ndarray, row: int, threshold: int, scale: float) -> None:
+    blocks = -(-out.shape[1] // _DRAWS)
+    generator = np.random.Philox(key=stream[:2].view(np.uint64), counter=int(stream[2] + row) * blocks)
+    draws = generator.random_raw((len(out), blocks * 4)).view(np.uint16)
+    out[...] = (draws[:, : out.shape[1]] >= threshold) * np.float32(scale)
+
+
+@kernel(_dropout_mask)
+def dropout_mask(out: Floats, stream: Integers, row: Integers, threshold: Integers, scale: Floats) -> None:
+    """Write `scale` where a draw reaches the threshold, and 0 elsewhere.
+
+    `stream` holds the two words of a key, which selects an endless table of draws, and a row of that table.
+    The first row of `out` lies `row` rows after that one.
+    """
+    key, least, kept = (stream[0], stream[1]), threshold[0].convert("trunc", INT32), scale[0]
+    first, blocks = stream[2] + row[0], (out.columns + (_DRAWS - 1)) // _DRAWS
+    for at in loop(0, out.rows):
+        for span in spans(out.columns, _DRAWS):
+            words = vector_of(_philox((first + at) * blocks + span.start // _DRAWS + 1, *key))
+            draws = Value(code.build.bitcast(words.llvm, ir.VectorType(ir.IntType(16), _DRAWS)))
+            out[at, span] = select(draws.convert("zext", INT32) >= least, as_type(kept, span.type), 0)
+
+
+def _philox(counter: Value, *key: Value) -> list[Value]:
+    words = [counter, *[as_type(0, INT)] * 3]
+    for _ in range(10):
+        wide = [
+            word.convert("zext", ir.IntType(128)) * by
+            for word, by in zip(words[::2], _MULTIPLIERS, strict=True)
+        ]
+        high, low = ([(each >> shift).convert("trunc", INT) for each in wide] for shift in (64, 0))
+        words = [high[1] ^ words[1] ^ key[0], low[1], high[0] ^ words[3] ^ key[1], low[0]]
+        key = tuple(word + step for word, step in zip(key, _KEY_STEPS, strict=True))
+    return words

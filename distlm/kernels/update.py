@@ -1,0 +1,175 @@
+"""These kernels read and update the rows of a table, applying the weight decay that each row is owed.
+
+A row is owed the factor exp(log_decay - marker), where its marker is `log_decay` as it was at the row's last
+update. Only the first `decayed` columns decay, towards the anchor if there is one. `rows` holds the rows'
+positions, of which the negative ones are skipped. Without `rows`, every row is taken in order.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from distlm.kernels.language import (
+    FLOAT,
+    Doubles,
+    Floats,
+    Integers,
+    Span,
+    Value,
+    Variable,
+    branch,
+    intrinsic,
+    loop,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+    spans,
+    when,
+)
+from distlm.kernels.library import kernel
+
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+_AHEAD = 6  # A row is fetched from memory while so many before it are worked on.
+
+Optional = np.ndarray | None
+
+
+def _read_rows(
+    out: np.ndarray,
+    table: np.ndarray,
+    rows: Optional,
+    decayed: int,
+    log_decay: np.ndarray,
+    markers: Optional = None,
+    anchor: Optional = None,
+) -> None:
+    for at, row in enumerate(range(len(out)) if rows is None else rows):
+        out[at] = table[row] if row >= 0 else 0
+        if row >= 0 and markers is not None:
+            factor = np.exp(log_decay[0] - np.broadcast_to(markers, len(table))[row])
+            towards = 0 if anchor is None else anchor[row, :decayed]
+            out[at, :decayed] = out[at, :decayed] * factor + towards * (1 - factor)
+
+
+@kernel(_read_rows)
+def read_rows(
+    out: Floats,
+    table: Floats,
+    rows: Integers,
+    decayed: Integers,
+    log_decay: Doubles,
+    markers: Doubles,
+    anchor: Floats,
+) -> None:
+    """Copy rows to `out`, decayed if there are markers. A skipped row gives zeros."""
+    decay = _Decay(decayed, log_decay, markers, anchor)
+    for at, row in _positions(out.rows, rows, markers, table):
+        for is_held in branch(row >= 0):
+            factor = decay.factor(row) if is_held else None
+            for span in spans(out.columns):
+                out[at, span] = 0 if factor is None else decay.apply(table[row, span], row, span, factor)
+
+
+def gather_rows(out: np.ndarray, table: np.ndarray, rows: np.ndarray) -> None:
+    """Set out = table[rows], with zeros for negative rows."""
+    read_rows(out, table, rows, 0, 0.0)
+
+
+def _update_rows(
+    table: np.ndarray,
+    mean: Optional,
+    square: Optional,
+    gradient: np.ndarray,
+    rates: np.ndarray,
+    floor: float,
+    rows: Optional,
+    decayed: int,
+    log_decay: np.ndarray,
+    markers: np.ndarray,
+    anchor: Optional = None,
+) -> None:
+    values = np.empty_like(gradient)
+    _read_rows(values, table, rows, decayed, log_decay, markers, anchor)
+    index = np.arange(len(table)) if rows is None else rows
+    index, values, step = index[index >= 0], values[index >= 0], gradient[index >= 0]
+    if mean is not None and square is not None:
+        mean[index] = BETAS[0] * mean[index] + (1 - BETAS[0]) * step
+        square[index] = BETAS[1] * square[index] + (1 - BETAS[1]) * step**2
+        step = mean[index] / (np.sqrt(square[index]) * rates[1] + EPSILON)
+    values -= rates[0] * step
+    values[:, :decayed] = np.maximum(values[:, :decayed], floor)
+    table[index] = values
+    if rows is not None:
+        markers[index] = log_decay[0]
+
+
+@kernel(_update_rows)
+def update_rows(
+    table: Floats,
+    mean: Floats,
+    square: Floats,
+    gradient: Floats,
+    rates: Floats,
+    floor: Floats,
+    rows: Integers,
+    decayed: Integers,
+    log_decay: Doubles,
+    markers: Doubles,
+    anchor: Floats,
+) -> None:
+    """Decay the rows, take a step of Adam, or of SGD if there are no moments, and clamp at `floor`.
+
+    `rates` holds the learning rate and the factor on the root of `square`, with their bias corrections.
+    The markers of the listed `rows` are brought up to date. Without `rows`, one marker serves for all.
+    """
+    decay, rate, correction, least = _Decay(decayed, log_decay, markers, anchor), rates[0], rates[1], floor[0]
+    for at, row in _positions(gradient.rows, rows, markers, table, mean, square):
+        with when(row >= 0):
+            factor = decay.factor(row)
+            for is_adam in branch(mean.given):
+                for span in spans(gradient.columns):
+                    value, step = decay.apply(table[row, span], row, span, factor), gradient[at, span]
+                    if is_adam:
+                        first = multiply_add(BETAS[0], mean[row, span], (1 - BETAS[0]) * step)
+                        second = multiply_add(BETAS[1], square[row, span], (1 - BETAS[1]) * step * step)
+                        mean[row, span], square[row, span] = first, second
+                        step = first / multiply_add(intrinsic("sqrt", second), correction, EPSILON)
+                    value = multiply_add(0 - rate, step, value)
+                    table[row, span] = select(span.below(decay.columns), maximum(value, least), value)
+            with when(rows.given):
+                markers[row] = log_decay[0]
+
+
+def _positions(
+    count: Value, rows: Integers, markers: Doubles, *tables: Floats
+) -> Iterator[tuple[Value, Value]]:
+    """Loop over the rows, and prefetch those that come next from each of the tables."""
+    for at in loop(0, count):
+        row, later = Variable(at), Variable(at + _AHEAD)
+        with when(rows.given):
+            row.value, later.value = rows[at], maximum(rows[minimum(at + _AHEAD, count - 1)], 0)
+            markers.prefetch(0, later.value)
+        for table in tables:
+            table.prefetch_row(later.value)
+        yield at, row.value
+
+
+class _Decay:
+    def __init__(self, decayed: Integers, log_decay: Doubles, markers: Doubles, anchor: Floats) -> None:
+        self.columns, self._log_decay, self._markers, self._anchor = decayed[0], log_decay[0], markers, anchor
+        self._marker, self._factor = Variable(self._log_decay), Variable(1, FLOAT)
+
+    def factor(self, row: Value) -> Value:
+        """Return what a row is owed. Neighbours often have the same marker, so the last result is kept."""
+        with when(self._markers.given), when(self._markers[row].differs_from(self._marker.value)):
+            self._marker.value = self._markers[row]
+            owed = intrinsic("exp", self._log_decay - self._marker.value)
+            self._factor.value = owed.convert("fptrunc", FLOAT)
+        return self._factor.value
+
+    def apply(self, values: Value, row: Value, span: Span, factor: Value) -> Value:
+        decayed = Variable(values * factor)
+        with when(self._anchor.given):
+            decayed.value += self._anchor[row, span] * (1 - factor)
+        return select(span.below(self.columns), decayed.value, values)

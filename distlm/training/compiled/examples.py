@@ -1,0 +1,83 @@
+"""A worker's examples are cut into tasks, and a task takes a cache-sized block of them at a time.
+
+A step always has room for the same number of examples. Where a batch has fewer, the rest get no weight.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from distlm import randomness
+from distlm.config.schema import TrainConfig
+from distlm.kernels.dropout import LEVELS, dropout_mask
+from distlm.kernels.elementwise import cross_entropy, plus_product, times
+from distlm.kernels.products import transpose
+from distlm.kernels.scratch import LINE, Scratch, cut, padded
+from distlm.training.compiled.plan import Plan, integers
+from distlm.training.dropout import dropout_key, dropout_threshold
+
+_TASKS_A_THREAD, _PARTIAL_SUM_WEIGHTS = 4, 2**24
+
+
+class Examples:
+    """This holds what the step keeps for each example, and makes the calls that all output layers share."""
+
+    def __init__(self, config: TrainConfig, data_shards: int, width: int) -> None:
+        self._config, self._threshold = config, dropout_threshold(config.model.dropout)
+        self.size = -(-config.train.batch_size // (data_shards * LINE)) * LINE
+        self.z = padded(self.size, width + 1)
+        self.z[:, -1] = 1
+        self.weights, self.losses, self.grad_target = np.zeros((3, self.size), np.float32)
+        self._streams = {name: integers(3) for name in ("x", "a") if self._threshold}
+
+    def tasks(self, threads: int, weights: int, least: int) -> list[slice]:
+        """Cut the examples into tasks, each of which keeps partial sums for `weights` weights.
+
+        Several tasks a thread even out the threads' speeds, but a task of fewer than `least` examples spends
+        too much of its time on its sums.
+        """
+        rounds = min(
+            _TASKS_A_THREAD, self.size // (least * threads), _PARTIAL_SUM_WEIGHTS // (weights * threads + 1)
+        )
+        return cut(self.size, threads * max(rounds, 1) if threads > 1 else 1, LINE)
+
+    def plan(self, plan: Plan) -> None:
+        plan.put(self.weights, np.full(plan.size, 1 / self._config.train.batch_size, np.float32), 0)
+        for name, stream in self._streams.items():
+            key = randomness.philox_key(dropout_key(self._config.seed, plan.step, name))
+            plan.put(stream, np.append(key.view(np.int64), plan.first))
+
+    def mask(self, block: slice, scratch: Scratch, name: str, width: int) -> np.ndarray | None:
+        if not self._threshold:
+            return None
+        mask, scale = scratch.take(block.stop - block.start, width), LEVELS / (LEVELS - self._threshold)
+        dropout_mask(mask, self._streams[name], block.start, self._threshold, scale)
+        return mask
+
+    def finish(
+        self,
+        block: slice,
+        sums: np.ndarray,
+        target_rows: np.ndarray,
+        target_logits: np.ndarray,
+        grad_total: np.ndarray,
+        scratch: Scratch,
+        target_is_apart: bool = False,
+    ) -> np.ndarray:
+        """Write the losses and the gradients on s and on the targets' logits. Return that on the states."""
+        losses, grad_target, penalty = (
+            self.losses[block],
+            self.grad_target[block],
+            self._config.softmax.normalizer_penalty,
+        )
+        inputs = sums[-2], sums[-1], target_logits, self.weights[block], penalty, float(target_is_apart)
+        cross_entropy(losses, grad_total, grad_target, *inputs)
+        grad_states = scratch.take(len(losses), len(sums) - 2)
+        transpose(grad_states, sums[:-2])
+        times(grad_states, grad_states, grad_total[:, None])
+        plus_product(grad_states, grad_states, target_rows[:, :-1], grad_target[:, None])
+        return grad_states
+
+
+Encode = Callable[[int, slice, Scratch], Callable[[np.ndarray], None]]
+"""This writes z for a block of a task. What it returns takes the gradient on the states down to x."""

@@ -1,0 +1,152 @@
+"""These are the compiled forms of the sampled and the tree softmax.
+
+Both multiply every example with a small table of candidates, the draws or the classes. So a thread takes a
+block of examples through the whole network and back, and only reads weights.
+"""
+
+import numpy as np
+
+from distlm.kernels.elementwise import copy, shifted_exp, times
+from distlm.kernels.products import multiply, transpose
+from distlm.kernels.rows import add_rows, dot_rows
+from distlm.kernels.scratch import LINE, Scratch, blocks
+from distlm.kernels.softmax import NO_LOGIT, exclude, ragged_cross_entropy
+from distlm.kernels.tape import Tape
+from distlm.kernels.update import gather_rows
+from distlm.network.compiled import sweep
+from distlm.network.ragged import ranges
+from distlm.network.softmax.sampled import SampledSoftmax
+from distlm.network.softmax.tree import TreeSoftmax
+from distlm.training.compiled.dense import PartialSums
+from distlm.training.compiled.examples import Encode, Examples
+from distlm.training.compiled.plan import Plan, integers
+from distlm.training.compiled.tables import Tables
+from distlm.training.compiled.working_set import padded_with_missing
+
+_BLOCK_EXAMPLES, _TASK_EXAMPLES = 96, 256
+
+
+class _CompiledSparse:
+    _partial_sums: PartialSums
+
+    def __init__(self, examples: Examples, tables: Tables, threads: int, candidates: int) -> None:
+        self._examples, weights = examples, tables.encoder_weights + candidates * examples.z.shape[1]
+        self.tasks = examples.tasks(threads, weights, _TASK_EXAMPLES)
+
+    def record(self, tape: Tape, encode: Encode) -> None:
+        for number, task in enumerate(self.tasks):
+            scratch = Scratch()
+            with tape.task():
+                for block in blocks(task, _BLOCK_EXAMPLES, LINE):
+                    backward = encode(number, block, scratch.rewind())
+                    backward(self._train(number, block, scratch))
+
+    def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
+        """Write a block's losses, and return the gradient on its states."""
+        raise NotImplementedError
+
+    def _softmax(
+        self,
+        task: int,
+        block: slice,
+        scratch: Scratch,
+        table: np.ndarray,
+        targets: np.ndarray,
+        log_weights: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Take the softmax over a table, in which `targets` are positions.
+
+        With `log_weights`, only that many of the first rows are candidates. The target then has a term of
+        its own in the normaliser, and is left out of the candidates.
+        """
+        z, is_sampled = self._examples.z[block], log_weights is not None
+        size, width = z.shape
+        candidates = table if log_weights is None else table[: len(log_weights)]
+        columns, sums, target_rows = (
+            scratch.take(width, size),
+            scratch.take(width + 1, size),
+            scratch.take(size, width),
+        )
+        target_logits, grad_total = scratch.take(2, size)
+        transpose(columns, z)
+        gather_rows(target_rows, table, targets)
+        dot_rows(target_logits, z, target_rows)
+        sweep.clear(sums)
+        if is_sampled:
+            copy(sums[-2], 1.0)
+            copy(sums[-1], target_logits)
+
+        powers = scratch.take(len(candidates), size)
+        multiply(powers, candidates, columns, None if log_weights is None else log_weights[:, None])
+        if is_sampled:
+            exclude(powers, targets, 0)
+        sweep.add_tile(sums, powers, candidates)
+        grad_states = self._examples.finish(
+            block, sums, target_rows, target_logits, grad_total, scratch, is_sampled
+        )
+        times(target_rows, z, grad_total[:, None])
+        self._partial_sums.add_product(task, powers, target_rows)
+        return grad_states
+
+
+class CompiledSampled(_CompiledSparse):
+    def __init__(self, layer: SampledSoftmax, examples: Examples, tables: Tables, threads: int) -> None:
+        most = min(layer.config.samples, layer.order.size)
+        super().__init__(examples, tables, threads, most)
+        self._layer, self._rows = layer, tables.working_set(layer.table)
+        self._partial_sums = PartialSums(len(self.tasks), most, examples.z.shape[1])
+        # The draws are distinct and are the table's first use, so they take the first slots.
+        self._draws = self._rows.new_use(self._partial_sums.stacked, copies=len(self.tasks))
+        self._targets = self._rows.new_use(examples.z, examples.grad_target)
+        self._log_weights = np.zeros(most, np.float32)
+
+    def plan(self, plan: Plan, targets: np.ndarray) -> None:
+        drawn, weights = self._layer.proposal.draw(plan.key, self._layer.config.samples)
+        plan.put(self._log_weights, np.log(weights), NO_LOGIT)
+        self._rows.want(self._draws, padded_with_missing(drawn, len(self._log_weights)))
+        self._rows.want(self._targets, padded_with_missing(targets, self._examples.size))
+
+    def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
+        return self._softmax(
+            task, block, scratch, self._rows.values, self._targets.slots[block], self._log_weights
+        )
+
+
+class CompiledTree(_CompiledSparse):
+    """A pair is an example and one row of its target's class. An example's pairs are consecutive."""
+
+    def __init__(self, layer: TreeSoftmax, examples: Examples, tables: Tables, threads: int) -> None:
+        super().__init__(examples, tables, threads, layer.order.classes)
+        self._order, self._class_rows, size = layer.order, layer.classes.table.value.numpy(), examples.size
+        dense = tables.dense(layer.classes.table)
+        self._partial_sums = dense.new_partial_sums(len(self.tasks))
+        self._classes, self._class_scatter = (
+            integers(size),
+            dense.new_scatter(examples.z, examples.grad_target),
+        )
+
+        most = size * int(layer.order.sizes.max())
+        self._logits, self._example_of = np.zeros(most, np.float32), integers(most)
+        self._starts, self._targets = integers(size + 1), integers(size)
+        self._rows = tables.working_set(layer.table)
+        self._pairs = self._rows.new_use(examples.z, self._logits, self._example_of)
+
+    def plan(self, plan: Plan, targets: np.ndarray) -> None:
+        classes = self._order.classes_of(targets)
+        pairs = ranges(self._order.edges[classes], self._order.sizes[classes])
+        plan.put(self._classes, classes, -1)
+        plan.put(self._targets, targets - self._order.edges[classes])
+        plan.put(self._starts, pairs.firsts, len(pairs.values))
+        plan.put(self._example_of, pairs.owners)
+        self._class_scatter.plan(plan, classes)
+        self._rows.want(self._pairs, pairs.values)
+
+    def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
+        grad_states = self._softmax(task, block, scratch, self._class_rows, self._classes[block])
+        examples, rows, starts = self._examples, self._rows.values, self._starts[block.start : block.stop + 1]
+        dot_rows(self._logits, examples.z[block], rows, self._pairs.slots, starts)
+        ragged_cross_entropy(
+            self._logits, examples.losses[block], starts, self._targets[block], examples.weights[block]
+        )
+        add_rows(grad_states, rows, self._pairs.slots, starts, self._logits)
+        return grad_states

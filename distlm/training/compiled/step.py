@@ -1,0 +1,122 @@
+"""The compiled step has four parts, which its threads share task by task.
+
+1. Fetch the distinct rows that the worker's examples use, from their owners if those are other workers.
+2. Take the examples through the network and back. Weights are only read.
+3. Sum the gradients on each row, and return them to the row's owner. Sum the dense ones over the data axis.
+4. Update the rows that this worker owns, and its copy of the dense weights.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distlm.config.schema import TrainConfig
+from distlm.corpus.examples import Examples as Batch
+from distlm.kernels.scratch import Scratch
+from distlm.kernels.tape import Tape
+from distlm.network.compiled import has_kernels
+from distlm.network.compiled.encoder import CompiledEncoder, is_compiled
+from distlm.network.softmax.exact import ExactSoftmax
+from distlm.network.softmax.sampled import SampledSoftmax
+from distlm.network.softmax.tree import TreeSoftmax
+from distlm.training.compiled.dense import DenseUpdate
+from distlm.training.compiled.exact import CompiledExact
+from distlm.training.compiled.examples import Examples
+from distlm.training.compiled.features import CompiledFeatures
+from distlm.training.compiled.plan import Plan
+from distlm.training.compiled.rows import record_fetch, record_return
+from distlm.training.compiled.sparse import CompiledSampled, CompiledTree
+from distlm.training.compiled.tables import Tables
+from distlm.training.compiled.updates import Updates
+from distlm.training.schedule import Rate
+from distlm.training.shard import Shard
+
+_OUTPUTS: dict[type, Any] = {
+    ExactSoftmax: CompiledExact,
+    SampledSoftmax: CompiledSampled,
+    TreeSoftmax: CompiledTree,
+}
+
+
+def can_compile(shard: Shard) -> bool:
+    is_float32 = has_kernels(shard.output.table.value) and shard.config.softmax.precision == "float32"
+    return is_float32 and is_compiled(shard.encoder) and type(shard.output) in _OUTPUTS
+
+
+class CompiledStep:
+    """The tape holds the addresses of the shard's tensors, so they must stay where they are."""
+
+    def __init__(self, shard: Shard, threads: int) -> None:
+        config: TrainConfig = shard.config
+        self._shard, self._threads, self._updates = shard, threads, Updates()
+        self._examples = examples = Examples(config, shard.mesh.data.size, shard.encoder.width)
+        self._tables = tables = Tables(shard.encoder_parameters, self._updates)
+        self._output = _OUTPUTS[type(shard.output)](shard.output, examples, tables, threads)
+        shape = examples.size, config.model.order - 1, config.model.features
+        self._features = CompiledFeatures(shard.features, tables.working_set, shape)
+        self._encoder = CompiledEncoder(shard.encoder)
+        self._partial_sums = {
+            weight: tables.dense(parameter).new_partial_sums(len(self._output.tasks))
+            for weight, parameter in zip(shard.encoder.parameters(), shard.encoder_parameters, strict=True)
+        }
+        self._running: list[Plan] = []
+        self._tape = self._record()
+
+    def plan(self, step: int, examples: Batch, first: int) -> Plan:
+        plan = Plan(self._shard.config.seed, step, first, examples.size)
+        self._examples.plan(plan)
+        self._output.plan(plan, self._shard.order.rows_of(examples.targets))
+        self._features.plan(plan, examples.contexts)
+        for table in self._tables.by_row.values():
+            table.plan(plan)
+        return plan
+
+    def run(self, plan: Plan, rate: Rate) -> Tensor:
+        shard = self._shard
+        self._updates.set_rate(rate, shard.parameters[0], shard.config.optimizer.name == "adamw")
+        self._running[:] = [plan]
+        plan.load()
+        self._tape.run(self._threads)
+        shard.defer_decay(rate)
+        return torch.as_tensor(self._examples.losses[: plan.size].sum(dtype=np.float64))
+
+    def _record(self) -> Tape:
+        tape, running, by_row = Tape(), self._running, list(self._tables.by_row.values())
+        dense = DenseUpdate(
+            list(self._tables.whole.values()), self._updates, self._shard.mesh.data, self._threads
+        )
+
+        self._encoder.record_packing(tape, training=True)
+        record_fetch(tape, by_row, running)
+        self._features.record_words(tape)
+
+        self._output.record(tape, self._encode)
+
+        self._features.record_word_gradients(tape)
+        for table in by_row:
+            table.record_gradients(tape)
+        tape.barrier()
+        dense.record_sums(tape)
+        record_return(tape, by_row, running)
+
+        dense.record_updates(tape)
+        for table in by_row:
+            table.record_update(tape)
+        return tape
+
+    def _encode(self, task: int, block: slice, scratch: Scratch) -> Callable[[np.ndarray], None]:
+        examples, grad_x = self._examples, self._features.grad_x[block]
+        x = scratch.take(*grad_x.shape)
+        self._features.gather(x, block)
+        backward = self._encoder.forward(
+            examples.z[block, :-1], x, scratch, partial(examples.mask, block, scratch)
+        )
+
+        def add_product(weight: Tensor, left: np.ndarray, right: np.ndarray) -> None:
+            self._partial_sums[weight].add_product(task, left, right)
+
+        return lambda grad_states: backward(grad_states, grad_x, add_product)

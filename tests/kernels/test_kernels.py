@@ -1,0 +1,222 @@
+"""Every kernel must agree with its reference on awkward sizes, at every vector width."""
+
+import platform
+import re
+
+import numpy as np
+import pytest
+
+from distlm.kernels import elementwise, library
+from distlm.kernels.language import Target
+
+SIZES = [1, 2, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 101, 131, 270]
+HOST = library.host()
+library.load()
+TARGETS = {
+    "avx2": HOST._replace(lanes=8, registers=16),
+    # LLVM splits vectors that the processor cannot hold, so this shape runs anywhere.
+    "avx512": HOST._replace(lanes=16, registers=32),
+    "generic": Target("generic", "+sse2" * HOST.is_x86, 4, 16),
+}
+
+
+class Maker:
+    """This makes arguments. A matrix lies inside a larger one, which shows any write out of bounds."""
+
+    def __init__(self, seed):
+        self.random = np.random.RandomState(seed)
+        self.rows, self.columns, self.depth = self.random.choice(SIZES, 3).tolist()
+
+    def floats(self, rows=None, columns=None, scale=1.0):
+        shape = (rows or self.rows) + 2, (columns or self.columns) + 40
+        return (scale * self.random.randn(*shape)).astype(np.float32)[1:-1, 3:-37]
+
+    def vector(self, size):
+        return self.floats(1, size)[0]
+
+    def positive(self, *shape):
+        values = self.floats(*shape)
+        return np.add(np.abs(values), 0.1, out=values)
+
+    def integers(self, size, low, high):
+        return self.random.randint(low, high, size + 2)[1:-1]
+
+    def starts(self, bags):
+        return np.concatenate([[0], np.cumsum(self.integers(bags, 0, 5)) + 1])
+
+    def one_of(self, *options):
+        return options[self.random.randint(len(options))]
+
+    def broadcast(self):
+        return self.one_of(self.floats(), self.floats(rows=1), self.floats(columns=1), 0.7)
+
+
+def multiply(make):
+    out = make.floats()
+    left = make.one_of(make.floats(make.rows, make.depth), make.floats(make.depth, make.rows).T)
+    return out, left, make.floats(make.depth, scale=0.1), make.one_of(None, out, make.broadcast())
+
+
+def add_rows(make):
+    starts = make.one_of(None, make.starts(make.rows))
+    entries = make.rows if starts is None else starts[-1]
+    rows, weights = (
+        make.one_of(None, make.integers(entries, -1, entries)),
+        make.one_of(None, make.vector(entries)),
+    )
+    return (
+        make.floats(),
+        make.floats(entries),
+        rows,
+        starts,
+        weights,
+        make.one_of(None, make.random.permutation(entries)),
+    )
+
+
+def dot_rows(make):
+    starts = make.one_of(None, make.starts(make.rows))
+    entries = make.rows if starts is None else starts[-1]
+    rows = make.one_of(None, make.integers(entries, 0, entries))
+    return make.vector(entries), make.floats(scale=0.1), make.floats(entries), rows, starts
+
+
+def ragged_cross_entropy(make):
+    starts = make.starts(make.rows)
+    targets = (make.random.rand(make.rows) * np.diff(starts)).astype(int)
+    return make.floats(1, starts[-1], 30)[0], make.vector(make.rows), starts, targets, make.vector(make.rows)
+
+
+def decay(make):
+    """Return a table's rows, its number of decayed columns, the decay so far, markers and an anchor."""
+    rows = make.one_of(None, make.random.permutation(make.rows + 1)[:-1] - 1)
+    markers = -make.integers(1 if rows is None else make.rows, 0, 3) / 10
+    return (
+        rows,
+        make.one_of(0, make.columns - 1, make.columns),
+        np.array([-0.25]),
+        markers,
+        make.one_of(None, make.floats()),
+    )
+
+
+def update_rows(make):
+    moments = make.one_of((None, None), (make.floats(), make.positive()))
+    return (
+        make.floats(),
+        *moments,
+        make.floats(),
+        np.float32([0.1, 2]),
+        make.one_of(0.0, -np.inf),
+        *decay(make),
+    )
+
+
+def cross_entropy(make):
+    shift = make.floats(scale=5)
+    inputs = make.positive(), shift, shift - make.positive(), make.broadcast(), 0.3, make.one_of(0.0, 1.0)
+    return make.floats(), make.floats(), make.floats(), *inputs
+
+
+def formula(name, outputs=1):
+    inputs = len(getattr(elementwise, name).kinds) - outputs - 1
+    return lambda make: (
+        *(make.floats() for _ in range(outputs)),
+        make.floats(scale=8),
+        *(make.broadcast() for _ in range(inputs)),
+    )
+
+
+ARGUMENTS = {
+    each.__name__: each
+    for each in (multiply, add_rows, dot_rows, ragged_cross_entropy, update_rows, cross_entropy)
+}
+ARGUMENTS |= {
+    name: formula(name) for name in ("copy", "times", "plus_product", "shifted_exp", "tanh", "tanh_backward")
+}
+ARGUMENTS |= {
+    "highway": formula("highway", 3),
+    "highway_backward": formula("highway_backward", 3),
+    "transpose": lambda make: (make.floats(), make.floats(make.columns, make.rows)),
+    "exponentiate": lambda make: (make.floats(scale=make.one_of(1, 1000)), make.floats(make.depth + 1)),
+    "exclude": lambda make: (make.floats(), make.integers(make.columns, -1, make.rows + 9), 4),
+    "read_rows": lambda make: (make.floats(), make.floats(), *decay(make)),
+    "dropout_mask": lambda make: (
+        make.floats(),
+        np.append(make.integers(2, -(2**63), 2**63), 9),
+        make.depth,
+        20_000,
+        1.5,
+    ),
+    "invert": lambda make: (
+        *(make.integers(size, 0, 9) for size in (21, make.rows)),
+        make.integers(make.rows, -1, 20),
+    ),
+    "number_distinct": lambda make: (
+        *(make.integers(size, 0, 9) for size in (make.rows, make.rows, 1)),
+        make.integers(make.rows, -1, 20),
+        np.zeros(20, int),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def libraries(quiet):
+    return {
+        name: library.load() if target == HOST else library.Library(target)
+        for name, target in TARGETS.items()
+    }
+
+
+def after(function, name, seed):
+    """Return all the memory around a function's arguments after the call."""
+    arguments = ARGUMENTS[name](Maker(seed))
+    function(*arguments)
+    return [each if each.base is None else each.base for each in arguments if isinstance(each, np.ndarray)]
+
+
+def test_no_kernel_is_left_out():
+    assert set(ARGUMENTS) == {name for name, each in library.KERNELS.items() if each.reference}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_a_kernel_agrees_with_its_reference(monkeypatch, libraries, name, target):
+    monkeypatch.setattr(library, "_loaded", libraries[target])
+    kernel = library.KERNELS[name]
+    for seed in range(120 if name == "multiply" else 30):
+        for found, expected in zip(
+            after(kernel, name, seed), after(kernel.reference, name, seed), strict=True
+        ):
+            np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5, err_msg=f"seed {seed}")
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_the_vector_width_does_not_change_the_bits(monkeypatch, libraries, name):
+    def results(target):
+        monkeypatch.setattr(library, "_loaded", libraries[target])
+        return [each.tobytes() for seed in range(10) for each in after(library.KERNELS[name], name, seed)]
+
+    assert results("avx2") == results("avx512")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's back end for x86")
+def test_code_for_avx512_uses_its_instructions():
+    compiled = library.compile_kernels(Target("skylake-avx512", "+sse2,+avx512f", 16, 32))
+    # This is the prefix of a 512-bit fused multiply-add on packed floats.
+    assert re.search(rb"\x62..[\x40-\x5f][\x98\xa8\xb8]", compiled, re.DOTALL)
+
+
+def test_exp_is_as_exact_as_float32_allows():
+    x, found = np.linspace(-87, 87, 100_001, dtype=np.float32), np.empty(100_001, np.float32)
+    elementwise.shifted_exp(found, x, 0.0, 1.0)
+    errors = np.abs(found / np.exp(x.astype(float)) - 1)
+    assert errors[np.abs(x) < 10].max() < 4e-7
+    assert errors.max() < 2e-6
+    elementwise.shifted_exp(found[:3], np.float32([-1e30, -np.inf, np.nan]), 0.0, 1.0)
+    np.testing.assert_equal(found[:3], [0, 0, np.nan])
+
+
+def test_an_array_of_another_type_is_refused():
+    with pytest.raises(TypeError, match="float64"):
+        elementwise.copy(np.zeros(3), 1.0)
