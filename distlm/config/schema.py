@@ -12,7 +12,7 @@ MOST_WORKERS = 1024
 SOFTMAXES = {"choices": ("exact", "sampled", "tree")}
 """These output layers are built in. The network's registry checks the name, so that others can be added."""
 SCHEMES = ("mesh", "hogwild")
-BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel")
+BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel", "sparse")
 
 
 @dataclass

@@ -9,10 +9,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim.adamw import adamw
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import Batches
@@ -20,6 +22,8 @@ from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
 from distlm.network.devices import denormals_flushed, to_device
 from distlm.network.plain import PlainNetwork
+from distlm.network.softmax.layer import RowOrder
+from distlm.network.softmax.sampled import Proposal
 from distlm.parallel.layout import share
 from distlm.parallel.mesh import WorkerContext
 from distlm.parallel.rendezvous import TIMEOUT, RendezvousStore
@@ -54,27 +58,23 @@ class CrossEntropy:
         torch.set_num_threads(context.layout.threads)
         torch.manual_seed(config.seed)
         self._context, self._config, self._device = context, config, torch.device(config.device)
-        self._batches = Batches(data.split("train", config.model.order), config.train.batch_size, config.seed)
+        split = data.split("train", config.model.order)
+        self._batches = Batches(split, config.train.batch_size, config.seed, span=config.train.span)
         self._steps = 0
         self.loss = _Loss(config, data.vocab_size).to(self._device)
         self._call: Any = self.loss
         self._adapt()
         lower, output = self.loss.network.features, self.loss.network.output
         groups = [[*lower.parameters(), *self.loss.network.hidden.parameters()], list(output.parameters())]
-        self._optimizer = torch.optim.AdamW(
-            [{"params": each} for each in groups],
-            config.optimizer.lr or adamw_rate(config.train.batch_size),
-            fused=True,
-        )
+        self._rate = config.optimizer.lr or adamw_rate(config.train.batch_size)
+        self._optimizer = torch.optim.AdamW([{"params": each} for each in groups], self._rate, fused=True)
 
     def train(self, steps: range) -> StepResults:
         losses, seconds = [], []
         with denormals_flushed():
             for step in steps:
                 start = time.perf_counter()
-                self._optimizer.zero_grad()
-                losses.append(self._backward(self._batches[step]))
-                self._optimizer.step()
+                losses.append(self._step(step))
                 seconds.append(time.perf_counter() - start)
         self._steps += len(steps)
         return StepResults([float(loss) for loss in losses], seconds)
@@ -82,6 +82,12 @@ class CrossEntropy:
     def traffic(self) -> tuple[int | None, float | None]:
         """Return the bytes and the seconds spent on collectives so far, or None where torch hides them."""
         return 0, 0.0
+
+    def _step(self, step: int) -> Tensor:
+        self._optimizer.zero_grad()
+        loss = self._backward(self._batches[step])
+        self._optimizer.step()
+        return loss
 
     def _adapt(self) -> None:
         """Turn the plain model into this baseline's."""
@@ -161,4 +167,66 @@ class LossParallel(CrossEntropy):
         return None, None
 
 
-BASELINES = {"cross_entropy": CrossEntropy, "chunked": Chunked, "ddp": Ddp, "loss_parallel": LossParallel}
+class Sparse(CrossEntropy):
+    """Trains in one process with distlm's own samples, and updates only the rows that a batch touches.
+
+    It copies the distinct rows out and gives them to fused AdamW, which is faster than `SparseAdam`.
+    """
+
+    def __init__(self, context: WorkerContext, config: TrainConfig, data: Dataset) -> None:
+        super().__init__(context, config, data)
+        network, self._order = self.loss.network, RowOrder(data.vocab_size)
+        self._proposal = Proposal(data.counts()[self._order.words_of(range(data.vocab_size))])
+        tables = network.features.weight, torch.cat([network.output.weight, network.output.bias[:, None]], 1)
+        self._tables = [[each.detach(), torch.zeros_like(each), torch.zeros_like(each)] for each in tables]
+
+    def _step(self, step: int) -> Tensor:
+        config, batch = self._config, self._batches[step]
+        drawn, weights = self._proposal.draw((config.seed, step), config.softmax.samples)
+        wanted = batch.contexts.ravel(), np.concatenate([drawn, self._order.rows_of(batch.targets)])
+        found = [
+            [to_device(each, self._device) for each in np.unique(ids, return_inverse=True)] for ids in wanted
+        ]
+        (_, contexts), (_, outputs) = found
+        rows = [
+            [each.index_select(0, index) for each in table]
+            for table, (index, _) in zip(self._tables, found, strict=True)
+        ]
+        features, output = (values.requires_grad_() for values, *_ in rows)
+
+        x = features.index_select(0, contexts).view(batch.size, -1)
+        states = self.loss.network.hidden(
+            x, lambda name, values: functional.dropout(values, config.model.dropout)
+        )
+        candidates, targets = output.index_select(0, outputs).split([len(drawn), batch.size])
+        biases = candidates[:, -1] + to_device(np.log(weights, dtype=np.float32), self._device)
+        logits = functional.linear(states, candidates[:, :-1], biases)
+        logits.masked_fill_(outputs[len(drawn) :, None] == outputs[: len(drawn)], -torch.inf)
+        logits = torch.cat([((states * targets[:, :-1]).sum(1) + targets[:, -1])[:, None], logits], 1)
+        loss = functional.cross_entropy(logits, outputs.new_zeros(batch.size), reduction="sum")
+
+        self._optimizer.zero_grad()
+        (loss / config.train.batch_size).backward()
+        self._optimizer.step()  # The whole tables have no gradient, so this leaves them alone.
+        with torch.no_grad():
+            values, means, squares = map(list, zip(*rows, strict=True))
+            steps = [torch.full((), step - 1.0, device=self._device) for _ in values]
+            settings = self._optimizer.defaults
+            adamw(
+                values, [each.grad for each in values], means, squares, [], steps, fused=True, amsgrad=False,
+                beta1=settings["betas"][0], beta2=settings["betas"][1], lr=self._rate, eps=settings["eps"],
+                weight_decay=settings["weight_decay"], maximize=False,
+            )  # fmt: skip
+            for table, own, (index, _) in zip(self._tables, rows, found, strict=True):
+                for whole, part in zip(table, own, strict=True):
+                    whole.index_copy_(0, index, part)
+        return loss.detach()
+
+
+BASELINES = {
+    "cross_entropy": CrossEntropy,
+    "chunked": Chunked,
+    "ddp": Ddp,
+    "loss_parallel": LossParallel,
+    "sparse": Sparse,
+}

@@ -7,14 +7,17 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from distlm.config.schema import BenchConfig
+import torch
+
+from distlm.config.schema import BenchConfig, TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.synthetic import zipf_dataset
 from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
 from distlm.experiments.baselines import BASELINES
 from distlm.experiments.grid import Point
 from distlm.experiments.probe import Probe
-from distlm.network.encoders import encoder_size
+from distlm.network.encoders import encoder_size, new_encoder
+from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.runs.lease import Lease
 from distlm.runs.logger import RunLogger
 from distlm.runtime.checks import Requirements
@@ -89,7 +92,7 @@ def _attempt(base: BenchConfig, point: Point, cluster: Cluster, out: Folder, lea
             measurement = _measure(probes, stepper, schedule, base.bench.seconds, cluster)
             rates = probes.call(lambda probe: probe.product_rates(precision))
             fastest, plain = map(sum, zip(*rates, strict=True))
-            operations = 6 * point.vocab_size * encoder_size(config.model)[0]
+            operations = _operations(config, data)
             machines = list({str(each): each for each in probes.call(lambda probe: probe.machine())}.values())
             nodes = len({member["node_id"] for member in group.members})
     except OutOfMemory:
@@ -100,6 +103,14 @@ def _attempt(base: BenchConfig, point: Point, cluster: Cluster, out: Folder, lea
         return {"failure": str(error)}
     limits = {"limit": fastest / operations, "mm_limit": plain / operations}
     return measurement | limits | {"call": lease.attempt, "nodes": nodes, "machines": machines}
+
+
+def _operations(config: TrainConfig, data: Dataset) -> int:
+    """Count a token's operations in three products: the output layer's, and the encoder's unless it is exact."""
+    layer, (width, _) = OUTPUT_LAYERS[config.softmax.name], encoder_size(config.model)
+    with torch.device("meta"):
+        matrices = sum(each.numel() for each in new_encoder(config.model).parameters() if each.ndim == 2)
+    return 6 * (layer.workload(config, data.counts()).multiplied * width + matrices * layer.is_sparse)
 
 
 def _measure(
@@ -116,12 +127,12 @@ def _measure(
             stepper.advance(position, schedule.total_steps)
 
     train_for(_WARM_UP_SHARE * seconds)
-    first, started, before = position.step, position.train_seconds, group.call(lambda probe: probe.traffic())
+    first, started, before = position.step, position.train_seconds, group.call(lambda probe: probe.totals())
     train_for(seconds)
     steps, wall, after = (
         position.step - first,
         position.train_seconds - started,
-        group.call(lambda probe: probe.traffic()),
+        group.call(lambda probe: probe.totals()),
     )
 
     def mean_growth(column: int) -> float | None:
@@ -139,6 +150,7 @@ def _measure(
         "step_seconds": wall / steps,
         "sent_bytes": mean_growth(0),
         "waiting_seconds": mean_growth(1),
+        "cpu_seconds": mean_growth(2),
         "peak_bytes": peak,
         "idle_bytes": idle,
     }

@@ -14,7 +14,7 @@ from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.parallel.layout import Layout
 from distlm.training.identity import fixed_settings
 
-ONE_PROCESS, DISTRIBUTED = ("cross_entropy", "chunked"), ("ddp", "loss_parallel")
+ONE_PROCESS, DISTRIBUTED = ("cross_entropy", "chunked", "sparse"), ("ddp", "loss_parallel")
 
 _DEFAULT_VOCAB_SIZE = 20_000
 _ENDLESS_EPOCHS = 10**6
@@ -38,9 +38,13 @@ class Point:
         return self.method in BASELINES
 
     @property
+    def softmax(self) -> str:
+        return _softmax_of(self.method)
+
+    @property
     def growth(self) -> float:
         """Return the power of the vocabulary size with which the work of a step grows."""
-        return 1 if self.is_baseline else OUTPUT_LAYERS[self.method].growth
+        return OUTPUT_LAYERS[self.softmax].growth
 
     @property
     def shape(self) -> str:
@@ -56,7 +60,7 @@ class Point:
 
     def config(self, base: BenchConfig) -> TrainConfig:
         settings = {name: getattr(base, name) for name in TrainConfig.__annotations__}
-        settings["softmax"] = replace(base.softmax, name="exact" if self.is_baseline else self.method)
+        settings["softmax"] = replace(base.softmax, name=self.softmax)
         settings["parallel"] = replace(base.parallel, scheme=self.scheme)
         settings["train"] = replace(base.train, batch_size=self.batch_size, epochs=_ENDLESS_EPOCHS)
         return with_layout(TrainConfig(**settings), self.layout)
@@ -77,11 +81,15 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
         raise UserError(
             "bench.scaling=vocab makes up its own words; leave DATA out, and set bench.vocab_sizes"
         )
-    layouts = [_parse_layout(text, config) for text in grid.layouts] or _default_layouts(config, cores)
+    layouts = [_parse_layout(text, config) for text in grid.layouts] or _default_layouts(
+        config, cores, node_cores
+    )
     softmaxes = grid.softmaxes or [config.softmax.name]
     model = config.model
     is_plain = not (model.tied or model.subwords or model.nonnegative or config.train.freeze_features)
-    if not (is_plain and config.optimizer.name == "adamw") and grid.baselines and "exact" in softmaxes:
+    is_plain &= config.optimizer.name == "adamw"
+    chosen = [name for name in grid.baselines if is_plain and _softmax_of(name) in softmaxes]
+    if not is_plain and grid.baselines and "exact" in softmaxes:
         raise UserError(
             "the baselines use AdamW and plain features; to time others, set 'bench.baselines=[]'"
         )
@@ -95,18 +103,22 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
         grown = {"vocab": size, "batch": batch}
         if grid.scaling in grown:
             grown[grid.scaling] = grown[grid.scaling] * layout.cores // fewest
-        if layout.vocab > min(OUTPUT_LAYERS[name].Order(grown["vocab"]).most_shards for name in softmaxes):
+        if layout.vocab > grown["vocab"]:
             raise UserError(f"bench.layouts has {layout.vocab} shards for {grown['vocab']} words; use fewer")
         marks = {name: "+" * (name == grid.scaling) for name in grown}
         source = data.partition("?")[0].rstrip("/").rpartition("/")[2] if data else "Zipf"
         series = f"{source}, V={size:,}{marks['vocab']}, batch {batch:,}{marks['batch']}"
-        baselines = _baselines(layout, grid.baselines if "exact" in softmaxes else [], node_cores)
+        baselines = _baselines(layout, chosen, node_cores)
         problem = data, grown["vocab"], grown["batch"], series
         for softmax, scheme in itertools.product(softmaxes, grid.schemes or [config.parallel.scheme]):
             shape = replace(layout, vocab=1, data=layout.workers) if scheme == "hogwild" else layout
             found.append(Point(softmax, shape, *problem, scheme))
         found += [Point(method, shape, *problem) for method, shape in baselines]
     return list(dict.fromkeys(found))
+
+
+def _softmax_of(method: str) -> str:
+    return "sampled" if method == "sparse" else "exact" if method in BASELINES else method
 
 
 def _baselines(layout: Layout, baselines: Sequence[str], node_cores: int) -> Iterator[tuple[str, Layout]]:
@@ -124,10 +136,15 @@ def _parse_layout(text: str, config: BenchConfig) -> Layout:
     return Layout(vocab, data, threads, config.device)
 
 
-def _default_layouts(config: BenchConfig, cores: int) -> list[Layout]:
-    """Return the layout that `parallel` fixes, or else 1, 2, 4 and more vocabulary shards while they fit."""
-    data, threads = config.parallel.data or 1, config.parallel.threads or 1
+def _default_layouts(config: BenchConfig, cores: int, node_cores: int) -> list[Layout]:
+    """Return the layout that `parallel` fixes, or else 1, 2, 4 and more vocabulary shards while they fit.
+
+    Where it fixes nothing, the last is one worker with a thread for each core of a node.
+    """
+    parallel = config.parallel
+    data, threads = parallel.data or 1, parallel.threads or 1
     most = max(cores // (data * threads), 1)
-    powers = [2**power for power in range(most.bit_length())]
-    shards = [config.parallel.vocab] if config.parallel.vocab else powers
-    return [Layout(vocab, data, threads, config.device) for vocab in shards]
+    shards = [parallel.vocab] if parallel.vocab else [2**power for power in range(most.bit_length())]
+    layouts = [Layout(vocab, data, threads, config.device) for vocab in shards]
+    is_free = config.device == "cpu" and not (parallel.vocab or parallel.data or parallel.threads)
+    return [*layouts, Layout(1, 1, node_cores)] if is_free else layouts

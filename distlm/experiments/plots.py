@@ -26,7 +26,7 @@ _COLOURS = {
     "distlm tree hogwild": "#86c993",
 }
 _BASELINE_COLOUR = "#9a9a9a"
-_MARKERS = {"cross_entropy": "s", "chunked": "D", "ddp": "^", "loss_parallel": "v"}
+_MARKERS = {"cross_entropy": "s", "chunked": "D", "ddp": "^", "loss_parallel": "v", "sparse": "P"}
 _PANELS_ACROSS = 2
 
 

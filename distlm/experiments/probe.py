@@ -11,23 +11,35 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
 from distlm import __version__
+from distlm.kernels import library
+from distlm.kernels.products import multiply
+from distlm.kernels.scratch import padded
+from distlm.kernels.tape import Tape
 from distlm.network.products import PRODUCTS
 from distlm.parallel.mesh import WorkerContext
 
 _SIDES = {"cpu": 1024, "cuda": 8192}
+_CACHED_SHAPE = 96, 128, 256
 _PRODUCT_SECONDS = 0.3
 
 
 class Probe:
     def __init__(self, context: WorkerContext, make: Callable[[WorkerContext], Any]) -> None:
-        self._device, self._idle_bytes = context.layout.device, psutil.Process().memory_info().rss
+        self._device, self._threads = context.layout.device, context.layout.threads
+        library.load()
+        self._idle_bytes = psutil.Process().memory_info().rss
         self._worker = make(context)
-        self.train, self.traffic = self._worker.train, self._worker.traffic
+        self.train = self._worker.train
+
+    def totals(self) -> tuple[int | None, float | None, float]:
+        """Return the bytes sent so far, the seconds spent in collectives, and the process's CPU seconds."""
+        return *self._worker.traffic(), time.process_time()
 
     def memory(self) -> tuple[int, int]:
         """Return the peak bytes so far, and the bytes in use before the worker was built."""
@@ -38,8 +50,10 @@ class Probe:
 
     def product_rates(self, precision: str) -> tuple[float, float]:
         """Return the FLOP/s of the faster of the trainer's product and `torch.mm`, then of the latter."""
-        own, plain = self._rate(PRODUCTS[precision]), self._rate(torch.mm)
-        return max(own, plain), plain
+        own = self._kernel_rate() if (self._device, precision) == ("cpu", "float32") else 0
+        torch.set_num_threads(self._threads)
+        plain = self._torch_rate(torch.mm)
+        return max(own or self._torch_rate(PRODUCTS[precision]), plain), plain
 
     def machine(self) -> dict[str, Any]:
         info = Path("/proc/cpuinfo")
@@ -56,12 +70,28 @@ class Probe:
             "distlm": __version__,
         }
 
-    def _rate(self, product: Callable[[Tensor, Tensor], Tensor]) -> float:
+    def _torch_rate(self, product: Callable[[Tensor, Tensor], Tensor]) -> float:
         side = _SIDES[self._device]
         square = torch.rand(side, side, device=self._device)
-        product(square, square)[0, 0].item()
-        start, count = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < _PRODUCT_SECONDS:
-            product(square, square)[0, 0].item()
-            count += 1
-        return 2 * side**3 * count / elapsed
+        return 2 * side**3 * _calls_a_second(lambda: product(square, square)[0, 0].item())
+
+    def _kernel_rate(self) -> float:
+        """Time the product kernel at its best, on matrices that stay in each core's cache."""
+        tape, (rows, depth, columns), repeats = Tape(), _CACHED_SHAPE, 20
+        for _ in range(tasks := 8 * self._threads):
+            matrices = padded(rows, columns), padded(rows, depth), padded(depth, columns)
+            for matrix in matrices:
+                matrix[...] = np.random.default_rng(0).random(matrix.shape)
+            with tape.task():
+                for _ in range(repeats):
+                    multiply(*matrices)
+        return 2 * rows * depth * columns * repeats * tasks * _calls_a_second(lambda: tape.run(self._threads))
+
+
+def _calls_a_second(function: Callable[[], object]) -> float:
+    function()
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < _PRODUCT_SECONDS:
+        function()
+        count += 1
+    return count / elapsed

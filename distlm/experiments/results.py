@@ -29,6 +29,7 @@ COLUMNS = [
     Column("share_of_limit", "of limit", ".0%"),
     Column("share_of_mm_limit", "of mm limit", ".0%"),
     Column("waiting_share", "waiting", ".1%"),
+    Column("cpu_ms", "CPU ms/step", ",.1f"),
     Column("sent_bytes", "bytes/step", ",.0f"),
     Column("peak_mib", "peak MiB", ",.0f"),
     Column("failure", "failure"),
@@ -83,14 +84,14 @@ def summarise(measured: dict[Point, list[Measurement]]) -> list[Row]:
             others = [
                 rates[other] for other in rates if other.method in methods and _comparable(point, other)
             ]
-            if point.method == "exact" and others:
+            if others and not point.is_baseline:
                 rows[point][name] = rate / max(others)
     return list(rows.values())
 
 
 def _comparable(point: Point, other: Point) -> bool:
     """Say whether `other` has the same problem and no more cores. A single process may have fewer."""
-    problem = ("series", "vocab_size", "batch_size")
+    problem = ("series", "softmax", "vocab_size", "batch_size")
     same = all(getattr(point, name) == getattr(other, name) for name in problem)
     return same and other.layout.cores <= point.layout.cores
 
@@ -128,9 +129,10 @@ def _row(point: Point, repeats: list[Measurement]) -> Row:
     if waiting is not None:
         row |= {"computing_ms": 1000 * (step - waiting), "waiting_ms": 1000 * waiting}
         row["waiting_share"] = waiting / step
-    if point.growth == 1:
-        row |= {"limit": median_of("limit"), "share_of_limit": rate / median_of("limit")}
-        row |= {"share_of_mm_limit": rate / median_of("mm_limit")}
+    row |= {"limit": median_of("limit"), "share_of_limit": rate / median_of("limit")}
+    row |= {"share_of_mm_limit": rate / median_of("mm_limit")}
+    if all("cpu_seconds" in each for each in repeats):  # Measurements that 0.1.0 stored have none.
+        row["cpu_ms"] = 1000 * median_of("cpu_seconds")
     return row
 
 

@@ -16,7 +16,7 @@ from distlm.config.schema import TrainConfig, dotted
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError, Interrupted, UserError
 from distlm.experiments.run import TrainingRun
-from distlm.parallel.layout import Hardware, Layout
+from distlm.parallel.layout import Layout
 from distlm.runs.mirror import PARENT_TAG, publish_group, tracking_uri
 from distlm.runs.run_folder import read_status
 from distlm.runtime.cluster import Cluster
@@ -115,7 +115,7 @@ def _layouts(trainings: dict[str, TrainingRun], cluster: Cluster) -> dict[str, L
     """Give each run an equal share of the cores, because separate runs lose no time to communication."""
     cores = max(1, cluster.cores // len(trainings))
     nodes = max(1, cores // cluster.hardware.cores)
-    share = Hardware(nodes, min(cores, cluster.hardware.cores))
+    share = replace(cluster.hardware, nodes=nodes, cores=min(cores, cluster.hardware.cores))
     layouts = {name: each.layout(share, cluster.gpus // len(trainings)) for name, each in trainings.items()}
     for layout in set(layouts.values()):
         cluster.check(layout)

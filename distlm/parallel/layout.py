@@ -1,5 +1,6 @@
-"""The shape of the mesh, and each worker's share of the rows and of the batch."""
+"""A layout is the shape of the mesh, and decides each worker's share of the rows and of the batch."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,21 +32,26 @@ class Layout:
 class Hardware:
     nodes: int
     cores: int
-    """On each node."""
+    """Each node has this many cores."""
     link_gbps: float = 10.0
+    node_bytes: float = math.inf
 
     def slots(self, threads: int) -> int:
-        """How many workers of that many threads it holds."""
+        """Return how many workers of that many threads the nodes hold."""
         return self.nodes * (self.cores // threads)
+
+    def workers_on_a_node(self, layout: Layout) -> int:
+        """Return the most workers that share a node, when they are packed."""
+        return min(layout.workers, max(1, self.cores // layout.threads))
 
 
 def share(total: int, parts: int, index: int) -> range:
-    """One of `parts` consecutive ranges that cover `total`. Their lengths differ by one at most."""
+    """Return one of `parts` consecutive ranges that cover `total`. Their lengths differ by 1 at most."""
     return range(total * index // parts, total * (index + 1) // parts)
 
 
 def rank_order(nodes: Sequence[str], vocab: int) -> list[int]:
-    """Given each slot's node, the slot for each rank, so that a vocabulary group spans few nodes."""
+    """Given each slot's node, return the slot for each rank, so that a vocabulary group spans few nodes."""
     free, order = defaultdict(list), list[int]()
     for slot, node in enumerate(nodes):
         free[node].append(slot)

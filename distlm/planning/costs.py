@@ -1,6 +1,8 @@
-"""What a step costs on a layout: the one model behind `distlm plan` and the default layout.
+"""This is the one model of what a step costs on a layout, behind `distlm plan` and the default layout.
 
-A step's computing time is a sum of five amounts of work, each at a price in `Speeds`.
+A worker's processor time is a sum of several amounts of work, each at a price in `Speeds`. Its threads share
+that work. Then come the exchanges, which do not overlap with it: each takes a latency, and the time that the
+busiest link or the sockets need for its bytes.
 """
 
 import math
@@ -10,145 +12,253 @@ from typing import NamedTuple
 import numpy as np
 
 from distlm.config.schema import TrainConfig
+from distlm.corpus.vocabulary import END
 from distlm.network.encoders import encoder_size
 from distlm.network.softmax import OUTPUT_LAYERS
-from distlm.network.softmax.layer import PASS_COST
 from distlm.network.softmax.tiling import CPU_SCRATCH_MIB
 from distlm.parallel.layout import Hardware, Layout
 from distlm.training.buckets import BUCKET_BYTES
+from distlm.training.compiled.examples import task_count
 
-IDLE_WORKER_BYTES = 460 * 2**20
-_FLOAT = 4
-_NGRAMS_A_WORD = 6  # distinct in a batch, for each distinct word
-_LOCKSTEP = 1.1  # workers wait at every step for the slowest, and share the memory's bandwidth
-_COPIES = 5  # of a message in and out of buffers, beside reading each member's from another core
-_ROUND_SECONDS, _NETWORK_ROUND_SECONDS = 2e-4, 1e-3
+IDLE_WORKER_BYTES = 540 * 2**20
+
+_FLOAT, _INDEX = 4, 8
+_INDEX_BYTES_A_WORD = 40  # Every worker has the counts, the proposal and a few such arrays whole.
+_NGRAMS_A_WORD = 6  # A batch has about so many distinct spelling rows for each distinct word.
+_PASS_COST = 25  # The passes over one activation cost as much as this many weights of the products.
+_GATHER_COST = 6  # A row that an example reads by itself costs as much as this many rows of a product.
+_SLOWEST_CORE = 1.04  # Cores wait for one another several times a step, and share the memory's bandwidth.
+_BARRIER_SECONDS = 2e-5  # Each doubling of the threads adds this much to a step.
+_SOCKET_LATENCY, _NETWORK_LATENCY = 3e-4, 5e-4
 
 
 class Work(NamedTuple):
-    """One worker's in one step; or the seconds that a unit of each takes on one core."""
+    """These are the amounts of work in one worker's step, or the seconds that one core needs for a unit."""
 
     step: float
-    lower: float
-    """Examples times the weights and activations below the output layer."""
+    """This is 1. It stands for the part that one thread does while the others wait."""
+    planned: float
+    """This counts the row numbers that are read and sorted for the next step, by one thread meanwhile."""
     product: float
-    """Examples times output weights."""
+    """This is the examples times the weights that each is multiplied with."""
     update: float
-    """Weights updated densely."""
+    """This counts the weights that are updated densely."""
     rows: float
-    """Weights updated by row."""
+    """This counts the weights that are updated by row."""
+    copied: float
+    """This counts the numbers that are copied or added up on their way to the examples and back."""
 
 
 @dataclass(frozen=True)
 class Speeds:
-    """The defaults are of a recent x86 server core. `distlm plan` measures its own."""
+    """The defaults are those of an x86 server core with AVX2. `distlm plan` measures its own `seconds`."""
 
-    seconds: Work = Work(step=1.2e-3, lower=7e-11, product=5e-11, update=1.7e-9, rows=1.5e-8)
-    thread_gain: float = 0.4
-    """What each further thread adds to the speed of the output layer."""
-    copy_bytes_per_second: float = 12e9
+    seconds: Work = Work(step=2e-4, planned=4e-8, product=7.2e-11, update=8e-10, rows=2e-9, copied=4e-10)
+    byte_seconds: float = 8e-10
+    """A worker's processor needs this long to send a byte and receive one."""
+    message_seconds: float = 1e-4
+    """It needs this long for each message to one other worker, whatever the size."""
 
 
 class Estimate(NamedTuple):
     compute_seconds: float
     exchange_seconds: float
+    cpu_seconds: float
+    """This is one worker's processor time, over all its threads and with that of its sockets."""
     sent_bytes: float
     memory_bytes: float
-    """One worker's peak, with what an idle one holds."""
+    """This is one worker's peak, including what an idle one holds."""
 
     @property
     def seconds(self) -> float:
         return self.compute_seconds + self.exchange_seconds
 
 
+class _Table(NamedTuple):
+    """This describes a table that is read by row, as one vocabulary shard sees it in a step."""
+
+    rows: float
+    width: int
+    used: float
+    """One data shard's examples use so many distinct rows."""
+    touched: float
+    """The whole batch uses so many."""
+    shards: int = 1
+    is_dense: bool = False
+
+
+class _Collective(NamedTuple):
+    members: int
+    stride: int
+    """Neighbouring members are this many ranks apart."""
+    size: float
+    """A worker puts in this many bytes."""
+    wire: float
+    """It sends this many bytes to the others, and receives as many."""
+    messages: float
+    rounds: float
+    """So many latencies pass one after another before the step can go on."""
+    is_ring: bool = False
+
+
+class _Rows:
+    """This predicts how many distinct rows a number of random examples use."""
+
+    def __init__(self, sizes: np.ndarray, shares: np.ndarray, drawn: np.ndarray | float = 0.0) -> None:
+        # Most words are rare and have the same count, so merging those makes every later sum short.
+        self._shares, first, which = np.unique(shares, return_index=True, return_inverse=True)
+        self._sizes, self._drawn = np.bincount(which, sizes), np.broadcast_to(drawn, shares.shape)[first]
+
+    def distinct(self, examples: float) -> float:
+        return float(self._sizes @ (1 - np.exp(-self._shares * examples) * (1 - self._drawn)))
+
+
 class Job:
-    """A model, a softmax and a batch size, on words with the given training counts."""
+    """A job is a model, a softmax and a batch size, on words with the given training counts."""
 
     def __init__(self, config: TrainConfig, counts: np.ndarray) -> None:
-        self.config, model = config, config.model
-        self.most_shards = OUTPUT_LAYERS[config.softmax.name].Order(len(counts)).most_shards
-        self._output = OUTPUT_LAYERS[config.softmax.name].workload(config, counts)
+        self.config, self.vocab_size, model = config, len(counts), config.model
+        self.layer = OUTPUT_LAYERS[config.softmax.name]
+        self._output = output = self.layer.workload(config, counts)
+        self._output_rows = _Rows(output.group_sizes, output.group_shares, output.group_draws)
+        self._words = _Rows(np.ones(len(counts)), counts / counts.sum())
         self._inputs = (model.order - 1) * model.features
-        width, self._hidden = encoder_size(model)
+        width, self._encoder_weights = encoder_size(model)
         self._width = width + 1
-        # The expected number of distinct words in a batch's contexts, and of the rows that they read.
-        words = float(-np.expm1(-counts / counts.sum() * config.train.batch_size * (model.order - 1)).sum())
-        spelling = model.subwords * min(_NGRAMS_A_WORD * words, model.buckets)
-        self._context_rows = words + spelling
-        self._feature_rows = (not model.tied) * len(counts) + model.subwords * model.buckets
-        sharded = config.parallel.shard_features
-        self._exchanged = [
-            rows
-            for rows, is_sharded in ((words, sharded or model.tied), (spelling, sharded))
-            if rows and is_sharded
-        ]
+        # A context ends at the start of its record, and the examples of a span share most of theirs.
+        length = ((1 - counts[END] / counts.sum()) ** np.arange(model.order - 1)).sum()
+        self._words_an_example = 1 + (length - 1) / config.train.span
 
     def work(self, layout: Layout) -> Work:
-        output, examples = self._output, self.config.train.batch_size / layout.data
-        lower = examples * (self._hidden + PASS_COST * (self._inputs + self._width))
+        layout, output = self.layer.training_layout(layout), self._output
+        examples, tables = self.config.train.batch_size / layout.data, self._tables(layout)
         recomputed = max(0, 1 - self._scratch_bytes / (self._logit_bytes(layout) or 1))
-        multiplied = (output.dense * (1 + recomputed / 3) + output.each) / layout.vocab + output.repeated
-        rows = self._context_rows * self.config.model.features + output.touched / layout.vocab * self._width
-        return Work(
-            1, lower, examples * multiplied * self._width, output.dense / layout.vocab * self._width, rows
+        multiplied = output.multiplied / layout.vocab * (1 + recomputed / 3) + _GATHER_COST * output.gathered
+        each = self._encoder_weights + _PASS_COST * (self._inputs + self._width) + multiplied * self._width
+
+        planned, rows, copied = (
+            examples * (self.config.model.order + output.gathered),
+            0.0,
+            self._partial_sums(layout),
         )
+        for table in tables:
+            owners = 1 if table.is_dense else layout.data
+            planned += table.used * (owners > 1)
+            copied += table.used * table.width * (2 if owners == 1 else 6)
+            # The owner with the most rows to update sets the pace. Its excess is that of a Poisson count.
+            mean = table.touched / owners * (not table.is_dense)
+            rows += (mean + math.sqrt(2 * mean * math.log(owners))) * table.width
+        return Work(1, planned, examples * each, self._dense_weights(layout), rows, copied)
 
     def estimate(self, layout: Layout, hardware: Hardware, speeds: Speeds) -> Estimate:
-        seconds = Work(
-            *(amount * price for amount, price in zip(self.work(layout), speeds.seconds, strict=True))
-        )
-        threaded = seconds.product + seconds.update
-        compute = (
-            sum(seconds) - threaded + threaded / (1 + speeds.thread_gain * math.log2(layout.threads) ** 1.5)
-        )
-        compute *= _LOCKSTEP if layout.workers > 1 else 1
+        seconds = Work(*np.multiply(self.work(layout), speeds.seconds).tolist())
+        shared = (sum(seconds) - seconds.step) / layout.threads * (_SLOWEST_CORE if layout.cores > 1 else 1)
+        compute = seconds.step + shared + _BARRIER_SECONDS * math.log2(layout.threads)
 
-        exchange = sent = 0.0
-        for members, span, (rounds, size) in (
-            (layout.vocab, layout.vocab * layout.threads, self._vocab_traffic(layout)),
-            (layout.data, layout.cores, self._data_traffic(layout)),
-        ):
-            if members == 1:
-                continue
-            sent += size
-            exchange += rounds * _ROUND_SECONDS
-            if span <= hardware.cores:
-                exchange += size * (_COPIES + 2 * members) / speeds.copy_bytes_per_second
-            else:
-                # A ring crosses a node's link once, and every ring with a member on the node shares it.
-                on_node = max(1, hardware.cores // layout.threads)
-                rings = min(on_node, layout.vocab) if span == layout.cores and members == layout.data else 1
-                wire = 2 * (members - 1) / members * size * rings / (hardware.link_gbps * 1e9 / 8)
-                exchange += wire + rounds * _NETWORK_ROUND_SECONDS * (1 + members / 8)
-        return Estimate(compute, exchange, sent, self.memory_bytes(layout))
+        on_node = hardware.workers_on_a_node(layout)
+        exchange = sockets = sent = 0.0
+        for each in self._collectives(self.layer.training_layout(layout)):
+            own = each.wire * speeds.byte_seconds + each.messages * speeds.message_seconds
+            local = min(each.members, max(1, on_node // each.stride))
+            # A ring leaves a node once, however many of its members are there.
+            leaving = 1 / local if each.is_ring else (each.members - local) / (each.members - 1)
+            link = (local < each.members) * each.wire * leaving * on_node / (hardware.link_gbps * 1e9 / 8)
+            latency = each.rounds * (_NETWORK_LATENCY if local < each.members else _SOCKET_LATENCY)
+            if each.rounds:
+                exchange += latency + max(link, own)
+            else:  # Nothing waits for this one, but it takes its share of the link and of the cores.
+                exchange += max(link, own / layout.threads)
+            sockets, sent = sockets + own, sent + each.size
+        compute = max(compute, seconds.planned - exchange)
+        return Estimate(compute, exchange, sum(seconds) + sockets, sent, self.memory_bytes(layout))
 
-    def _vocab_traffic(self, layout: Layout) -> tuple[float, float]:
-        """Collectives, and bytes."""
-        rounds, states = self._output.messages
-        numbers = self.config.train.batch_size / layout.data * (states * self._width + rounds - 1)
-        numbers += sum(self._exchanged) * self.config.model.features
-        return rounds + len(self._exchanged), numbers * _FLOAT
-
-    def _data_traffic(self, layout: Layout) -> tuple[float, float]:
-        output = self._output
-        dense = (output.dense / layout.vocab * self._width + self._hidden) * _FLOAT
-        features = self._context_rows * self.config.model.features / self._feature_shards(layout)
-        by_row = (output.touched / layout.vocab * self._width + features) * _FLOAT
-        return 2 + bool(output.by_row) + dense // BUCKET_BYTES, dense + by_row
+    def node_bytes(self, layout: Layout, hardware: Hardware) -> float:
+        """Return the memory that the workers take on the fullest node."""
+        return self.memory_bytes(layout) * hardware.workers_on_a_node(layout)
 
     def memory_bytes(self, layout: Layout) -> float:
-        model, copies = self.config.model, 3 if self.config.optimizer.name == "adamw" else 1
-        features = self._feature_rows / self._feature_shards(layout) * (model.features * copies + 2)
-        output = self._output.dense * self._width * (copies + (layout.data > 1 or model.tied))
-        output += self._output.by_row * (self._width * copies + 2)
+        layout, copies = self.layer.training_layout(layout), 3 if self.config.optimizer.name == "adamw" else 1
+        numbers = self._dense_weights(layout) * (copies + (layout.data > 1)) + self._partial_sums(layout)
+        for table in self._tables(layout):
+            numbers += table.used * table.width * (table.shards + (0 if layout.data == 1 else 3))
+            numbers += 0 if table.is_dense else table.rows / layout.data * (table.width * copies + 2)
+        # The exact softmax keeps every example's activations until its sums are complete.
+        kept = self._inputs + self._width if self.layer.is_sparse else 3 * self._inputs + 9 * self._width
+        numbers += self.config.train.batch_size / layout.data * kept
         logits = min(self._scratch_bytes, self._logit_bytes(layout))
-        return IDLE_WORKER_BYTES + (features + output / layout.vocab) * _FLOAT + logits
+        return IDLE_WORKER_BYTES + _INDEX_BYTES_A_WORD * self.vocab_size + numbers * _FLOAT + logits
 
-    def _feature_shards(self, layout: Layout) -> int:
-        return layout.vocab if self.config.parallel.shard_features else 1
+    def _tables(self, layout: Layout) -> list[_Table]:
+        model, batch = self.config.model, self.config.train.batch_size
+        sizes = batch / layout.data, batch
+        words = [self._words.distinct(size * self._words_an_example) for size in sizes]
+        outputs = [self._output_rows.distinct(size) for size in sizes]
+        shards, tables = layout.vocab if self.config.parallel.shard_features else 1, []
+
+        def add(rows: int, width: int, distinct: list[float], shards: int, is_dense: bool = False) -> None:
+            tables.append(
+                _Table(rows / shards, width, distinct[0] / shards, distinct[1] / shards, shards, is_dense)
+            )
+
+        if model.tied:  # The targets are mostly among the words of the contexts.
+            add(
+                self.vocab_size,
+                self._width,
+                list(map(max, words, outputs)),
+                layout.vocab,
+                not self.layer.is_sparse,
+            )
+        else:
+            add(self.vocab_size, model.features, words, shards)
+            if self.layer.is_sparse:
+                add(self.vocab_size, self._width, outputs, 1)
+        if model.subwords:
+            add(
+                model.buckets,
+                model.features,
+                [min(_NGRAMS_A_WORD * each, model.buckets) for each in words],
+                shards,
+            )
+        return tables
+
+    def _collectives(self, layout: Layout) -> list[_Collective]:
+        vocab, data, tables, found = layout.vocab, layout.data, self._tables(layout), []
+
+        def add_sum(members: int, stride: int, size: float, parts: float, rounds: float) -> None:
+            steps = 2 * (members - 1)
+            found.append(
+                _Collective(members, stride, size, size * steps / members, parts * 2 * steps, rounds, True)
+            )
+
+        if vocab > 1:
+            size = self.config.train.batch_size / data * (2 * self._width + 1) * _FLOAT
+            found.append(_Collective(vocab, 1, size, size * (vocab - 1), 2 * (vocab - 1), vocab - 1, True))
+        for table in tables:
+            if table.shards > 1:
+                add_sum(vocab, 1, table.used * table.shards * table.width * _FLOAT, 1, 2 * (vocab - 1))
+        if data > 1:
+            spread = [table for table in tables if not table.is_dense]
+            remote, messages = (data - 1) / data, len(spread) * (data - 1)
+            rows = remote * sum(table.used * table.width for table in spread) * _FLOAT
+            indices = remote * sum(table.used for table in spread) * _INDEX
+            found += [_Collective(data, vocab, rows, rows, messages, 1)] * 2 * bool(spread)
+            found.append(_Collective(data, vocab, indices, indices, 2 * messages, 0))
+            # The ring of the dense sum turns while the gradients return, and only its excess is waited for.
+            size = self._dense_weights(layout) * _FLOAT
+            add_sum(data, vocab, size, 1 + size // (BUCKET_BYTES * layout.threads), (data - 1) / 2)
+        return found
+
+    def _dense_weights(self, layout: Layout) -> float:
+        return self._output.dense / layout.vocab * self._width + self._encoder_weights
+
+    def _partial_sums(self, layout: Layout) -> float:
+        """Return the numbers in the gradients that each task of examples keeps for itself."""
+        weights = self._encoder_weights + self.layer.is_sparse * self._output.multiplied * self._width
+        return weights * task_count(self.config.train.batch_size // layout.data, layout.threads, weights)
 
     def _logit_bytes(self, layout: Layout) -> float:
-        return self._output.dense / layout.vocab * self.config.train.batch_size / layout.data * _FLOAT
+        rows = 0 if self.layer.is_sparse else self._output.dense / layout.vocab
+        return rows * self.config.train.batch_size / layout.data * _FLOAT
 
     @property
     def _scratch_bytes(self) -> float:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from distlm.config.schema import ParallelConfig, TrainConfig
 from distlm.errors import UserError
@@ -10,22 +11,26 @@ from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.costs import Job, Speeds
 
 _MIN_SPEEDUP = 1.1  # more workers have to be this much faster to be worth starting
+_USABLE_MEMORY = 0.8  # The rest is for the driver, Ray, and the copies that a checkpoint makes.
+# A GPU has a few milliseconds of work in this many weights times examples. With less, launching kernels and
+# exchanging results would take longer than the work that a further GPU saves.
+_PRODUCT_A_GPU, _BYTES_A_GPU = 2e10, 12 * 2**30
 
 
 def check_layout(config: TrainConfig, vocab_size: int) -> None:
-    check_shards(config.parallel.vocab or 1, config.softmax.name, vocab_size)
+    check_shards(config.parallel.vocab or 1, vocab_size)
 
 
-def candidates(config: ParallelConfig, most_shards: int, hardware: Hardware) -> list[Layout]:
+def candidates(job: Job, hardware: Hardware) -> list[Layout]:
     """Return the layouts that keep what the user fixed and fit the hardware, or the smallest if none fits."""
-    total = hardware.nodes * hardware.cores
+    config, total = job.config.parallel, hardware.nodes * hardware.cores
 
     def choices(fixed: int | None, most: int) -> list[int]:
         sizes = {*(2**power for power in range(total.bit_length())), hardware.nodes, hardware.cores, total}
         return [fixed] if fixed else sorted({1} | {size for size in sizes if 1 <= size <= most})
 
     shapes = itertools.product(
-        choices(config.vocab, most_shards),
+        choices(config.vocab, 1 if job.layer.is_sparse else job.vocab_size),
         choices(config.data, total),
         choices(config.threads, hardware.cores),
     )
@@ -35,7 +40,13 @@ def candidates(config: ParallelConfig, most_shards: int, hardware: Hardware) -> 
 
 
 def fastest(job: Job, layouts: Sequence[Layout], hardware: Hardware, speeds: Speeds) -> Layout:
-    """Return the layout with the fewest workers, and then cores, among those that are nearly the fastest."""
+    """Return the layout with the fewest workers, and then cores, among those that are nearly the fastest.
+
+    Only layouts that fit in memory count. If none does, the one that needs the least is returned.
+    """
+    needed = {layout: job.node_bytes(layout, hardware) for layout in layouts}
+    room = max(_USABLE_MEMORY * hardware.node_bytes, min(needed.values()))
+    layouts = [layout for layout in layouts if needed[layout] <= room]
     seconds = {layout: job.estimate(layout, hardware, speeds).seconds for layout in layouts}
     near = [layout for layout in layouts if seconds[layout] <= _MIN_SPEEDUP * min(seconds.values())]
     return min(near, key=lambda layout: (layout.workers, layout.cores, seconds[layout]))
@@ -65,14 +76,23 @@ class LayoutChooser(Job):
             slots = gpus if config.device == "cuda" else hardware.slots(config.parallel.threads or 1)
             return self.elastic_layout(config.parallel, slots, hardware)
         if config.device == "cuda":
-            data = config.parallel.data or 1
-            vocab = config.parallel.vocab or max(1, min(gpus // data, self.most_shards))
-            return Layout(vocab, data, config.parallel.threads or 1, "cuda")
-        layouts = candidates(config.parallel, self.most_shards, hardware)
-        if config.parallel.shard_features:  # the user is short of memory, which only vocabulary shards save
-            most = max(layout.vocab for layout in layouts)
-            layouts = [layout for layout in layouts if layout.vocab == most]
+            return self._gpu_layout(gpus)
+        layouts = candidates(self, hardware)
+        if config.parallel.shard_features:  # The user is short of memory, so count on no more than is needed.
+            hardware = replace(hardware, node_bytes=0)
         return fastest(self, layouts, hardware, Speeds())
+
+    def _gpu_layout(self, gpus: int) -> Layout:
+        """Take one GPU, or more vocabulary shards while each has enough work or the model needs the memory."""
+        parallel = self.config.parallel
+        layout = Layout(parallel.vocab or 1, parallel.data or 1, parallel.threads or 1, "cuda")
+        while not parallel.vocab and layout.vocab < min(gpus // layout.data, self.vocab_size):
+            more = replace(layout, vocab=layout.vocab + 1)
+            is_short = parallel.shard_features or self.memory_bytes(layout) > _BYTES_A_GPU
+            if not is_short and self.work(more).product < _PRODUCT_A_GPU:
+                break
+            layout = more
+        return layout
 
     def elastic_layout(self, config: ParallelConfig, slots: int, hardware: Hardware) -> Layout:
         """Take as many workers as have a slot, within the bounds, and give them their fastest shape."""
@@ -80,7 +100,7 @@ class LayoutChooser(Job):
         workers = max([counts[0], *(count for count in counts if count <= slots)])
         layouts = [
             Layout(vocab, workers // vocab, config.threads or 1, self.config.device)
-            for vocab in range(1, min(workers, self.most_shards) + 1)
+            for vocab in range(1, min(workers, self.vocab_size) + 1)
             if workers % vocab == 0
             and config.vocab in (None, vocab)
             and config.data in (None, workers // vocab)

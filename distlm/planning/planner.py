@@ -36,13 +36,12 @@ class Planner:
     config: PlanConfig
     counts: np.ndarray
     hardware: Hardware
-    node_bytes: float
     speeds: Speeds
 
     def plan(self) -> tuple[list[Row], Row]:
         """Return predictions for the given settings on their best layouts, and the recommended settings."""
         given = Job(self.config, self.counts)
-        layouts = candidates(self.config.parallel, given.most_shards, self.hardware)
+        layouts = candidates(given, self.hardware)
         if layouts[0].workers > self.hardware.slots(layouts[0].threads):
             raise UserError(
                 f"parallel.* needs {layouts[0].cores} cores; raise cluster.nodes or cluster.cores"
@@ -86,7 +85,7 @@ class Planner:
             train = replace(config.train, batch_size=batch_size)
             output = replace(config.softmax, name=softmax)
             job = Job(replace(config, parallel=parallel, train=train, softmax=output), self.counts)
-            layouts = candidates(parallel, job.most_shards, self.hardware)
+            layouts = candidates(job, self.hardware)
             if fitting := [layout for layout in layouts if self._row(job, layout)["fits"]]:
                 return self._row(job, fastest(job, fitting, self.hardware, self.speeds))
         return None
@@ -94,8 +93,7 @@ class Planner:
     def _row(self, job: Job, layout: Layout) -> Row:
         config, estimate = job.config, job.estimate(layout, self.hardware, self.speeds)
         rate = config.train.batch_size / estimate.seconds
-        on_node = min(layout.workers, max(1, self.hardware.cores // layout.threads))
-        fits = estimate.memory_bytes * on_node <= self.node_bytes
+        fits = job.node_bytes(layout, self.hardware) <= self.hardware.node_bytes
         is_extrapolated = layout.cores > min(_CHECKED_CORES, self.hardware.cores)
         notes = {
             "out of memory": not fits,
@@ -116,6 +114,7 @@ class Planner:
             "tokens_per_second": rate,
             "hours": config.train.epochs * float(self.counts.sum()) / rate / 3600,
             "waiting_share": estimate.exchange_seconds / estimate.seconds,
+            "cpu_seconds": estimate.cpu_seconds,
             "sent_bytes": estimate.sent_bytes,
             "worker_mib": estimate.memory_bytes / 2**20,
             "fits": fits,

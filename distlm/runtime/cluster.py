@@ -10,7 +10,7 @@ import torch
 
 from distlm.config.schema import TrainConfig
 from distlm.errors import UserError, WorkerLost
-from distlm.machine import local_cores
+from distlm.machine import local_cores, total_bytes
 from distlm.parallel.layout import Hardware, Layout
 from distlm.runtime import connection
 from distlm.runtime.checks import Requirements, require
@@ -40,13 +40,12 @@ class Cluster:
         with ExitStack() as stack:
             self.stop = stack.enter_context(StopSignal())
             if self.is_local:
-                nodes = 1
-                cores = local_cores()
+                nodes, cores, memory = 1, local_cores(), float(total_bytes())
                 self.gpus = torch.cuda.device_count() if self._needs_gpus else 0
             else:
-                nodes, cores, self.gpus = stack.enter_context(connection.joined(self._address))
+                nodes, cores, self.gpus, memory = stack.enter_context(connection.joined(self._address))
                 self.stop.install()
-            self.hardware = Hardware(max(nodes, 1), max(cores // max(nodes, 1), 1))
+            self.hardware = Hardware(max(nodes, 1), max(cores // max(nodes, 1), 1), node_bytes=memory)
             self.cores = max(cores, 1)
             self._stack = stack.pop_all()
         return self

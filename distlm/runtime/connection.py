@@ -1,6 +1,7 @@
 """Connects to the user's Ray cluster, or starts a private Ray that lives as long as the command."""
 
 import logging
+import math
 import os
 import secrets
 import site
@@ -88,14 +89,17 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[tuple[int, int, int]]:
-    """Join a running cluster. Yield the number of nodes that have CPUs, and the free CPUs and GPUs."""
+def joined(address: str) -> Iterator[tuple[int, int, int, float]]:
+    """Join a running cluster. Yield its nodes with CPUs, its free CPUs and GPUs, and a node's least memory."""
     with nullcontext() if _host_address() else _connected(address):
         import ray
 
         free = ray.available_resources()
-        nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
-        yield nodes, int(free.get("CPU", 0)), int(free.get("GPU", 0))
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+        memory = min(
+            (node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes), default=0
+        )
+        yield len(nodes), int(free.get("CPU", 0)), int(free.get("GPU", 0)), memory or math.inf
 
 
 @contextmanager

@@ -32,7 +32,7 @@ class CompiledExact:
     def __init__(self, layer: OutputLayer, examples: Examples, tables: Tables, threads: int) -> None:
         self._layer, self._examples, self._threads = layer, examples, threads
         self._table, size = layer.table.value.numpy(), examples.size
-        self.tasks = examples.tasks(threads, tables.encoder_weights, _BLOCK_EXAMPLES)
+        self.tasks = examples.tasks(threads, tables.encoder_weights)
         self._columns = blocks(size, sweep.COLUMNS, 2 * LINE)
         self._tiles = sweep.tiles(*self._table.shape, max(_MOST_TILES // len(self._columns), 1))
 

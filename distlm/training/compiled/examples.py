@@ -16,7 +16,20 @@ from distlm.kernels.scratch import LINE, Scratch, cut, padded
 from distlm.training.compiled.plan import Plan, integers
 from distlm.training.dropout import dropout_key, dropout_threshold
 
-_TASKS_A_THREAD, _PARTIAL_SUM_WEIGHTS = 4, 2**24
+_TASKS_A_THREAD, _TASK_EXAMPLES, _PARTIAL_SUM_WEIGHTS = 8, 128, 2**23
+
+
+def task_count(examples: int, threads: int, weights: int) -> int:
+    """Return how many tasks to cut the examples into, if each keeps its own sums for so many weights.
+
+    Several tasks a thread even out the threads' speeds, but small ones spend too much time on their sums.
+    """
+    rounds = min(
+        _TASKS_A_THREAD,
+        examples // (_TASK_EXAMPLES * threads),
+        _PARTIAL_SUM_WEIGHTS // (weights * threads + 1),
+    )
+    return min(threads * max(rounds, 1), -(-examples // LINE)) if threads > 1 else 1
 
 
 class Examples:
@@ -30,16 +43,8 @@ class Examples:
         self.weights, self.losses, self.grad_target = np.zeros((3, self.size), np.float32)
         self._streams = {name: integers(3) for name in ("x", "a") if self._threshold}
 
-    def tasks(self, threads: int, weights: int, least: int) -> list[slice]:
-        """Cut the examples into tasks, each of which keeps partial sums for `weights` weights.
-
-        Several tasks a thread even out the threads' speeds, but a task of fewer than `least` examples spends
-        too much of its time on its sums.
-        """
-        rounds = min(
-            _TASKS_A_THREAD, self.size // (least * threads), _PARTIAL_SUM_WEIGHTS // (weights * threads + 1)
-        )
-        return cut(self.size, threads * max(rounds, 1) if threads > 1 else 1, LINE)
+    def tasks(self, threads: int, weights: int) -> list[slice]:
+        return cut(self.size, task_count(self.size, threads, weights), LINE)
 
     def plan(self, plan: Plan) -> None:
         plan.put(self.weights, np.full(plan.size, 1 / self._config.train.batch_size, np.float32), 0)

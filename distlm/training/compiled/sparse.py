@@ -23,7 +23,7 @@ from distlm.training.compiled.plan import Plan, integers
 from distlm.training.compiled.tables import Tables
 from distlm.training.compiled.working_set import padded_with_missing
 
-_BLOCK_EXAMPLES, _TASK_EXAMPLES = 96, 256
+_BLOCK_EXAMPLES = 96
 
 
 class _CompiledSparse:
@@ -31,7 +31,7 @@ class _CompiledSparse:
 
     def __init__(self, examples: Examples, tables: Tables, threads: int, candidates: int) -> None:
         self._examples, weights = examples, tables.encoder_weights + candidates * examples.z.shape[1]
-        self.tasks = examples.tasks(threads, weights, _TASK_EXAMPLES)
+        self.tasks = examples.tasks(threads, weights)
 
     def record(self, tape: Tape, encode: Encode) -> None:
         for number, task in enumerate(self.tasks):
