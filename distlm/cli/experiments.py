@@ -29,7 +29,8 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
     from distlm.commands.plan import plan
     from distlm.planning.planner import COLUMNS
 
-    rows, best, data, hardware, memory = plan(config)
+    rows, best, data, hardware = plan(config)
+    memory = hardware.node_bytes
     if as_json:
         return print(json.dumps({"predictions": rows, "recommended": best}))
     work = f"{config.train.epochs} epochs of {data.tokens('train'):,} tokens, V={data.vocab_size:,}"

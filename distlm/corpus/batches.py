@@ -79,5 +79,5 @@ class Batches:
         tokens, positions = self._split.read(blocks[blocks >= 0])
         starts = np.arange(0, len(positions), self._span, dtype=np.int32)
         randomness.generator((self._seed, "examples", epoch, window)).shuffle(starts)
-        order = (starts[:, None] + np.arange(self._span, dtype=np.int32)).ravel()
+        order: np.ndarray = (starts[:, None] + np.arange(self._span, dtype=np.int32)).ravel()
         return tokens, positions[order[order < len(positions)]]

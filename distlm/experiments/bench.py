@@ -106,7 +106,7 @@ def _attempt(base: BenchConfig, point: Point, cluster: Cluster, out: Folder, lea
 
 
 def _operations(config: TrainConfig, data: Dataset) -> int:
-    """Count a token's operations in three products: the output layer's, and the encoder's unless it is exact."""
+    """Count a token's operations in the output layer's products and, if it is sparse, in the encoder's."""
     layer, (width, _) = OUTPUT_LAYERS[config.softmax.name], encoder_size(config.model)
     with torch.device("meta"):
         matrices = sum(each.numel() for each in new_encoder(config.model).parameters() if each.ndim == 2)

@@ -35,11 +35,11 @@ class Probe:
         library.load()
         self._idle_bytes = psutil.Process().memory_info().rss
         self._worker = make(context)
-        self.train = self._worker.train
+        self.train, self.traffic = self._worker.train, self._worker.traffic
 
-    def totals(self) -> tuple[int | None, float | None, float]:
+    def totals(self) -> tuple[Any, ...]:
         """Return the bytes sent so far, the seconds spent in collectives, and the process's CPU seconds."""
-        return *self._worker.traffic(), time.process_time()
+        return *self.traffic(), time.process_time()
 
     def memory(self) -> tuple[int, int]:
         """Return the peak bytes so far, and the bytes in use before the worker was built."""

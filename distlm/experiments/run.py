@@ -12,6 +12,7 @@ from typing import Any
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError, Interrupted, UserError
+from distlm.kernels import library
 from distlm.model_folder import committed_checkpoints
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.layouts import LayoutChooser, check_layout
@@ -82,7 +83,11 @@ class TrainingRun:
             )
 
         def attempt(group: WorkerGroup, outgrown: Callable[[], bool]) -> Ending:
+            if config.device == "cpu" and cluster.is_local:
+                library.load()  # The workers then find the compiled kernels on disk.
             workers = group.build(partial(worker_for, config=config, data=data))
+            if config.device == "cpu" and not all(workers.call(lambda _: library.is_compiled())):
+                log.info("the nodes are compiling their kernels, which takes a few seconds the first time")
             with closing(RunLogger(lease, mirror)) as logger:
                 loop = Loop(config, data, workers, logger, Limits(deadline, cluster.stop, outgrown))
                 loop.start(self._warm_start)

@@ -298,7 +298,7 @@ def spans(columns: Value, lanes: int | None = None) -> Iterator[Span]:
 
 
 class Array:
-    """An array is a kernel's view of a NumPy matrix. A vector is a matrix of one row, and is indexed by column.
+    """An array is a kernel's view of a NumPy matrix. A vector is one row, and is indexed by column.
 
     Indexing with a `Span` reads or writes a vector, for which the columns must be contiguous. A kernel that
     is passed None for an array finds `given` false.

@@ -65,7 +65,7 @@ class Kernel:
 
 
 def _describe(values: np.ndarray | None, kind: type[Array]) -> tuple[int, ...]:
-    """Return an array's address, shape and strides. A dimension of one gets a stride of 0, and so broadcasts."""
+    """Return an array's address, shape and strides. A dimension of 1 gets a stride of 0, to broadcast."""
     if values is None:
         return (0,) * Array.WORDS
     if values.dtype != kind.dtype:
@@ -125,14 +125,22 @@ def load() -> Library:
     return _loaded
 
 
-def _cached(target: Target) -> bytes:
-    """Return the object code, from a file named after all that it depends on. It starts with a checksum."""
+def is_compiled() -> bool:
+    """Return whether `load` will find the kernels without compiling them."""
+    return _loaded is not None or os.path.exists(_cache_file(host()))
+
+
+def _cache_file(target: Target) -> Path:
+    """Return a file that is named after all that the object code depends on."""
     sources = (path.read_bytes() for path in sorted(_FOLDER.glob("*.py")))
-    key = hashlib.sha256(
-        repr((target, binding.get_process_triple(), llvmlite.__version__, *sources)).encode()
-    )
+    about = repr((target, binding.get_process_triple(), llvmlite.__version__, *sources))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "distlm")
-    path = folder / f"kernels-{key.hexdigest()[:24]}"
+    return folder / f"kernels-{hashlib.sha256(about.encode()).hexdigest()[:24]}"
+
+
+def _cached(target: Target) -> bytes:
+    """Return the object code. Its file starts with a checksum, because LLVM crashes on damaged code."""
+    path = _cache_file(target)
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
@@ -141,13 +149,13 @@ def _cached(target: Target) -> bytes:
     log.info("compiling the kernels for this processor, which takes a few seconds the first time")
     compiled = compile_kernels(target)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as drafts:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
             Path(drafts, path.name).write_bytes(hashlib.sha256(compiled).digest() + compiled)
             Path(drafts, path.name).replace(path)
     except OSError as error:
         cure = "set XDG_CACHE_HOME to a folder that you can write"
-        log.warning("the compiled kernels cannot be kept in %s (%s); %s", folder, error.strerror, cure)
+        log.warning("the compiled kernels cannot be kept in %s (%s); %s", path.parent, error.strerror, cure)
     return compiled
 
 

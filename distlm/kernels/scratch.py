@@ -11,7 +11,7 @@ LINE = CACHE_LINE // 4
 
 
 def zeros(rows: int, columns: int) -> np.ndarray:
-    """Return a contiguous matrix that starts on a cache line. Its pages take no memory until they are used."""
+    """Return a contiguous matrix that starts on a cache line. It takes no memory until it is used."""
     raw = np.zeros(rows * columns + LINE, np.float32)
     return raw[-raw.ctypes.data % CACHE_LINE // 4 :][: rows * columns].reshape(rows, columns)
 

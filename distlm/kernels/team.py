@@ -48,7 +48,7 @@ class Task(NamedTuple):
     calls: int
     phase_end: int
     """This is the number of tasks up to the end of this one's phase."""
-    count: int
+    counter: int
     """The task is skipped unless the integer at this address is greater than `item`."""
     item: int
 
@@ -133,7 +133,7 @@ def _emit_work(words: Integers, tasks: Integers) -> None:
 
 
 def _run(shared: _Shared, task: Value) -> None:
-    count = shared.field(task, "count").convert("inttoptr", POINTER).load(INT)
+    count = shared.field(task, "counter").convert("inttoptr", POINTER).load(INT)
     with when(count > shared.field(task, "item")):
         at = Variable(shared.field(task, "first_call").convert("inttoptr", POINTER))
         left = Variable(shared.field(task, "calls"))

@@ -39,7 +39,7 @@ class Axis:
     ) -> None:
         self.rank, self.size, self.traffic = rank, size, Traffic()
         self.for_indices = self
-        """This axis of the same workers carries row numbers. It is on the CPU, and has an order of its own."""
+        """This axis of the same workers carries row numbers on the CPU, so another thread can use it."""
         self._store, self._entered = store, math.inf  # The group keeps only the store's C++ half alive.
         if size > 1:
             self._group: Any = getattr(dist, _BACKENDS[device])(store, rank, size, timeout=TIMEOUT)

@@ -1,4 +1,4 @@
-"""Ownership says which worker holds each row of a table, and a route carries rows to and from their owners."""
+"""Ownership says which worker holds each row of a table. A route carries rows to and from their owners."""
 
 from typing import NamedTuple
 

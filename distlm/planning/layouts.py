@@ -11,6 +11,7 @@ from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.costs import Job, Speeds
 
 _MIN_SPEEDUP = 1.1  # more workers have to be this much faster to be worth starting
+_NEARLY = 1.1
 _USABLE_MEMORY = 0.8  # The rest is for the driver, Ray, and the copies that a checkpoint makes.
 # A GPU has a few milliseconds of work in this many weights times examples. With less, launching kernels and
 # exchanging results would take longer than the work that a further GPU saves.
@@ -42,10 +43,10 @@ def candidates(job: Job, hardware: Hardware) -> list[Layout]:
 def fastest(job: Job, layouts: Sequence[Layout], hardware: Hardware, speeds: Speeds) -> Layout:
     """Return the layout with the fewest workers, and then cores, among those that are nearly the fastest.
 
-    Only layouts that fit in memory count. If none does, the one that needs the least is returned.
+    Only layouts that fit in memory count. If none does, those that need about the least do.
     """
     needed = {layout: job.node_bytes(layout, hardware) for layout in layouts}
-    room = max(_USABLE_MEMORY * hardware.node_bytes, min(needed.values()))
+    room = max(_USABLE_MEMORY * hardware.node_bytes, _NEARLY * min(needed.values()))
     layouts = [layout for layout in layouts if needed[layout] <= room]
     seconds = {layout: job.estimate(layout, hardware, speeds).seconds for layout in layouts}
     near = [layout for layout in layouts if seconds[layout] <= _MIN_SPEEDUP * min(seconds.values())]
@@ -83,7 +84,7 @@ class LayoutChooser(Job):
         return fastest(self, layouts, hardware, Speeds())
 
     def _gpu_layout(self, gpus: int) -> Layout:
-        """Take one GPU, or more vocabulary shards while each has enough work or the model needs the memory."""
+        """Take one GPU, and more while each has enough work or the model needs their memory."""
         parallel = self.config.parallel
         layout = Layout(parallel.vocab or 1, parallel.data or 1, parallel.threads or 1, "cuda")
         while not parallel.vocab and layout.vocab < min(gpus // layout.data, self.vocab_size):

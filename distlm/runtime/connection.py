@@ -90,7 +90,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
 
 @contextmanager
 def joined(address: str) -> Iterator[tuple[int, int, int, float]]:
-    """Join a running cluster. Yield its nodes with CPUs, its free CPUs and GPUs, and a node's least memory."""
+    """Join a cluster. Yield its nodes with CPUs, its free CPUs and GPUs, and its smallest node's memory."""
     with nullcontext() if _host_address() else _connected(address):
         import ray
 

@@ -75,7 +75,7 @@ class Inspector:
 
     def connect(self) -> None:
         """Run one real collective along each axis of the mesh."""
-        mesh = Mesh(self._context)
+        mesh = Mesh.connect(self._context)
         total = mesh.data.sum(mesh.vocab.sum(torch.ones(1, device=self._context.layout.device))).item()
         if total != self._context.layout.workers:
             raise RuntimeError(f"a sum over {self._context.layout.workers} workers came to {total}")

@@ -38,6 +38,8 @@ class Position:
     """This is the value that `train.epochs` had when the step was taken."""
     train_seconds: float = 0.0
     validated_step: int = 0
+    validation_tokens: int | None = None
+    """The run's perplexities are of this many tokens. Checkpoints of format 1 lack it."""
     best_perplexity: float | None = None
     best_step: int | None = None
     patient_since: int = 0  # Early stopping counts `train.patience` from this step.
@@ -160,9 +162,9 @@ class Checkpoints:
             for (name, rows), digest in digests.items():
                 if (other := first.setdefault((name, rows), (rank, digest)))[1] != digest:
                     raise DistlmError(
-                        f"workers {other[0]} and {rank} have different copies of {name}, so nothing was saved; "
-                        "a node may have faulty memory or another processor family. Run the same command "
-                        "again to resume from the last checkpoint"
+                        f"workers {other[0]} and {rank} have different copies of {name}, so nothing was "
+                        "saved. A node may have faulty memory, or another architecture than the rest; "
+                        "run the same command again to resume from the last checkpoint"
                     )
 
     def _commit_after(self, save: _Save, pieces: list[Piece], earlier: list[Future[None]]) -> None:

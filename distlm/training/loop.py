@@ -17,8 +17,9 @@ from distlm.runs.logger import RunLogger
 from distlm.store.tensors import NotFiniteError
 from distlm.training.checkpoints import Checkpoints, Position
 from distlm.training.group import Pacer, WorkerGroup
-from distlm.training.schedule import Schedule, next_multiple, validation_tokens
+from distlm.training.schedule import Schedule, next_multiple
 from distlm.training.stepper import Stepper
+from distlm.training.validation import ValidationSchedule, most_tokens
 from distlm.training.warm_start import WarmStart
 from distlm.training.worker import Worker
 
@@ -55,8 +56,11 @@ class Loop:
         self._validates = self._valid_tokens > 0
         self._checkpoints = Checkpoints(logger, group, config, data)
         self._stepper = Stepper(group, self._schedule, logger, config.train.log_every)
+        self._validations = ValidationSchedule(
+            config, data.counts(), data.tokens("train"), self._valid_tokens
+        )
         self._validation = Pacer(group, lambda worker, batches: worker.validate(batches))
-        self.position = Position()
+        self.position = Position(validation_tokens=self._validations.tokens)
         self._saved_at = time.monotonic()
 
     def start(self, warm_start: WarmStart | None) -> None:
@@ -71,13 +75,17 @@ class Loop:
         log.info("training for %s steps on %s", f"{self._schedule.total_steps:,}", self._group.layout)
         if not self._validates:
             log.warning("the data has no validation split, so there is no early stopping and no best weights")
-        elif (size := validation_tokens(self._config, self._vocab_size)) < self._valid_tokens:
+        elif (size := self._validation_tokens) < self._valid_tokens:
             sample = f"{size:,} of {self._valid_tokens:,}"
             log.info("validating on %s tokens (validation.max_tokens); distlm eval takes them all", sample)
         self._logger.begin(self.position.step, self.position.validated_step, self._schedule.total_steps)
         self._logger.show_progress(self._schedule.total_steps, self._config.train.max_steps)
         self._stepper.restart_clock()
         self._saved_at = time.monotonic()
+
+    @property
+    def _validation_tokens(self) -> int:
+        return self.position.validation_tokens or most_tokens(self._config, self._vocab_size)
 
     def run(self) -> Ending:
         try:
@@ -118,7 +126,7 @@ class Loop:
     def _next_stop(self) -> int:
         step, every = self.position.step, self._config.checkpoint.every_steps
         checkpoint = every and next_multiple(step, every)
-        stops = self._schedule.next_validation(step), self._config.train.max_steps, checkpoint
+        stops = self._validations.next_step(step), self._config.train.max_steps, checkpoint
         return min(stop for stop in stops if stop)
 
     def _checkpoint_is_due(self) -> bool:
@@ -128,7 +136,7 @@ class Loop:
 
     def _validation_is_due(self) -> bool:
         step = self.position.step
-        return self._validates and self.position.validated_step < step and self._schedule.validates_at(step)
+        return self._validates and self.position.validated_step < step and self._validations.is_at(step)
 
     def _is_finished(self) -> bool:
         position, patience = self.position, self._config.train.patience or math.inf
@@ -139,8 +147,8 @@ class Loop:
 
     def _validate(self) -> bool:
         """Validate, and return whether the weights are the best so far. A signal defers it to the resume."""
-        position, losses = self.position, []
-        examples, batches = self._group.call(lambda worker: worker.validation_batches())[0]
+        position, losses, size = self.position, [], self._validation_tokens
+        examples, batches = self._group.call(lambda worker: worker.prepare_validation(size))[0]
         while batches:
             if self._limits.signalled():
                 return False

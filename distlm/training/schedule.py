@@ -1,4 +1,4 @@
-"""The schedule derives each step's learning rate, and when to validate, from the settings and the data."""
+"""The schedule derives each step's learning rate and weight decay from the settings and the data."""
 
 import math
 from typing import NamedTuple
@@ -9,8 +9,6 @@ from distlm.errors import UserError
 
 _SGD_RATE = 1e-3
 _SHORTEST_DECAY_STEPS = 100
-_TOKENS_BETWEEN_VALIDATIONS = 2_000_000
-_MAX_VALIDATIONS_PER_EPOCH = 20
 
 
 class Rate(NamedTuple):
@@ -28,7 +26,6 @@ class Schedule:
         self._optimizer, self._batch_size, self._tokens = config.optimizer, config.train.batch_size, tokens
         self.epoch_steps = steps_per_epoch(tokens, self._batch_size)
         self.total_steps = self.epoch_steps * config.train.epochs
-        self._validate_every = config.validation.every_steps
         self._warmup = min(self._optimizer.warmup_steps, self.total_steps // 10)
         if self._optimizer.name == "sgd":  # Its rate is per example, but the gradient is a batch's mean.
             self._peak = (self._optimizer.lr or _SGD_RATE) * self._batch_size
@@ -58,18 +55,6 @@ class Schedule:
         lr = self._peak * fall * min(1, step / max(self._warmup, 1))
         return Rate(step, lr, 1 - lr * self.weight_decay * self.tokens_at(step) / self._batch_size)
 
-    def next_validation(self, after: int) -> int:
-        """Return the next step to validate at: an epoch's last, or the end of an equal part of a long one."""
-        start = after - after % self.epoch_steps
-        if self._validate_every:
-            return min(start + self.epoch_steps, next_multiple(after, self._validate_every))
-        parts = min(max(self._tokens // _TOKENS_BETWEEN_VALIDATIONS, 1), _MAX_VALIDATIONS_PER_EPOCH)
-        every = math.ceil(self.epoch_steps / parts)
-        return start + min(self.epoch_steps, next_multiple(after - start, every))
-
-    def validates_at(self, step: int) -> bool:
-        return step > 0 and self.next_validation(step - 1) == step
-
 
 def next_multiple(after: int, every: int) -> int:
     return (after // every + 1) * every
@@ -78,8 +63,3 @@ def next_multiple(after: int, every: int) -> int:
 def adamw_rate(batch_size: int) -> float:
     """Return the default peak rate. A larger batch has less noise and fewer steps, so its rate is higher."""
     return 3e-3 * math.sqrt(min(batch_size, 4096) / 256)
-
-
-def validation_tokens(config: TrainConfig, vocab_size: int) -> int:
-    """Return the most tokens to validate on. Each costs V logits, even where training samples them."""
-    return config.validation.max_tokens or min(max(4 * 10**9 // vocab_size, 10_000), 250_000)

@@ -1,4 +1,4 @@
-"""On the torch path, the updater sums a weight's gradients over its uses and data shards, and updates it once."""
+"""The torch step's updater sums a weight's gradients over its uses and data shards, and updates it once."""
 
 import math
 from collections import defaultdict

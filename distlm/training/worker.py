@@ -26,7 +26,7 @@ from distlm.store.tensors import Piece
 from distlm.training import state
 from distlm.training.compiled.step import can_compile
 from distlm.training.rare import CountFloor
-from distlm.training.schedule import Schedule, validation_tokens
+from distlm.training.schedule import Schedule
 from distlm.training.shard import Shard
 from distlm.training.step import Step, step_for
 from distlm.training.writer import Writer
@@ -69,6 +69,8 @@ class Worker:
         self._writer, self._planner = Writer(), ThreadPoolExecutor(1, thread_name_prefix="planner")
         self._next: tuple[int, Future[Any]] | None = None
         self._is_running = False
+        self._validation: Examples | None = None
+        self._validation_batch = _VALIDATION_BATCH * layout.data
 
     @cached_property
     def _step(self) -> Step:
@@ -99,16 +101,18 @@ class Worker:
     def _reported(self, losses: list[float]) -> list[float]:
         return losses if self._mesh.vocab.rank == 0 else [0.0] * len(losses)
 
-    def validation_batches(self) -> tuple[int, range]:
-        """Return the number of validation examples, and the numbers of their batches."""
-        size = self._validation.size
-        return size, range(-(-size // (_VALIDATION_BATCH * self._mesh.data.size)))
+    def prepare_validation(self, tokens: int) -> tuple[int, range]:
+        """Read up to so many validation examples, once. Return their number, and those of their batches."""
+        if self._validation is None:
+            self._validation = self._data.split("valid", self._config.model.order).sample(tokens)
+        return self._validation.size, range(-(-self._validation.size // self._validation_batch))
 
     def validate(self, batches: range) -> list[float]:
         """Return the summed loss of this worker's examples in each of the given validation batches."""
         if self._next:
             self._next[1].exception()  # Planning exchanges row numbers too, so let it finish first.
-        size, previous = _VALIDATION_BATCH * self._mesh.data.size, forward_threads.set(self._threads)
+        assert self._validation is not None
+        size, previous = self._validation_batch, forward_threads.set(self._threads)
         try:
             with denormals_flushed():
                 parts = (self._validation.take(range(at * size, (at + 1) * size)) for at in batches)
@@ -149,11 +153,6 @@ class Worker:
         own = self._shard.features.sources[0]
         assert isinstance(own, RowSource)
         own.assign(words, torch.tensor(values))
-
-    @cached_property
-    def _validation(self) -> Examples:
-        size = validation_tokens(self._config, self._data.vocab_size)
-        return self._data.split("valid", self._config.model.order).sample(size)
 
 
 def set_up_torch(layout: Layout) -> None:

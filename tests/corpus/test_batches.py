@@ -11,7 +11,7 @@ from distlm.corpus.shards import Shard, Split, write_shard
 from distlm.errors import DamagedError
 from distlm.store.folder import Folder
 
-from support import manifest, rows, train
+from support import manifest, rows, train, wait_until
 
 V = 100_000
 
@@ -54,7 +54,7 @@ def test_an_epoch_has_every_example_once_and_no_context_crosses_a_record(tmp_pat
     expected, steps = by_hand(records, order), steps_per_epoch(split.tokens, batch_size)
     assert listed(concatenate(list(split))) == expected
 
-    batches, epochs = Batches(split, batch_size, seed, window), []
+    batches, epochs = Batches(split, batch_size, seed, window, span=(1, 1, 3, 8)[seed % 4]), []
     for first in (1, steps + 1):
         epoch = [batches[step] for step in range(first, first + steps)]
         assert all(batch.size == batch_size for batch in epoch[:-1])
@@ -73,7 +73,7 @@ def test_a_batch_depends_on_seed_and_step_alone(tmp_path):
         )
 
 
-def test_a_batch_reads_one_window_and_draws_from_the_whole_corpus(tmp_path, monkeypatch):
+def test_a_batch_reads_its_window_and_the_next_and_draws_from_the_whole_corpus(tmp_path, monkeypatch):
     read, original = [], Split._read_blocks
     monkeypatch.setattr(
         Split, "_read_blocks", lambda self, blocks: read.extend(blocks) or original(self, blocks)
@@ -81,8 +81,37 @@ def test_a_batch_reads_one_window_and_draws_from_the_whole_corpus(tmp_path, monk
     records = numbered_records(1000)
     split = split_of(tmp_path, records, 3, shard_blocks=100)
     targets = Batches(split, 50, 0, window_blocks=16)[100].targets
-    assert len(read) <= 2 * 2 * 16 < len(split.block_sizes) / 10
+    assert len(read) <= 3 * 2 * 16 < len(split.block_sizes) / 10
     assert set(targets[targets > 0] * 4 // (records[-1][-1] + 1)) == {0, 1, 2, 3}
+
+
+def test_the_slices_of_a_batch_make_up_the_batch(tmp_path):
+    split = split_of(tmp_path, numbered_records(50), 3)
+    batches = Batches(split, 23, 1, 4)
+    for step in range(1, steps_per_epoch(split.tokens, 23) + 2):
+        slices = [batches.take(step, part) for part in (range(0), range(9), range(9, 10), range(10, 23))]
+        assert listed(concatenate(slices)) == listed(batches[step])
+
+
+def test_the_examples_of_a_span_are_consecutive(tmp_path):
+    split = split_of(tmp_path, [list(range(2, 641))], 2, block=64)
+    spans = concatenate([Batches(split, 32, 0, span=8)[step] for step in range(1, 21)]).targets.reshape(-1, 8)
+    assert (np.diff(np.where(spans == 0, 641, spans)) == 1).all()
+    assert (np.diff(spans[:, 0]) != 8).mean() > 0.9
+
+
+def test_the_next_window_is_read_ahead_and_no_file_is_opened_twice(tmp_path, monkeypatch):
+    split, opened, readers = split_of(tmp_path, numbered_records(300), 3, shard_blocks=20), [], []
+    open_file, read = Folder.open, Split.read
+    monkeypatch.setattr(Folder, "open", lambda self: opened.append(str(self)) or open_file(self))
+    monkeypatch.setattr(Split, "read", lambda self, blocks: readers.append(1) or read(self, blocks))
+    batches = Batches(split, 5, 0, window_blocks=16)
+    batches[1]
+    wait_until(lambda: len(readers) == 2)
+    for step in range(2, steps_per_epoch(split.tokens, 5)):
+        batches[step]
+    assert len(readers) > 10
+    assert len(opened) == len(set(opened)) > 5
 
 
 def test_a_large_split_is_sampled_evenly(tmp_path):

@@ -60,9 +60,7 @@ def record_training():
     found = {}
     for name, own in RUNS.items():
         run = f"training/{name}"
-        distlm(
-            "train", "words", "--run", run, *TINY, *own, PAUSE, f"parallel.vocab={1 + (name == 'exact')}"
-        ).ok()
+        distlm("train", "words", "--run", run, *TINY, *own, PAUSE, "parallel.vocab=2").ok()
         distlm("train", "words", "--run", "unbroken", *TINY, *own).ok()
         found[run] = {
             "settings": [*TINY, *own],

@@ -65,7 +65,7 @@ def test_checkpoints_resume_to_the_unbroken_run(release, name, recorded, tmp_pat
         in distlm("train", release / "words", "--run", run, *recorded["settings"]).ok().err
     )
     for key in ("loss", "valid_perplexity"):
-        assert {str(step): value for step, value in rows(run, key)} == pytest.approx(recorded[key], rel=1e-4)
+        assert {str(step): value for step, value in rows(run, key)} == pytest.approx(recorded[key], rel=1e-5)
 
 
 @each_release

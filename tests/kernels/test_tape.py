@@ -79,7 +79,7 @@ def test_denormals_are_flushed_in_a_tape_and_nowhere_else():
 
 @pytest.fixture
 def compiled(monkeypatch, tmp_path):
-    """Give the library an empty cache, and a compiler that is instant. Return the targets that it was given."""
+    """Give the library an empty cache and an instant compiler. Return the targets that it compiles."""
     targets, code = [], library._cached(library.host())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(library, "compile_kernels", lambda target: targets.append(target) or code)

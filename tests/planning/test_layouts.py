@@ -16,12 +16,13 @@ def chosen(vocab_size, hardware, *overrides, gpus=0):
 @pytest.mark.parametrize(
     ("vocab_size", "hardware", "overrides", "layout"),
     [
-        (17_906, Hardware(1, 2), [], Layout(2, 1, 1)),
+        (17_906, Hardware(1, 2), [], Layout(1, 1, 2)),
         (17_906, Hardware(1, 1), [], Layout(1, 1, 1)),
-        (100, Hardware(1, 2), ["train.batch_size=32"], Layout(1, 1, 1)),
+        (100, Hardware(1, 2), ["train.batch_size=8"], Layout(1, 1, 1)),
         (500, Hardware(1, 2), ["parallel.vocab=3"], Layout(3, 1, 1)),
-        (1_000_000, Hardware(1, 8), ["parallel.data=2"], Layout(4, 2, 1)),
-        (1_000_000, Hardware(1, 8), ["softmax=sampled", "parallel.shard_features=true"], Layout(8, 1, 1)),
+        (1_000_000, Hardware(1, 8), ["parallel.data=2", "parallel.threads=1"], Layout(4, 2, 1)),
+        (1_000_000, Hardware(1, 8), ["softmax=sampled", "parallel.shard_features=true"], Layout(1, 1, 8)),
+        (1_000_000, Hardware(8, 16), ["softmax=sampled", "train.batch_size=131072"], Layout(1, 8, 16)),
         (1_000_000, Hardware(4, 4), ["parallel.threads=4"], Layout(4, 1, 4)),
     ],
 )
@@ -33,8 +34,32 @@ def test_a_slow_link_keeps_a_small_job_on_one_node():
     assert chosen(17_906, Hardware(8, 8, link_gbps=0.1)).cores <= 8
 
 
-def test_each_gpu_is_a_vocabulary_shard():
-    assert chosen(17_906, Hardware(1, 32), "device=cuda", gpus=4) == Layout(4, 1, 1, "cuda")
+@pytest.mark.parametrize(
+    ("vocab_size", "settings", "gpus"),
+    [
+        (17_906, "", 1),
+        (1_000_000, "softmax=sampled train.batch_size=8192", 1),
+        (1_000_000, "train.batch_size=4096", 4),
+        (17_906, "parallel.shard_features=true", 4),
+        (2_000_000, "softmax=sampled model.features=512 model.hidden=512", 3),
+    ],
+)
+def test_further_gpus_are_taken_only_for_work_or_for_memory(vocab_size, settings, gpus):
+    layout = chosen(vocab_size, Hardware(1, 32), "device=cuda", *settings.split(), gpus=4)
+    assert layout == Layout(gpus, 1, 1, "cuda")
+
+
+@pytest.mark.parametrize("softmax", ["exact", "sampled", "tree"])
+def test_three_million_words_on_sixteen_cores_take_one_copy_of_the_tables(softmax):
+    job = LayoutChooser(train_config(f"softmax={softmax}"), 10**9 // np.arange(1, 3_000_001))
+    hardware = Hardware(1, 16, node_bytes=16 * 2**30)
+    assert job.node_bytes(job.default_layout(hardware, 0), hardware) < 10.5 * 2**30
+
+
+def test_a_model_that_one_node_cannot_hold_is_spread_even_over_a_slow_link():
+    job = LayoutChooser(train_config("softmax=sampled"), 10**9 // np.arange(1, 3_000_001))
+    assert job.default_layout(Hardware(4, 4, 0.1), 0).workers == 1
+    assert job.default_layout(Hardware(4, 4, 0.1, 4 * 2**30), 0) == Layout(1, 4, 4)
 
 
 @pytest.mark.parametrize(

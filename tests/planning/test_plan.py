@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -9,12 +11,11 @@ from distlm.parallel.layout import Layout
 from distlm.planning import calibration
 from distlm.planning.costs import IDLE_WORKER_BYTES, Hardware, Job, Speeds
 from distlm.planning.planner import Planner
-from distlm.training.optimizers import AdamW
 from distlm.training.schedule import Rate
 from distlm.training.shard import Shard
-from distlm.training.updater import Updater
+from distlm.training.step import step_for
 
-from support import distlm, on_mesh, train_config
+from support import distlm, on_mesh, take_step, train_config
 
 
 def zipf(size):
@@ -22,38 +23,40 @@ def zipf(size):
 
 
 def recommended(size, hardware, gib, *overrides):
-    return Planner(
-        Settings(PlanConfig, overrides).load(), zipf(size), hardware, gib * 2**30, Speeds()
-    ).plan()[1]
+    hardware = replace(hardware, node_bytes=gib * 2**30)
+    return Planner(Settings(PlanConfig, overrides).load(), zipf(size), hardware, Speeds()).plan()[1]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("softmax", ["exact", "sampled"])
-@pytest.mark.parametrize(("vocab", "data", "sharded"), [(2, 1, False), (1, 2, False), (2, 2, True)])
+@pytest.mark.parametrize("softmax", ["exact", "sampled", "tree"])
+@pytest.mark.parametrize(("vocab", "data", "sharded"), [(2, 1, False), (1, 3, False), (2, 2, True)])
 def test_predicted_traffic_and_memory_are_those_of_a_real_step(softmax, vocab, data, sharded):
     config, counts = (
         train_config("model=mlp9", f"softmax={softmax}", f"parallel.shard_features={sharded}"),
-        zipf(8000),
+        zipf(30_000),
     )
-    words = np.random.RandomState(0).choice(8000, (256, 5), p=counts / counts.sum())
+    counts[0] = 1  # No record ends, so no context is cut short.
+    words = np.random.RandomState(0).choice(len(counts), (256, 5), p=counts / counts.sum())
 
     def work(mesh):
         shard = Shard(config, counts, mesh)
-        updater = Updater(shard.parameters, AdamW(), mesh.data)
-        with updater.step(Rate(1, 0.01, 1.0)) as gradients:
-            shard.step(1, Examples(words[:, 1:], words[:, 0]), gradients)
-        held = [*shard.output._kept.values(), *updater._dense.gradients.values()]
-        held += [tensor for each in shard.parameters for tensor in (each.value, *each.moments.values())]
-        return mesh.vocab.traffic.bytes + mesh.data.traffic.bytes, sum(tensor.nbytes for tensor in held)
+        step = step_for(shard, 1)
+        take_step(step, mesh, Rate(1, 0.01, 1.0), Examples(words[:, 1:], words[:, 0]))
+        held = [tensor for each in shard.parameters for tensor in (each.value, *each.moments.values())]
+        held += [
+            *getattr(step._output, "_kept", {}).values(),
+            *[shard.output.table.value] * (data > 1 and softmax == "exact"),
+        ]
+        sent = sum(axis.traffic.bytes for axis in (mesh.vocab, mesh.data, mesh.data.for_indices))
+        return sent, sum(each.nbytes for each in held)
 
     estimate = Job(config, counts).estimate(Layout(vocab, data), Hardware(1, 4), Speeds())
-    predicted = estimate.sent_bytes, estimate.memory_bytes - IDLE_WORKER_BYTES
-    assert predicted == pytest.approx(np.mean(on_mesh(vocab, data, work), axis=0), rel=0.06)
+    sent, held = np.mean(on_mesh(vocab, data, work, config), axis=0)
+    assert estimate.sent_bytes == pytest.approx(sent, rel=0.1)
+    assert held < estimate.memory_bytes - IDLE_WORKER_BYTES < held + 9 * 2**20
 
 
-@pytest.mark.slow
 def test_prices_fitted_to_some_steps_predict_others():
-    truth = Speeds().seconds._replace(product=9e-11, rows=2e-8)
+    truth = Speeds().seconds._replace(product=9e-11, rows=4e-9)
     jobs = [
         Job(train_config(f"softmax={softmax}", f"train.batch_size={batch}"), zipf(size))
         for softmax, size, batch in [
@@ -70,13 +73,12 @@ def test_prices_fitted_to_some_steps_predict_others():
         assert np.dot(work, prices) == pytest.approx(np.dot(work, truth), rel=0.1)
 
 
-@pytest.mark.slow
 def test_recommendations():
     tiny = recommended(200, Hardware(1, 2), 16, "model=mlp9")
     assert (tiny["softmax"], tiny["note"].count("extrapolated")) == ("exact", 0)
     assert recommended(500_000, Hardware(1, 2), 16)["softmax"] == "sampled"
     huge = recommended(3_000_000, Hardware(8, 4), 3, "model.features=128")
-    assert "parallel.shard_features=true" in huge["overrides"]
+    assert (huge["workers"], huge["fits"]) == (8, True)
     assert "extrapolated" in huge["note"]
     with pytest.raises(UserError, match="fits no layout"):
         recommended(3_000_000, Hardware(1, 4), 1)

@@ -86,7 +86,7 @@ class CompiledSums(_Replayed):
     def __init__(self, table: Parameter) -> None:
         super().__init__()
         self._table, self._log_decay = table, np.zeros(1)
-        self._tiles = sweep.tiles(*table.value.shape, _MOST_TILES)
+        self._tiles = sweep.tiles(table.value.numpy(), _MOST_TILES)
         self._parts = [(self._tiles[part], Scratch()) for part in cut(len(self._tiles), _PARTS)]
 
     def __call__(self, states: Tensor) -> Tensor:

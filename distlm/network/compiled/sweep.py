@@ -16,10 +16,11 @@ COLUMNS = 256
 _TILE_WEIGHTS, _FEWEST_ROWS, _MOST_ROWS = 12_288, 96, 192
 
 
-def tiles(rows: int, width: int, most: int | None = None) -> list[slice]:
+def tiles(table: np.ndarray, most: int) -> list[slice]:
     """Cut a table into tiles that suit the cache, or into `most` larger ones if they would be more."""
+    rows, width = table.shape
     size = min(max(_TILE_WEIGHTS // width, _FEWEST_ROWS), _MOST_ROWS)
-    return blocks(rows, max(size, rows // most if most else 0), TILE_ROWS) if rows else []
+    return blocks(rows, max(size, rows // most), TILE_ROWS) if rows else []
 
 
 def new_sums(parts: int, rows: int, columns: int) -> np.ndarray:

@@ -21,7 +21,7 @@ _TASKS_A_THREAD = 12
 
 
 class PartialSums:
-    """Each task of examples sums a matrix's gradient in a copy of its own, so that no two threads share one."""
+    """Each task of examples sums a matrix's gradient in its own copy, so that threads never share one."""
 
     def __init__(self, tasks: int, rows: int, columns: int) -> None:
         self.stacked, self.tasks, self._rows = padded(tasks * rows, columns), tasks, rows
@@ -34,7 +34,7 @@ class PartialSums:
 
 
 class DenseTable:
-    """A dense table's gradient is made a block of rows at a time: `start` begins it, and scatters add to it."""
+    """A dense table's gradient is made a block at a time: `start` begins it, and scatters add to it."""
 
     def __init__(self, parameter: Parameter) -> None:
         self.parameter, self.shape = parameter, as_matrix(parameter.value).shape

@@ -3,6 +3,7 @@
 Threads divide the rows among themselves as vocabulary shards do, and their sums are combined in the same way.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -34,7 +35,7 @@ class CompiledExact:
         self._table, size = layer.table.value.numpy(), examples.size
         self.tasks = examples.tasks(threads, tables.encoder_weights)
         self._columns = blocks(size, sweep.COLUMNS, 2 * LINE)
-        self._tiles = sweep.tiles(*self._table.shape, max(_MOST_TILES // len(self._columns), 1))
+        self._tiles = sweep.tiles(self._table, max(_MOST_TILES // len(self._columns), 1))
 
         dense: DenseTable = tables.dense(layer.table)
         dense.blocks, dense.start = self._tiles, self._start_gradient
@@ -64,7 +65,8 @@ class CompiledExact:
         messages = zeros(1 + self._layer.axis.size, (2 * width + 1) * size)
         all_sums = messages[:, : (width + 1) * size].reshape(-1, width + 1, size)
         all_targets = messages[:, (width + 1) * size :].reshape(-1, size, width)
-        self._sums, target_rows, backwards = all_sums[0], all_targets[0], []
+        self._sums, target_rows = all_sums[0], all_targets[0]
+        backwards: list[list[tuple[slice, Callable[[np.ndarray], None]]]] = []
 
         for number, task in enumerate(self.tasks):
             backwards.append([])

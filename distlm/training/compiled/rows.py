@@ -88,8 +88,8 @@ class LocalRows:
 class OwnedRows(LocalRows):
     """These rows are spread over several owners, of which this worker is one.
 
-    `wanted` holds this worker's rows in the order in which they travel, and `served` holds those that it sends
-    to all the workers. Each takes gradients on the way back.
+    `wanted` holds this worker's rows in the order in which they travel, and `served` holds those that it
+    sends to all the workers. Each takes gradients on the way back.
     """
 
     def record_read(self, tape: Tape) -> None:

@@ -6,7 +6,7 @@ block of examples through the whole network and back, and only reads weights.
 
 import numpy as np
 
-from distlm.kernels.elementwise import copy, shifted_exp, times
+from distlm.kernels.elementwise import copy, times
 from distlm.kernels.products import multiply, transpose
 from distlm.kernels.rows import add_rows, dot_rows
 from distlm.kernels.scratch import LINE, Scratch, blocks

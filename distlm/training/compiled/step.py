@@ -23,7 +23,7 @@ from distlm.network.compiled.encoder import CompiledEncoder, is_compiled
 from distlm.network.softmax.exact import ExactSoftmax
 from distlm.network.softmax.sampled import SampledSoftmax
 from distlm.network.softmax.tree import TreeSoftmax
-from distlm.training.compiled.dense import DenseUpdate
+from distlm.training.compiled.dense import DenseUpdate, PartialSums
 from distlm.training.compiled.exact import CompiledExact
 from distlm.training.compiled.examples import Examples
 from distlm.training.compiled.features import CompiledFeatures
@@ -59,7 +59,7 @@ class CompiledStep:
         shape = examples.size, config.model.order - 1, config.model.features
         self._features = CompiledFeatures(shard.features, tables.working_set, shape)
         self._encoder = CompiledEncoder(shard.encoder)
-        self._partial_sums = {
+        self._partial_sums: dict[Tensor, PartialSums] = {
             weight: tables.dense(parameter).new_partial_sums(len(self._output.tasks))
             for weight, parameter in zip(shard.encoder.parameters(), shard.encoder_parameters, strict=True)
         }

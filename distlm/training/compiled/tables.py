@@ -10,7 +10,7 @@ from distlm.training.compiled.working_set import WorkingSet
 
 
 class Tables:
-    """Layers that share a parameter get the same object, so that its gradients are summed before the update."""
+    """Layers that share a parameter get the same object, so that it is updated once."""
 
     def __init__(self, encoder_parameters: Sequence[Parameter], updates: Updates) -> None:
         self.encoder_weights = sum(each.value.numel() for each in encoder_parameters)

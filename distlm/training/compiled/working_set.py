@@ -1,6 +1,7 @@
 """A working set is a compact matrix of the distinct rows that a step uses.
 
-Layers read it by slot, which is a row's place in it. Once they have, the same matrix takes the rows' gradients.
+Layers read it by slot, which is a row's place in it. Once they have, the same matrix takes the rows'
+gradients.
 """
 
 from collections.abc import Iterator

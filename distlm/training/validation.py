@@ -1,0 +1,52 @@
+"""Validation is exact, so under a sparse softmax a token of it costs as much as many tokens of training.
+
+By default it therefore runs less often, and then on fewer tokens, until it is under a tenth of the run's
+operations. The rule counts operations and not seconds, so that every layout validates alike.
+"""
+
+import math
+
+import numpy as np
+
+from distlm.config.schema import TrainConfig
+from distlm.network.encoders import encoder_size
+from distlm.network.softmax import OUTPUT_LAYERS
+from distlm.training.schedule import Schedule, next_multiple
+
+_SHARE_OF_TRAINING = 0.1
+_TOKENS_BETWEEN, _MOST_AN_EPOCH = 2_000_000, 20
+_FEWEST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 1_000, 20_000, 250_000
+
+
+def most_tokens(config: TrainConfig, vocab_size: int) -> int:
+    """Return the most tokens to validate on, whatever the length of the run."""
+    return config.validation.max_tokens or min(max(4 * 10**9 // vocab_size, 10_000), _MOST_TOKENS)
+
+
+class ValidationSchedule:
+    def __init__(self, config: TrainConfig, counts: np.ndarray, train_tokens: int, valid_tokens: int) -> None:
+        self._epoch_steps = Schedule(config, train_tokens).epoch_steps
+        work, (width, encoder) = (
+            OUTPUT_LAYERS[config.softmax.name].workload(config, counts),
+            encoder_size(config.model),
+        )
+        # Training takes three products for each weight, and validation one.
+        cost = (encoder + (work.dense or len(counts)) * width) / (3 * (encoder + work.multiplied * width))
+        affordable = int(_SHARE_OF_TRAINING * train_tokens / cost)
+
+        parts = min(max(train_tokens // _TOKENS_BETWEEN, 1), _MOST_AN_EPOCH)
+        self.tokens = min(most_tokens(config, len(counts)), valid_tokens)
+        if not config.validation.max_tokens:
+            parts = min(parts, max(affordable // max(min(self.tokens, _USEFUL_TOKENS), 1), 1))
+            self.tokens = min(self.tokens, max(affordable // parts, _FEWEST_TOKENS))
+        self._every, self._part_steps = config.validation.every_steps, math.ceil(self._epoch_steps / parts)
+
+    def next_step(self, after: int) -> int:
+        """Return the next step to validate at: an epoch's last, or the end of an equal part of a long one."""
+        start = after - after % self._epoch_steps
+        if self._every:
+            return min(start + self._epoch_steps, next_multiple(after, self._every))
+        return start + min(self._epoch_steps, next_multiple(after - start, self._part_steps))
+
+    def is_at(self, step: int) -> bool:
+        return step > 0 and self.next_step(step - 1) == step
