@@ -13,6 +13,7 @@ SOFTMAXES = {"choices": ("exact", "sampled", "tree")}
 """These output layers are built in. The network's registry checks the name, so that others can be added."""
 SCHEMES = ("mesh", "hogwild")
 BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel", "sparse")
+"""The last is for the sampled softmax, and runs only when it is asked for."""
 
 
 @dataclass
@@ -327,7 +328,7 @@ class GridConfig:
     batch_sizes: list[int] = list_of(lambda size: size >= 1, "sizes of at least 1")
     softmaxes: list[str] = field(default_factory=list, metadata=SOFTMAXES)
     schemes: list[str] = some_of(SCHEMES)
-    baselines: list[str] = some_of(BASELINES, *BASELINES)
+    baselines: list[str] = some_of(BASELINES, *BASELINES[:-1])
     scaling: str = one_of("strong", "vocab", "batch")
     repeats: int = at_least(1, 3)
     seconds: float = positive(5.0)

@@ -81,15 +81,12 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
         raise UserError(
             "bench.scaling=vocab makes up its own words; leave DATA out, and set bench.vocab_sizes"
         )
-    layouts = [_parse_layout(text, config) for text in grid.layouts] or _default_layouts(
-        config, cores, node_cores
-    )
+    layouts = [_parse_layout(text, config) for text in grid.layouts] or _default_layouts(config, cores)
     softmaxes = grid.softmaxes or [config.softmax.name]
     model = config.model
     is_plain = not (model.tied or model.subwords or model.nonnegative or config.train.freeze_features)
-    is_plain &= config.optimizer.name == "adamw"
-    chosen = [name for name in grid.baselines if is_plain and _softmax_of(name) in softmaxes]
-    if not is_plain and grid.baselines and "exact" in softmaxes:
+    chosen = [name for name in grid.baselines if _softmax_of(name) in softmaxes]
+    if chosen and not (is_plain and config.optimizer.name == "adamw"):
         raise UserError(
             "the baselines use AdamW and plain features; to time others, set 'bench.baselines=[]'"
         )
@@ -136,15 +133,10 @@ def _parse_layout(text: str, config: BenchConfig) -> Layout:
     return Layout(vocab, data, threads, config.device)
 
 
-def _default_layouts(config: BenchConfig, cores: int, node_cores: int) -> list[Layout]:
-    """Return the layout that `parallel` fixes, or else 1, 2, 4 and more vocabulary shards while they fit.
-
-    Where it fixes nothing, the last is one worker with a thread for each core of a node.
-    """
-    parallel = config.parallel
-    data, threads = parallel.data or 1, parallel.threads or 1
+def _default_layouts(config: BenchConfig, cores: int) -> list[Layout]:
+    """Return the layout that `parallel` fixes, or else 1, 2, 4 and more vocabulary shards while they fit."""
+    data, threads = config.parallel.data or 1, config.parallel.threads or 1
     most = max(cores // (data * threads), 1)
-    shards = [parallel.vocab] if parallel.vocab else [2**power for power in range(most.bit_length())]
-    layouts = [Layout(vocab, data, threads, config.device) for vocab in shards]
-    is_free = config.device == "cpu" and not (parallel.vocab or parallel.data or parallel.threads)
-    return [*layouts, Layout(1, 1, node_cores)] if is_free else layouts
+    powers = [2**power for power in range(most.bit_length())]
+    shards = [config.parallel.vocab] if config.parallel.vocab else powers
+    return [Layout(vocab, data, threads, config.device) for vocab in shards]

@@ -15,7 +15,7 @@ from distlm.training.schedule import Schedule, next_multiple
 
 _SHARE_OF_TRAINING = 0.1
 _TOKENS_BETWEEN, _MOST_AN_EPOCH = 2_000_000, 20
-_FEWEST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 1_000, 20_000, 250_000
+_FEWEST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 2_000, 20_000, 250_000
 
 
 def most_tokens(config: TrainConfig, vocab_size: int) -> int:

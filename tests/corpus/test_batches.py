@@ -54,7 +54,7 @@ def test_an_epoch_has_every_example_once_and_no_context_crosses_a_record(tmp_pat
     expected, steps = by_hand(records, order), steps_per_epoch(split.tokens, batch_size)
     assert listed(concatenate(list(split))) == expected
 
-    batches, epochs = Batches(split, batch_size, seed, window, span=(1, 1, 3, 8)[seed % 4]), []
+    batches, epochs = Batches(split, batch_size, seed, window, span=(1, 1, 3, 2)[seed % 4]), []
     for first in (1, steps + 1):
         epoch = [batches[step] for step in range(first, first + steps)]
         assert all(batch.size == batch_size for batch in epoch[:-1])

@@ -5,6 +5,7 @@ from distlm.experiments.baselines import BASELINES
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import WorkerContext
 from distlm.store.folder import Folder
+from distlm.training.worker import Worker
 
 from support import train_config
 
@@ -18,3 +19,15 @@ def test_the_one_process_baselines_learn_the_same_thing(data):
     )
     assert plain == pytest.approx(chunked, rel=1e-3)
     assert plain[-1] < 0.85 * plain[0]
+
+
+def test_the_sparse_baseline_takes_distlms_own_steps(data):
+    settings = "model=mlp7 softmax=sampled softmax.samples=30 optimizer.schedule=inverse optimizer.slowdown=0"
+    steady = "optimizer.warmup_steps=0 optimizer.weight_decay=0 optimizer.lr=0.01 train.count_floor=0"
+    arguments = WorkerContext(Layout()), train_config(*f"{settings} {steady}".split()), Dataset(Folder(data))
+    ours, baseline = Worker(*arguments), BASELINES["sparse"](*arguments)
+    shard = ours._shard
+    baseline.loss.network.hidden.load_state_dict(shard.encoder.state_dict())
+    for (weights, *_), table in zip(baseline._tables, (shard.parameters[0], shard.output.table), strict=True):
+        weights.copy_(table.value)
+    assert baseline.train(range(1, 21)).losses == pytest.approx(ours.train(range(1, 21)).losses, rel=1e-3)

@@ -104,4 +104,5 @@ def test_a_local_run_stays_on_loopback(traced, data, tmp_path):
     assert off_loopback(trace) == []
     (opened,) = set(re.findall(r'"([^"]*)/ray_bootstrap_config.yaml", O_RDONLY', trace))
     assert Path(opened) != home
-    assert sorted(path.name for path in home.iterdir()) == [".local", "ray_bootstrap_config.yaml"]
+    assert sorted(path.name for path in home.iterdir()) == [".cache", ".local", "ray_bootstrap_config.yaml"]
+    assert [path.name for path in (home / ".cache").iterdir()] == ["distlm"]

@@ -154,7 +154,7 @@ def rewritten(model, /, **changes):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda model: rewritten(model, format=2), ["newer distlm"]),
+        (lambda model: rewritten(model, format=99), ["newer distlm"]),
         (lambda model: rewritten(model, family="transformer"), ["newer distlm"]),
         (lambda model: rewritten(model, model={"heads": 8}), ["can read"]),
         (lambda model: rewritten(model, pieces=[]), ["damaged"]),

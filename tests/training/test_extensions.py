@@ -113,7 +113,7 @@ def test_nonnegative_features_are_and_each_lists_its_highest_words(data, tmp_pat
         ("train.init_features=absent.txt", ["absent.txt", "lsi"]),
         ("train.init_from={run} softmax=tree model.tied=true", ["set model.tied=false softmax=exact"]),
         ("train.init_from={run} model.nonnegative=true", ["model.nonnegative=false"]),
-        ("softmax=tree parallel.vocab=55", ["more shards"]),
+        ("softmax=tree parallel.vocab=555", ["more shards"]),
     ],
 )
 def test_nonsense_is_refused_before_the_run_starts(data, unbroken, tmp_path, settings, words):

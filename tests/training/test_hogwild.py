@@ -24,6 +24,8 @@ def test_workers_that_take_turns_are_one_worker(data, softmax):
     for turn in range(9):
         steps, order = range(1 + 4 * turn, 5 + 4 * turn), group[turn % 3 :] + group[: turn % 3]
         assert [each.train(steps).losses for each in order] == [alone.train(steps).losses, [0] * 4, [0] * 4]
+    for each in (alone, *group):
+        each.prepare_validation(1000)
     assert [loss for each in group for loss in each.validate(range(2))] == alone.validate(range(2))
 
 
