@@ -28,7 +28,7 @@ def doctor(config: TrainConfig) -> Iterator[Finding]:
     data = Dataset.at(config.data_paths) if config.data_paths else None
     run = Folder.for_output(config.run, "--run") if config.run else None
     with Cluster(config) as cluster, ExitStack() as stack:
-        parallel, needs = config.parallel, Requirements(data, run)
+        parallel, needs = config.parallel, Requirements(data, run, config.softmax.precision)
         layout = least_layout(config)
         if data:
             check_layout(config, data.vocab_size)

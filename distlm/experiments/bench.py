@@ -81,16 +81,17 @@ def _attempt(base: BenchConfig, point: Point, cluster: Cluster, out: Folder, lea
     )
     worker = partial(BASELINES.get(point.method, worker_for), config=config, data=data)
     schedule, logger = Schedule(config, data.tokens("train")), RunLogger(lease, None)
+    needs = Requirements(data, precision=config.softmax.precision)
     logger.begin(0, 0, schedule.total_steps)
     try:
         with (
             closing(logger),
-            cluster.group(point.layout, config.parallel.strategy, Requirements(data)) as group,
+            cluster.group(point.layout, config.parallel.strategy, needs) as group,
         ):
-            probes, precision = group.build(partial(Probe, make=worker)), config.softmax.precision
+            probes = group.build(partial(Probe, make=worker))
             stepper = Stepper(probes, schedule, logger, config.train.log_every)
             measurement = _measure(probes, stepper, schedule, base.bench.seconds, cluster)
-            rates = probes.call(lambda probe: probe.product_rates(precision))
+            rates = probes.call(lambda probe: probe.product_rates(needs.precision))
             fastest, plain = map(sum, zip(*rates, strict=True))
             operations = _operations(config, data)
             machines = list({str(each): each for each in probes.call(lambda probe: probe.machine())}.values())

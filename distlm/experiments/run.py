@@ -97,7 +97,8 @@ class TrainingRun:
             check_run(run, config, data)  # again, because the lease's last holder may have changed the run
             describe_run(run, config, self.config.parallel, data)
             mirror = Mirror(run, config.tracking, lease.attempt) if config.tracking.enabled else None
-            ending = Supervisor(cluster, self._chooser(), layout, Requirements(data, run), lease).run(attempt)
+            needs = Requirements(data, run, self.config.softmax.precision)
+            ending = Supervisor(cluster, self._chooser(), layout, needs, lease).run(attempt)
             if ending == "interrupted":
                 step = lease.status["step"]
                 raise Interrupted(f"stopped at step {step:,}; run the same command again to go on")

@@ -158,7 +158,7 @@ def tabulated(features: Features, total: int, own: range, width: int) -> Tensor:
     for batch in _batches(0, total, _TABULATED_WORDS):
         ids = np.arange(batch.start, batch.stop)
         held = torch.from_numpy((ids >= own.start) & (ids < own.stop))
-        table[torch.from_numpy(ids - own.start)[held]] = features.of_words(ids).values[held]
+        table[torch.from_numpy(ids - own.start)[held]] = features.of_words(ids).read()[held]
     return table
 
 

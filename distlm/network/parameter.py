@@ -65,13 +65,16 @@ class Parameter:
     def freeze(self) -> None:
         self.frozen, self.marker = True, None
 
-    def read(self, index: Tensor | slice) -> Tensor:
-        """Return some rows with their deferred decay applied, and leave the stored values unchanged."""
+    def read(self, index: Tensor | slice, log_decay: Tensor | None = None) -> Tensor:
+        """Return some rows with their deferred decay applied, and leave the stored values unchanged.
+
+        A step that may be replayed passes `applied_decay()` as `log_decay`, on the device.
+        """
         rows = self.value[index] if isinstance(index, slice) else self.value.index_select(0, index)
         if self.marker is None:
             return rows
         rows = rows.clone() if isinstance(index, slice) else rows
-        deferred = (self.applied_decay() - self.marker[index]).exp_()
+        deferred = ((self.applied_decay() if log_decay is None else log_decay) - self.marker[index]).exp_()
         return self.decay(rows, index, deferred.to(rows.dtype)[:, None])
 
     def decay(self, rows: Tensor, index: Tensor | slice, factor: Tensor | float) -> Tensor:
@@ -109,5 +112,5 @@ class Gradients(Protocol):
     def add_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
         """Add the gradient on consecutive rows. They may be updated at once, so don't read them again."""
 
-    def add_rows(self, parameter: Parameter, index: np.ndarray, gradient: Tensor) -> None:
+    def add_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
         """Add gradients on the rows at these positions, which may repeat."""

@@ -24,6 +24,7 @@ _CHECK_SECONDS = 60.0
 class Requirements:
     data: Dataset | None = None
     run: Folder | None = None
+    precision: str = "float32"
     worker_bytes: float = 0
 
 
@@ -55,6 +56,8 @@ class Checks:
     def __iter__(self) -> Iterator[tuple[str, list[Fault]]]:
         self._group.build(Inspector)
         yield "versions", self._faults(self._versions())
+        if self._group.layout.device == "cuda":
+            yield "GPUs", self._faults(self._gpus(self._needs.precision))
         if self._needs.worker_bytes:
             yield "memory", self._faults(self._memory())
         if self._needs.data:
@@ -85,12 +88,16 @@ class Checks:
         for rank, theirs in enumerate(self._ask("versions", lambda node: node.versions())):
             yield from ((rank, fault) for fault in differences(theirs, versions()))
 
+    def _gpus(self, precision: str) -> Iterator[tuple[int, str]]:
+        faults = self._ask("the GPUs", lambda node: node.gpu_fault(precision))
+        return ((rank, fault) for rank, fault in enumerate(faults) if fault)
+
     def _memory(self) -> Iterator[tuple[int, str]]:
         workers = Counter(self._nodes)
         for rank, supply in enumerate(self._ask("memory", lambda node: node.memory_bytes())):
             need = workers[self._nodes[rank]] * self._needs.worker_bytes
             if need > supply:
-                cure = "spread more vocabulary shards over more nodes, or set parallel.shard_features=true"
+                cure = "spread more workers over more nodes; distlm plan shows what each layout needs"
                 shortage = f"has {supply / 2**30:.1f} GiB of memory, and the run needs {need / 2**30:.1f}"
                 yield rank, f"{shortage}; {cure}"
 

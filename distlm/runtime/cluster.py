@@ -11,6 +11,7 @@ import torch
 from distlm.config.schema import TrainConfig
 from distlm.errors import UserError, WorkerLost
 from distlm.machine import local_cores, total_bytes
+from distlm.network.devices import gpu_fault
 from distlm.parallel.layout import Hardware, Layout
 from distlm.runtime import connection
 from distlm.runtime.checks import Requirements, require
@@ -35,6 +36,7 @@ class Cluster:
         self.is_local, self._wait_seconds = self._address == "local", config.ray.wait_seconds
         self._needs_gpus, self._has_ray = config.device == "cuda", not self.is_local
         self._silence_seconds, self._stack = config.recovery.silence_seconds, ExitStack()
+        self._precision = config.softmax.precision
 
     def __enter__(self) -> "Cluster":
         with ExitStack() as stack:
@@ -67,11 +69,12 @@ class Cluster:
 
     def check(self, layout: Layout) -> None:
         """Check a layout against this machine. A cluster is not checked, because it may still grow."""
-        if self.is_local and layout.device == "cuda" and layout.workers > self.gpus:
-            raise UserError(
-                f"device=cuda needs a GPU for each of {layout.workers} workers, and torch finds {self.gpus}; "
-                "use a smaller layout, a CUDA build of torch, or device=cpu"
-            )
+        if self.is_local and layout.device == "cuda":
+            if fault := gpu_fault(self._precision):
+                raise UserError(f"device=cuda is set, but this machine {fault}")
+            if layout.workers > self.gpus:
+                need = f"device=cuda needs a GPU for each of {layout.workers} workers"
+                raise UserError(f"{need}, and torch finds {self.gpus}; use a smaller layout")
         if self.is_local and layout.cores > self.cores:
             log.warning(
                 "the layout asks for %d cores and this machine has %d, so it will be slow",

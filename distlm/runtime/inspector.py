@@ -12,6 +12,7 @@ import torch
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError
 from distlm.machine import total_bytes
+from distlm.network.devices import gpu_fault
 from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.runtime.versions import versions
 from distlm.store.folder import Folder
@@ -34,6 +35,9 @@ class Inspector:
 
     def memory_bytes(self) -> int:
         return total_bytes()
+
+    def gpu_fault(self, precision: str) -> str | None:
+        return gpu_fault(precision)
 
     def read_data(self, folder: Folder, fingerprint: str) -> str | None:
         try:

@@ -1,6 +1,7 @@
 """Dropout depends only on the seed, the step and an example's index in the batch, so that layouts agree."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from distlm import randomness
@@ -18,12 +19,23 @@ def dropout_key(seed: int, step: int, name: str) -> randomness.Key:
     return seed, "dropout", step, name
 
 
-def seeded_dropout(rate: float, seed: int, step: int, examples: range) -> Dropout:
-    threshold = dropout_threshold(rate)
+class SeededDropout:
+    def __init__(self, rate: float, seed: int, device: torch.device) -> None:
+        self._threshold, self._seed, self._device = dropout_threshold(rate), seed, device
+        self._activations: list[tuple[str, int]] = []
 
-    def drop(name: str, activation: Tensor) -> Tensor:
-        draws = randomness.bits(dropout_key(seed, step, name), examples, activation.shape[1], np.uint16)
-        kept = to_device(draws >= threshold, activation.device).to(activation.dtype)
-        return activation * kept.mul_(LEVELS / (LEVELS - threshold))
+    def prepare(self, step: int, examples: range) -> Dropout:
+        """Draw a step's masks ahead of the encoder, for the names and widths that it has asked for before."""
 
-    return drop if threshold else keep_all
+        def draw(name: str, width: int) -> Tensor:
+            draws = randomness.bits(dropout_key(self._seed, step, name), examples, width, np.uint16)
+            return to_device(draws >= self._threshold, self._device)
+
+        def drop(name: str, activation: Tensor) -> Tensor:
+            if (key := (name, activation.shape[1])) not in kept:
+                self._activations.append(key)
+                kept[key] = draw(*key)
+            return activation * kept[key].to(activation.dtype).mul_(LEVELS / (LEVELS - self._threshold))
+
+        kept = {key: draw(*key) for key in self._activations}
+        return drop if self._threshold else keep_all

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from distlm.kernels.update import BETAS, EPSILON
-from distlm.training.schedule import Rate
 
 
 class Optimizer(Protocol):
     moments: ClassVar[tuple[str, ...]]
     """These name the tensors that it keeps for each weight, which have the weight's shape."""
 
-    def apply(self, rate: Rate, value: Tensor, gradient: Tensor, *moments: Tensor) -> None:
+    def apply(self, step: Tensor, lr: Tensor, value: Tensor, gradient: Tensor, *moments: Tensor) -> None:
         """Update `value` and `moments` in place. All are contiguous."""
 
 
@@ -22,18 +21,12 @@ class AdamW:
 
     moments: ClassVar[tuple[str, ...]] = ("mean", "square")
 
-    def __init__(self) -> None:
-        self._step, self._step_tensor = 0, torch.zeros(())
-
-    def apply(self, rate: Rate, value: Tensor, gradient: Tensor, *moments: Tensor) -> None:
-        if rate.step != self._step:
-            self._step = rate.step
-            self._step_tensor = torch.full((), rate.step, dtype=torch.float32, device=value.device)
+    def apply(self, step: Tensor, lr: Tensor, value: Tensor, gradient: Tensor, *moments: Tensor) -> None:
         mean, square = moments
         # This is the kernel of torch.optim.Adam(fused=True), whose wrapper costs more than a tile's update.
         torch._fused_adam_(
-            [value], [gradient], [mean], [square], [], [self._step_tensor],
-            lr=rate.lr, beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON,
+            [value], [gradient], [mean], [square], [], [step],
+            lr=lr, beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON,
             weight_decay=0.0, amsgrad=False, maximize=False,
         )  # fmt: skip
 
@@ -41,8 +34,8 @@ class AdamW:
 class Sgd:
     moments: ClassVar[tuple[str, ...]] = ()
 
-    def apply(self, rate: Rate, value: Tensor, gradient: Tensor, *moments: Tensor) -> None:
-        value.sub_(gradient, alpha=rate.lr)
+    def apply(self, step: Tensor, lr: Tensor, value: Tensor, gradient: Tensor, *moments: Tensor) -> None:
+        value.addcmul_(gradient, lr, value=-1)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "sgd": Sgd}

@@ -56,6 +56,6 @@ class Shard:
         encode, sums = without_gradients(self.encoder), []
         for batch in batches:
             contexts, targets = batch.take(self.mesh.data.share(batch.size))
-            states = encode(self.features.of_contexts(contexts).values)
+            states = encode(self.features.of_contexts(contexts).read())
             sums.append(-self.output.log_probs(states, self.order.rows_of(targets)).sum(dtype=torch.float64))
         return torch.stack(sums).tolist() if sums else []

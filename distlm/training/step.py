@@ -1,5 +1,7 @@
 """A step trains a shard on its examples, through kernels where it can and through torch elsewhere."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +12,8 @@ from distlm.network.devices import denormals_flushed
 from distlm.network.parameter import ALL, Gradients
 from distlm.network.softmax.layer import Targets
 from distlm.training.compiled.step import CompiledStep, can_compile
-from distlm.training.dropout import seeded_dropout
+from distlm.training.dropout import SeededDropout
+from distlm.training.graph import DeviceWork, StepGraph
 from distlm.training.optimizers import OPTIMIZERS
 from distlm.training.schedule import Rate
 from distlm.training.shard import Shard
@@ -31,34 +34,57 @@ class Step(Protocol):
 class TorchStep:
     """This step defines training. It serves a GPU, bfloat16, and any encoder or layer without kernels."""
 
-    def __init__(self, shard: Shard) -> None:
-        self._shard = shard
-        self._updater = Updater(shard.parameters, OPTIMIZERS[shard.config.optimizer.name](), shard.mesh.data)
+    def __init__(self, shard: Shard, graph: StepGraph | None = None) -> None:
+        self._shard, self._graph, config = shard, graph, shard.config
+        self._updater = Updater(shard.parameters, OPTIMIZERS[config.optimizer.name](), shard.mesh.data)
+        self._dropout = SeededDropout(config.model.dropout, config.seed, shard.output.table.value.device)
 
     def plan(self, step: int, examples: Examples, first: int) -> tuple[int, Examples, int]:
         return step, examples, first
 
     def run(self, plan: tuple[int, Examples, int], rate: Rate) -> Tensor:
-        with denormals_flushed(), self._updater.step(rate) as gradients:
-            return self.backward(*plan, gradients)
+        def prepare() -> DeviceWork:
+            self._updater.set_rate(rate)
+            return partial(self._update, self.prepare(*plan))
 
-    def backward(self, step: int, examples: Examples, first: int, gradients: Gradients) -> Tensor:
+        with denormals_flushed():
+            loss = self._graph.run(prepare) if self._graph else prepare()()
+        self._shard.defer_decay(rate)
+        return loss
+
+    def prepare(self, step: int, examples: Examples, first: int) -> Callable[[Gradients], Tensor]:
+        """Do the step's work on the host. The result returns the loss, and passes the gradients to a sink."""
         shard, config = self._shard, self._shard.config
-        dropout = seeded_dropout(config.model.dropout, config.seed, step, range(first, first + examples.size))
+        rows, weight = shard.order.rows_of(examples.targets), 1 / config.train.batch_size
+        train_output = shard.output.prepare(Targets(rows, weight, (config.seed, step)))
         lookup = shard.features.of_contexts(examples.contexts)
-        x = lookup.values.requires_grad_()
-        states = shard.encoder(x, dropout)
-        targets = Targets(
-            shard.order.rows_of(examples.targets), 1 / config.train.batch_size, (config.seed, step)
-        )
-        losses, grad_states = shard.output.train(states.detach(), targets, gradients)
+        dropout = self._dropout.prepare(step, range(first, first + examples.size))
 
-        grad_x, *grad_encoder = torch.autograd.grad(states, [x, *shard.encoder.parameters()], grad_states)
-        for parameter, gradient in zip(shard.encoder_parameters, grad_encoder, strict=True):
-            gradients.add_block(parameter, ALL, gradient)
-        lookup.backward(grad_x, gradients)
-        return losses.sum(dtype=torch.float64)
+        def backward(gradients: Gradients) -> Tensor:
+            x = lookup.read().requires_grad_()
+            states = shard.encoder(x, dropout)
+            losses, grad_states = train_output(states.detach(), gradients)
+            grad_x, *grad_encoder = torch.autograd.grad(states, [x, *shard.encoder.parameters()], grad_states)
+            for parameter, gradient in zip(shard.encoder_parameters, grad_encoder, strict=True):
+                gradients.add_block(parameter, ALL, gradient)
+            lookup.backward(grad_x, gradients)
+            return losses.sum(dtype=torch.float64)
+
+        return backward
+
+    def _update(self, backward: Callable[[Gradients], Tensor]) -> Tensor:
+        loss = backward(self._updater)
+        self._updater.finish()
+        return loss
+
+
+def is_replayable(shard: Shard) -> bool:
+    """Return whether a graph can hold the step. It holds no collectives, and spelling has no fixed size."""
+    is_alone = shard.mesh.vocab.size == shard.mesh.data.size == 1
+    return is_alone and shard.output.is_replayable and not shard.config.model.subwords
 
 
 def step_for(shard: Shard, threads: int) -> Step:
-    return CompiledStep(shard, threads) if can_compile(shard) else TorchStep(shard)
+    if can_compile(shard):
+        return CompiledStep(shard, threads)
+    return TorchStep(shard, StepGraph() if shard.config.device == "cuda" and is_replayable(shard) else None)

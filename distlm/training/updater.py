@@ -2,14 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from distlm.network.devices import to_device
+from distlm.network.devices import scalar_like
 from distlm.network.parameter import ALL, Parameter
 from distlm.parallel.mesh import Axis
 from distlm.training.buckets import Buckets
@@ -18,29 +16,26 @@ from distlm.training.schedule import Rate
 
 
 class Updater:
+    """A step calls `set_rate`, then adds its gradients, and then calls `finish`."""
+
     def __init__(self, parameters: Sequence[Parameter], optimizer: Optimizer, axis: Axis) -> None:
-        self._parameters, self._optimizer, self._axis = parameters, optimizer, axis
-        parameters = [each for each in parameters if not each.frozen]
+        self._parameters, self._optimizer = [each for each in parameters if not each.frozen], optimizer
         # A dense gradient that is complete when it arrives is applied at once, while its rows are
         # in the cache. The others wait for the end of the step.
-        waiting = [each for each in parameters if each.marker is None and (each.tied or axis.size > 1)]
-        self._dense = Buckets(waiting[::-1], parameters[0].value, axis)
-        self._sparse: dict[Parameter, list[tuple[np.ndarray, Tensor]]] = defaultdict(list)
-        self._rate = Rate(0, 0.0, 1.0)
+        waiting = [each for each in self._parameters if each.marker is None and (each.tied or axis.size > 1)]
+        self._dense = Buckets(waiting[::-1], self._parameters[0].value, axis)
+        self._sparse: dict[Parameter, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
-    @contextmanager
-    def step(self, rate: Rate) -> Iterator["Updater"]:
-        """Collect gradients and update on exit, with one collective for each bucket of dense weights."""
-        self._rate = rate
-        yield self
-        self._dense.finish()
-        for parameter, gradient in self._dense.gradients.items():
-            self._update_block(parameter, ALL, gradient)
-        self._dense.clear()
-        for parameter in self._parameters:
-            parameter.log_decay += math.log(rate.shrink)
-            if uses := self._sparse.pop(parameter, None):
-                self._update_rows(parameter, *_merged(uses))
+    def set_rate(self, rate: Rate) -> None:
+        first = self._parameters[0]  # All parameters have decayed alike.
+        before, after = first.applied_decay(), first.applied_decay(rate.shrink)
+        self._step, self._lr = (
+            scalar_like(rate.step, first.value, torch.float32),
+            scalar_like(rate.lr, first.value),
+        )
+        self._shrink = scalar_like(math.exp(after - before), first.value)
+        self._log_decay = scalar_like(after, first.value, torch.float64)
+        self._sparse.clear()
 
     def add_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
         if parameter in self._dense.gradients:
@@ -48,36 +43,39 @@ class Updater:
         else:
             self._update_block(parameter, block, gradient.contiguous())
 
-    def add_rows(self, parameter: Parameter, index: np.ndarray, gradient: Tensor) -> None:
+    def add_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
         if parameter.marker is None:
-            self._dense.gradients[parameter].index_add_(0, to_device(index, gradient.device), gradient)
+            self._dense.gradients[parameter].index_add_(0, index, gradient)
         elif len(index):
             self._sparse[parameter].append((index, gradient))
 
+    def finish(self) -> None:
+        """Make the updates that had to wait, with one collective for each bucket of dense weights."""
+        self._dense.finish()
+        for parameter, gradient in self._dense.gradients.items():
+            self._update_block(parameter, ALL, gradient)
+        self._dense.clear()
+        for parameter, uses in self._sparse.items():
+            self._update_rows(parameter, *map(torch.cat, zip(*uses, strict=True)))
+
     def _update_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
-        shrink = math.exp(parameter.applied_decay(self._rate.shrink) - parameter.applied_decay())
-        value = parameter.decay(parameter.value[block], block, shrink)
+        value = parameter.decay(parameter.value[block], block, self._shrink)
         self._apply(parameter, value, gradient, [each[block] for each in parameter.moments.values()])
 
     def _update_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
+        """Give every mention of a row the sum of their gradients, so that they all write the same values."""
         assert parameter.marker is not None
-        value = parameter.read(index)  # This applies all the deferred decay, including this step's.
+        groups = torch.searchsorted(index.sort().values, index)
+        gradient = torch.zeros_like(gradient).index_add_(0, groups, gradient).index_select(0, groups)
+        value = parameter.read(index, self._log_decay)
         moments = [each.index_select(0, index) for each in parameter.moments.values()]
         self._apply(parameter, value, gradient, moments)
         parameter.value.index_copy_(0, index, value)
         for table, rows in zip(parameter.moments.values(), moments, strict=True):
             table.index_copy_(0, index, rows)
-        parameter.marker.index_fill_(0, index, parameter.applied_decay())
+        parameter.marker.index_copy_(0, index, self._log_decay.expand(len(index)))
 
     def _apply(self, parameter: Parameter, value: Tensor, gradient: Tensor, moments: list[Tensor]) -> None:
-        self._optimizer.apply(self._rate, value, gradient, *moments)
+        self._optimizer.apply(self._step, self._lr, value, gradient, *moments)
         if parameter.nonnegative:
             value[..., parameter.decayed].clamp_(min=0)
-
-
-def _merged(uses: list[tuple[np.ndarray, Tensor]]) -> tuple[Tensor, Tensor]:
-    """Return the distinct positions, and the sum of the gradients on each."""
-    index, places = np.unique(np.concatenate([rows for rows, _ in uses]), return_inverse=True)
-    gradients = torch.cat([gradient for _, gradient in uses])
-    total = gradients.new_zeros(len(index), gradients.shape[1])
-    return to_device(index, total.device), total.index_add_(0, to_device(places, total.device), gradients)

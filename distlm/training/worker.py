@@ -161,3 +161,4 @@ def set_up_torch(layout: Layout) -> None:
         # Atomic additions would round differently from run to run, and between copies of the encoder.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -90,7 +90,9 @@ def test_a_real_benchmark_with_every_baseline(data, store, tmp_path):
     ours, *rivals = table(out)
     assert [row["method"] for row in rivals] == list(BASELINES[:-1])
     assert all(float(row["tokens_per_second"]) > 0 and float(row["peak_mib"]) > 50 for row in (ours, *rivals))
-    assert float(ours["sent_bytes"]) == (2 * (9 + 1) + 1) * 32 * 4  # These are G, s, the target's row and the shift.
+    assert (
+        float(ours["sent_bytes"]) == (2 * (9 + 1) + 1) * 32 * 4
+    )  # These are G, s, the target's row and the shift.
     assert "torch 2." in ours["machine"]
     assert "distlm exact" in result.out
     assert (out / "throughput.png").read_bytes().startswith(b"\x89PNG")

@@ -1,5 +1,7 @@
 """A new encoder and a new output layer need nothing but to be registered."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -32,7 +34,10 @@ class MeanEncoder(Encoder):
 class AutogradSoftmax(OutputLayer):
     """This is the exact softmax, written for a single vocabulary shard."""
 
-    def train(self, states, targets, gradients):
+    def prepare(self, targets):
+        return partial(self.train, targets)
+
+    def train(self, targets, states, gradients):
         states, table = (each.detach().requires_grad_() for each in (states, self.table.value))
         rows = torch.from_numpy(targets.rows)
         losses = cross_entropy(pad(states, (0, 1), value=1.0) @ table.T, rows, reduction="none")

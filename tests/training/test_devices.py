@@ -48,6 +48,23 @@ def test_a_missing_gpu_gets_one_line(data, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("cuda", "capability", "precision", "words"),
+    [
+        (None, (9, 0), "float32", "a build for CPUs only"),
+        ("13.0", (7, 5), "bfloat16", "Tesla T4, and bfloat16"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_gets_the_cause(
+    data, tmp_path, monkeypatch, cuda, capability, precision, words
+):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    answers = {"is_available": True, "device_count": 1, "get_device_capability": capability}
+    for name, answer in (answers | {"get_device_name": "Tesla T4"}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    train(data, tmp_path / "run", "device=cuda", f"softmax.precision={precision}").refused(words)
+
+
 @needs_gpus(1)
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 def test_a_cuda_step_does_not_synchronise(softmax):

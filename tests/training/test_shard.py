@@ -11,7 +11,7 @@ from distlm.corpus.examples import Examples
 from distlm.network.softmax.layer import RowOrder
 from distlm.network.softmax.sampled import Proposal
 from distlm.training import buckets
-from distlm.training.dropout import seeded_dropout
+from distlm.training.dropout import SeededDropout
 from distlm.training.schedule import Schedule
 from distlm.training.shard import Shard
 from distlm.training.step import TorchStep
@@ -53,7 +53,9 @@ def initial_network(config):
 
 
 def summed_loss(network, config, step, examples, penalty=0):
-    dropout = seeded_dropout(config.model.dropout, config.seed, step, range(examples.size))
+    dropout = SeededDropout(config.model.dropout, config.seed, torch.device("cpu")).prepare(
+        step, range(examples.size)
+    )
     contexts, targets = map(torch.from_numpy, examples)
     logits = network(contexts, dropout)
     if config.softmax.name == "exact":
@@ -75,7 +77,7 @@ class Recorder:
         self.sums[parameter.name][rows] += gradient
 
     def add_rows(self, parameter, index, gradient):
-        self.sums[parameter.name].index_add_(0, torch.from_numpy(index), gradient)
+        self.sums[parameter.name].index_add_(0, index, gradient)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -88,7 +90,7 @@ def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
     def work(mesh):
         shard = Shard(config, COUNTS, mesh, torch.float64)
         recorder = Recorder(shard.parameters)
-        loss = mesh.data.sum(TorchStep(shard).backward(9, *own_share(mesh, examples), recorder)[None])
+        loss = mesh.data.sum(TorchStep(shard).prepare(9, *own_share(mesh, examples))(recorder)[None])
         assert mesh.vocab.traffic.collectives <= 1 + config.parallel.shard_features
         for each in shard.parameters:  # An owner already has the other data shards' gradients.
             each.value = recorder.sums[each.name]
@@ -172,9 +174,8 @@ def test_validation_is_exact_and_scores_each_example_once_on_three_data_shards(s
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
-    first, second = (
-        seeded_dropout(0.25, 0, step, range(1000))("x", torch.ones(1000, 100)) for step in (1, 2)
-    )
+    dropout = SeededDropout(0.25, 0, torch.device("cpu"))
+    first, second = (dropout.prepare(step, range(1000))("x", torch.ones(1000, 100)) for step in (1, 2))
     assert first.unique().tolist() == pytest.approx([0, 4 / 3])
     assert first.mean().item() == pytest.approx(1, abs=0.01)
     assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(1 / 16, abs=0.005)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distlm.network.devices import to_device
+from distlm.network.devices import fixed_size, to_device
 from distlm.network.fetching import Lookup
 from distlm.network.parameter import Gradients, Parameter
 
@@ -20,7 +20,7 @@ class Source(Protocol):
     def table(self) -> Parameter: ...
 
     def look_up(self, words: np.ndarray) -> Lookup:
-        """Return (words, features) for distinct word ids. The id V is the start mark."""
+        """Look up (words, features) for word ids. The id V is the start mark."""
 
 
 class Features:
@@ -29,24 +29,31 @@ class Features:
         self.sources = sources
 
     def of_words(self, words: np.ndarray) -> Lookup:
-        """Look up distinct word ids. Every worker that shares a table must call this."""
+        """Look up word ids. Every worker that shares a table must call this."""
         terms = [source.look_up(words) for source in self.sources]
 
         def backward(grad_values: Tensor, gradients: Gradients) -> None:
             for term in terms:
                 term.backward(grad_values, gradients)
 
-        return Lookup(reduce(torch.add, (term.values for term in terms)), backward)
+        return Lookup(lambda: reduce(torch.add, (term.read() for term in terms)), backward)
 
     def of_contexts(self, contexts: np.ndarray) -> Lookup:
-        """Return x, (examples, (order - 1) * features)."""
+        """Look up x, (examples, (order - 1) * features)."""
         words, inverse = np.unique(contexts, return_inverse=True)
-        found, words_backward = self.of_words(words)
-        positions = to_device(inverse.ravel(), found.device)
-        width = found.shape[1]
+        words, context = fixed_size(words, contexts.size), contexts.shape[1]
+        found, positions = (
+            self.of_words(words),
+            to_device(inverse.ravel(), self.sources[0].table.value.device),
+        )
+
+        def read() -> Tensor:
+            rows = found.read()
+            return rows.index_select(0, positions).view(-1, context * rows.shape[1])
 
         def backward(grad_x: Tensor, gradients: Gradients) -> None:
-            grad_found = torch.zeros_like(found).index_add_(0, positions, grad_x.reshape(-1, width))
-            words_backward(grad_found, gradients)
+            grad_each = grad_x.reshape(-1, grad_x.shape[1] // context)
+            grad_found = grad_x.new_zeros(len(words), grad_each.shape[1])
+            found.backward(grad_found.index_add_(0, positions, grad_each), gradients)
 
-        return Lookup(found.index_select(0, positions).view(-1, contexts.shape[1] * width), backward)
+        return Lookup(read, backward)

@@ -19,13 +19,13 @@ class RowSource(NamedTuple):
     """This maps word ids to global rows. An id with a negative row gets zeros."""
 
     def look_up(self, words: np.ndarray) -> Lookup:
-        rows, rows_backward = fetch(self.table, self.rows_of(words))
+        rows = fetch(self.table, self.rows_of(words))
 
         def backward(grad_values: Tensor, gradients: Gradients) -> None:
-            has_biases = grad_values.shape[1] != rows.shape[1]
-            rows_backward(pad(grad_values, (0, 1)) if has_biases else grad_values, gradients)
+            has_biases = grad_values.shape[1] != self.table.value.shape[1]
+            rows.backward(pad(grad_values, (0, 1)) if has_biases else grad_values, gradients)
 
-        return Lookup(rows[:, self.table.decayed].contiguous(), backward)
+        return Lookup(lambda: rows.read()[:, self.table.decayed].contiguous(), backward)
 
     def assign(self, words: np.ndarray, values: Tensor) -> None:
         """Before training, set the features of those words whose rows are here."""

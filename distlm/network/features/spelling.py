@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
@@ -61,17 +60,19 @@ class Spelling:
 
     def of_new(self, words: Sequence[str]) -> Tensor:
         """Return the spelling features of words that need not be in the vocabulary."""
-        return self._mean(*hashed_ngrams(words, self.table.ownership.total)).values
+        return self._mean(*hashed_ngrams(words, self.table.ownership.total)).read()
 
     def _mean(self, buckets: np.ndarray, sizes: np.ndarray) -> Lookup:
         rows, places = np.unique(buckets, return_inverse=True)
-        found, rows_backward = self._rows.look_up(rows.astype(np.int64))
-        shares = to_device(1 / np.maximum(sizes, 1), found.device).to(found.dtype)[:, None]
+        found, table = self._rows.look_up(rows.astype(np.int64)), self.table.value
+        shares = to_device(1 / np.maximum(sizes, 1), table.device).to(table.dtype)[:, None]
         runs = ranges(sizes, sizes)
-        index, owners, firsts = (to_device(each, found.device) for each in (places, runs.owners, runs.firsts))
+        index, owners, firsts = (to_device(each, table.device) for each in (places, runs.owners, runs.firsts))
 
         def backward(grad_means: Tensor, gradients: Gradients) -> None:
             grad_each = (grad_means * shares).index_select(0, owners)
-            rows_backward(torch.zeros_like(found).index_add_(0, index, grad_each), gradients)
+            found.backward(
+                table.new_zeros(len(rows), table.shape[1]).index_add_(0, index, grad_each), gradients
+            )
 
-        return Lookup(embedding_bag(index, found, firsts, mode="sum") * shares, backward)
+        return Lookup(lambda: embedding_bag(index, found.read(), firsts, mode="sum") * shares, backward)

@@ -12,7 +12,7 @@ the highest logit so far. Examples run along the last dimension. The last entry 
 takes its place in G. A penalty on (log s)^2 multiplies each 1 / s by 1 + 2 penalty log s.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -24,8 +24,8 @@ from distlm.network.compiled.forward import CompiledSums
 from distlm.network.parameter import Gradients
 from distlm.network.products import product
 from distlm.network.softmax import OUTPUT_LAYERS
-from distlm.network.softmax.layer import OutputLayer, Targets
-from distlm.network.softmax.tiling import targets_by_tile, tiling
+from distlm.network.softmax.layer import OutputLayer, Targets, Train
+from distlm.network.softmax.tiling import tiling
 from distlm.parallel.mesh import Axis
 from distlm.parallel.ownership import positions_in
 
@@ -38,25 +38,30 @@ class _Tile(NamedTuple):
 
 @OUTPUT_LAYERS.register("exact")
 class ExactSoftmax(OutputLayer):
-    def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
-        z, weight = pad(states, (0, 1), value=1.0), targets.weight  # (B, D)
-        positions, width = positions_in(self.table.rows, targets.rows), z.shape[1]
-        own_targets = self.table.read(self._index(positions.clip(0))) * self._index(positions >= 0)[:, None]
+    is_replayable = True
+
+    def prepare(self, targets: Targets) -> Train:
+        return partial(self._train, self._index(positions_in(self.table.rows, targets.rows)), targets.weight)
+
+    def _train(
+        self, positions: Tensor, weight: float, states: Tensor, gradients: Gradients
+    ) -> tuple[Tensor, Tensor]:
+        z, width = pad(states, (0, 1), value=1.0), states.shape[1] + 1  # (B, D)
+        own_targets = self.table.read(positions.clamp(min=0)) * (positions >= 0)[:, None]
 
         sums, tiles = self._sweep(z, training=True)
-        parts = self.axis.gather(
-            torch.cat([own_targets.T, sums])
-        )  # (shards, target's row + G + s + shift, B)
+        parts = self.axis.gather(torch.cat([own_targets.T, sums]))  # (shards, target + G + s + shift, B)
         target_rows, (sums, log_sum) = parts[:, :width].sum(0).T, _combined(parts[:, width:])
         grad_log_sum = self._grad_log_sum(log_sum) * weight
         grad_states = (sums[:-1] * (grad_log_sum / sums[-1])).T - target_rows[:, :-1] * weight  # (B, D - 1)
 
-        hits = targets_by_tile(positions, z, [tile.block for tile in tiles])
-        for (block, shift, powers), (hit_rows, hit_z) in zip(tiles, hits, strict=True):
+        for block, shift, powers in tiles:
             if powers is None:
                 powers = self.product(self.table.read(block), z.T).sub_(shift).exp_()
             gradient = self.product(powers, z * (grad_log_sum * torch.exp(shift - log_sum))[:, None])
-            gradients.add_block(self.table, block, gradient.index_add_(0, hit_rows, hit_z, alpha=-weight))
+            nearest = positions.clamp(block.start, block.stop - 1)  # Other tiles' targets add zeros there.
+            gradient.index_add_(0, nearest - block.start, z * (nearest == positions)[:, None], alpha=-weight)
+            gradients.add_block(self.table, block, gradient)
         return log_sum - (target_rows * z).sum(1), grad_states
 
     def log_normalisers(self, states: Tensor) -> Tensor:

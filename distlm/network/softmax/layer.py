@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
@@ -60,6 +61,14 @@ class Targets(NamedTuple):
     """This seeds any random draw. It is the same on every worker, and new at each step."""
 
 
+Train = Callable[[Tensor, Gradients], tuple[Tensor, Tensor]]
+"""Given the states, this returns each example's loss and the gradient on the states.
+
+It passes the tables' gradients to the sink. The gradients include those of the penalty on the normaliser, and
+the losses leave it out.
+"""
+
+
 class Workload(NamedTuple):
     """A workload tells the cost model how many rows an output layer uses in a step."""
 
@@ -89,6 +98,8 @@ class OutputLayer(ABC):
     """A step's work grows as this power of V."""
     is_sparse: ClassVar[bool] = False
     """A sparse layer's step touches few rows, which it fetches from their owners."""
+    is_replayable: ClassVar[bool] = False
+    """A CUDA graph can replay this layer: all that varies enters through `to_device`, in `prepare`."""
 
     def __init__(self, config: SoftmaxConfig, table: Parameter, counts: np.ndarray) -> None:
         """`counts` has every word's training count, by id."""
@@ -124,11 +135,8 @@ class OutputLayer(ABC):
         return table.update_by_row() if cls.is_sparse else table
 
     @abstractmethod
-    def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
-        """Return each example's loss and the gradient on `states`. Pass the table's to `gradients`.
-
-        The gradients include those of the penalty on the normaliser, and the losses leave it out.
-        """
+    def prepare(self, targets: Targets) -> Train:
+        """Do a training step's index arithmetic on the host, and return the rest of the step."""
 
     def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
         """Return the logit of each global row i for state i, or for state `which[i]`."""
@@ -136,7 +144,7 @@ class OutputLayer(ABC):
             table, found = self.table.value.numpy(), np.empty(len(rows), np.float32)
             dot_rows(found, states.numpy() if which is None else states.numpy()[which], table[:, :-1], rows)
             return torch.from_numpy(found + table[rows, -1])
-        values = fetch(self.table, rows).values
+        values = fetch(self.table, rows).read()
         states = states if which is None else states.index_select(0, self._index(which))
         return (values[:, :-1] * states).sum(1).add_(values[:, -1])
 

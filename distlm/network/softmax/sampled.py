@@ -4,7 +4,7 @@ The normaliser is estimated as exp(the target's logit), plus exp(logit) / (K q) 
 target. The whole batch shares the draws. Evaluation uses the exact softmax.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ from torch.nn.functional import pad
 
 from distlm import randomness
 from distlm.config.schema import SoftmaxConfig, TrainConfig
-from distlm.network.fetching import fetch
+from distlm.network.devices import fixed_size
+from distlm.network.fetching import Lookup, fetch
 from distlm.network.parameter import Gradients, Parameter
 from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.softmax.exact import ExactSoftmax
-from distlm.network.softmax.layer import Targets, Workload
+from distlm.network.softmax.layer import Targets, Train, Workload
 
 PROPOSAL_POWER = 0.6
 
@@ -58,25 +59,40 @@ class SampledSoftmax(ExactSoftmax):
     def proposal(self) -> Proposal:
         return Proposal(self._counts[self.order.words_of(range(self.order.size))])
 
-    def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
+    def prepare(self, targets: Targets) -> Train:
         drawn, weights = self.proposal.draw(targets.key, self.config.samples)
-        rows, places = np.unique(np.concatenate([drawn, targets.rows]), return_inverse=True)
-        table, backward = fetch(self.table, rows)  # (touched, D)
-        drawn_at, targets_at = self._index(places).split([len(drawn), len(states)])
+        most = min(self.config.samples, self.order.size)
+        wanted = np.concatenate([fixed_size(drawn, most), targets.rows])
+        rows, places = np.unique(wanted, return_inverse=True)
+        log_weights = self._index(fixed_size(np.log(weights), most, -np.inf))
+        lookup = fetch(self.table, fixed_size(rows, len(wanted)))
+        return partial(self._train_on_draws, lookup, self._index(places), log_weights, targets.weight)
+
+    def _train_on_draws(
+        self,
+        rows: Lookup,
+        places: Tensor,
+        log_weights: Tensor,
+        weight: float,
+        states: Tensor,
+        gradients: Gradients,
+    ) -> tuple[Tensor, Tensor]:
+        table = rows.read()  # (touched, D)
+        drawn_at, targets_at = places.split([len(log_weights), len(states)])
         candidates, target_rows = table.index_select(0, drawn_at), table.index_select(0, targets_at)
         z = pad(states, (0, 1), value=1.0)  # (B, D)
 
-        logits = self.product(z, candidates.T).add_(self._index(np.log(weights)).to(z.dtype))  # (B, k)
+        logits = self.product(z, candidates.T).add_(log_weights.to(z.dtype))  # (B, k)
         logits.masked_fill_(targets_at[:, None] == drawn_at, -torch.inf)
         target = (z * target_rows).sum(1)
         log_sum = torch.logaddexp(logits.logsumexp(1), target)
 
-        grad_log_sum = self._grad_log_sum(log_sum) * targets.weight
+        grad_log_sum = self._grad_log_sum(log_sum) * weight
         grad_logits = logits.sub_(log_sum[:, None]).exp_().mul_(grad_log_sum[:, None])
-        grad_target = ((target - log_sum).exp_() * grad_log_sum - targets.weight)[:, None]
+        grad_target = ((target - log_sum).exp_() * grad_log_sum - weight)[:, None]
         grad_states = self.product(grad_logits, candidates[:, :-1], onto=target_rows[:, :-1] * grad_target)
-        grad_table = torch.zeros_like(table).index_copy_(0, drawn_at, self.product(grad_logits.T, z))
-        backward(grad_table.index_add_(0, targets_at, z * grad_target), gradients)
+        grad_each = torch.cat([self.product(grad_logits.T, z), z * grad_target])
+        rows.backward(torch.zeros_like(table).index_add_(0, places, grad_each), gradients)
         return log_sum - target, grad_states
 
     def log_normalisers(self, states: Tensor) -> Tensor:

@@ -1,12 +1,7 @@
 """On the torch path, the exact softmax cuts its rows into tiles that fit the cap on scratch memory."""
 
-from collections.abc import Iterator
-
-import numpy as np
 import torch
 from torch import Tensor
-
-from distlm.network.devices import to_device
 
 CPU_SCRATCH_MIB = 512.0
 
@@ -26,13 +21,3 @@ def tiling(rows: int, z: Tensor, scratch_mib: float | None) -> tuple[list[slice]
     scratch_rows = int(scratch if scratch_mib is None else scratch_mib * 2**20) // row_bytes
     size = max(1, min(most, scratch_rows // 2))
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)], scratch_rows // size - 2
-
-
-def targets_by_tile(rows: np.ndarray, z: Tensor, blocks: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each block, yield the positions in it of the target `rows` that it holds, and their examples' z."""
-    edges = [0, *(block.stop for block in blocks)]
-    by_row = np.argsort(rows, kind="stable")
-    ends = np.searchsorted(rows[by_row], edges)
-    held, counts = by_row[ends[0] : ends[-1]], np.diff(ends).tolist()
-    places = to_device(rows[held] % edges[1], z.device)
-    return zip(places.split(counts), z.index_select(0, to_device(held, z.device)).split(counts), strict=True)

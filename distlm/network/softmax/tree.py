@@ -6,7 +6,7 @@ target's class alone. The table of classes is small, so every worker has a copy 
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,7 +21,7 @@ from distlm.network.parameter import Gradients, NewTable, Parameter
 from distlm.network.ragged import Ragged, ranges
 from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.softmax.exact import ExactSoftmax
-from distlm.network.softmax.layer import OutputLayer, RowOrder, Targets, Workload
+from distlm.network.softmax.layer import OutputLayer, RowOrder, Targets, Train, Workload
 from distlm.parallel.mesh import Mesh
 from distlm.parallel.ownership import Ownership
 
@@ -107,9 +107,13 @@ class TreeSoftmax(OutputLayer):
         shares = order.by_class(counts / counts.sum())
         return Workload(order.classes, order.classes, float(shares @ order.sizes), order.sizes, shares)
 
-    def train(self, states: Tensor, targets: Targets, gradients: Gradients) -> tuple[Tensor, Tensor]:
+    def prepare(self, targets: Targets) -> Train:
+        return partial(self._train, targets)
+
+    def _train(self, targets: Targets, states: Tensor, gradients: Gradients) -> tuple[Tensor, Tensor]:
         classes, z = self.order.classes_of(targets.rows), pad(states, (0, 1), value=1.0)  # (B, D)
-        (table, backward), starts = self._fetch_classes(classes)
+        lookup, starts = self._fetch_classes(classes)
+        table = lookup.read()
         within = self._within(table, z, starts, self.order.sizes[classes])
         firsts = self._index(within.pairs.firsts)
         hits = firsts + self._index(targets.rows - self.order.edges[classes])
@@ -119,9 +123,9 @@ class TreeSoftmax(OutputLayer):
         grad_z = embedding_bag(
             self._index(within.pairs.values), table, firsts, mode="sum", per_sample_weights=grad_logits
         )
-        backward(self._by_row(within, grad_logits, z, len(table)), gradients)
+        lookup.backward(self._by_row(within, grad_logits, z, len(table)), gradients)
 
-        losses, grad_states = self.classes.train(states, targets._replace(rows=classes), gradients)
+        losses, grad_states = self.classes.prepare(targets._replace(rows=classes))(states, gradients)
         return losses - within.log_probs[hits], grad_states + grad_z[:, :-1]
 
     def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
@@ -130,8 +134,8 @@ class TreeSoftmax(OutputLayer):
         keys = (np.arange(len(rows)) if which is None else which) * count + classes
         keys, key_of = np.unique(keys, return_inverse=True)  # Each state and class is computed once.
         z = pad(states, (0, 1), value=1.0).index_select(0, self._index(keys // count))
-        (table, _), starts = self._fetch_classes(keys % count)
-        within = self._within(table, z, starts, self.order.sizes[keys % count])
+        lookup, starts = self._fetch_classes(keys % count)
+        within = self._within(lookup.read(), z, starts, self.order.sizes[keys % count])
         hits = self._index(within.pairs.firsts[key_of] + rows - self.order.edges[classes])
         return within.log_probs[hits] + self.classes.logits(states, classes, which)
 

@@ -123,9 +123,10 @@ def test_decay_draws_given_features_to_their_given_values(settings):
     shard, words = Shard(config, np.ones(9), mesh), np.array([3, 5])
     shard.features.sources[0].assign(words[:1], torch.from_numpy(VALUES[:1]))
     shard.features.sources[0].table.value.add_(1)
-    before, updater = shard.features.of_words(words).values, Updater(shard.parameters, Sgd(), mesh.data)
+    before, updater = shard.features.of_words(words).read(), Updater(shard.parameters, Sgd(), mesh.data)
     for step in (1, 2, 3):
-        with updater.step(Rate(step, 0.1, 0.5)):
-            pass
+        updater.set_rate(rate := Rate(step, 0.1, 0.5))
+        updater.finish()
+        shard.defer_decay(rate)
     expected = torch.stack([torch.from_numpy(VALUES[0]) + 1 / 8, before[1] / 8])
-    torch.testing.assert_close(shard.features.of_words(words).values, expected)
+    torch.testing.assert_close(shard.features.of_words(words).read(), expected)

@@ -43,7 +43,7 @@ def sharded(table, states, targets, shards, scratch_mib=512.0):
         )
         log_probs = layer.log_probs(states, targets)
         mesh.vocab.traffic.__init__()
-        losses, grad_states = layer.train(states, Targets(targets, 0.25, ()), blocks)
+        losses, grad_states = layer.prepare(Targets(targets, 0.25, ()))(states, blocks)
         largest_logit = float(table.abs().sum(1).max())
         rounding = 4 * torch.finfo(table.dtype).eps * largest_logit
         torch.testing.assert_close(log_probs, -losses, rtol=0, atol=rounding)
