@@ -16,11 +16,15 @@ from distlm.kernels.language import (
     Variable,
     as_type,
     loop,
+    maximum,
+    minimum,
     multiply_add,
     spans,
     when,
 )
 from distlm.kernels.library import kernel
+
+_AHEAD = 10  # A row is fetched from memory while so many before it are added.
 
 
 def _bag(starts: np.ndarray | None, number: int) -> np.ndarray:
@@ -57,17 +61,20 @@ def add_rows(
     The bags are runs of `order`, if that is given. Without `rows`, entry i names row i. Negative rows are
     skipped.
     """
+
+    def entry_and_row(at: Value) -> tuple[Value, Value]:
+        entry = _look_up(order, at, at)
+        return entry, _look_up(rows, entry, entry)
+
+    last = _look_up(starts, out.rows, out.rows) - 1
     for number in loop(0, out.rows):
-        first, stop = _look_up(starts, number, number), _look_up(starts, number + 1, number + 1)
-        with when(first < stop):
-            for span in spans(out.columns, 32):
-                total = Variable(out[number, span])
-                for at in loop(first, stop):
-                    entry = _look_up(order, at, at)
-                    row, weight = _look_up(rows, entry, entry), _look_up(weights, entry, as_type(1, FLOAT))
-                    with when(row >= 0):
-                        total.value = multiply_add(weight, table[row, span], total.value)
-                out[number, span] = total.value
+        for at in loop(_look_up(starts, number, number), _look_up(starts, number + 1, number + 1)):
+            table.prefetch_row(maximum(entry_and_row(minimum(at + _AHEAD, last))[1], 0))
+            entry, row = entry_and_row(at)
+            weight = _look_up(weights, entry, as_type(1, FLOAT))
+            with when(row >= 0):
+                for span in spans(out.columns):
+                    out[number, span] = multiply_add(weight, table[row, span], out[number, span])
 
 
 def _dot_rows(

@@ -107,17 +107,14 @@ class CompiledEncoder:
             if self._projection:
                 grad_joined = scratch.take(*joined.shape)
                 self._projection.backward(grad_joined, None, grad_states, joined, add)
-            grad_dropped = grad_joined[:, hidden:] if self._direct else None
+            grad_direct = grad_joined[:, hidden:] if self._direct else None
             if self._first:
-                grad_direct, grad_dropped = (
-                    grad_dropped,
-                    grad_x if x_mask is None else scratch.take(size, inputs),
-                )
-                self._first.backward(
-                    grad_dropped, grad_direct, hidden_backward(grad_joined[:, :hidden], add), x, add
-                )
-            if grad_dropped is not grad_x:
-                times(grad_x, grad_dropped, 1.0 if x_mask is None else x_mask)
+                grad_inner = hidden_backward(grad_joined[:, :hidden], add)
+                self._first.backward(grad_x, grad_direct, grad_inner, x, add)
+            else:
+                copy(grad_x, grad_direct)
+            if x_mask is not None:
+                times(grad_x, grad_x, x_mask)
 
         return backward
 
