@@ -1,12 +1,21 @@
 #!/usr/bin/env bash
 # Prepare a corpus, train on it and evaluate, as Ray jobs. After an interruption, run it again.
-#   jobs/prepare-train.sh http://127.0.0.1:8265 s3://bucket/corpus.txt.gz s3://bucket/study parallel.max_workers=16
+#   jobs/prepare-train.sh http://127.0.0.1:8265 s3://bucket/corpus.txt.gz s3://bucket/study recipe=large vocab.min_count=5
 set -euo pipefail
-usage="usage: $0 DASHBOARD CORPUS FOLDER [KEY=VALUE for train]..."
+usage="usage: $0 DASHBOARD CORPUS FOLDER [KEY=VALUE for prepare or train]..."
 address=${1:?$usage} corpus=${2:?$usage} folder=${3:?$usage}
 shift 3
 job() { distlm submit --address "$address" -- "$@"; }
 
-job prepare "$corpus" --out "$folder/data" ray.wait_seconds=900
-job train "$folder/data" --run "$folder/run" ray.wait_seconds=900 "$@"
+for_prepare=() for_train=()
+for setting in "$@"; do
+    case ${setting%%[.=]*} in
+        tokenizer | vocab | split | workers | format | encoding | text_field | split_lines | quoting | skip_bad)
+            for_prepare+=("$setting") ;;
+        *) for_train+=("$setting") ;;
+    esac
+done
+
+job prepare "$corpus" --out "$folder/data" ray.wait_seconds=900 "${for_prepare[@]}"
+job train "$folder/data" --run "$folder/run" ray.wait_seconds=900 "${for_train[@]}"
 job eval "$folder/run" "$folder/data"

@@ -22,6 +22,7 @@ from distlm.runs.logger import RunLogger
 from distlm.store.folder import Folder
 from distlm.store.tensors import NotFiniteError, Piece
 from distlm.training.group import WorkerGroup
+from distlm.training.state import compare_copies
 from distlm.training.worker import Worker
 
 _SERIAL = itertools.count()
@@ -147,25 +148,13 @@ class Checkpoints:
 
     def _start(self, save: _Save, resumable: bool) -> None:
         folder, prefix, buffer_bytes = save.folder, save.prefix, self._buffer_bytes
-        self._compare_copies()
+        compare_copies(self._group.call(lambda worker: worker.copy_digests()))
         self._writing.append(save)
         try:
             self._group.call(lambda worker: worker.start_saving(folder, prefix, resumable, buffer_bytes))
         except NotFiniteError:
             self._writing.pop()
             raise
-
-    def _compare_copies(self) -> None:
-        """Check that workers with copies of a weight still agree, since only the first copy is stored."""
-        first: dict[tuple[str, range], tuple[int, int]] = {}
-        for rank, digests in enumerate(self._group.call(lambda worker: worker.copy_digests())):
-            for (name, rows), digest in digests.items():
-                if (other := first.setdefault((name, rows), (rank, digest)))[1] != digest:
-                    raise DistlmError(
-                        f"workers {other[0]} and {rank} have different copies of {name}, so nothing was "
-                        "saved. A node may have faulty memory, or another architecture than the rest; "
-                        "run the same command again to resume from the last checkpoint"
-                    )
 
     def _commit_after(self, save: _Save, pieces: list[Piece], earlier: list[Future[None]]) -> None:
         for each in earlier:

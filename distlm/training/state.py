@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from distlm.errors import DistlmError
 from distlm.network.parameter import Parameter
 from distlm.network.stored import StoredNetwork
 from distlm.store.folder import Folder
@@ -54,6 +55,19 @@ def copy_digests(shard: Shard) -> dict[tuple[str, range], int]:
         for each in shard.parameters
         if each.ownership.shards.size * each.ownership.owners.size < workers and each.rows
     }
+
+
+def compare_copies(digests_by_rank: list[dict[tuple[str, range], int]]) -> None:
+    """Check that workers with copies of a weight still agree, since only the first copy is stored."""
+    first: dict[tuple[str, range], tuple[int, int]] = {}
+    for rank, digests in enumerate(digests_by_rank):
+        for (name, rows), digest in digests.items():
+            if (other := first.setdefault((name, rows), (rank, digest)))[1] != digest:
+                raise DistlmError(
+                    f"workers {other[0]} and {rank} have different copies of {name}, so nothing was saved. "
+                    "A node may have faulty memory, or another architecture than the rest; "
+                    "run the same command again to resume from the last checkpoint"
+                )
 
 
 def load(shard: Shard, stored: StoredNetwork, resume: bool) -> None:
