@@ -42,13 +42,17 @@ class Tape:
         finally:
             recording.reset(token)
         self._keep(words, count)
-        self._phase.append(Task(words.buffer_info()[0], calls, 0, count.ctypes.data, item))
+        self._phase.append(Task(words.buffer_info()[0], calls, 0, count.ctypes.data, item, 0))
 
     def barrier(self) -> None:
         """Make later tasks wait for all the earlier ones."""
         end = len(self._tasks) + len(self._phase)
-        self._tasks += [task._replace(phase_end=end) for task in self._phase]
-        self._phase = []
+        phase: list[Task] = []  # It is built from the last task back.
+        for task in reversed(self._phase):
+            goes_on = phase and phase[-1].counter == task.counter and phase[-1].item >= task.item
+            run_end = phase[-1].run_end if goes_on else end - len(phase)
+            phase.append(task._replace(phase_end=end, run_end=run_end))
+        self._tasks, self._phase = self._tasks + phase[::-1], []
 
     def call(self, function: Callable[[], object]) -> None:
         """Call a Python function, such as a collective, after the earlier tasks and before the later ones."""

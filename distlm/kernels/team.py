@@ -28,6 +28,7 @@ from distlm.kernels.language import (
     branch,
     call,
     code,
+    maximum,
     repeat_while,
     when,
 )
@@ -51,6 +52,8 @@ class Task(NamedTuple):
     counter: int
     """The task is skipped unless the integer at this address is greater than `item`."""
     item: int
+    run_end: int
+    """If the task is skipped, so are all that come before the task of this number."""
 
 
 class _Shared:
@@ -63,12 +66,17 @@ class _Shared:
         return Value(code.build.load_atomic(self._base.offset(word).llvm, "seq_cst", 8, typ=INT))
 
     def __setitem__(self, word: int, value: Value) -> None:
-        code.build.atomic_rmw("xchg", self._base.offset(word).llvm, value.llvm, "seq_cst")
+        self._exchange("xchg", word, value)
 
-    def add(self, word: int, amount: int) -> Value:
-        return (
-            Value(code.build.atomic_rmw("add", self._base.offset(word).llvm, INT(amount), "seq_cst")) + amount
-        )
+    def add(self, word: int, amount: Value | int) -> Value:
+        return self._exchange("add", word, as_type(amount, INT)) + amount
+
+    def claim_up_to(self, end: Value) -> Value:
+        """Claim every task before `end` that is still free, and return their number."""
+        return maximum(end - self._exchange("max", _CLAIMED, end), 0)
+
+    def _exchange(self, operation: str, word: int, value: Value) -> Value:
+        return Value(code.build.atomic_rmw(operation, self._base.offset(word).llvm, value.llvm, "seq_cst"))
 
     def claim(self, task: Value) -> Value:
         claimed = self._base.offset(_CLAIMED).llvm
@@ -118,8 +126,7 @@ def _emit_work(words: Integers, tasks: Integers) -> None:
             if is_open:
                 with when(shared.claim(task)):
                     end, phase_end, spins.value = shared[_END], shared[_OPEN], 0
-                    _run(shared, task)
-                    with when(shared.add(_DONE, 1).equals(phase_end)):
+                    with when(shared.add(_DONE, _run(shared, task)).equals(phase_end)):
                         with when(phase_end < end):
                             shared.open_phase(phase_end)
                         shared.wake()
@@ -132,8 +139,11 @@ def _emit_work(words: Integers, tasks: Integers) -> None:
                 spins.value = 0
 
 
-def _run(shared: _Shared, task: Value) -> None:
-    count = shared.field(task, "counter").convert("inttoptr", POINTER).load(INT)
+def _run(shared: _Shared, task: Value) -> Value:
+    """Run a task or skip it, and return the number of tasks that are done by that."""
+    count, done = shared.field(task, "counter").convert("inttoptr", POINTER).load(INT), Variable(1)
+    with when(count <= shared.field(task, "item")):
+        done.value += shared.claim_up_to(shared[_FIRST] + shared.field(task, "run_end"))
     with when(count > shared.field(task, "item")):
         at = Variable(shared.field(task, "first_call").convert("inttoptr", POINTER))
         left = Variable(shared.field(task, "calls"))
@@ -141,6 +151,7 @@ def _run(shared: _Shared, task: Value) -> None:
             entry = at.value.load(INT).convert("inttoptr", ir.FunctionType(VOID, [POINTER]).as_pointer())
             code.build.call(entry.llvm, [at.value.offset(16).llvm])
             at.value, left.value = at.value.offset(16 + 8 * at.value.offset(8).load(INT)), left.value - 1
+    return done.value
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from distlm.network.devices import fixed_size, scalar_like, to_device
 from distlm.network.parameter import Gradients, Parameter
-from distlm.parallel.ownership import Route
+from distlm.parallel.ownership import positions_in, routes
 
 
 class Lookup(NamedTuple):
@@ -23,7 +23,8 @@ class Lookup(NamedTuple):
 
 def fetch(table: Parameter, rows: np.ndarray) -> Lookup:
     """Look up global rows, with zeros for negative ones. All workers that share the table must call this."""
-    route, size, device = Route(table.ownership, rows), len(rows), table.value.device
+    (route,) = routes(table.ownership.owners, [positions_in(table.ownership.shard, rows)])
+    size, device = len(rows), table.value.device
     # The entries that a graph adds go to one spare row, whose gradient is zero.
     places = to_device(fixed_size(route.places, size, size), device)
     requested = to_device(fixed_size(route.requested, size), device)

@@ -14,6 +14,7 @@ from distlm.parallel.layout import Layout, share
 from distlm.parallel.rendezvous import TIMEOUT, Rendezvous, RendezvousStore
 
 _BACKENDS = {"cpu": "ProcessGroupGloo", "cuda": "ProcessGroupNCCL"}
+SHORT_SUM_BYTES = 2**20
 
 Wait = Callable[[], None]
 """This finishes a collective that was started. Its tensors must not be touched until then."""
@@ -55,7 +56,21 @@ class Axis:
     def start_sum(self, tensor: Tensor) -> Wait:
         if self.size == 1:
             return lambda: None
+        if self.size > 2 and tensor.is_cpu and tensor.nbytes <= SHORT_SUM_BYTES:
+            return self._start_short_sum(tensor.view(-1))
         return self._start(tensor.nbytes, lambda: self._group.allreduce([tensor]))
+
+    def _start_short_sum(self, values: Tensor) -> Wait:
+        """Let each member sum one share and send it to all. gloo's ring would take two rounds a member."""
+        shares = [len(share(len(values), self.size, member)) for member in range(self.size)]
+        mine, terms = [shares[self.rank]] * self.size, values.new_empty(self.size, shares[self.rank])
+        wait = self.start_all_to_all(terms.view(-1), mine, values, shares)
+
+        def finish() -> None:
+            wait()
+            self.start_all_to_all(values, shares, terms.sum(0).repeat(self.size), mine)()
+
+        return finish
 
     def gather(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
         """Return every member's `tensor`, stacked in rank order."""

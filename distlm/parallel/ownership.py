@@ -1,5 +1,6 @@
 """Ownership says which worker holds each row of a table. A route carries rows to and from their owners."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,45 +55,66 @@ def positions_in(held: range, rows: np.ndarray) -> np.ndarray:
     return np.where(is_held, positions, -1)
 
 
-class Route:
-    """A route tells the owners which rows this worker needs, and then carries the rows and their gradients.
+class Route(NamedTuple):
+    """A route carries some rows from their owners, or their gradients back. Rows travel grouped by owner."""
 
-    Making one takes two small collectives on `owners.for_indices`. Rows travel grouped by owner.
-    """
-
-    def __init__(self, ownership: Ownership, rows: np.ndarray) -> None:
-        self._owners, size = ownership.owners, ownership.owners.size
-        positions = positions_in(ownership.shard, rows)
-        self.places = np.flatnonzero(positions >= 0)
-        """These are the places in `rows` of the rows that travel, in the order in which they do."""
-        self.requested = positions[self.places]
-        """These are the positions, in this worker's part of the table, that all workers asked for."""
-        self._wanted = self._served = [len(self.places)]
-        if size > 1:
-            positions, owners = np.divmod(self.requested, size)
-            by_owner, counts = (
-                np.argsort(owners.astype(np.int16), kind="stable"),
-                np.bincount(owners, None, size),
-            )
-            exchange, ones = self._owners.for_indices.all_to_all, [1] * size
-            self.places, self._wanted = self.places[by_owner], counts.tolist()
-            self._served = exchange(ones, torch.from_numpy(counts), ones).tolist()
-            self.requested = exchange(
-                self._served, torch.from_numpy(positions[by_owner]), self._wanted
-            ).numpy()
+    owners: Axis
+    places: np.ndarray
+    """These are the places, in this worker's list, of the rows that travel, in the order in which they do."""
+    requested: np.ndarray
+    """These are the positions, in this worker's part of the table, that all the workers asked for."""
+    wanted: list[int]
+    """This worker wants so many rows of each owner."""
+    served: list[int]
+    """Each worker wants so many rows of this one."""
 
     def from_owners(self, served: Tensor) -> Tensor:
         """Take a row for each of `requested`, and return one for each of `places`."""
-        return self._owners.all_to_all(self._wanted, served, self._served)
+        return self.owners.all_to_all(self.wanted, served, self.served)
 
     def to_owners(self, gradients: Tensor) -> Tensor:
         """Take a gradient for each of `places`, and return one for each of `requested`."""
-        return self._owners.all_to_all(self._served, gradients, self._wanted)
+        return self.owners.all_to_all(self.served, gradients, self.wanted)
 
     def start(self, wanted: Tensor, served: Tensor, to_owners: bool) -> Wait:
         """Start either exchange between two buffers, which may be longer than is needed."""
-        mine, theirs = (
-            (wanted[: len(self.places)], self._wanted),
-            (served[: len(self.requested)], self._served),
+        mine = wanted[: len(self.places)], self.wanted
+        theirs = served[: len(self.requested)], self.served
+        return self.owners.start_all_to_all(*(theirs + mine if to_owners else mine + theirs))
+
+
+def routes(owners: Axis, lists: Sequence[np.ndarray]) -> list[Route]:
+    """Tell the owners which rows this worker needs, and return a route for each list.
+
+    A list holds positions within an `Ownership.shard`, of which the negative ones are left out. All the lists
+    together take two small collectives on `owners.for_indices`.
+    """
+    places = [np.flatnonzero(each >= 0) for each in lists]
+    asked = [each[held] for each, held in zip(lists, places, strict=True)]
+    if owners.size == 1:
+        return [
+            Route(owners, *pair, [len(pair[0])], [len(pair[0])]) for pair in zip(places, asked, strict=True)
+        ]
+
+    wanted, pieces = np.zeros((owners.size, len(lists)), np.int64), []
+    for number, each in enumerate(asked):
+        positions, owner = np.divmod(each, owners.size)
+        by_owner = np.argsort(owner.astype(np.int16), kind="stable")
+        places[number], wanted[:, number] = places[number][by_owner], np.bincount(owner, None, owners.size)
+        pieces.append(np.split(positions[by_owner], wanted[:-1, number].cumsum()))
+    sent = np.concatenate([piece for of_owner in zip(*pieces, strict=True) for piece in of_owner])
+
+    exchange, ones = owners.for_indices.all_to_all, [1] * owners.size
+    served = exchange(ones, torch.from_numpy(wanted), ones).numpy()
+    received = exchange(served.sum(1).tolist(), torch.from_numpy(sent), wanted.sum(1).tolist()).numpy()
+    requests = np.split(received, served.cumsum()[:-1])
+    return [
+        Route(
+            owners,
+            each,
+            np.concatenate(requests[at :: len(lists)]),
+            wanted[:, at].tolist(),
+            served[:, at].tolist(),
         )
-        return self._owners.start_all_to_all(*(theirs + mine if to_owners else mine + theirs))
+        for at, each in enumerate(places)
+    ]

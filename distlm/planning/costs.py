@@ -1,8 +1,8 @@
 """This is the one model of what a step costs on a layout, behind `distlm plan` and the default layout.
 
 A worker's processor time is a sum of several amounts of work, each at a price in `Speeds`. Its threads share
-that work. Then come the exchanges, which do not overlap with it: each takes a latency, and the time that the
-busiest link or the sockets need for its bytes.
+that work. An exchange takes a latency, and the time that the busiest link or the sockets need for its bytes.
+The step waits for as much of that as it does not overlap with work.
 """
 
 import math
@@ -17,8 +17,9 @@ from distlm.network.encoders import encoder_size
 from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.softmax.tiling import CPU_SCRATCH_MIB
 from distlm.parallel.layout import Hardware, Layout
+from distlm.parallel.mesh import SHORT_SUM_BYTES
 from distlm.training.buckets import BUCKET_BYTES
-from distlm.training.compiled.examples import task_count
+from distlm.training.compiled.examples import task_count, wave_edges
 
 IDLE_WORKER_BYTES = 540 * 2**20
 
@@ -56,7 +57,7 @@ class Speeds:
     seconds: Work = Work(step=2e-4, planned=4e-8, product=7.2e-11, update=8e-10, rows=2e-9, copied=4e-10)
     byte_seconds: float = 8e-10
     """A worker's processor needs this long to send a byte and receive one."""
-    message_seconds: float = 1.4e-4
+    message_seconds: float = 1e-4
     """It needs this long for each message to one other worker, whatever the size."""
 
 
@@ -83,6 +84,8 @@ class _Table(NamedTuple):
     """One data shard's examples use so many distinct rows."""
     touched: float
     """The whole batch uses so many."""
+    awaited: float
+    """The first wave of a data shard's examples uses so many, as does the last."""
     shards: int = 1
     is_dense: bool = False
 
@@ -97,7 +100,9 @@ class _Collective(NamedTuple):
     """It sends this many bytes to the others, and receives as many."""
     messages: float
     rounds: float
-    """So many latencies pass one after another before the step can go on."""
+    """It takes so many latencies, one after another."""
+    overlap: float = 0.0
+    """This share of the step's work goes on meanwhile."""
     is_ring: bool = False
 
 
@@ -143,8 +148,8 @@ class Job:
         )
         for table in tables:
             owners = 1 if table.is_dense else layout.data
-            planned += table.used * (owners > 1)
-            copied += table.used * table.width * (2 if owners == 1 else 6)
+            planned += table.used * (owners > 1) * 2
+            copied += table.used * table.width * (2 if owners == 1 else 5)
             # The owner with the most rows to update sets the pace. Its excess is that of a Poisson count.
             mean = table.touched / owners * (not table.is_dense)
             rows += (mean + math.sqrt(2 * mean * math.log(owners))) * table.width
@@ -153,7 +158,8 @@ class Job:
     def estimate(self, layout: Layout, hardware: Hardware, speeds: Speeds) -> Estimate:
         seconds = Work(*np.multiply(self.work(layout), speeds.seconds).tolist())
         shared = (sum(seconds) - seconds.step) / layout.threads * (_SLOWEST_CORE if layout.cores > 1 else 1)
-        compute = seconds.step + shared + _BARRIER_SECONDS * math.log2(layout.threads)
+        waves = len(self._wave_edges(self.layer.training_layout(layout))) - 1
+        compute = seconds.step + shared + _BARRIER_SECONDS * math.log2(layout.threads) * waves
 
         on_node = hardware.workers_on_a_node(layout)
         exchange = sockets = sent = 0.0
@@ -164,10 +170,8 @@ class Job:
             leaving = 1 / local if each.is_ring else (each.members - local) / (each.members - 1)
             link = (local < each.members) * each.wire * leaving * on_node / (hardware.link_gbps * 1e9 / 8)
             latency = each.rounds * (_NETWORK_LATENCY if local < each.members else _SOCKET_LATENCY)
-            if each.rounds:
-                exchange += latency + max(link, own)
-            else:  # Nothing waits for this one, but it takes its share of the link and of the cores.
-                exchange += max(link, own / layout.threads)
+            # Even an exchange that nothing waits for takes its share of the cores.
+            exchange += max(latency + max(link, own) - each.overlap * compute, own / layout.threads)
             sockets, sent = sockets + own, sent + each.size
         compute = max(compute, seconds.planned - exchange)
         return Estimate(compute, exchange, sum(seconds) + sockets, sent, self.memory_bytes(layout))
@@ -190,15 +194,15 @@ class Job:
 
     def _tables(self, layout: Layout) -> list[_Table]:
         model, batch = self.config.model, self.config.train.batch_size
-        sizes = batch / layout.data, batch
+        edges = self._wave_edges(layout)
+        sizes = batch / layout.data, batch, edges[1]
         words = [self._words.distinct(size * self._words_an_example) for size in sizes]
         outputs = [self._output_rows.distinct(size) for size in sizes]
         shards, tables = layout.vocab if self.config.parallel.shard_features else 1, []
 
         def add(rows: int, width: int, distinct: list[float], shards: int, is_dense: bool = False) -> None:
-            tables.append(
-                _Table(rows / shards, width, distinct[0] / shards, distinct[1] / shards, shards, is_dense)
-            )
+            used, touched, awaited = (each / shards for each in distinct)
+            tables.append(_Table(rows / shards, width, used, touched, awaited, shards, is_dense))
 
         if model.tied:  # The targets are mostly among the words of the contexts.
             add(
@@ -226,27 +230,42 @@ class Job:
 
         def add_sum(members: int, stride: int, size: float, parts: float, rounds: float) -> None:
             steps = 2 * (members - 1)
-            found.append(
-                _Collective(members, stride, size, size * steps / members, parts * 2 * steps, rounds, True)
-            )
+            wire = size * steps / members
+            if members > 2 and size <= SHORT_SUM_BYTES:
+                found.append(_Collective(members, stride, wire, wire, steps, min(rounds, 2)))
+            else:
+                found.append(
+                    _Collective(members, stride, size, wire, parts * 2 * steps, rounds, is_ring=True)
+                )
 
         if vocab > 1:
             size = self.config.train.batch_size / data * (2 * self._width + 1) * _FLOAT
-            found.append(_Collective(vocab, 1, size, size * (vocab - 1), 2 * (vocab - 1), vocab - 1, True))
+            found.append(
+                _Collective(vocab, 1, size, size * (vocab - 1), 2 * (vocab - 1), vocab - 1, is_ring=True)
+            )
         for table in tables:
             if table.shards > 1:
                 add_sum(vocab, 1, table.used * table.shards * table.width * _FLOAT, 1, 2 * (vocab - 1))
         if data > 1:
             spread = [table for table in tables if not table.is_dense]
             remote, messages = (data - 1) / data, len(spread) * (data - 1)
-            rows = remote * sum(table.used * table.width for table in spread) * _FLOAT
-            indices = remote * sum(table.used for table in spread) * _INDEX
-            found += [_Collective(data, vocab, rows, rows, messages, 1)] * 2 * bool(spread)
-            found.append(_Collective(data, vocab, indices, indices, 2 * messages, 0))
-            # The ring of the dense sum turns while the gradients return, and only its excess is waited for.
+            is_split = len(self._wave_edges(layout)) > 2
+            awaited = remote * sum(table.awaited * table.width for table in spread) * _FLOAT
+            others = remote * sum(table.used * table.width for table in spread) * _FLOAT - awaited
+            indices = remote * sum(table.used for table in spread) * _INDEX * (1 + is_split)
+            found += [_Collective(data, vocab, awaited, awaited, messages, 1)] * 2 * bool(spread)
+            found += [_Collective(data, vocab, others, others, messages, 1, overlap=0.25)] * 2 * is_split
+            found += [_Collective(data, vocab, indices, indices, 2 * (data - 1), 2, overlap=0.5)] * bool(
+                spread
+            )
+            # The dense sum starts while the gradients return, and only the rest of it is waited for.
             size = self._dense_weights(layout) * _FLOAT
             add_sum(data, vocab, size, 1 + size // (BUCKET_BYTES * layout.threads), (data - 1) / 2)
         return found
+
+    def _wave_edges(self, layout: Layout) -> list[int]:
+        examples = -(-self.config.train.batch_size // layout.data)
+        return wave_edges(examples, layout.data if self.layer.is_sparse else 1, layout.threads)
 
     def _dense_weights(self, layout: Layout) -> float:
         return self._output.dense / layout.vocab * self._width + self._encoder_weights
@@ -254,7 +273,7 @@ class Job:
     def _partial_sums(self, layout: Layout) -> float:
         """Return the numbers in the gradients that each task of examples keeps for itself."""
         weights = self._encoder_weights + self.layer.is_sparse * self._output.multiplied * self._width
-        return weights * task_count(self.config.train.batch_size // layout.data, layout.threads, weights)
+        return weights * task_count(self._wave_edges(layout)[1], layout.threads, weights)
 
     def _logit_bytes(self, layout: Layout) -> float:
         rows = 0 if self.layer.is_sparse else self._output.dense / layout.vocab

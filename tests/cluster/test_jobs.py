@@ -108,7 +108,9 @@ def test_the_ready_jobs_run(cloud, s3, data):
 
     s3.put("corpora/text.txt", (data.parent / "text.txt").read_bytes())
     quick = ["model.features=8", "model.hidden=8", "train.epochs=1", "tracking.enabled=false"]
-    found = script("prepare-train.sh", "s3://corpora/text.txt", "s3://corpora/study", *quick, "vocab.max_size=57")
+    found = script(
+        "prepare-train.sh", "s3://corpora/text.txt", "s3://corpora/study", *quick, "vocab.max_size=57"
+    )
     assert "a vocabulary of 57" in found.out
     assert "perplexity" in found.out
     prepared = "s3://corpora/study/data"

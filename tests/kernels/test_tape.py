@@ -68,6 +68,22 @@ def test_a_task_runs_only_while_its_item_is_counted():
     assert values.tolist() == [2, 1, 1, 0]
 
 
+@pytest.mark.parametrize("threads", [1, 4])
+def test_skipping_a_run_of_tasks_loses_none_of_the_others(threads):
+    tape, values, counts = Tape(), np.zeros((3, 2, 50, 1), np.float32), np.zeros((2, 1), np.int64)
+    for phase in values:
+        for run, count in zip(phase, counts, strict=True):
+            for item, value in enumerate(run):
+                with tape.task(item, count):
+                    plus_product(value, value, 1.0, 1.0)
+        tape.barrier()
+    expected = np.zeros((2, 50))
+    for counts[:] in np.random.RandomState(0).randint(52, size=(300, 2, 1)):
+        tape.run(threads)
+        expected += np.arange(50) < counts
+    assert (values[..., 0] == expected).all()
+
+
 def test_denormals_are_flushed_in_a_tape_and_nowhere_else():
     tape, product = Tape(), np.ones(1, np.float32)
     with tape.task():

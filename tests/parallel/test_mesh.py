@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from distlm.parallel.ownership import Ownership, Route, positions_in
+from distlm.parallel.ownership import Ownership, positions_in, routes
 
 from support import on_mesh
 
@@ -48,7 +48,11 @@ def test_rows_come_from_their_owners_and_gradients_go_back(total):
 
     def work(mesh):
         ownership, rows = Ownership.dealt(total, mesh), wanted(mesh.data.rank)
-        route, held = Route(ownership, rows), torch.tensor(ownership.rows, dtype=torch.float32)
+        positions, held = (
+            positions_in(ownership.shard, rows),
+            torch.tensor(ownership.rows, dtype=torch.float32),
+        )
+        _, route, _ = routes(mesh.data, [positions[::2], positions, positions[:0]])
         arrived = route.from_owners(held[route.requested, None])[:, 0]
         assert arrived.tolist() == rows[route.places].tolist()
         assert sorted(arrived.tolist()) == sorted(set(rows.tolist()) & set(ownership.shard))

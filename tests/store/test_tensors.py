@@ -28,6 +28,8 @@ def test_an_owner_reads_no_other_owners_files(tmp_path):
     folder = Folder(tmp_path)
     pieces = stored(folder, np.arange(12.0), 3, 99)
     folder.delete(pieces[0]["file"])
-    assert [values.tolist() for _, values in read_rows(folder, pieces, "table", range(1, 12, 3))] == [[1, 4, 7, 10]]
+    assert [values.tolist() for _, values in read_rows(folder, pieces, "table", range(1, 12, 3))] == [
+        [1, 4, 7, 10]
+    ]
     with pytest.raises(DamagedError, match="lacks rows of table"):
         list(read_rows(folder, pieces[1:], "table", range(12)))

@@ -9,7 +9,7 @@ import torch
 
 from distlm.corpus.examples import Examples
 from distlm.parallel.mesh import Mesh
-from distlm.training.compiled import dense
+from distlm.training.compiled import dense, examples
 from distlm.training.compiled.step import CompiledStep, can_compile
 from distlm.training.schedule import Rate, Schedule
 from distlm.training.shard import Shard
@@ -79,6 +79,17 @@ def test_every_feature_agrees_with_torch_on_threads_and_on_a_mesh(monkeypatch, s
     assert_agree(trained(config, threads=1), expected)
     assert_agree(trained(config, threads=3), expected)
     assert_agree(trained(config, vocab=2, data=2, threads=2), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("softmax", SOFTMAXES[1:])
+@pytest.mark.parametrize("features", FEATURES)
+def test_rows_that_travel_while_examples_run_change_nothing(monkeypatch, softmax, features):
+    monkeypatch.setattr(examples, "_TASK_EXAMPLES", 8)
+    monkeypatch.setattr(examples, "_WAVE_EXAMPLES_AN_OWNER", 1)
+    config = configured(softmax, features, "train.batch_size=500")
+    assert len(examples.wave_edges(500 // 3, 3, 2)) == 4
+    assert_agree(trained(config, data=3, threads=2, words=2000), trained(config, words=2000))
 
 
 @pytest.mark.parametrize("softmax", SOFTMAXES)

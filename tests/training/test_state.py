@@ -17,7 +17,12 @@ def shards(softmax, vocab, data):
 
 @pytest.mark.parametrize(
     ("softmax", "name", "first"),
-    [("sampled", "hidden.layer.weight", 0), ("tree", "classes", 0), ("exact", "output", 1), ("exact", "features", 2)],
+    [
+        ("sampled", "hidden.layer.weight", 0),
+        ("tree", "classes", 0),
+        ("exact", "output", 1),
+        ("exact", "features", 2),
+    ],
 )
 def test_a_copy_that_differs_in_one_bit_is_an_error(softmax, name, first):
     workers = shards(softmax, 2, 2)
@@ -31,5 +36,7 @@ def test_a_copy_that_differs_in_one_bit_is_an_error(softmax, name, first):
 def test_each_owner_saves_its_own_rows(tmp_path):
     for rank, shard in enumerate(shards("sampled", 2, 2)):
         pieces = [write(values) for values, write in state.parts(shard, Folder(tmp_path), "", False)]
-        tables = [(each["tensor"], each["start"], each["step"]) for each in pieces if "hidden" not in each["tensor"]]
+        tables = [
+            (each["tensor"], each["start"], each["step"]) for each in pieces if "hidden" not in each["tensor"]
+        ]
         assert tables == [(name, rank, 4) for name in ("features", "output", "output.words")]

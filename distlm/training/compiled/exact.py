@@ -30,10 +30,10 @@ _MOST_TILES = 2**15  # This bounds the size of the tape, where both the vocabula
 
 
 class CompiledExact:
-    def __init__(self, layer: OutputLayer, examples: Examples, tables: Tables, threads: int) -> None:
-        self._layer, self._examples, self._threads = layer, examples, threads
+    def __init__(self, layer: OutputLayer, examples: Examples, tables: Tables) -> None:
+        self._layer, self._examples, self._threads = layer, examples, examples.threads
         self._table, size = layer.table.value.numpy(), examples.size
-        self.tasks = examples.tasks(threads, tables.encoder_weights)
+        self.waves = examples.waves(tables.encoder_weights)
         self._columns = blocks(size, sweep.COLUMNS, 2 * LINE)
         self._tiles = sweep.tiles(self._table, max(_MOST_TILES // len(self._columns), 1))
 
@@ -59,7 +59,7 @@ class CompiledExact:
         plan.put(self._targets, padded_with_missing(positions, len(self._targets)))
         self._scatter.plan(plan, positions)
 
-    def record(self, tape: Tape, encode: Encode) -> None:
+    def record(self, tape: Tape, tasks: list[slice], encode: Encode) -> None:
         examples, (width, size) = self._examples, self._z.shape
         # One message to the other shards holds the sums, and then the rows of the targets that are here.
         messages = zeros(1 + self._layer.axis.size, (2 * width + 1) * size)
@@ -68,7 +68,7 @@ class CompiledExact:
         self._sums, target_rows = all_sums[0], all_targets[0]
         backwards: list[list[tuple[slice, Callable[[np.ndarray], None]]]] = []
 
-        for number, task in enumerate(self.tasks):
+        for number, task in enumerate(tasks):
             backwards.append([])
             with tape.task():
                 for block in blocks(task, _BLOCK_EXAMPLES, LINE):
@@ -79,13 +79,13 @@ class CompiledExact:
         parts = self._record_sweeps(tape)
         tape.barrier()
         if self._layer.axis.size > 1:
-            for task in self.tasks:
+            for task in tasks:
                 with tape.task():
                     sweep.combine(self._sums[:, task], parts[:, :, task])
             tape.call(partial(self._layer.axis.gather, *map(torch.from_numpy, (messages[0], messages[1:]))))
             parts = all_sums[1:]
 
-        for task, own in zip(self.tasks, backwards, strict=True):
+        for task, own in zip(tasks, backwards, strict=True):
             scratch = Scratch()
             with tape.task():
                 sweep.combine(self._sums[:, task], parts[:, :, task])

@@ -4,6 +4,7 @@ A step always has room for the same number of examples. Where a batch has fewer,
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +18,19 @@ from distlm.training.compiled.plan import Plan, integers
 from distlm.training.dropout import dropout_key, dropout_threshold
 
 _TASKS_A_THREAD, _TASK_EXAMPLES, _PARTIAL_SUM_WEIGHTS = 8, 128, 2**23
+_WAVE_EXAMPLES_AN_OWNER = 1024
+
+
+def wave_edges(examples: int, data_shards: int, threads: int) -> list[int]:
+    """Return the edges of the waves in which a worker takes its examples, as `exchange` describes.
+
+    There is one wave, unless three would each keep the threads busy and still send each owner long messages.
+    """
+    is_split = data_shards > 1 and examples >= max(
+        _WAVE_EXAMPLES_AN_OWNER * data_shards, 4 * _TASK_EXAMPLES * threads
+    )
+    quarter = examples // (4 * LINE) * LINE
+    return [0, quarter, examples - quarter, examples] if is_split else [0, examples]
 
 
 def task_count(examples: int, threads: int, weights: int) -> int:
@@ -35,16 +49,23 @@ def task_count(examples: int, threads: int, weights: int) -> int:
 class Examples:
     """This holds what the step keeps for each example, and makes the calls that all output layers share."""
 
-    def __init__(self, config: TrainConfig, data_shards: int, width: int) -> None:
+    def __init__(
+        self, config: TrainConfig, data_shards: int, width: int, threads: int, is_sparse: bool
+    ) -> None:
         self._config, self._threshold = config, dropout_threshold(config.model.dropout)
         self.size = -(-config.train.batch_size // (data_shards * LINE)) * LINE
+        self.threads = threads
+        self.wave_edges = np.array(wave_edges(self.size, data_shards if is_sparse else 1, threads))
         self.z = padded(self.size, width + 1)
         self.z[:, -1] = 1
         self.weights, self.losses, self.grad_target = np.zeros((3, self.size), np.float32)
         self._streams = {name: integers(3) for name in ("x", "a") if self._threshold}
 
-    def tasks(self, threads: int, weights: int) -> list[slice]:
-        return cut(self.size, task_count(self.size, threads, weights), LINE)
+    def waves(self, weights: int) -> list[list[slice]]:
+        """Return each wave's tasks. Tasks of the same number add to the same sums, for so many weights."""
+        edges = self.wave_edges.tolist()
+        count = task_count(edges[1], self.threads, weights)
+        return [cut(slice(*pair), count, LINE) for pair in pairwise(edges)]
 
     def plan(self, plan: Plan) -> None:
         plan.put(self.weights, np.full(plan.size, 1 / self._config.train.batch_size, np.float32), 0)

@@ -15,7 +15,7 @@ from distlm.network.features.spelling import Spelling
 from distlm.network.parameter import Parameter
 from distlm.network.ragged import ranges
 from distlm.training.compiled.plan import Plan, integers
-from distlm.training.compiled.working_set import CHUNK_ROWS, WorkingSet, padded_with_missing
+from distlm.training.compiled.working_set import CHUNK_ROWS, RowSums, WorkingSet, chunks, padded_with_missing
 
 
 class _Spelling:
@@ -25,6 +25,7 @@ class _Spelling:
         self._source, self._table = source, table
         self.words = WorkingSet(len(source.sizes), grad_entries.shape[1])
         self.use = self.words.new_use(grad_entries)
+        self.sums = RowSums(self.words, self.words.values)
         most = max(int(np.sort(source.sizes)[-len(self.words.values) :].sum()), 1)
         self._starts, self._shares = integers(len(self.words.values) + 1), np.zeros(most, np.float32)
         self._word_of = integers(most)
@@ -32,6 +33,7 @@ class _Spelling:
 
     def plan(self, plan: Plan) -> None:
         words = self.words.plan(plan)
+        self.sums.plan(plan, len(words))
         sizes = self._source.sizes[words]
         entries = ranges(sizes, sizes)
         plan.put(self._starts, entries.firsts, len(entries.owners), CHUNK_ROWS + 1)
@@ -40,7 +42,7 @@ class _Spelling:
         self._table.want(self._rows, self._source.rows_of(words))
 
     def record_means(self, tape: Tape) -> None:
-        for chunk in self.words.chunks(tape):
+        for chunk in chunks(tape, len(self.words.values), self.words.count):
             means, starts = self.words.values[chunk], self._starts[chunk.start : chunk.stop + 1]
             copy(means, 0.0)
             add_rows(means, self._table.values, self._rows.slots, starts, self._shares)
@@ -64,9 +66,10 @@ class CompiledFeatures:
                 self._spellings.append(spelling := _Spelling(source, table, grad_entries))
                 self._terms.append((spelling.words, spelling.use, np.asarray))
 
-    def plan(self, plan: Plan, contexts: np.ndarray) -> None:
+    def plan(self, plan: Plan, contexts: np.ndarray, wave_edges: np.ndarray) -> None:
         for table, use, rows_of in self._terms:
-            table.want(use, padded_with_missing(rows_of(contexts.ravel()), len(use.slots)))
+            rows = padded_with_missing(rows_of(contexts.ravel()), len(use.slots))
+            table.want(use, rows, wave_edges * self._context)
         for spelling in self._spellings:
             spelling.plan(plan)
 
@@ -86,6 +89,5 @@ class CompiledFeatures:
         """Record what comes between the writing of `grad_x` and the tables' gradients."""
         tape.barrier()
         for spelling in self._spellings:
-            for chunk in spelling.words.chunks(tape):
-                spelling.words.sum_gradients(chunk)
+            spelling.sums.record(tape)
         tape.barrier()

@@ -29,13 +29,13 @@ _BLOCK_EXAMPLES = 96
 class _CompiledSparse:
     _partial_sums: PartialSums
 
-    def __init__(self, examples: Examples, tables: Tables, threads: int, candidates: int) -> None:
+    def __init__(self, examples: Examples, tables: Tables, candidates: int) -> None:
         self._examples, weights = examples, tables.encoder_weights + candidates * examples.z.shape[1]
-        self.tasks = examples.tasks(threads, weights)
+        self.waves = examples.waves(weights)
+        self._scratches = [Scratch() for _ in self.waves[0]]
 
-    def record(self, tape: Tape, encode: Encode) -> None:
-        for number, task in enumerate(self.tasks):
-            scratch = Scratch()
+    def record(self, tape: Tape, tasks: list[slice], encode: Encode) -> None:
+        for number, (task, scratch) in enumerate(zip(tasks, self._scratches, strict=True)):
             with tape.task():
                 for block in blocks(task, _BLOCK_EXAMPLES, LINE):
                     backward = encode(number, block, scratch.rewind())
@@ -90,13 +90,13 @@ class _CompiledSparse:
 
 
 class CompiledSampled(_CompiledSparse):
-    def __init__(self, layer: SampledSoftmax, examples: Examples, tables: Tables, threads: int) -> None:
+    def __init__(self, layer: SampledSoftmax, examples: Examples, tables: Tables) -> None:
         most = min(layer.config.samples, layer.order.size)
-        super().__init__(examples, tables, threads, most)
+        super().__init__(examples, tables, most)
         self._layer, self._rows = layer, tables.working_set(layer.table)
-        self._partial_sums = PartialSums(len(self.tasks), most, examples.z.shape[1])
+        self._partial_sums = PartialSums(len(self.waves[0]), most, examples.z.shape[1])
         # The draws are distinct and are the table's first use, so they take the first slots.
-        self._draws = self._rows.new_use(self._partial_sums.stacked, copies=len(self.tasks))
+        self._draws = self._rows.new_use(self._partial_sums.stacked, copies=len(self.waves[0]))
         self._targets = self._rows.new_use(examples.z, examples.grad_target)
         self._log_weights = np.zeros(most, np.float32)
 
@@ -104,7 +104,9 @@ class CompiledSampled(_CompiledSparse):
         drawn, weights = self._layer.proposal.draw(plan.key, self._layer.config.samples)
         plan.put(self._log_weights, np.log(weights), NO_LOGIT)
         self._rows.want(self._draws, padded_with_missing(drawn, len(self._log_weights)))
-        self._rows.want(self._targets, padded_with_missing(targets, self._examples.size))
+        self._rows.want(
+            self._targets, padded_with_missing(targets, self._examples.size), self._examples.wave_edges
+        )
 
     def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
         return self._softmax(
@@ -115,11 +117,11 @@ class CompiledSampled(_CompiledSparse):
 class CompiledTree(_CompiledSparse):
     """A pair is an example and one row of its target's class. An example's pairs are consecutive."""
 
-    def __init__(self, layer: TreeSoftmax, examples: Examples, tables: Tables, threads: int) -> None:
-        super().__init__(examples, tables, threads, layer.order.classes)
+    def __init__(self, layer: TreeSoftmax, examples: Examples, tables: Tables) -> None:
+        super().__init__(examples, tables, layer.order.classes)
         self._order, self._class_rows, size = layer.order, layer.classes.table.value.numpy(), examples.size
         dense = tables.dense(layer.classes.table)
-        self._partial_sums = dense.new_partial_sums(len(self.tasks))
+        self._partial_sums = dense.new_partial_sums(len(self.waves[0]))
         self._classes, self._class_scatter = (
             integers(size),
             dense.new_scatter(examples.z, examples.grad_target),
@@ -139,7 +141,8 @@ class CompiledTree(_CompiledSparse):
         plan.put(self._starts, pairs.firsts, len(pairs.values))
         plan.put(self._example_of, pairs.owners)
         self._class_scatter.plan(plan, classes)
-        self._rows.want(self._pairs, pairs.values)
+        wave_edges = pairs.owners.searchsorted(self._examples.wave_edges)
+        self._rows.want(self._pairs, pairs.values, wave_edges)
 
     def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
         grad_states = self._softmax(task, block, scratch, self._class_rows, self._classes[block])

@@ -26,9 +26,10 @@ from distlm.network.softmax.tree import TreeSoftmax
 from distlm.training.compiled.dense import DenseUpdate, PartialSums
 from distlm.training.compiled.exact import CompiledExact
 from distlm.training.compiled.examples import Examples
+from distlm.training.compiled.exchange import AWAITED, OVERLAPPED, Exchange, SpreadRows
 from distlm.training.compiled.features import CompiledFeatures
 from distlm.training.compiled.plan import Plan
-from distlm.training.compiled.rows import record_fetch, record_return
+from distlm.training.compiled.rows import LocalRows, sum_over_shards
 from distlm.training.compiled.sparse import CompiledSampled, CompiledTree
 from distlm.training.compiled.tables import Tables
 from distlm.training.compiled.updates import Updates
@@ -53,60 +54,92 @@ class CompiledStep:
     def __init__(self, shard: Shard, threads: int) -> None:
         config: TrainConfig = shard.config
         self._shard, self._threads, self._updates = shard, threads, Updates()
-        self._examples = examples = Examples(config, shard.mesh.data.size, shard.encoder.width)
-        self._tables = tables = Tables(shard.encoder_parameters, self._updates)
-        self._output = _OUTPUTS[type(shard.output)](shard.output, examples, tables, threads)
+        self._examples = examples = Examples(
+            config, shard.mesh.data.size, shard.encoder.width, threads, shard.output.is_sparse
+        )
+        self._tables = tables = Tables(shard.encoder_parameters)
+        self._output = _OUTPUTS[type(shard.output)](shard.output, examples, tables)
         shape = examples.size, config.model.order - 1, config.model.features
         self._features = CompiledFeatures(shard.features, tables.working_set, shape)
         self._encoder = CompiledEncoder(shard.encoder)
         self._partial_sums: dict[Tensor, PartialSums] = {
-            weight: tables.dense(parameter).new_partial_sums(len(self._output.tasks))
+            weight: tables.dense(parameter).new_partial_sums(len(self._output.waves[0]))
             for weight, parameter in zip(shard.encoder.parameters(), shard.encoder_parameters, strict=True)
         }
-        self._running: list[Plan] = []
+        self._local, self._spread = list[LocalRows](), list[SpreadRows]()
+        for table, used in tables.by_row.items():
+            if table.ownership.owners.size > 1:
+                self._spread.append(SpreadRows(table, used, self._updates, len(self._output.waves)))
+            else:
+                self._local.append(LocalRows(table, used, self._updates, tables.whole.get(table)))
+        self._exchange = Exchange(self._spread, shard.mesh.data)
         self._tape = self._record()
 
     def plan(self, step: int, examples: Batch, first: int) -> Plan:
         plan = Plan(self._shard.config.seed, step, first, examples.size)
         self._examples.plan(plan)
         self._output.plan(plan, self._shard.order.rows_of(examples.targets))
-        self._features.plan(plan, examples.contexts)
-        for table in self._tables.by_row.values():
-            table.plan(plan)
+        self._features.plan(plan, examples.contexts, self._examples.wave_edges)
+        for rows in self._local:
+            rows.plan(plan)
+        self._exchange.plan(plan)
         return plan
 
     def run(self, plan: Plan, rate: Rate) -> Tensor:
         shard = self._shard
         self._updates.set_rate(rate, shard.parameters[0], shard.config.optimizer.name == "adamw")
-        self._running[:] = [plan]
+        self._exchange.load(plan)
         plan.load()
         self._tape.run(self._threads)
         shard.defer_decay(rate)
         return torch.as_tensor(self._examples.losses[: plan.size].sum(dtype=np.float64))
 
     def _record(self) -> Tape:
-        tape, running, by_row = Tape(), self._running, list(self._tables.by_row.values())
-        dense = DenseUpdate(
-            list(self._tables.whole.values()), self._updates, self._shard.mesh.data, self._threads
-        )
+        tape = Tape()
+        self._record_fetch(tape)
+        self._record_examples(tape)
+        self._record_update(tape)
+        return tape
 
+    def _record_fetch(self, tape: Tape) -> None:
+        self._exchange.record_fetch(tape, AWAITED)
         self._encoder.record_packing(tape, training=True)
-        record_fetch(tape, by_row, running)
+        for rows in self._local:
+            rows.record_read(tape)
+        self._exchange.record_arrival(tape, AWAITED)
+        for table, used in self._tables.by_row.items():
+            if table.ownership.shards.size > 1:
+                tape.call(partial(sum_over_shards, table, used))
+        tape.barrier()
         self._features.record_words(tape)
 
-        self._output.record(tape, self._encode)
+    def _record_examples(self, tape: Tape) -> None:
+        *earlier, last = self._output.waves
+        if earlier:
+            first, middle = earlier
+            self._exchange.record_fetch(tape, OVERLAPPED)
+            self._output.record(tape, first, self._encode)
+            self._exchange.record_arrival(tape, OVERLAPPED)
+            tape.barrier()
+            self._output.record(tape, middle, self._encode)
+            tape.barrier()
+            self._exchange.record_return(tape, OVERLAPPED)
+        self._output.record(tape, last, self._encode)
 
+    def _record_update(self, tape: Tape) -> None:
+        whole = list(self._tables.whole.values())
+        dense = DenseUpdate(whole, self._updates, self._shard.mesh.data, self._threads)
         self._features.record_word_gradients(tape)
-        for table in by_row:
-            table.record_gradients(tape)
+        for rows in self._local:
+            rows.record_dense_gradients(tape)
+        self._exchange.record_return(tape, AWAITED)
         tape.barrier()
         dense.record_sums(tape)
-        record_return(tape, by_row, running)
+        self._exchange.record_wait(tape)
 
         dense.record_updates(tape)
-        for table in by_row:
-            table.record_update(tape)
-        return tape
+        for rows in (*self._local, *(each.own_rows for each in self._spread)):
+            rows.record_update(tape)
 
     def _encode(self, task: int, block: slice, scratch: Scratch) -> Callable[[np.ndarray], None]:
         examples, grad_x = self._examples, self._features.grad_x[block]

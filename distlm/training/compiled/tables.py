@@ -4,19 +4,16 @@ from collections.abc import Sequence
 
 from distlm.network.parameter import Parameter
 from distlm.training.compiled.dense import DenseTable
-from distlm.training.compiled.rows import LocalRows, OwnedRows
-from distlm.training.compiled.updates import Updates
 from distlm.training.compiled.working_set import WorkingSet
 
 
 class Tables:
     """Layers that share a parameter get the same object, so that it is updated once."""
 
-    def __init__(self, encoder_parameters: Sequence[Parameter], updates: Updates) -> None:
+    def __init__(self, encoder_parameters: Sequence[Parameter]) -> None:
         self.encoder_weights = sum(each.value.numel() for each in encoder_parameters)
-        self.by_row: dict[Parameter, LocalRows] = {}
+        self.by_row: dict[Parameter, WorkingSet] = {}
         self.whole: dict[Parameter, DenseTable] = {}
-        self._updates = updates
 
     def dense(self, parameter: Parameter) -> DenseTable:
         if parameter not in self.whole:
@@ -25,6 +22,5 @@ class Tables:
 
     def working_set(self, parameter: Parameter) -> WorkingSet:
         if parameter not in self.by_row:
-            kind = OwnedRows if parameter.ownership.owners.size > 1 else LocalRows
-            self.by_row[parameter] = kind(parameter, self._updates, self.whole.get(parameter))
-        return self.by_row[parameter].used
+            self.by_row[parameter] = WorkingSet(parameter.ownership.total, parameter.value.shape[1])
+        return self.by_row[parameter]
