@@ -4,7 +4,7 @@ BIN := .venv/bin
 ON_THIS_HOST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
 ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
 
-.PHONY: setup demo test-quick test test-cluster soak bench-cluster bench-prepare bench-ngram bench-score bench-extensions lint
+.PHONY: setup demo test-quick test test-cluster soak bench-scaling bench-cluster bench-prepare bench-ngram bench-score bench-extensions lint
 
 setup: .venv/.kenlm
 
@@ -34,6 +34,9 @@ test-cluster: setup
 
 soak: setup
 	$(ON_HOSTS) tests/cluster/soak.py
+
+bench-scaling: setup
+	$(BIN)/pytest --capture no tests/planning/benchmarks.py
 
 bench-cluster: setup
 	$(ON_HOSTS) --capture no tests/cluster/benchmarks.py

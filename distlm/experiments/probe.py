@@ -50,7 +50,7 @@ class Probe:
 
     def product_rates(self, precision: str) -> tuple[float, float]:
         """Return the FLOP/s of the faster of the trainer's product and `torch.mm`, then of the latter."""
-        own = self._kernel_rate() if (self._device, precision) == ("cpu", "float32") else 0
+        own = kernel_rate(self._threads) if (self._device, precision) == ("cpu", "float32") else 0
         torch.set_num_threads(self._threads)
         plain = self._torch_rate(torch.mm)
         return max(own or self._torch_rate(PRODUCTS[precision]), plain), plain
@@ -75,17 +75,18 @@ class Probe:
         square = torch.rand(side, side, device=self._device)
         return 2 * side**3 * _calls_a_second(lambda: product(square, square)[0, 0].item())
 
-    def _kernel_rate(self) -> float:
-        """Time the product kernel at its best, on matrices that stay in each core's cache."""
-        tape, (rows, depth, columns), repeats = Tape(), _CACHED_SHAPE, 20
-        for _ in range(tasks := 8 * self._threads):
-            matrices = padded(rows, columns), padded(rows, depth), padded(depth, columns)
-            for matrix in matrices:
-                matrix[...] = np.random.default_rng(0).random(matrix.shape)
-            with tape.task():
-                for _ in range(repeats):
-                    multiply(*matrices)
-        return 2 * rows * depth * columns * repeats * tasks * _calls_a_second(lambda: tape.run(self._threads))
+
+def kernel_rate(threads: int) -> float:
+    """Time the product kernel at its best, on matrices that stay in each core's cache."""
+    tape, (rows, depth, columns), repeats = Tape(), _CACHED_SHAPE, 20
+    for _ in range(tasks := 8 * threads):
+        matrices = padded(rows, columns), padded(rows, depth), padded(depth, columns)
+        for matrix in matrices:
+            matrix[...] = np.random.default_rng(0).random(matrix.shape)
+        with tape.task():
+            for _ in range(repeats):
+                multiply(*matrices)
+    return 2 * rows * depth * columns * repeats * tasks * _calls_a_second(lambda: tape.run(threads))
 
 
 def _calls_a_second(function: Callable[[], object]) -> float:

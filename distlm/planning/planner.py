@@ -12,8 +12,10 @@ from distlm.planning.costs import Job, Speeds
 from distlm.planning.layouts import candidates, fastest
 from distlm.tables import Column, Row
 
-_BATCH_SIZES = (256, 512, 1024, 2048, 4096, 8192)
-_FEWEST_EPOCH_STEPS = 500  # with fewer updates, a larger batch learns less from the same tokens
+# With fewer updates, a larger batch learns less from the same tokens. The largest size and the fewest steps
+# are about those of recipe=large on the corpus that it was tuned on, where twice the batch lost 4% more.
+_BATCH_SIZES = (256, 512, 1024, 2048, 4096, 8192, 16384)
+_FEWEST_EPOCH_STEPS, _FEWEST_STEPS = 500, 3000
 _LARGER_BATCH_GAIN, _SAMPLING_GAIN = 1.15, 2.0
 _CHECKED_CORES = 2
 _SHOWN_LAYOUTS = 5
@@ -69,7 +71,8 @@ class Planner:
         """Choose a batch size, and take a larger one only if it is clearly faster."""
         tokens, best = int(self.counts.sum()), None
         for size in _BATCH_SIZES:
-            if best and steps_per_epoch(tokens, size) < _FEWEST_EPOCH_STEPS:
+            steps = steps_per_epoch(tokens, size)
+            if best and (steps < _FEWEST_EPOCH_STEPS or steps * self.config.train.epochs < _FEWEST_STEPS):
                 break
             row = self._best_layout(softmax, size)
             to_beat = _LARGER_BATCH_GAIN * best["tokens_per_second"] if best else 0

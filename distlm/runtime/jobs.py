@@ -17,9 +17,10 @@ from unittest.mock import patch
 import yaml
 from aiohttp import ClientError
 from ray.exceptions import AuthenticationError
-from ray.job_submission import JobStatus, JobSubmissionClient
+from ray.job_submission import JobStatus
 
 from distlm.errors import DistlmError, Interrupted, UserError
+from distlm.runtime.ray_patches import job_client
 from distlm.store.folder import redact
 
 _CONFIGS = "distlm_job_configs"
@@ -34,12 +35,6 @@ _NOISY_LOGGERS = (
 _PYTHON_CURE = "the cluster's `python` must be the one that has Ray, with distlm's dependencies"
 
 
-class _Client(JobSubmissionClient):
-    def _do_request(self, *arguments: Any, **options: Any) -> Any:
-        seconds = _TIMEOUT_SECONDS if self._server_ray_version else _TIMEOUT_SECONDS[0]
-        return super()._do_request(*arguments, **{"timeout": seconds} | options)
-
-
 class Jobs:
     def __init__(self, address: str) -> None:
         self._address = address if "://" in address else f"http://{address}"
@@ -52,7 +47,7 @@ class Jobs:
         with self._translate_errors(UserError, cure), patch.dict(os.environ):
             for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # Ray would prefer them to the argument
                 os.environ.pop(name, None)
-            self._client = _Client(self._address)
+            self._client = job_client(self._address, *_TIMEOUT_SECONDS)
 
     def submit(self, command: Sequence[str], environment: dict[str, Any], name: str | None) -> str:
         """Start a job that carries this copy of distlm with it, and return its submission id."""

@@ -1,4 +1,4 @@
-"""Changes the private parts of Ray for which `ray.init` has no public setting.
+"""Changes the private parts of Ray for which there is no public setting.
 
 Each fails aloud if its target has gone, and `pyproject.toml` bounds Ray to the versions that were tested.
 """
@@ -7,12 +7,15 @@ import pkgutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import DEFAULT, patch
 
 import ray
 
 from distlm.errors import UserError
+
+if TYPE_CHECKING:
+    from ray.job_submission import JobSubmissionClient
 
 
 @contextmanager
@@ -45,6 +48,20 @@ def stay_on_loopback() -> None:
 def forget_token() -> None:
     """Make Ray read its authentication token again, as each private Ray has one of its own."""
     _private("ray._raylet.AuthenticationTokenLoader").instance().reset_cache()
+
+
+def job_client(address: str, connect_seconds: float, answer_seconds: float) -> "JobSubmissionClient":
+    """Return a client for jobs whose requests time out. Ray's own would wait for ever."""
+    from ray.job_submission import JobSubmissionClient
+
+    _private("ray.dashboard.modules.dashboard_sdk.SubmissionClient._do_request")
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, *arguments: Any, **options: Any) -> Any:
+            seconds = (connect_seconds, answer_seconds) if self._server_ray_version else connect_seconds
+            return super()._do_request(*arguments, **{"timeout": seconds} | options)
+
+    return Client(address)
 
 
 def _patched(name: str, replacement: Any = DEFAULT) -> AbstractContextManager[object]:

@@ -1,13 +1,14 @@
 """`make bench-cluster`: prints the cluster's figures for docs/performance.md. Run it on an idle machine."""
 
 import json
+import os
 import signal
 import time
 
 import pytest
 
 from hosts import QUICK_VERDICTS, Running
-from support import DISTLM, distlm, rows, shared_data, status
+from support import DISTLM, ROOT, distlm, prepare_europarl, rows, shared_data, status
 
 MLP9 = ["model=mlp9", "tracking.enabled=false"]
 TWO_SHARDS = ["parallel.vocab=2", "parallel.data=1", "parallel.threads=1"]
@@ -26,7 +27,7 @@ def brown(tmp_path_factory):
 def gigabit(hosts):
     """Two hosts of one core, with Ray's own settings for giving a node up."""
     hosts.env = {name: value for name, value in hosts.env.items() if name not in QUICK_VERDICTS}
-    hosts.start_head()
+    hosts.start_head(dashboard=True)
     hosts.add("a", "b", cpus=1, prepare=lambda host: host.limit("1gbit"))
     yield hosts
     hosts.power_off()
@@ -34,10 +35,7 @@ def gigabit(hosts):
 
 def test_checkpoints(tmp_path):
     """What the 20 steps after a checkpoint begins take, beyond the 20 after those."""
-    splits = ["vocab.min_count=1", "split.valid=0.01", "split.test=0.01"]
-    distlm(
-        "prepare", *shared_data("europarl").glob("*.gz"), "--out", tmp_path / "data", *KEPT_WHOLE, *splits
-    ).ok()
+    prepare_europarl(tmp_path / "data")
     every, saves = 40, 8
     limits = [
         f"checkpoint.every_steps={every}",
@@ -56,6 +54,40 @@ def test_checkpoints(tmp_path):
 def test_two_hosts(gigabit, brown, tmp_path):
     grid = ["bench.layouts=[2x1]", "bench.baselines=[ddp,loss_parallel]", f"ray.address={gigabit.address}"]
     print("\n" + gigabit.head.distlm("bench", brown, "--out", tmp_path, *MLP9, *grid).finish(1200).ok().out)
+
+
+def test_two_hosts_sampled(gigabit, tmp_path):
+    data, settings = (
+        prepare_europarl(tmp_path / "data"),
+        ["softmax=sampled", "train.span=32", "tracking.enabled=false"],
+    )
+    grid = ["bench.layouts=[1x1,1x2]", "bench.batch_sizes=[32768,131072]", "bench.baselines=[]"]
+    command = ["bench", data, "--out", tmp_path / "bench", *settings, *grid, f"ray.address={gigabit.address}"]
+    print("\n" + gigabit.head.distlm(*command).finish(1200).ok().out)
+
+
+@pytest.mark.skipif("NOVELS" not in os.environ, reason="needs NOVELS, the folder of the novels in results.md")
+def test_from_raw_files_to_a_score(gigabit, tmp_path):
+    """The manual's command loses a worker and is paused. It is then run again on another layout."""
+    reading = "encoding=latin-1 tokenizer.lowercase=true vocab.min_count=5 split.valid=0.01 split.test=0.01"
+    script = [
+        ROOT / "jobs/prepare-train.sh",
+        gigabit.dashboard,
+        os.environ["NOVELS"],
+        tmp_path,
+        "recipe=large",
+    ]
+    command, run = [*script, *reading.split(), "checkpoint.every_seconds=60"], tmp_path / "run"
+
+    job = Running([*command, "train.max_steps=2900"], gigabit.env)
+    job.until(lambda: rows(run, "loss") and status(run)["checkpoint"], 900)
+    worker = status(run)["workers"][1]
+    gigabit[worker["node"]].signal(worker["pid"], signal.SIGKILL)
+    print(job.finish(1800).ok().out)
+    assert (status(run)["restarts"], status(run)["layout"]["data"]) == (1, 2)
+    print(Running([*command, "parallel.data=1"], gigabit.env).finish(1800).ok().out)
+    assert (status(run)["state"], status(run)["layout"]["data"]) == ("finished", 1)
+    print("losses:", rows(run, "loss"), "speeds:", rows(run, "tokens_per_second"))
 
 
 def test_recovery(gigabit, brown, tmp_path):

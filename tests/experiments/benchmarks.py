@@ -19,7 +19,7 @@ from distlm.scoring.loading import open_model
 from distlm.store.folder import Folder
 from distlm.store.tensors import read_piece
 
-from support import distlm, rows, shared_data
+from support import distlm, prepare_europarl, rows, shared_data
 
 PLAIN = {
     "defaults": ["train", "_self_", {"choice": "seed0"}],
@@ -115,13 +115,9 @@ def test_each_extension_on_brown(one_core, tmp_path):
 
 
 def test_the_tree_on_europarl(tmp_path):
-    data, settings = tmp_path / "data", ["model=mlp9", "tracking.enabled=false"]
-    every_word = ["tokenizer=whitespace", "vocab.count_on=all", "vocab.min_count=1"]
-    distlm(
-        "prepare", shared_data("europarl"), "--out", data, *every_word, "split.valid=0.01", "split.test=0.01"
-    ).ok()
+    data, settings = prepare_europarl(tmp_path / "data"), ["model=mlp9", "tracking.enabled=false"]
     grid = [
-        "bench.layouts=[2x1]",
+        "bench.layouts=[1x1x2]",
         "bench.softmaxes=[exact,tree]",
         "bench.batch_sizes=[256,1024]",
         "bench.baselines=[]",

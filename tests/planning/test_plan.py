@@ -73,15 +73,22 @@ def test_prices_fitted_to_some_steps_predict_others():
         assert np.dot(work, prices) == pytest.approx(np.dot(work, truth), rel=0.1)
 
 
+@pytest.mark.parametrize(("tokens", "most"), [(10**10, 16_384), (10**7, 2048)])
+def test_no_batch_is_recommended_that_leaves_too_few_steps(tokens, most):
+    config, counts = Settings(PlanConfig, ["recipe=large"]).load(), zipf(3000) * tokens // zipf(3000).sum()
+    assert Planner(config, counts, Hardware(8, 16), Speeds()).plan()[1]["batch_size"] == most
+
+
+@pytest.mark.slow
 def test_recommendations():
     tiny = recommended(200, Hardware(1, 2), 16, "model=mlp9")
     assert (tiny["softmax"], tiny["note"].count("extrapolated")) == ("exact", 0)
-    assert recommended(500_000, Hardware(1, 2), 16)["softmax"] == "sampled"
-    huge = recommended(3_000_000, Hardware(8, 4), 3, "model.features=128")
+    assert recommended(100_000, Hardware(1, 2), 16)["softmax"] == "sampled"
+    huge = recommended(300_000, Hardware(8, 4), 3, "model.features=2048", "model.order=2")
     assert (huge["workers"], huge["fits"]) == (8, True)
     assert "extrapolated" in huge["note"]
     with pytest.raises(UserError, match="fits no layout"):
-        recommended(3_000_000, Hardware(1, 4), 1)
+        recommended(300_000, Hardware(1, 4), 1)
     with pytest.raises(UserError, match="needs 16 cores"):
         recommended(200, Hardware(1, 4), 16, "parallel.vocab=16")
 

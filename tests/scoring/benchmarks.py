@@ -6,11 +6,10 @@ import time
 import kenlm
 import numpy as np
 import pyarrow as pa
-import torch
 
 import distlm as package
 from distlm.corpus import brown
-from distlm.network.products import product
+from distlm.experiments.probe import kernel_rate
 
 from support import distlm, shared_data
 
@@ -40,12 +39,11 @@ def test_scoring_brown_on_one_core(tmp_path):
     distlm("export", tmp_path / "kn5", "--format", "arpa", "--out", tmp_path / "kn5.arpa").ok()
 
     pa.set_cpu_count(1)
-    texts, square = brown.splits(str(archive))["test"].split("\n"), torch.rand(1024, 1024)
+    texts = brown.splits(str(archive))["test"].split("\n")
     exact, fast = (package.load(tmp_path / "normalised", fast=each) for each in (False, True))
     ours, theirs = package.load(tmp_path / "kn5"), kenlm.Model(str(tmp_path / "kn5.arpa"))
-    tokens, per_product = result["tokens"], 1024**3 / (WORDS * HIDDEN)
+    tokens = result["tokens"]
     works = {
-        "the limit": (20 * per_product, lambda: [product(square, square) for _ in range(20)]),
         "exact": (tokens, lambda: exact.score_batch(texts)),
         "fast": (tokens, lambda: fast.score_batch(texts)),
         "exact, a call a record": (tokens, lambda: list(map(exact.score, texts))),
@@ -54,8 +52,11 @@ def test_scoring_brown_on_one_core(tmp_path):
         "Kneser-Ney, a call a record": (tokens, lambda: list(map(ours.score, texts))),
         "KenLM": (tokens, lambda: list(map(theirs.score, texts))),
     }
-    rounds = [[size / seconds_for(work) for size, work in works.values()] for _ in range(ROUNDS)]
-    for name, rates in zip(works, zip(*rounds, strict=True), strict=True):
+    rounds = [
+        [kernel_rate(1) / (2 * WORDS * HIDDEN), *(size / seconds_for(work) for size, work in works.values())]
+        for _ in range(ROUNDS)
+    ]
+    for name, rates in zip(["the limit", *works], zip(*rounds, strict=True), strict=True):
         print(f"{name}: {statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f})")
     correlation = np.corrcoef([ranks(each.perplexity_batch(texts)) for each in (exact, fast)])[0, 1]
     print(f"rank correlation {correlation:.4f}")

@@ -39,7 +39,7 @@ def stepper(device, *overrides):
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 @pytest.mark.parametrize("settings", ["", "softmax.precision=bfloat16", EXTENDED])
 def test_a_step_reads_nothing_back_from_the_device(softmax, settings):
-    assert stepper("meta", softmax, *settings.split())(1).is_meta
+    assert stepper("meta", softmax, "optimizer=sgd", *settings.split())(1).is_meta  # It has no fused Adam.
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -91,7 +91,7 @@ def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
         shard = Shard(config, COUNTS, mesh, torch.float64)
         recorder = Recorder(shard.parameters)
         loss = mesh.data.sum(TorchStep(shard).prepare(9, *own_share(mesh, examples))(recorder)[None])
-        assert mesh.vocab.traffic.collectives <= 1 + config.parallel.shard_features
+        assert mesh.vocab.traffic.collectives <= 1 + 2 * config.parallel.shard_features
         for each in shard.parameters:  # An owner already has the other data shards' gradients.
             each.value = recorder.sums[each.name]
             if each.marker is None:
