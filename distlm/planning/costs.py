@@ -57,8 +57,8 @@ class Speeds:
     seconds: Work = Work(step=2e-4, planned=4e-8, product=7.2e-11, update=8e-10, rows=2e-9, copied=4e-10)
     byte_seconds: float = 8e-10
     """A worker's processor needs this long to send a byte and receive one."""
-    message_seconds: float = 1e-4
-    """It needs this long for each message to one other worker, whatever the size."""
+    message_seconds: float = 1.5e-4
+    """It needs this long for each message to one other worker, whatever the size. Both fit `make bench-scaling`."""
 
 
 class Estimate(NamedTuple):
