@@ -1,4 +1,4 @@
-"""Formats results as aligned text or as CSV, in ways that are safe to show and to open."""
+"""This module formats results as aligned text or as CSV, in ways that are safe to show and to open."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Formats a command's help, and the message for a mistake in its options."""
+"""This module formats a command's help, and the message for a mistake in its options."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Lets a command take paths, Hydra overrides and Hydra's own options together."""
+"""This module lets a command take paths, Hydra overrides and Hydra's own options together."""
 
 import inspect
 import os

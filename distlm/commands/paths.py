@@ -1,4 +1,4 @@
-"""Turns the paths that a user gives into files and models, and refuses those that will not do."""
+"""This module turns the paths that a user gives into files and models, and refuses those that will not do."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Turns Hydra overrides and the user's own YAML into checked, typed settings."""
+"""This module turns Hydra overrides and the user's own YAML into checked, typed settings."""
 
 import difflib
 import itertools

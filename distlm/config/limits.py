@@ -1,4 +1,4 @@
-"""Declares dataclass fields with limits on their values, and checks settings against those limits."""
+"""This declares dataclass fields with limits on their values, and checks settings against those limits."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Declares every setting's type, default and limits. `docs/configuration.md` says what each does."""
+"""This declares every setting's type, default and limits. `docs/configuration.md` says what each does."""
 
 import io
 import re

@@ -1,4 +1,4 @@
-"""Measures each point of a grid with the trainer's own workers, stepper and metrics file."""
+"""This module measures each point of a grid with the trainer's own workers, stepper and metrics file."""
 
 import json
 import logging

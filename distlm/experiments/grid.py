@@ -1,4 +1,4 @@
-"""Expands the `bench.*` settings into points, each a method and a layout to time on one problem."""
+"""This expands the `bench.*` settings into points, each a method and a layout to time on one problem."""
 
 import hashlib
 import itertools

@@ -1,4 +1,4 @@
-"""Plots benchmarks and learning curves, and saves each plot as PNG and SVG."""
+"""This module plots benchmarks and learning curves, and saves each plot as PNG and SVG."""
 
 import io
 import warnings

@@ -1,4 +1,4 @@
-"""Wraps a benchmark's worker so that it also reports on its memory and its machine."""
+"""This module wraps a benchmark's worker so that it also reports on its memory and its machine."""
 
 import os
 import platform

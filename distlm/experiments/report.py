@@ -1,4 +1,4 @@
-"""Compares runs by the settings in which they differ, with their results averaged over seeds."""
+"""This module compares runs by the settings in which they differ, with their results averaged over seeds."""
 
 import math
 from collections import defaultdict

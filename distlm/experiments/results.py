@@ -1,4 +1,4 @@
-"""Summarises a benchmark with a row for each point, as a table, a CSV file, plots and MLflow runs."""
+"""This summarises a benchmark with a row for each point, as a table, a CSV file, plots and MLflow runs."""
 
 from dataclasses import asdict
 from statistics import median

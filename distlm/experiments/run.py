@@ -1,4 +1,4 @@
-"""Drives one run: checks it, takes its folder, runs the loop under the supervisor, and records the end."""
+"""This module checks a run, takes its folder, runs the loop under the supervisor, and records the end."""
 
 import logging
 import math

@@ -1,4 +1,4 @@
-"""Trains many runs from one command, as many at a time as the cluster has room for."""
+"""This module trains many runs from one command, as many at a time as the cluster has room for."""
 
 import itertools
 import logging

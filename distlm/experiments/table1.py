@@ -1,4 +1,4 @@
-"""Trains and scores every model of Table 1 of the paper, and sets it beside its published perplexity."""
+"""This trains and scores every model of Table 1 of the paper, and sets it beside its published perplexity."""
 
 import logging
 import math

@@ -25,7 +25,7 @@ class SharedTensors:
         """`self.tensors` are the shared ones. They start as the first worker's `tensors`."""
         assert context.rendezvous is not None
         store, member = (
-            RendezvousStore(context.rendezvous, "commons/"),
+            RendezvousStore(context.rendezvous, "shared/"),
             (context.rank, context.layout.workers),
         )
         sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]

@@ -1,4 +1,4 @@
-"""Chooses the parts of a run's layout that the user has not fixed."""
+"""This module chooses the parts of a run's layout that the user has not fixed."""
 
 import itertools
 from collections.abc import Sequence

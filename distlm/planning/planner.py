@@ -1,21 +1,23 @@
-"""Predicts speed and memory for a data set, a model and a cluster, and recommends settings from that."""
+"""This predicts speed and memory for a data set, a model and a cluster, and recommends settings from that."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distlm.config.schema import ParallelConfig, PlanConfig
+from distlm.config.schema import PlanConfig
 from distlm.corpus.batches import steps_per_epoch
 from distlm.errors import UserError
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.costs import Job, Speeds
 from distlm.planning.layouts import candidates, fastest
 from distlm.tables import Column, Row
+from distlm.training.schedule import adamw_rate
 
 # With fewer updates, a larger batch learns less from the same tokens. The largest size and the fewest steps
 # are about those of recipe=large on the corpus that it was tuned on, where twice the batch lost 4% more.
 _BATCH_SIZES = (256, 512, 1024, 2048, 4096, 8192, 16384)
 _FEWEST_EPOCH_STEPS, _FEWEST_STEPS = 500, 3000
+_MOST_EXAMPLES_A_SAMPLE = 16
 _LARGER_BATCH_GAIN, _SAMPLING_GAIN = 1.15, 2.0
 _CHECKED_CORES = 2
 _SHOWN_LAYOUTS = 5
@@ -56,16 +58,16 @@ class Planner:
         shown += [row for row in alone if row not in shown]
 
         if self.config.softmax.name == "tree":  # a different model, so no other softmax can replace it
-            exact, sampled = self._best_batch("tree"), None
+            normalised, sampled = self._best_batch("tree"), None
         else:
-            exact, sampled = self._best_batch("exact"), self._best_batch("sampled")
-        if not (exact or sampled):
+            normalised, sampled = self._best_batch("exact"), self._best_batch("sampled")
+        if not (normalised or sampled):
             raise UserError(
                 "the model fits no layout of this cluster; raise cluster.nodes or cluster.memory_gib"
             )
-        if exact and sampled and sampled["tokens_per_second"] < _SAMPLING_GAIN * exact["tokens_per_second"]:
-            return shown, exact
-        return shown, sampled or exact or {}
+        if normalised and sampled and sampled["hours"] * _SAMPLING_GAIN > normalised["hours"]:
+            return shown, normalised
+        return shown, sampled or normalised or {}
 
     def _best_batch(self, softmax: str) -> Row | None:
         """Choose a batch size, and take a larger one only if it is clearly faster."""
@@ -82,16 +84,30 @@ class Planner:
 
     def _best_layout(self, softmax: str, batch_size: int) -> Row | None:
         """Choose the fastest layout that fits in memory, and shard the features only if memory needs it."""
-        config = self.config
+        config = self._suited(softmax, batch_size)
         for sharded in (config.parallel.shard_features, True):
-            parallel: ParallelConfig = replace(config.parallel, shard_features=sharded)
-            train = replace(config.train, batch_size=batch_size)
-            output = replace(config.softmax, name=softmax)
-            job = Job(replace(config, parallel=parallel, train=train, softmax=output), self.counts)
+            job = Job(replace(config, parallel=replace(config.parallel, shard_features=sharded)), self.counts)
             layouts = candidates(job, self.hardware)
             if fitting := [layout for layout in layouts if self._row(job, layout)["fits"]]:
                 return self._row(job, fastest(job, fitting, self.hardware, self.speeds))
         return None
+
+    def _suited(self, softmax: str, batch_size: int) -> PlanConfig:
+        """Return the settings for a batch size, with a rate, a span and a number of samples that suit it."""
+        config, given = self.config, self.config.train.batch_size
+        lr, span, samples = config.optimizer.lr, config.train.span, config.softmax.samples
+        if batch_size < given:
+            span = max(span * batch_size // given, 1)
+            if lr and config.optimizer.name == "adamw":
+                lr = float(f"{lr * adamw_rate(batch_size) / adamw_rate(given):.3g}")
+        elif batch_size > given and softmax == "sampled":
+            samples = max(samples, batch_size // _MOST_EXAMPLES_A_SAMPLE)
+        return replace(
+            config,
+            train=replace(config.train, batch_size=batch_size, span=span),
+            optimizer=replace(config.optimizer, lr=lr),
+            softmax=replace(config.softmax, name=softmax, samples=samples),
+        )
 
     def _row(self, job: Job, layout: Layout) -> Row:
         config, estimate = job.config, job.estimate(layout, self.hardware, self.speeds)
@@ -103,9 +119,15 @@ class Planner:
             "one process": layout.workers == 1,
             "extrapolated": is_extrapolated,
         }
+        suited = {
+            "train.span": (config.train.span, self.config.train.span),
+            "optimizer.lr": (config.optimizer.lr, self.config.optimizer.lr),
+            "softmax.samples": (config.softmax.samples, self.config.softmax.samples),
+        }
         overrides = {
             "softmax": config.softmax.name,
             "train.batch_size": config.train.batch_size,
+            **{key: value for key, (value, given) in suited.items() if value != given},
             **{f"parallel.{name}": getattr(layout, name) for name in ("vocab", "data", "threads")},
             **({"parallel.shard_features": "true"} if config.parallel.shard_features else {}),
         }

@@ -1,4 +1,4 @@
-"""Runs a worker group as Ray actors, watches their heartbeats, and finds which worker failed first."""
+"""This runs a worker group as Ray actors, watches their heartbeats, and finds which worker failed first."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Checks that a cluster can take a run, before the first step and for `distlm doctor`."""
+"""This module checks that a cluster can take a run, before the first step and for `distlm doctor`."""
 
 import uuid
 from collections import Counter

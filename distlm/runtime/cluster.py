@@ -1,4 +1,4 @@
-"""Gives a command one interface to the hardware, whether that is this machine or the user's cluster."""
+"""This gives a command one interface to the hardware, whether that is this machine or the user's cluster."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -65,7 +65,9 @@ class Cluster:
             self.placer.available_nodes(Layout(device="cuda" if self._needs_gpus else "cpu"), 1, 1)
             sizes = [node["Resources"] for node in working_nodes()]
             self.cores, self.gpus = (int(sum(each.get(kind, 0) for each in sizes)) for kind in ("CPU", "GPU"))
-            self.hardware = Hardware(len(sizes), self.cores // len(sizes))
+            self.hardware = Hardware(
+                len(sizes), self.cores // len(sizes), node_bytes=connection.least_memory(sizes)
+            )
 
     def check(self, layout: Layout) -> None:
         """Check a layout against this machine. A cluster is not checked, because it may still grow."""

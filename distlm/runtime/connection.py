@@ -1,4 +1,4 @@
-"""Connects to the user's Ray cluster, or starts a private Ray that lives as long as the command."""
+"""This connects to the user's Ray cluster, or starts a private Ray that lives as long as the command."""
 
 import logging
 import math
@@ -96,10 +96,13 @@ def joined(address: str) -> Iterator[tuple[int, int, int, float]]:
 
         free = ray.available_resources()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
-        memory = min(
-            (node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes), default=0
-        )
-        yield len(nodes), int(free.get("CPU", 0)), int(free.get("GPU", 0)), memory or math.inf
+        yield len(nodes), int(free.get("CPU", 0)), int(free.get("GPU", 0)), least_memory(nodes)
+
+
+def least_memory(nodes: list[dict[str, float]]) -> float:
+    """Return the bytes of the smallest of some nodes, given their Ray resources, or infinity if unknown."""
+    sizes = (node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
+    return min(sizes, default=0) or math.inf
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Runs networks on a mesh for `eval`. The driver reads the text, and holds none of their weights."""
+"""This runs networks on a mesh for `eval`. The driver reads the text, and holds none of their weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

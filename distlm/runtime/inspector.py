@@ -1,4 +1,4 @@
-"""Runs in an actor in place of a worker, and tests what a worker would need of its node."""
+"""This module runs in an actor in place of a worker, and tests what a worker would need of its node."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Submits a distlm command through the Ray Jobs API, and follows its log."""
+"""This module submits a distlm command through the Ray Jobs API, and follows its log."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""Reserves resources for workers as Ray placement groups. A pending one makes an autoscaler add nodes."""
+"""Ray placement groups reserve the workers' resources. A pending one makes an autoscaler add nodes."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Changes the private parts of Ray for which there is no public setting.
+"""This module changes the private parts of Ray for which there is no public setting.
 
 Each fails aloud if its target has gone, and `pyproject.toml` bounds Ray to the versions that were tested.
 """

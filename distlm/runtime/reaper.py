@@ -1,4 +1,4 @@
-"""Removes a private Ray's processes and files when its driver ends, however it ends.
+"""This module removes a private Ray's processes and files when its driver ends, however it ends.
 
 Otherwise Ray's agents would outlive a killed driver by a minute or more, and its folder would stay.
 """

@@ -1,4 +1,4 @@
-"""Runs independent tasks in this process, on a private Ray, or on the user's cluster."""
+"""This module runs independent tasks in this process, on a private Ray, or on the user's cluster."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, SIGTERM, a closed terminal or a scheduler's warning into a request to save and stop."""
+"""This turns Ctrl-C, SIGTERM, a closed terminal or a scheduler's warning into a request to save and stop."""
 
 import signal
 import threading

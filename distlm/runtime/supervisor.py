@@ -1,4 +1,4 @@
-"""Restarts a run's workers after a failure, and starts more of them when an elastic run can grow."""
+"""This restarts a run's workers after a failure, and starts more of them when an elastic run can grow."""
 
 import logging
 from collections import Counter
@@ -79,7 +79,8 @@ class Supervisor:
         """Start as many workers as have slots, and count again if some are gone before they are claimed."""
         for _ in range(_RECOUNTS):
             slots = Counter(self._cluster.placer.available_nodes(self._layout, counts[0], counts[-1]))
-            hardware = Hardware(len(slots), max(slots.values(), default=1) * self._layout.threads)
+            cores = max(slots.values(), default=1) * self._layout.threads
+            hardware = replace(self._cluster.hardware, nodes=len(slots), cores=cores)
             self._layout = self._sizing.elastic_layout(self._parallel, slots.total(), hardware)
             with suppress(InsufficientResources):
                 return stack.enter_context(self._group(_CLAIM_SECONDS))

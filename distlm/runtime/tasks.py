@@ -1,4 +1,4 @@
-"""Runs generators as Ray tasks, which Ray retries if their process or their node is lost."""
+"""This module runs generators as Ray tasks, which Ray retries if their process or their node is lost."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Compares the versions of code that all the nodes of a run must share."""
+"""This module compares the versions of code that all the nodes of a run must share."""
 
 import hashlib
 import platform

@@ -1,4 +1,4 @@
-"""Holds the code that runs inside a worker's Ray actor."""
+"""This module holds the code that runs inside a worker's Ray actor."""
 
 import os
 import socket

@@ -73,6 +73,7 @@ class TorchStep:
         return backward
 
     def _update(self, backward: Callable[[Gradients], Tensor]) -> Tensor:
+        self._updater.start()
         loss = backward(self._updater)
         self._updater.finish()
         return loss

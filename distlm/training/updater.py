@@ -16,7 +16,7 @@ from distlm.training.schedule import Rate
 
 
 class Updater:
-    """A step calls `set_rate`, then adds its gradients, and then calls `finish`."""
+    """A step calls `set_rate` and `start`, adds its gradients, and then calls `finish`."""
 
     def __init__(self, parameters: Sequence[Parameter], optimizer: Optimizer, axis: Axis) -> None:
         self._parameters, self._optimizer = [each for each in parameters if not each.frozen], optimizer
@@ -35,6 +35,10 @@ class Updater:
         )
         self._shrink = scalar_like(math.exp(after - before), first.value)
         self._log_decay = scalar_like(after, first.value, torch.float64)
+
+    def start(self) -> None:
+        """Forget earlier gradients, including those of an attempt to capture this step that failed."""
+        self._dense.clear()
         self._sparse.clear()
 
     def add_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
@@ -54,7 +58,6 @@ class Updater:
         self._dense.finish()
         for parameter, gradient in self._dense.gradients.items():
             self._update_block(parameter, ALL, gradient)
-        self._dense.clear()
         for parameter, uses in self._sparse.items():
             self._update_rows(parameter, *map(torch.cat, zip(*uses, strict=True)))
 

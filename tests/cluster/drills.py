@@ -37,6 +37,10 @@ class Drill:
     def trap(self, place, step, rank=1):
         (self._traps / f"{place}-{step}-{rank}").touch()
 
+    def default_to_every_core(self):
+        """A model as small as the drill's would otherwise get one worker."""
+        (self._traps / "every-core").touch()
+
     def caught(self):
         """The host and the process of the next worker to halt."""
         self.driver.until((self._traps / "sprung").exists)

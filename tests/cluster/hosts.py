@@ -115,7 +115,7 @@ class Host:
         found = []
         for process in psutil.process_iter(["cmdline"]):
             try:
-                if "".join(process.info["cmdline"] or []).startswith("ray::Host"):
+                if "".join(process.info["cmdline"] or []).startswith("ray::WorkerActor"):
                     found += [process] * (os.readlink(f"/proc/{process.pid}/ns/net") == mine)
             except OSError:
                 continue

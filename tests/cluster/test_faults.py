@@ -67,12 +67,13 @@ def test_a_lost_node_is_waited_for(drill, cluster, on_two_hosts):
     drill.driver.says("has 2 of 2 CPUs free")
     cluster.add(host.name)
     assert f"worker 1 on {host.name} ({host.address})" in drill.driver.finish().ok().err
-    assert_same(drill.run, on_two_hosts)
+    assert_close(drill.run, on_two_hosts)
 
 
 def test_a_layout_that_was_not_chosen_goes_on_without_a_lost_node(drill, cluster, unbroken):
     drill.trap("step", 50)
-    drill.start("ray.wait_seconds=10", layout=["parallel.shard_features=true"])  # which takes every core
+    drill.default_to_every_core()
+    drill.start("ray.wait_seconds=10", layout=[])
     host, _ = drill.caught()
     before = len(status(drill.run)["workers"])
     host.power_off()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from distlm.cli import main
 from distlm.experiments import run
+from distlm.parallel.layout import Layout
 from distlm.planning.layouts import LayoutChooser
 from distlm.training import state
 from distlm.training.worker import StepResults, Worker
@@ -66,5 +67,7 @@ def counted_layout(*arguments):
 
 
 elastic_layout, LayoutChooser.elastic_layout = LayoutChooser.elastic_layout, counted_layout
+if (FOLDER / "every-core").exists():
+    LayoutChooser.default_layout = lambda _, hardware, gpus: Layout(hardware.slots(1))
 run.worker_for = TrappedWorker
 main(sys.argv[2:])

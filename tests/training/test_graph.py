@@ -18,6 +18,7 @@ from distlm.training.graph import StepGraph, capture_on_cuda
 from distlm.training.schedule import Rate
 from distlm.training.shard import Shard
 from distlm.training.step import TorchStep, is_replayable
+from distlm.training.updater import Updater
 
 from support import take_step, train_config, whole_tables
 
@@ -92,9 +93,16 @@ def test_replays_train_as_plain_steps_do(settings, device, capture):
     assert len(captured) == 2  # The short batch ends the first graph.
 
 
-def test_a_step_that_cannot_be_captured_warns_once_and_trains(caplog):
+@pytest.mark.parametrize("settings", SETTINGS[:4])
+def test_a_step_that_cannot_be_captured_warns_once_and_trains(caplog, monkeypatch, settings):
     def refuse(work):
+        with monkeypatch.context() as patch:  # A capture runs the step's Python, and changes no weight.
+            patch.setattr(Updater, "_update_block", lambda *_: None)
+            patch.setattr(Updater, "finish", lambda *_: None)
+            work()
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    torch.testing.assert_close(trained("", StepGraph(refuse)), trained("", None))
+    torch.testing.assert_close(
+        trained(settings, StepGraph(refuse)), trained(settings, None), rtol=1e-10, atol=1e-10
+    )
     assert caplog.text.count("cannot be captured") == 1
