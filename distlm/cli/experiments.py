@@ -33,7 +33,8 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
     memory = hardware.node_bytes
     if as_json:
         return print(json.dumps({"predictions": rows, "recommended": best}))
-    work = f"{config.train.epochs} epoch{'s' * (config.train.epochs > 1)} of {data.tokens('train'):,} tokens, V={data.vocab_size:,}"
+    epochs = config.train.epochs
+    work = f"{epochs} epoch{'s' * (epochs > 1)} of {data.tokens('train'):,} tokens, V={data.vocab_size:,}"
     nodes = f"{hardware.nodes} x {hardware.cores} cores like this machine's, {memory / 2**30:.0f} GiB a node"
     print(f"Predicted for {work}, on {nodes}")
     note = ", ".join(filter(None, ("recommended", best["note"])))

@@ -58,7 +58,7 @@ class Speeds:
     byte_seconds: float = 8e-10
     """A worker's processor needs this long to send a byte and receive one."""
     message_seconds: float = 1.5e-4
-    """It needs this long for each message to one other worker, whatever the size. Both fit `make bench-scaling`."""
+    """It needs this long for each message to one other worker, as fitted to `make bench-scaling`."""
 
 
 class Estimate(NamedTuple):

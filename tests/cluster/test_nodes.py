@@ -28,7 +28,7 @@ def test_too_little_room_or_memory_is_named(cluster, data, tmp_path):
     assert "ok      collectives  2 workers on 2 nodes" in result.out
 
     drill = Drill(cluster, data, tmp_path)
-    drill.start("model.features=1000000000").finish().refused("GiB of memory", "parallel.shard_features")
+    drill.start("model.features=1000000000").finish().refused("GiB of memory", "distlm plan")
 
 
 def test_vocabulary_groups_are_not_split_between_nodes(drill, cluster, unbroken):
@@ -91,7 +91,7 @@ def test_an_empty_cluster_is_asked_for_room(hosts, data, tmp_path, unbroken):
     assert_close(tmp_path / "run", unbroken)
 
 
-def test_an_elastic_run_counts_again_when_a_seat_is_taken_first(drill, cluster, unbroken):
+def test_an_elastic_run_counts_again_when_a_slot_is_taken_first(drill, cluster, unbroken):
     drill.trap("count", 0, rank=0)
     drill.start(layout=["parallel.data=1", "parallel.max_workers=4"])
     drill.caught()

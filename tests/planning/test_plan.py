@@ -82,13 +82,13 @@ def test_no_batch_is_recommended_that_leaves_too_few_steps(tokens, most):
 @pytest.mark.parametrize(
     ("tokens", "settings", "expected"),
     [
-        (10**10, [], {"train.batch_size=16384", "softmax.samples=1024"}),
+        (10**10, ["model.hidden=1024"], {"train.batch_size=16384", "softmax.samples=1024"}),
         (10**6, ["recipe=large"], {"train.batch_size=256", "train.span=1", "optimizer.lr=0.003"}),
     ],
 )
 def test_a_recommended_batch_brings_the_settings_that_it_needs(tokens, settings, expected):
     config, counts = Settings(PlanConfig, settings).load(), zipf(30_000) * tokens // zipf(30_000).sum()
-    assert expected <= set(Planner(config, counts, Hardware(1, 64), Speeds()).plan()[1]["overrides"])
+    assert expected <= set(Planner(config, counts, Hardware(8, 16), Speeds()).plan()[1]["overrides"])
 
 
 @pytest.mark.slow
