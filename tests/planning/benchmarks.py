@@ -46,7 +46,7 @@ def draw(counts, speeds, measured_speed_up):
             f" {rates[-1] / rates[0]:.0f}x",
             (CORES[-1], rates[-1] / rates[0]),
             color=line.get_color(),
-            va="center",
+            va="top" if "recipe" in label else "baseline",
         )
         print(f"{label}: {rates[0]:,.0f} tokens/s on one core; speed-ups {np.round(rates / rates[0], 1)}")
     axes.plot([1, 2], [1, measured_speed_up], "o-", color="black", label="measured, batch 32,768")
