@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from distlm import __version__
-from distlm.cli import cluster, experiments, models, runs, scoring, training, words
+from distlm.cli import cluster, experiments, models, rescore, runs, score, scoring, training, words
 from distlm.cli.help import Command, explain
 from distlm.errors import DistlmError, Interrupted, UserError
 
@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 _COMMANDS: list[Callable[..., None]] = [
     *(training.demo, training.prepare, training.train),
-    *(scoring.evaluate, scoring.score, scoring.rescore, scoring.complete),
+    *(scoring.evaluate, score.score, rescore.rescore, scoring.complete),
     *(words.generate, words.neighbors),
     *(models.ngram, models.mix, models.export),
     *(runs.status, runs.report),

@@ -11,6 +11,15 @@ ModelPath = Annotated[
     str | None, Argument(metavar="MODEL", help="A model folder, a run folder or an ARPA file.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Fast = Annotated[
+    bool, Option("--fast", help="Approximate: skip the normaliser of a network that was trained for that.")
+]
+InferUnknown = Annotated[
+    bool, Option("--infer-unknown", help="Guess an unknown word's features from its contexts and spelling.")
+]
+ShareUnknown = Annotated[
+    bool, Option(help="Share the probability of <unk> among the words that it stands for. eval does not.")
+]
 Vectors = Annotated[
     str, Option("--vectors", metavar="input|output", help="The word features, or the output layer's rows.")
 ]

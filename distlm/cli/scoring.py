@@ -1,16 +1,14 @@
-"""The commands that score text with a model: `eval`, `score`, `rescore` and `complete`."""
+"""The commands that measure a model: `eval` and `complete`."""
 
 import json
-import math
-import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from distlm.cli.arguments import Json
+from distlm.cli.arguments import Fast, InferUnknown, Json, ShareUnknown
 from distlm.cli.settings import CommandLine, takes_settings
-from distlm.config.schema import CompleteConfig, EvalConfig, RescoreConfig, ScoreConfig
+from distlm.config.schema import CompleteConfig, EvalConfig
 from distlm.errors import UserError
 from distlm.tables import Column, as_text, printable
 
@@ -25,16 +23,6 @@ _EVAL_COLUMNS = [
     Column("tokens", "tokens", ",d"),
     Column("oov", "unknown", ",d"),
     Column("records", "records"),
-]
-
-Fast = Annotated[
-    bool, Option("--fast", help="Approximate: skip the normaliser of a network that was trained for that.")
-]
-InferUnknown = Annotated[
-    bool, Option("--infer-unknown", help="Guess an unknown word's features from its contexts and spelling.")
-]
-ShareUnknown = Annotated[
-    bool, Option(help="Share the probability of <unk> among the words that it stands for. eval does not.")
 ]
 
 
@@ -90,121 +78,6 @@ def _print_evaluation(result: "Evaluation", is_self_normalised: bool, crosses: b
     if is_self_normalised:
         mean, spread = result.log_normalizer_mean, result.log_normalizer_std
         print(f"log normaliser {mean:+.3f} nats, standard deviation {spread:.3f}; --fast takes it as 0")
-
-
-@takes_settings(
-    "MODEL [INPUT]...", "A model, then anything that prepare reads. Without INPUT, standard input."
-)
-def score(
-    line: CommandLine,
-    out: Annotated[
-        str | None, Option(metavar="DIR", help="Write each file there, with the scores as new columns.")
-    ] = None,
-    min_perplexity: Annotated[
-        float | None, Option(metavar="X", help="With --out, drop the records below it.")
-    ] = None,
-    max_perplexity: Annotated[
-        float | None, Option(metavar="X", help="With --out, drop the records above it.")
-    ] = None,
-    prefix: Annotated[str, Option(metavar="TEXT", help="Start the scores' names with it.")] = "",
-    fast: Fast = False,
-    share_unknown: ShareUnknown = True,
-    infer_unknown: InferUnknown = False,
-) -> None:
-    """Score text: a line of JSON for each record.
-
-    \b
-    Example:
-      echo "The jury said so ." | distlm score runs/first
-      distlm score runs/first 'crawl/*.jsonl.gz' --out clean --max-perplexity 1000
-    """
-    from distlm.commands.paths import find_model
-    from distlm.commands.score import score, score_files
-    from distlm.scoring.files import Bounds
-
-    config = line.settings(ScoreConfig).load()
-    if not line.paths:
-        raise UserError("give a model: distlm score MODEL [INPUT...]")
-    inputs, bounds = line.paths[1:], Bounds(min_perplexity, max_perplexity)
-    if not out and bounds != Bounds():
-        raise UserError(
-            "without --out every record gets a result; add --out DIR to keep a range of perplexity"
-        )
-    if not (min_perplexity or 0) <= (math.inf if max_perplexity is None else max_perplexity):
-        raise UserError("no perplexity is in that range; check --min-perplexity and --max-perplexity")
-    if out and (not inputs or "-" in inputs):
-        raise UserError("--out needs files, and not standard input: distlm score MODEL INPUT... --out DIR")
-
-    model = find_model(line.paths[0], fast, share_unknown, infer_unknown)
-    if not out:
-        for lines in score(model, inputs, config, prefix):
-            print(lines, end="", flush=True)
-        return
-    folder, tallies = score_files(model, inputs, out, config, prefix, bounds)
-    kept, records = sum(each.kept for each in tallies), sum(each.records for each in tallies)
-    tokens, files = sum(each.tokens for each in tallies), f"{len(tallies):,} file{'s' * (len(tallies) > 1)}"
-    print(f"{folder}: kept {kept:,} of {records:,} records ({tokens:,} tokens scored), in {files}")
-
-
-@takes_settings(
-    "MODEL [NBEST]", "A model, then n-best lists in Moses format or as TSV. Without NBEST, standard input."
-)
-def rescore(
-    line: CommandLine,
-    weight: Annotated[
-        float | None, Option(metavar="X", help="On the log10 probability; 1 by default.")
-    ] = None,
-    penalty: Annotated[float | None, Option(metavar="X", help="Added for each word; 0 by default.")] = None,
-    best: Annotated[bool, Option("--best", help="Print only the text of each list's best.")] = False,
-    references: Annotated[
-        str | None, Option(metavar="FILE", help="Print word error rates against these, and not the lists.")
-    ] = None,
-    tune: Annotated[
-        bool, Option("--tune", help="Find the weight and the penalty with the fewest errors.")
-    ] = False,
-    as_json: Json = False,
-    fast: Fast = False,
-    share_unknown: ShareUnknown = True,
-    infer_unknown: InferUnknown = False,
-) -> None:
-    """Rerank n-best lists with a model.
-
-    Each hypothesis gets its score + weight x log10 probability + penalty x words.
-
-    \b
-    Example:
-      distlm rescore runs/first dev.nbest --references dev.txt --tune
-      distlm rescore runs/first test.nbest --weight 0.8 --penalty 1.5 --best
-    """
-    config = line.settings(RescoreConfig).load()
-    if len(line.paths) not in (1, 2):
-        raise UserError("give a model and one file of n-best lists: distlm rescore MODEL NBEST")
-    if (tune or as_json) and not references:
-        raise UserError(f"--{'tune' if tune else 'json'} needs --references FILE")
-    if best and references:
-        raise UserError("--references prints error rates in place of the lists; drop it, or --best")
-    if tune and (weight, penalty) != (None, None):
-        raise UserError("--tune chooses --weight and --penalty; drop them, or --tune")
-    if not all(math.isfinite(each or 0) for each in (weight, penalty)):
-        raise UserError("--weight and --penalty must be finite numbers")
-    from distlm.commands.paths import find_model
-    from distlm.commands.rescore import error_rates, rescore
-    from distlm.scoring.rescoring import Weights
-
-    model = find_model(line.paths[0], fast, share_unknown, infer_unknown)
-    nbest = line.paths[1] if line.paths[1:] else "-"
-    weights = Weights(1 if weight is None else weight, penalty or 0)
-    if not references:
-        ranking = rescore(model, nbest, config, weights)
-        return print(*ranking.best(), sep="\n") if best else ranking.write(sys.stdout)
-    rates = error_rates(model, nbest, references, config, None if tune else weights)
-    if as_json:
-        return print(json.dumps(rates))
-    print(f"--weight {rates['weight']:g} --penalty {rates['penalty']:g}")
-    print(
-        f"word error rate {rates['wer']:.2%} on {rates['words']:,} words: it was {rates['wer_before']:.2%}, "
-        f"and the best choice from each list gives {rates['wer_oracle']:.2%}"
-    )
 
 
 @takes_settings("MODEL QUESTIONS", "A model, then a table with a sentence and its candidates in each row.")
