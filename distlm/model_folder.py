@@ -15,7 +15,7 @@ from distlm.corpus.dataset import Dataset
 from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
 from distlm.errors import DamagedError, UserError
 from distlm.store.folder import FORMATS, MANIFEST, Folder
-from distlm.store.tensors import Piece, read_piece, verified_content, write_arrays
+from distlm.store.tensors import Piece, map_piece, verified_content, write_arrays
 
 KIND = "model"
 BEST, CHECKPOINTS = "best", "checkpoints"
@@ -50,15 +50,15 @@ class StoredModel:
             return cls(folder / CHECKPOINTS / names[0])
         raise UserError(f"{folder} has saved no weights yet; wait for its first checkpoint")
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Read every tensor in full, by joining its pieces."""
+    def arrays(self, checks_large: bool = True) -> dict[str, np.ndarray]:
+        """Return every tensor of a family other than networks. One that is a single piece is mapped."""
         pieces = defaultdict(list)
         for piece in sorted(self.manifest["pieces"], key=lambda piece: piece["start"]):
             pieces[piece["tensor"]].append(piece)
-        return {
-            name: np.concatenate([read_piece(self.folder, piece) for piece in own_pieces])
-            for name, own_pieces in pieces.items()
+        parts = {
+            name: [map_piece(self.folder, each, checks_large) for each in own] for name, own in pieces.items()
         }
+        return {name: own[0] if len(own) == 1 else np.concatenate(own) for name, own in parts.items()}
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.load(self.folder, self.manifest)

@@ -11,11 +11,12 @@ from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
 from distlm.corpus.readers.compression import compressor_for
 from distlm.errors import UserError
+from distlm.estimation.driver import Estimation
 from distlm.model_folder import NGRAM, StoredModel, new_model_folder
 from distlm.ngram.arpa_writer import write_arpa
-from distlm.ngram.estimate import estimate
 from distlm.ngram.model import NgramModel
 from distlm.runs.packaging import write_mlflow_model
+from distlm.runtime.runner import runner
 from distlm.scoring.loading import open_model, open_network, require_left_to_right, unloaded
 from distlm.scoring.mixture import FITTED_TOKENS, Mixture
 from distlm.scoring.perplexity import metered
@@ -28,9 +29,10 @@ _PRIOR_TOKENS = 50_000
 def ngram(data: Sequence[str], out: str, config: NgramConfig) -> tuple[Folder, list[int]]:
     """Estimate an n-gram model. Return its folder, and the number of n-grams of each order."""
     dataset, folder = Dataset.at(data), new_model_folder(out)
-    model = estimate(dataset, config)
-    model.save(folder)
-    return folder, [len(keys) for keys in model.ngrams.trie.keys]
+    estimation = Estimation(dataset, folder, config)
+    is_local = estimation.is_small and not config.ray.address
+    with runner(config.ray, config.workers or (1 if is_local else None)) as run:
+        return folder, estimation.execute(run)
 
 
 def mix(

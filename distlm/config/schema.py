@@ -131,6 +131,24 @@ class NgramConfig:
     order: int | None = limited(None, lambda value: 1 <= value <= 256, "from 1 to 256")
     classes: int = limited(500, lambda value: 4 <= value <= 5000, "from 4 to 5000")
     delta: float = positive(1.0)
+    prune: list[int] = list_of(lambda value: 0 <= value < 2**62, "counts, from 0 up")
+    memory_mib: int = limited(512, lambda value: 8 <= value <= 2**17, "from 8 to 131072")
+    workers: int | None = at_least(1, None)
+    ray: RayConfig = field(default_factory=RayConfig)
+
+    @property
+    def levels(self) -> int:
+        return self.order or (5 if self.smoothing == "kneser_ney" else 3)
+
+    def check(self) -> None:
+        if any(self.prune) and self.smoothing in ("interpolated", "additive"):
+            raise UserError(f"smoothing={self.smoothing} cannot be pruned; use kneser_ney, classes or katz")
+        if any(self.prune[:1]):
+            raise UserError(
+                "prune starts with 0, for the words; drop rare words with prepare's vocab.min_count"
+            )
+        if self.prune != sorted(self.prune) or len(self.prune) > self.levels:
+            raise UserError(f"prune takes up to {self.levels} counts that do not fall, as in prune=[0,0,1]")
 
 
 @dataclass

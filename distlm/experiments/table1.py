@@ -8,16 +8,17 @@ from functools import partial
 from typing import NamedTuple
 
 from distlm.config.compose import Settings
-from distlm.config.schema import NgramConfig, TrainConfig
+from distlm.config.schema import NgramConfig, RayConfig, TrainConfig
 from distlm.corpus.dataset import Dataset, fingerprint
 from distlm.corpus.examples import concatenate
 from distlm.errors import DistlmError, UserError
+from distlm.estimation.driver import Estimation
 from distlm.experiments.request import Request
 from distlm.experiments.run import TrainingRun, train_run
 from distlm.experiments.sweep import Sweep
 from distlm.model_folder import StoredModel
-from distlm.ngram.estimate import estimate
 from distlm.runs.run_folder import read_status
+from distlm.runtime.runner import runner
 from distlm.scoring.loading import open_model
 from distlm.scoring.mixture import Mixture
 from distlm.store.folder import MANIFEST, Folder
@@ -123,7 +124,8 @@ class Table1:
     def _ngram(self, data: Dataset, smoothing: str, order: int, paper: int) -> Row:
         folder = self._folder / f"ngrams/{smoothing}-{order}"
         if not folder.exists(MANIFEST):
-            estimate(data, NgramConfig(smoothing, order)).save(folder)
+            with runner(RayConfig(), 1) as run:
+                Estimation(data, folder, NgramConfig(smoothing, order)).execute(run)
         (scores,) = self._cached(f"{folder.name} ({data.fingerprint})", partial(_scores, data, folder))
         return {"model": smoothing, "order": order, **scores, "paper_test": paper}
 

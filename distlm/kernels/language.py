@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partialmethod
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -17,6 +17,8 @@ from llvmlite import ir
 FLOAT, DOUBLE, INT, INT32, BYTE = ir.FloatType(), ir.DoubleType(), *map(ir.IntType, (64, 32, 8))
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 CACHE_LINE = 64
+
+Kind = TypeVar("Kind", bound="Array")
 
 
 class Target(NamedTuple):
@@ -329,6 +331,19 @@ class Array:
             words.offset(8 * word).load(INT) for word in range(1, self.WORDS)
         )
 
+    @classmethod
+    def on_stack(cls, most: int, columns: Any = None) -> Self:
+        """Return scratch space for `most` numbers, as a vector or as a matrix of so many columns."""
+        local, size = object.__new__(cls), np.dtype(cls.dtype).itemsize
+        local.address = Value(code.entry.alloca(ir.ArrayType(cls.element, most)))
+        local.address.llvm.type = local.address.type = POINTER
+        local.columns, local.column_stride = (
+            as_type(most if columns is None else columns, INT),
+            as_type(size, INT),
+        )
+        local.row_stride = local.columns * size
+        return local
+
     def part(self, row: Any, rows: Any, column: Any = 0, columns: Any = None) -> Self:
         """Return a view of so many rows and columns from a given place. By default it has all columns."""
         view = copy.copy(self)
@@ -411,3 +426,19 @@ class Doubles(Array):
 
 class Integers(Array):
     dtype, element = np.int64, INT
+
+
+class Words(Array):
+    """Word ids are stored in 32 bits, and are read as 64."""
+
+    dtype, element = np.int32, INT32
+
+    def __getitem__(self, index: Any) -> Value:
+        return super().__getitem__(index).convert("sext", INT)
+
+
+class Arrays(Integers):
+    """A kernel is passed a list of arrays as this, which has a row that describes each."""
+
+    def item(self, kind: type[Kind], number: Any) -> Kind:
+        return kind(self.address.offset(self.row_stride * number))

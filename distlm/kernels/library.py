@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -50,18 +50,27 @@ class Kernel:
         KERNELS[name] = self
 
     def __call__(self, *arguments: Any) -> None:
-        arrays = [
-            np.array(each, kind.dtype) if isinstance(each, int | float) else each
-            for kind, each in zip(self.kinds, arguments, strict=False)
-        ]
-        address, entry = load().entries[self.name]
-        words = array("q", [address, len(self.kinds) * Array.WORDS])
-        for kind, each in zip_longest(self.kinds, arrays):
-            words.extend(_describe(each, kind))
+        words, arrays = self._packed(arguments)
         if record := recording.get():
             record(words, arrays)
         else:
-            entry(words.buffer_info()[0] + 16)
+            load().entries[self.name][1](words.buffer_info()[0] + 16)
+
+    def bound_to(self, *arguments: Any) -> Callable[[], None]:
+        """Return a call on whatever the arrays then hold, which costs a small fraction of a plain call."""
+        words, arrays = self._packed(arguments)
+        call = partial(load().entries[self.name][1], ctypes.c_void_p(words.buffer_info()[0] + 16))
+        call.__dict__["kept_alive"] = words, arrays, arguments
+        return call
+
+    def _packed(self, arguments: Sequence[Any]) -> tuple[array, list[Any]]:
+        arrays = [_as_array(each, kind) for kind, each in zip(self.kinds, arguments, strict=False)]
+        words = array("q", [load().entries[self.name][0], len(self.kinds) * Array.WORDS])
+        for kind, each in zip_longest(self.kinds, arrays):
+            if each is not None and each.dtype != kind.dtype:
+                raise TypeError(f"a kernel was given {each.dtype} for {kind.__name__}")
+            words.extend(_describe(each))
+        return words, arrays
 
     def emit_call(self, *arrays: Array) -> None:
         """Call this kernel from inside another, which can work out the arrays' shapes at run time."""
@@ -78,12 +87,16 @@ class Kernel:
         language.call(f"distlm_{self.name}", language.VOID, words)
 
 
-def _describe(values: np.ndarray | None, kind: type[Array]) -> tuple[int, ...]:
+def _as_array(argument: Any, kind: type[Array]) -> np.ndarray | None:
+    if isinstance(argument, list):
+        return np.array(list(map(_describe, argument)), np.int64).reshape(-1, Array.WORDS)
+    return np.array(argument, kind.dtype) if isinstance(argument, int | float) else argument
+
+
+def _describe(values: np.ndarray | None) -> tuple[int, ...]:
     """Return an array's address, shape and strides. A dimension of 1 gets a stride of 0, to broadcast."""
     if values is None:
         return (0,) * Array.WORDS
-    if values.dtype != kind.dtype:
-        raise TypeError(f"a kernel was given {values.dtype} for {kind.__name__}")
     rows, columns = (1, 1, *values.shape)[-2:]
     row_stride, column_stride = (0, 0, *values.strides)[-2:]
     return values.ctypes.data, rows, columns, row_stride * (rows > 1), column_stride * (columns > 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distlm.corpus.vocabulary import END
-from distlm.network.ragged import ranges
+from distlm.ragged import ranges
 
 
 class Runs(NamedTuple):

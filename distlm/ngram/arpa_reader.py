@@ -16,6 +16,7 @@ from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, Vocabulary, is_word
 from distlm.errors import UserError
+from distlm.kernels.tries import MOST_ORDER
 from distlm.machine import available_bytes
 from distlm.ngram.backoff import Backoff
 from distlm.ngram.model import NgramModel
@@ -87,6 +88,8 @@ class _Parser:
             if heading == "data\\":
                 declared |= {int(order): int(size) for order, size in _DECLARED.findall(text)}
                 self._check_size(sum(declared.values()))
+                if max(declared, default=0) > MOST_ORDER:
+                    raise UserError(f"{self._place} declares an order above {MOST_ORDER}, the limit; mend it")
             elif (order := int(heading.partition("-")[0])) == 1:
                 unigrams.append(self._entries(1, number, text))
             else:
@@ -176,18 +179,22 @@ class _Parser:
 
 def _build_backoff(tables: list[_Table], vocab_size: int, name: str) -> Backoff:
     """Build the model. If pruning removed an n-gram's parent, that gets its backed-off probability."""
-    trie = Trie.of_words(vocab_size)
     # A context holds at most one start mark, so n-grams with a later one can never be looked up.
     tables = [
         _Table(*(each[(table.words[:, :-1] != vocab_size).all(1)] for each in table)) for table in tables
     ]
     nodes = [table.words[:, 0] for table in tables]  # These are each n-gram's suffix in the latest level.
+    keys = [np.arange(vocab_size + 1)]
     for level in range(1, len(tables)):
-        wanted = [trie.key(nodes[each], tables[each].words[:, level]) for each in range(level, len(tables))]
-        keys, places = np.unique(np.concatenate(wanted), return_inverse=True)
+        wanted = [
+            nodes[each] * np.int64(vocab_size + 1) + tables[each].words[:, level]
+            for each in range(level, len(tables))
+        ]
+        distinct, places = np.unique(np.concatenate(wanted), return_inverse=True)
         nodes[level:] = np.split(places.astype(np.int32), np.cumsum(list(map(len, wanted)))[:-1])
-        trie.keys.append(keys)
+        keys.append(distinct)
 
+    trie = Trie.of_keys(keys)
     model = Backoff(trie, [], [])
     for level, (table, contexts) in enumerate(zip(tables, trie.contexts(), strict=True)):
         if (contexts < 0).any():
@@ -195,6 +202,8 @@ def _build_backoff(tables: list[_Table], vocab_size: int, name: str) -> Backoff:
         if np.bincount(nodes[level], minlength=1).max() > 1:
             raise UserError(f"{name} lists a {level + 1}-gram twice; mend it")
         if level:
+            model.backoffs[-1][model.backoffs[-1] == 0] = -0.0
+            model.backoffs[-1][contexts] += 0  # This turns -0 into 0 for the n-grams that are contexts.
             logs = model.backoffs[-1][contexts] + model.logs[-1][trie.parents(level)]
         else:
             logs = np.full(vocab_size + 1, _LOG10_ZERO * math.log(10), np.float32)

@@ -43,14 +43,14 @@ def _chunks(model: Backoff, words: pa.Array) -> Iterator[bytes]:
 
 def _lines(model: Backoff, words: pa.Array, level: int, nodes: np.ndarray) -> bytes:
     def number(nats: np.ndarray) -> pa.Array:
-        return pa.array(nats[nodes] / np.float32(math.log(10))).cast(words.type)
+        return pa.array(nats[nodes] / np.float32(math.log(10)) + 0).cast(words.type)
 
     def joined(separator: str, *columns: pa.Array | pa.Scalar) -> pa.Array:
         return pc.binary_join_element_wise(*columns, pa.scalar(separator, words.type))
 
     ngram, suffixes = [], nodes
     for each in range(level, -1, -1):
-        ngram.append(words.take(model.trie.earliest(each, suffixes)))
+        ngram.append(words.take(model.trie.words[each][suffixes]))
         suffixes = model.trie.parents(each, suffixes)
     weight = map(number, model.backoffs[level : level + 1])
     lines = joined("\t", number(np.minimum(model.logs[level], 0)), joined(" ", *ngram), *weight)

@@ -20,7 +20,10 @@ class Backoff:
     logs: list[np.ndarray]
     """These are the log probabilities in nats, by level and node."""
     backoffs: list[np.ndarray]
-    """These are the log back-off weights of the n-grams as contexts, for every level but the last."""
+    """These are the log back-off weights of the n-grams as contexts, for every level but the last.
+
+    An n-gram that is no other's context has a weight of -0, so that a decoder's state can leave it out.
+    """
     pooled: list[np.ndarray] = field(default_factory=list)
     """After `pool_unknown`, these are the unknown word's log probabilities, indexed like `backoffs`."""
 
@@ -55,12 +58,13 @@ class Backoff:
         return replace(self, logs=[unigrams, *self.logs[1:]], pooled=pooled)
 
     def arrays(self) -> Arrays:
-        return flatten_levels(keys=self.trie.keys, logs=self.logs, backoffs=self.backoffs, pooled=self.pooled)
+        return self.trie.arrays() | flatten_levels(logs=self.logs, backoffs=self.backoffs, pooled=self.pooled)
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
-        keys, *rest = (levels_of(arrays, name) for name in ("keys", "logs", "backoffs", "pooled"))
-        return cls(Trie(keys), *rest)
+        return cls(
+            Trie.from_arrays(arrays), *(levels_of(arrays, name) for name in ("logs", "backoffs", "pooled"))
+        )
 
 
 def floored_log(values: np.ndarray) -> np.ndarray:

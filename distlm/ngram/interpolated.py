@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from distlm.corpus.examples import Examples
-from distlm.ngram.counting import Counts
 from distlm.ngram.trie import Arrays, Trie, flatten_levels, levels_of
 from distlm.ngram.weights import ContextCounts, fit_weights
 
@@ -22,8 +21,8 @@ class Interpolated:
     """The shape is (bins, 1 + order): the uniform distribution comes first, then each order."""
 
     @classmethod
-    def fitted(cls, counted: Counts, held_out: Examples) -> Self:
-        model = cls(*counted, weights=np.empty(0))
+    def fitted(cls, trie: Trie, counts: list[np.ndarray], held_out: Examples) -> Self:
+        model = cls(trie, counts, weights=np.empty(0))
         seen, frequencies = model._contexts, model._frequencies(held_out)
         weights = fit_weights(frequencies, seen.bins(held_out.contexts), seen.bin_count, _EM_ROUNDS)
         return replace(model, weights=weights)
@@ -34,7 +33,7 @@ class Interpolated:
 
     @cached_property
     def _contexts(self) -> ContextCounts:
-        return ContextCounts.of(Counts(self.trie, self.counts))
+        return ContextCounts.of(self.trie, self.counts[: max(self.trie.order - 1, 1)])
 
     def _frequencies(self, examples: Examples) -> np.ndarray:
         """Return frequencies, (1 + order, examples). An unseen context uses its longest seen suffix."""
@@ -51,8 +50,8 @@ class Interpolated:
         return found
 
     def arrays(self) -> Arrays:
-        return flatten_levels(keys=self.trie.keys, counts=self.counts) | {"weights": self.weights}
+        return self.trie.arrays() | flatten_levels(counts=self.counts) | {"weights": self.weights}
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
-        return cls(Trie(levels_of(arrays, "keys")), levels_of(arrays, "counts"), arrays["weights"])
+        return cls(Trie.from_arrays(arrays), levels_of(arrays, "counts"), arrays["weights"])

@@ -12,7 +12,7 @@ from distlm.model_folder import NGRAM, StoredModel, commit_model
 from distlm.ngram.backoff import Backoff
 from distlm.ngram.interpolated import Interpolated
 from distlm.store.folder import Folder
-from distlm.store.tensors import write_arrays
+from distlm.store.tensors import write_mappable
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,9 @@ class Groups(NamedTuple):
         """Share each group's probability by its words' training counts, taking a count of 0 as 1."""
         mass = np.maximum(counts, 1)
         return cls(np.append(ids, group_count), np.log(mass / np.bincount(ids, mass)[ids]))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {f"groups.{name}": each for name, each in self._asdict().items()}
 
 
 @dataclass
@@ -84,15 +87,14 @@ class NgramModel:
         return NgramModel(vocabulary, self.smoothing, self.ngrams.pool_unknown(pool), groups)
 
     def save(self, folder: Folder) -> None:
-        groups = self.groups._asdict() if self.groups else {}
-        arrays = {**self.ngrams.arrays(), **{f"groups.{name}": each for name, each in groups.items()}}
+        arrays = {**self.ngrams.arrays(), **(self.groups.arrays() if self.groups else {})}
         model = {"smoothing": self.smoothing, "order": self.ngrams.trie.order}
-        pieces = write_arrays(folder, arrays)
+        pieces = write_mappable(folder, arrays)
         commit_model(folder, self.vocabulary.stored(), pieces, family=NGRAM, model=model)
 
     @classmethod
-    def load(cls, stored: StoredModel) -> Self:
-        arrays, smoothing = stored.arrays(), stored.manifest["model"]["smoothing"]
+    def load(cls, stored: StoredModel, checks_large: bool = True) -> Self:
+        arrays, smoothing = stored.arrays(checks_large), stored.manifest["model"]["smoothing"]
         ngrams = (Interpolated if smoothing == "interpolated" else Backoff).from_arrays(arrays)
         groups = Groups(arrays["groups.ids"], arrays["groups.log_shares"]) if "groups.ids" in arrays else None
         return cls(stored.vocabulary(), smoothing, ngrams, groups)

@@ -1,57 +1,67 @@
 """A trie holds n-grams as sorted arrays, and is searched from an n-gram's last word backwards.
 
 Level k holds the n-grams with k words of context, and a node is an index into its level. Level 0 has every
-word at its id, and then the start mark, whose id is V. Above that, an n-gram's key combines its earliest word
-with its parent, which is the same n-gram without that word.
+word at its id, and then the start mark, whose id is V. Above that, an n-gram's parent is the same n-gram
+without its earliest word. A level is sorted by parent, and then by that word.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 
-Arrays = Mapping[str, np.ndarray]
+from distlm.kernels.tries import find_children
 
-_SEARCHED_TOGETHER = 2**14
+Arrays = Mapping[str, np.ndarray]
 
 
 @dataclass
 class Trie:
-    keys: list[np.ndarray]
-    """Each level's keys are parent * (V + 1) + earliest word, as ascending int64."""
+    words: list[np.ndarray]
+    """These are the nodes' earliest words, as int32."""
+    firsts: list[np.ndarray]
+    """Node i's children are those from firsts[i] up to firsts[i + 1]. The last level has none."""
 
     @classmethod
-    def of_words(cls, vocab_size: int) -> Self:
-        return cls([np.arange(vocab_size + 1)])
+    def of_keys(cls, keys: Sequence[np.ndarray]) -> Self:
+        """Build a trie from each level's ascending values of parent * (V + 1) + earliest word."""
+        base = len(keys[0])
+        firsts = [above.searchsorted(np.arange(len(below) + 1) * base) for below, above in pairwise(keys)]
+        return cls([(each % base).astype(np.int32) for each in keys], firsts)
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        if "keys.0" in arrays:  # Format 1 stores these.
+            return cls.of_keys(levels_of(arrays, "keys"))
+        return cls(levels_of(arrays, "words"), levels_of(arrays, "firsts"))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return flatten_levels(words=self.words, firsts=self.firsts)
 
     @property
     def order(self) -> int:
-        return len(self.keys)
+        return len(self.words)
 
     @property
     def vocab_size(self) -> int:
-        return len(self.keys[0]) - 1
+        return len(self.words[0]) - 1
 
-    def key(self, parents: np.ndarray, words: np.ndarray) -> np.ndarray:
-        return parents.astype(np.int64, copy=False) * len(self.keys[0]) + words
-
-    def parents(self, level: int, nodes: np.ndarray | slice = np.s_[:]) -> np.ndarray:
-        return self.keys[level][nodes] // len(self.keys[0])
-
-    def earliest(self, level: int, nodes: np.ndarray | slice = np.s_[:]) -> np.ndarray:
-        return self.keys[level][nodes] % len(self.keys[0])
-
-    def starts_a_record(self, level: int, nodes: np.ndarray | slice = np.s_[:]) -> np.ndarray:
-        return self.earliest(level, nodes) == self.vocab_size
+    def parents(self, level: int, nodes: np.ndarray | None = None) -> np.ndarray:
+        """Return the parents of some nodes, or of the whole level. Those of level 0 are all 0."""
+        firsts = self.firsts[level - 1] if level else np.array([0, self.vocab_size + 1])
+        if nodes is None:
+            return np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))
+        return firsts.searchsorted(nodes, "right") - 1
 
     def find(self, level: int, parents: np.ndarray, words: np.ndarray) -> np.ndarray:
         """Return the nodes that extend `parents` with the earlier `words`, or -1 where there is none."""
-        keys, wanted = self.keys[level], self.key(parents, words)
-        if not len(keys):
-            return np.full(len(wanted), -1)
-        batches = np.split(wanted, range(_SEARCHED_TOGETHER, len(wanted), _SEARCHED_TOGETHER))
-        return np.concatenate([_search(keys, batch) for batch in batches])
+        found = np.full(len(parents), -1)
+        if len(self.words[level]):
+            wanted = (np.asarray(each, np.int64) for each in (parents, words))
+            find_children(found, *wanted, self.firsts[level - 1], self.words[level])
+        return found
 
     def walk(self, columns: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield, for each level, the rows that reach it and their nodes. Last words are in column 0."""
@@ -65,24 +75,11 @@ class Trie:
 
     def contexts(self) -> Iterator[np.ndarray]:
         """Yield, for each level, the node of each n-gram without its last word, or -1 if it has none."""
-        found = np.zeros(len(self.keys[0]), np.int64)
+        found = np.zeros(len(self.words[0]), np.int64)
         yield found
-        for level in range(1, self.order):
-            words = self.earliest(level)
+        for level, words in enumerate(self.words[1:], 1):
             found = words if level == 1 else self.find(level - 1, found[self.parents(level)], words)
             yield found
-
-
-def _search(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Return the index of each wanted key, or -1, by running all the binary searches in step.
-
-    `searchsorted` waits for each cache miss in turn, and takes three to five times as long.
-    """
-    places, span = np.zeros(len(wanted), np.int64), len(keys)
-    while half := span // 2:
-        places += half * (keys[half:].take(places, mode="clip") <= wanted)
-        span -= half
-    return np.where(keys[places] == wanted, places, -1)
 
 
 def flatten_levels(**levels: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from distlm.ngram.counting import Counts
+from distlm.corpus.vocabulary import END
 from distlm.ngram.trie import Arrays, Trie, flatten_levels, levels_of
 
 
@@ -20,11 +20,9 @@ class ContextCounts:
     """These are indexed by level and node. The trie may have more levels."""
 
     @classmethod
-    def of(cls, counted: Counts) -> Self:
-        """Take the totals from n-gram counts. The start mark occurs as often as the end mark."""
-        totals = [each.copy() for each in counted.counts[: max(counted.trie.order - 1, 1)]]
-        totals[0][-1] = totals[0][0]
-        return cls(counted.trie, totals)
+    def of(cls, trie: Trie, counts: list[np.ndarray]) -> Self:
+        """Take the totals from the counts of the contexts. The start mark occurs as often as the end mark."""
+        return cls(trie, [np.append(counts[0][:-1], counts[0][END]), *counts[1:]])
 
     @cached_property
     def tokens(self) -> int:
@@ -38,16 +36,18 @@ class ContextCounts:
         """Return the paper's bin, q = ceil(-log((1 + the context's count) / training tokens))."""
         seen = np.zeros(len(contexts), np.int64)
         for level, (rows, nodes) in enumerate(self.trie.walk(list(contexts.T[: len(self.totals)]))):
-            is_whole = self.trie.starts_a_record(level, nodes) | (level + 1 == len(self.totals))
+            is_whole = (self.trie.words[level][nodes] == self.trie.vocab_size) | (
+                level + 1 == len(self.totals)
+            )
             seen[rows] = self.totals[level][nodes] * is_whole
         return np.clip(np.ceil(-np.log((1 + seen) / self.tokens)), 0, self.bin_count - 1).astype(np.int64)
 
     def arrays(self) -> Arrays:
-        return flatten_levels(keys=self.trie.keys[: len(self.totals)], totals=self.totals)
+        return self.trie.arrays() | flatten_levels(totals=self.totals)
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
-        return cls(Trie(levels_of(arrays, "keys")), levels_of(arrays, "totals"))
+        return cls(Trie.from_arrays(arrays), levels_of(arrays, "totals"))
 
 
 def fit_weights(probs: np.ndarray, bins: np.ndarray, bin_count: int, rounds: int) -> np.ndarray:

@@ -3,9 +3,8 @@
 import logging
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -24,8 +23,7 @@ from distlm.preparation import choosing, merge, scan
 from distlm.preparation.encode import Encode, shard_ranges
 from distlm.preparation.parts import Part
 from distlm.preparation.sources import OUTPUT, SHARD, Sources
-from distlm.preparation.workspace import Runner, Task, Workspace, results, run_task
-from distlm.runs.progress import Meter
+from distlm.runs.workspace import Runner, Workspace, results
 from distlm.store.folder import MANIFEST, Folder
 
 SMALL_BYTES = 128 * 2**20
@@ -143,7 +141,7 @@ class Preparation:
             for task, result in zip(done, results(done), strict=True):
                 if any(result["skipped"]):
                     task.result.delete("")
-        self._stage(run, "reading", tasks)
+        self._work.run_stage(run, "reading", tasks)
         parts, skipped = [], []
         for piece, result in zip(self._pieces, results(tasks), strict=True):
             parts += [Part(*each) for each in result["parts"]]
@@ -170,7 +168,7 @@ class Preparation:
             self._work.own.put(merge.GIVEN, as_parquet(pa.table({"word": self._given.words})))
         deciding = [part for part in parts if part.split == "train" or config.count_on == "all"]
         tasks = [merge.Merge(self._work, deciding, buckets, config) for buckets in merge.partitions(deciding)]
-        self._stage(run, "counting", tasks)
+        self._work.run_stage(run, "counting", tasks)
         members = [task.result for task in tasks]
         if self._given:
             return choosing.recount_vocabulary(self._given, members, parts)
@@ -184,7 +182,7 @@ class Preparation:
             for index, ranges in enumerate(shard_ranges(split_parts, size)):
                 name = shards.shard_name(split, index)
                 tasks[split].append(Encode(self._work, name, ranges, block, not self._earlier))
-        self._stage(run, "encoding", [task for group in tasks.values() for task in group])
+        self._work.run_stage(run, "encoding", [task for group in tasks.values() for task in group])
         return {split: results(group) for split, group in tasks.items()}
 
     def _commit(self, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
@@ -202,18 +200,6 @@ class Preparation:
 
     def _holds_other_data(self) -> UserError:
         return UserError(f"{self._out} already holds other prepared data; delete it, or choose another --out")
-
-    def _stage(self, run: Runner, name: str, tasks: Sequence[Task]) -> None:
-        stored = {*self._work.pieces.names(), *self._work.own.names()}
-        waiting = [task for task in tasks if task.result.name not in stored]
-        done, tokens = len(tasks) - len(waiting), 0
-        if done:
-            log.info("%s: %d of %d pieces were already finished", name, done, len(tasks))
-        with closing(Meter(len(tasks))) as meter:
-            for progress in run([partial(run_task, self._work, task) for task in waiting]):
-                done, tokens = done + (progress is None), tokens + (progress or 0)
-                text = f"{name}: {done:,} of {len(tasks):,} pieces"
-                meter.show(done, f"{text}, {tokens:,} tokens" if tokens else text)
 
 
 def _for_trees(reading: ReadingConfig, config: PrepareConfig) -> tuple[ReadingConfig, PrepareConfig]:

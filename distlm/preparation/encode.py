@@ -9,7 +9,7 @@ from distlm.corpus import vocabulary
 from distlm.corpus.shards import describe_shard, write_shard
 from distlm.corpus.tables import read_table
 from distlm.preparation.parts import CURE, Part
-from distlm.preparation.workspace import Workspace
+from distlm.runs.workspace import Workspace
 from distlm.store.folder import Folder
 
 Range = tuple[Part, int, int]

@@ -12,7 +12,7 @@ from distlm.config.schema import VocabConfig
 from distlm.corpus.tables import as_parquet, read_table
 from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, ids_of, is_word
 from distlm.preparation.parts import BUCKETS, CURE, Part
-from distlm.preparation.workspace import Workspace
+from distlm.runs.workspace import Workspace
 from distlm.store.folder import Folder
 
 PARTITION_WORDS = 2**20

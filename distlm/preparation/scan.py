@@ -19,7 +19,7 @@ from distlm.corpus.words import is_split_again
 from distlm.errors import UserError
 from distlm.preparation.hashing import record_hashes, word_hashes
 from distlm.preparation.parts import Part, store_part
-from distlm.preparation.workspace import Workspace
+from distlm.runs.workspace import Workspace
 from distlm.store.folder import Folder
 
 PIECE_BYTES = 16 * 2**20

@@ -8,7 +8,7 @@ from typing import Any
 from distlm.config.schema import RayConfig
 from distlm.errors import Interrupted
 from distlm.machine import local_cores
-from distlm.preparation.workspace import Runner
+from distlm.runs.workspace import Runner
 from distlm.runtime import connection
 from distlm.runtime.signals import StopSignal
 

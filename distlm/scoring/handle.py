@@ -49,7 +49,7 @@ class Handle:
 
 def _read(handle: Handle) -> Scorer:
     place = Folder(handle.location)
-    model = open_model(place, run=quickly if handle.fast else exactly)
+    model = open_model(place, run=quickly if handle.fast else exactly, checks_large=False)
     require_left_to_right(model, place)
     if _version(place) != handle.version:
         raise UserError(f"{place} has changed since it was first read; use a copy from `distlm export`")

@@ -44,11 +44,16 @@ def unloaded(stored: "StoredNetwork") -> StorableModel:
 
 
 def open_model(
-    place: Folder, data: Dataset | None = None, cure: str = "", run: Runner = exactly
+    place: Folder,
+    data: Dataset | None = None,
+    cure: str = "",
+    run: Runner = exactly,
+    checks_large: bool = True,
 ) -> StorableModel:
     """Open a model folder, a run folder or an ARPA file, over the vocabulary of `data` if given.
 
     Only an ARPA file is converted to that vocabulary. Any other mismatch is refused, with `cure` as advice.
+    Without `checks_large`, the large files of an n-gram model are not read to compare their checksums.
     """
     if (entry := place.entry()) and not entry.is_folder:
         model = read_arpa(entry)
@@ -57,7 +62,7 @@ def open_model(
     if data:
         stored.check_vocabulary(data, cure)
     try:
-        return _load(stored, run)
+        return _load(stored, run, checks_large)
     except DamagedError as error:
         other = ", or name another of the run's checkpoints" if stored.family == NEURAL else " from a copy"
         raise DamagedError(f"{str(error).partition('; ')[0]}; restore it{other}") from error
@@ -86,7 +91,7 @@ def open_network(place: Folder) -> "NeuralModel":
     raise UserError(f"{place} is an n-gram model, which has no word vectors; give one from `distlm train`")
 
 
-def _load(stored: StoredModel, run: Runner) -> StorableModel:
+def _load(stored: StoredModel, run: Runner, checks_large: bool) -> StorableModel:
     if stored.family == NEURAL:
         from distlm.network.stored import StoredNetwork
 
@@ -94,7 +99,7 @@ def _load(stored: StoredModel, run: Runner) -> StorableModel:
         len(model.vocabulary)  # Read it now, because a run that is still training may replace it.
         return model
     if stored.family == NGRAM:
-        return NgramModel.load(stored)
+        return NgramModel.load(stored, checks_large)
     if stored.family == MIXTURE:
-        return Mixture.load(stored, partial(_load, run=run))
+        return Mixture.load(stored, partial(_load, run=run, checks_large=checks_large))
     raise UserError(f"{stored.folder} is of the {stored.family} family, from a newer distlm; upgrade distlm")

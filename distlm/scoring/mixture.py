@@ -9,7 +9,7 @@ import numpy as np
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples, Passage, Reach
 from distlm.model_folder import MIXTURE, StoredModel, commit_model
-from distlm.ngram.counting import count, training_text
+from distlm.ngram.bigrams import count_bigrams
 from distlm.ngram.model import NgramModel
 from distlm.ngram.weights import ContextCounts, fit_weights
 from distlm.scoring.cache import Cache, Weighting
@@ -49,10 +49,7 @@ class Mixture:
         cls, parts: Sequence[StorableModel], binned_by: Dataset | None = None, cached: int | None = None
     ) -> Self:
         """Mix with equal weights. `binned_by` adds an interpolated trigram's bins for that data."""
-        contexts = None
-        if binned_by:
-            ids = training_text(binned_by, _BIN_ORDER)
-            contexts = ContextCounts.of(count(ids, binned_by.vocab_size, _BIN_ORDER))
+        contexts = ContextCounts.of(*count_bigrams(binned_by)) if binned_by else None
         bins, columns = contexts.bin_count if contexts else 1, len(parts) + bool(cached)
         return cls(
             parts, np.full((bins, columns), 1 / columns), contexts, _cache(parts, cached) if cached else None

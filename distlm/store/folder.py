@@ -149,6 +149,13 @@ class Folder:
 
         return self.with_retries(read)
 
+    def mapped(self, name: str) -> memoryview:
+        """Return an object's bytes. A local file is mapped, so processes share it and read it on demand."""
+        if not self._volume.is_local:
+            return memoryview(self.get(name))
+        with pa.memory_map(self._at(name)) as file:
+            return memoryview(file.read_buffer()).toreadonly()
+
     def put(self, name: str, content: bytes, *, durable: bool = True) -> None:
         """Store an object atomically: a reader sees the old one or the new one, never a part.
 

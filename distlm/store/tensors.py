@@ -1,18 +1,24 @@
 """Store named tensors as checksummed safetensors pieces, in global row coordinates."""
 
 import hashlib
+import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NotRequired, TypedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from distlm.errors import DamagedError, DistlmError
+from distlm.store.filesystems import Result
 from distlm.store.folder import Folder
 
 PIECE_BYTES = 16 * 2**20
+
+_TYPES = {"I32": "<i4", "I64": "<i8", "F32": "<f4", "F64": "<f8"}
+_ALIGNMENT = 64
 
 
 class Piece(TypedDict):
@@ -55,6 +61,55 @@ def write_arrays(folder: Folder, arrays: Mapping[str, np.ndarray]) -> list[Piece
     ]
 
 
+def write_whole(
+    folder: Folder,
+    name: str,
+    dtype: DTypeLike,
+    shape: tuple[int, ...],
+    parts: Callable[[], Iterable[np.ndarray]],
+) -> Piece:
+    """Store a tensor of any size as one piece, which can be mapped. `parts` yields its rows in order."""
+    kind, size = np.dtype(dtype), math.prod(shape) * np.dtype(dtype).itemsize
+    about = {"dtype": f"{kind.kind.upper()}{8 * kind.itemsize}", "shape": shape, "data_offsets": [0, size]}
+    header = json.dumps({name: about}).encode()
+    header += b" " * (-(8 + len(header)) % _ALIGNMENT)
+    piece = Piece(tensor=name, start=0, stop=shape[0], file=f"{name}-{0:09}.safetensors", sha256="")
+
+    def chunks() -> Iterator[Any]:
+        digest, left = hashlib.sha256(start := len(header).to_bytes(8, "little") + header), size
+        yield start
+        for part in parts():
+            digest.update(content := np.ascontiguousarray(part, kind).reshape(-1).view(np.uint8).data)
+            left -= len(content)
+            yield content
+        assert not left, f"{name} does not have the shape {shape}"
+        piece["sha256"] = digest.hexdigest()
+
+    folder.put_chunks(piece["file"], chunks)
+    return piece
+
+
+def write_mappable(folder: Folder, arrays: Mapping[str, np.ndarray]) -> list[Piece]:
+    return [
+        write_whole(folder, name, array.dtype, array.shape, partial(iter, [array]))
+        for name, array in arrays.items()
+    ]
+
+
+def map_piece(folder: Folder, piece: Piece, checks_large: bool) -> np.ndarray:
+    """Return a read-only view of a piece. Without `checks_large`, only a large one's size is checked."""
+    content = _content(folder, piece, folder.mapped)
+    if checks_large or len(content) <= PIECE_BYTES:
+        _verify(folder, piece, content)
+    try:
+        start = 8 + int.from_bytes(content[:8], "little")
+        about = json.loads(bytes(content[8 : min(start, PIECE_BYTES)]))[piece["tensor"]]
+        values = np.frombuffer(content, _TYPES[about["dtype"]], offset=start)
+        return values.reshape(piece["stop"] - piece["start"], *about["shape"][1:])
+    except (LookupError, TypeError, ValueError) as error:
+        raise DamagedError(f"{folder / piece['file']} is damaged: it is cut short or altered") from error
+
+
 def read_rows(
     folder: Folder, pieces: Iterable[Piece], name: str, rows: range
 ) -> Iterator[tuple[slice, np.ndarray]]:
@@ -86,10 +141,18 @@ def read_piece(folder: Folder, piece: Piece) -> np.ndarray:
 
 
 def verified_content(folder: Folder, piece: Piece) -> bytes:
+    content = _content(folder, piece, folder.get)
+    _verify(folder, piece, content)
+    return content
+
+
+def _content(folder: Folder, piece: Piece, read: Callable[[str], Result]) -> Result:
     try:
-        content = folder.get(piece["file"])
+        return read(piece["file"])
     except FileNotFoundError as error:
         raise DamagedError(f"{folder / piece['file']} is missing") from error
+
+
+def _verify(folder: Folder, piece: Piece, content: bytes | memoryview) -> None:
     if hashlib.sha256(content).hexdigest() != piece["sha256"]:
         raise DamagedError(f"{folder / piece['file']} is damaged: its checksum does not match")
-    return content

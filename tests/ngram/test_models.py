@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from distlm.corpus.dataset import Dataset
-from distlm.ngram import counting
-from distlm.ngram.clustering import Exchange
+from distlm.estimation import plan
+from distlm.estimation.clustering import Exchange
+from distlm.ngram.bigrams import count_bigrams
 from distlm.ngram.model import NgramModel
 from distlm.scoring.loading import open_model
 from distlm.store.folder import Folder
@@ -66,10 +67,10 @@ def counts_of_counts(table, length):
     )
 
 
-@pytest.mark.parametrize("order", [1, 3])
-def test_kneser_ney(wide, tmp_path, order):
-    table, size = defaultdict(Counter), len(vocabulary(wide))
-    for context, its in followers(wide, order).items():
+@pytest.mark.parametrize(("order", "prune"), [(1, [0]), (3, [0, 0, 0]), (3, [0, 1, 2])])
+def test_kneser_ney(wide, tmp_path, order, prune):
+    table, size, seen = defaultdict(Counter), len(vocabulary(wide)), followers(wide, order)
+    for context, its in seen.items():
         if len(context) == order - 1 or context[:1] == ("<s>",):
             table[context] = its
         if context:
@@ -83,9 +84,10 @@ def test_kneser_ney(wide, tmp_path, order):
         if not (its := table.get(context)):
             return lower
         taken = Counter({each: discounts[len(context)][min(count, 3)] for each, count in its.items()})
+        taken |= {each: count for each, count in its.items() if seen[context][each] <= prune[len(context)]}
         return (its[word] - taken[word] + taken.total() * lower) / its.total()
 
-    assert_scores(ngram(wide, tmp_path, f"order={order}"), wide, order, probability)
+    assert_scores(ngram(wide, tmp_path, f"order={order}", f"prune={prune}"), wide, order, probability)
 
 
 def test_additive(wide, tmp_path):
@@ -141,19 +143,13 @@ def test_interpolated(wide, tmp_path):
 
 def test_exchange_ends_where_no_single_move_makes_the_text_likelier(data):
     dataset = Dataset(Folder(data))
-    ids = counting.training_text(dataset, 2)[:1500]
-    ids = np.append(ids, 0)
+    ids = np.concatenate([each.targets for each in dataset.split("train", 2)])
 
     def likelihood(classes):
-        pairs, singles = (
-            Counter(zip(np.roll(classes[ids], 1), classes[ids], strict=True)),
-            Counter(classes[ids]),
-        )
-        return sum(n * math.log(n) for n in pairs.values()) - 2 * sum(
-            n * math.log(n) for n in singles.values()
-        )
+        pairs, singles = np.bincount(np.roll(classes[ids], 1) * 7 + classes[ids]), np.bincount(classes[ids])
+        return sum(n * math.log(n) for n in pairs if n) - 2 * sum(n * math.log(n) for n in singles if n)
 
-    exchange = Exchange(ids, dataset.vocab_size, 7)
+    exchange = Exchange(*count_bigrams(dataset), 7)
     scores = [likelihood(exchange.classes)]
     while len(scores) < 30 and exchange.make_pass():
         scores.append(likelihood(exchange.classes))
@@ -227,10 +223,12 @@ def test_mistakes_get_one_line_and_write_nothing(data, tmp_path, monkeypatch):
     (tmp_path / "text").write_text("a b a")
     distlm("prepare", tmp_path / "text", "--out", tmp_path / "tiny", "split.valid=0", "split.test=0").ok()
     distlm("ngram", tmp_path / "tiny", "--out", out, "smoothing=interpolated").refused("no validation split")
-    monkeypatch.setattr(counting, "available_bytes", lambda: 10**6)
-    distlm("ngram", data, "--out", out).refused("GiB are free", "lower order")
-    monkeypatch.setattr(counting, "MOST_NGRAMS", 1000)
-    distlm("ngram", data, "--out", out).refused("500 at most")
+    distlm("ngram", data, "--out", out, "prune=[1,1]").refused("vocab.min_count")
+    distlm("ngram", data, "--out", out, "prune=[0,2,1]").refused("do not fall")
+    distlm("ngram", data, "--out", out, "prune=[0,0,1]", "order=2").refused("up to 2")
+    distlm("ngram", data, "--out", out, "prune=[0,1]", "smoothing=additive").refused("cannot be pruned")
+    monkeypatch.setattr(plan, "partition_tokens", lambda config: 1)
+    distlm("ngram", data, "--out", out).refused("too large for memory_mib=512")
     assert not out.exists()
     (model / manifest(model)["pieces"][0]["file"]).write_bytes(b"")
     distlm("eval", model, data).refused("damaged", "restore it")

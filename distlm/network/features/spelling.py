@@ -15,7 +15,7 @@ from distlm.network.devices import to_device
 from distlm.network.features.rows import RowSource
 from distlm.network.fetching import Lookup
 from distlm.network.parameter import Gradients
-from distlm.network.ragged import ranges
+from distlm.ragged import ranges
 
 _SHORTEST, _LONGEST = 3, 5
 _MAX_CHARACTERS = 32

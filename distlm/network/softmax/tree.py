@@ -18,12 +18,12 @@ from distlm.config.schema import SoftmaxConfig, TrainConfig
 from distlm.corpus.vocabulary import log_unigram
 from distlm.network.fetching import Lookup, fetch
 from distlm.network.parameter import Gradients, NewTable, Parameter
-from distlm.network.ragged import Ragged, ranges
 from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.softmax.exact import ExactSoftmax
 from distlm.network.softmax.layer import OutputLayer, RowOrder, Targets, Train, Workload
 from distlm.parallel.mesh import Mesh
 from distlm.parallel.ownership import Ownership
+from distlm.ragged import Ragged, ranges
 
 _CLASSES_PER_ROOT = 6  # A class's row is in a dense product, so it costs far less than a gathered word's.
 

@@ -18,8 +18,8 @@ from distlm.network.encoders.long import LongEncoder
 from distlm.network.features.rows import RowSource
 from distlm.network.features.spelling import Spelling
 from distlm.network.parameter import Parameter
-from distlm.network.ragged import ranges
 from distlm.network.runs import runs_of
+from distlm.ragged import ranges
 from distlm.training.compiled.examples import Examples
 from distlm.training.compiled.plan import Plan, integers
 from distlm.training.compiled.working_set import CHUNK_ROWS, RowSums, WorkingSet, chunks, padded_with_missing

@@ -14,9 +14,9 @@ from distlm.kernels.softmax import NO_LOGIT, add_own_terms, exclude, own_gradien
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import gather_rows
 from distlm.network.compiled import sweep
-from distlm.network.ragged import Ragged, ranges
 from distlm.network.softmax.sampled import SampledSoftmax
 from distlm.network.softmax.tree import TreeSoftmax
+from distlm.ragged import Ragged, ranges
 from distlm.training.compiled.dense import PartialSums
 from distlm.training.compiled.examples import Encode, Examples
 from distlm.training.compiled.plan import Plan, integers

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distlm.corpus.vocabulary import END, UNKNOWN
-from distlm.ngram.counting import count
+from distlm.ngram.trie import Trie
 
 _RARE = UNKNOWN + 1
 """This class holds the words too rare to place. The end mark and the unknown word each have their own."""
@@ -40,9 +40,9 @@ class _Neighbours(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, ids: np.ndarray, vocab_size: int, class_count: int) -> None:
-        trie, (words, pairs) = count(ids, vocab_size, 2)
-        first, second = trie.earliest(1), trie.parents(1)
+    def __init__(self, trie: Trie, counts: list[np.ndarray], class_count: int) -> None:
+        (words, pairs), vocab_size = counts, trie.vocab_size
+        first, second = trie.words[1].astype(np.int64), trie.parents(1)
         first[first == vocab_size] = END  # Every word is then as often first as second.
         self._counts = words[:vocab_size]
         self._before = _Neighbours.of(second, first, pairs, vocab_size)
@@ -87,9 +87,9 @@ class Exchange:
         return gains + _growth(same, before + after + self._doubled[word])
 
 
-def word_classes(ids: np.ndarray, vocab_size: int, class_count: int) -> np.ndarray:
-    """Return each word's class. No class is empty, and the end mark's is 0."""
-    exchange = Exchange(ids, vocab_size, class_count)
+def word_classes(trie: Trie, counts: list[np.ndarray], class_count: int) -> np.ndarray:
+    """Return each word's class from the bigram counts. No class is empty, and the end mark's is 0."""
+    exchange = Exchange(trie, counts, class_count)
     for number in range(1, _MAX_PASSES + 1):
         moved = exchange.make_pass()
         log.info("clustering, pass %d: %.1f%% of the text changed class", number, 100 * moved)

@@ -1,16 +1,23 @@
-"""An unfinished `prepare` keeps the results of its tasks in a workspace, so that it can resume."""
+"""An unfinished `prepare` or `ngram` keeps the results of its tasks in a workspace, so that it can resume."""
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from distlm.corpus.dataset import WORKSPACE
 from distlm.errors import UserError
+from distlm.runs.progress import Meter
 from distlm.store.folder import Folder
 
 _OWNER, _PIECES = "owner.json", "pieces"
+_FOLDERS = {"prepare": WORKSPACE, "ngram": ".counting"}
 _READERS = 16
+
+log = logging.getLogger(__name__)
 
 
 class Task(Protocol):
@@ -31,10 +38,11 @@ class Workspace:
     out: Folder
     origin: str
     """This is a fingerprint of the inputs and the settings."""
+    command: str = "prepare"
 
     @property
     def root(self) -> Folder:
-        return self.out / WORKSPACE
+        return self.out / _FOLDERS[self.command]
 
     @property
     def pieces(self) -> Folder:
@@ -52,16 +60,29 @@ class Workspace:
             self.root.delete(name)
 
     def check(self) -> None:
-        """Check that this process sees the workspace, and that no other `prepare` has claimed it."""
+        """Check that this process sees the workspace, and that no other command has claimed it."""
         self.out.mark_reachable()
         if not self.root.is_file(_OWNER):
             cure = "put --out on storage that every node shares, or set workers=1"
             raise UserError(f"{self.root} is gone, or is not shared; {cure}")
         if self.root.get_json(_OWNER) != self.origin:
-            raise UserError(f"another prepare has begun to write {self.out}; choose another --out")
+            raise UserError(f"another {self.command} has begun to write {self.out}; choose another --out")
+
+    def run_stage(self, run: Runner, name: str, tasks: Sequence[Task]) -> None:
+        """Run the tasks that have not finished, and show their progress."""
+        stored = {*self.pieces.names(), *self.own.names()}
+        waiting = [task for task in tasks if task.result.name not in stored]
+        done, tokens = len(tasks) - len(waiting), 0
+        if done:
+            log.info("%s: %d of %d pieces were already finished", name, done, len(tasks))
+        with closing(Meter(len(tasks))) as meter:
+            for progress in run([partial(_run_task, self, task) for task in waiting]):
+                done, tokens = done + (progress is None), tokens + (progress or 0)
+                text = f"{name}: {done:,} of {len(tasks):,} pieces"
+                meter.show(done, f"{text}, {tokens:,} tokens" if tokens else text)
 
 
-def run_task(work: Workspace, task: Task) -> Iterator[int | None]:
+def _run_task(work: Workspace, task: Task) -> Iterator[int | None]:
     """Check the workspace and run the task. Yield its progress, and then None when it has finished."""
     work.check()
     yield from task()

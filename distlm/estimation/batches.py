@@ -1,0 +1,37 @@
+"""Tasks pass arrays to each other as Arrow files, from which one batch can be read without the others."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+
+from distlm.store.folder import Folder
+
+Batch = Mapping[str, np.ndarray]
+
+_READERS = 16  # Threads help because requests to an object store mostly wait.
+
+
+def write_batches(file: Folder, batches: Iterable[Batch]) -> None:
+    tables = [pa.record_batch(dict(each)) for each in batches]
+    with pa.ipc.new_file(content := pa.BufferOutputStream(), tables[0].schema) as writer:
+        for table in tables:
+            writer.write_batch(table)
+    file.put("", content.getvalue())
+
+
+def read_batch(file: Folder, number: int) -> Batch:
+    def read() -> pa.RecordBatch:
+        with file.open() as source:
+            return pa.ipc.open_file(source).get_batch(number)
+
+    batch = file.with_retries(read)
+    return {name: batch[name].to_numpy(zero_copy_only=False) for name in batch.schema.names}
+
+
+def read_joined(files: Sequence[Folder], number: int, names: Sequence[str]) -> Batch:
+    """Return some columns of the same batch of each file, one after another."""
+    with ThreadPoolExecutor(_READERS) as threads:
+        found = list(threads.map(lambda file: read_batch(file, number), files))
+    return {name: np.concatenate([each[name] for each in found]) for name in names}
