@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from distlm.errors import DistlmError, UserError
 
 if TYPE_CHECKING:
-    from distlm.api import Model, load, prepare, train
+    from distlm.api import Model, State, load, prepare, train
 
 __version__ = "0.2.0.dev0"
-__all__ = ["DistlmError", "Model", "UserError", "load", "prepare", "train"]
+__all__ = ["DistlmError", "Model", "State", "UserError", "load", "prepare", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from distlm.commands.paths import find_model
 from distlm.config.schema import PrepareConfig, TrainConfig
 from distlm.scoring.interface import Model
+from distlm.scoring.states import State as State
 
 Location = str | os.PathLike[str]
 

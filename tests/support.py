@@ -320,3 +320,14 @@ def on_mesh(vocab, data, work, config=None):
 
     with ThreadPoolExecutor(layout.workers) as threads:
         return list(threads.map(run, range(layout.workers)))
+
+
+LABELS = ["", " ", *"abcdefghijklmnopqrstuvwxyz0123456789'"]
+
+
+def emissions(text, seed, noise=1.6):
+    """Made-up log probabilities of `LABELS`, as a poor acoustic model might give them for the text."""
+    frames = [label for each in text for label in (LABELS.index(each), 0)]
+    logits = noise * np.random.RandomState(seed).randn(len(frames), len(LABELS))
+    logits[np.arange(len(frames)), frames] += 9
+    return torch.tensor(logits, dtype=torch.float32).log_softmax(1).numpy()

@@ -41,6 +41,11 @@ class Examples(NamedTuple):
     def size(self) -> int:
         return len(self.targets)
 
+    @property
+    def is_one_context(self) -> bool:
+        """Say whether one context has been broadcast to several targets."""
+        return len(self.targets) > 1 and self.contexts.strides[0] == 0
+
     def take(self, rows: range) -> "Examples":
         return Examples(self.contexts[rows.start : rows.stop], self.targets[rows.start : rows.stop])
 
@@ -55,7 +60,7 @@ class Examples(NamedTuple):
 
     def within_records(self, start_mark: int) -> "Examples":
         """Cut each context at the start of its record."""
-        if self.size > 1 and self.contexts.strides[0] == 0:  # One context has been broadcast.
+        if self.is_one_context:
             context = _cut_at(self.contexts[:1] == start_mark, self.contexts[:1], start_mark)
             return Examples(np.broadcast_to(context, self.contexts.shape), self.targets)
         return Examples(_cut_at(self.contexts == start_mark, self.contexts, start_mark), self.targets)

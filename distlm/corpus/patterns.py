@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _SHORT_BYTES = 2**13
-_BLOCK = 256
+_BLOCK, _LATIN = 256, frozenset([0])
 _CLASS = re.compile(r"\[[^]]*\\[pP][^]]*\]|\\[pP](?:\{\w+\}|\w)")
 _NOTHING = r"^\x00-\x{10ffff}"
 
@@ -25,10 +25,20 @@ def replace_matches(text: pa.Array, pattern: str, replacement: str) -> pa.Array:
     return pc.replace_substring_regex(text, _pattern_for(text, pattern), replacement)
 
 
+@lru_cache(maxsize=256)
+def in_python(pattern: str, blocks: frozenset[int]) -> re.Pattern[str]:
+    """Compile one of Arrow's patterns for text in those blocks. Python's own lack Unicode's classes."""
+    return re.compile(re.sub(r"\\x\{(\w+)\}", lambda found: rf"\U{found[1]:0>8}", _narrowed(pattern, blocks)))
+
+
+def blocks_of(text: str) -> frozenset[int]:
+    return _LATIN if text.isascii() else frozenset(ord(each) // _BLOCK for each in set(text))
+
+
 def _pattern_for(text: pa.Array, pattern: str) -> str:
     if text.nbytes > _SHORT_BYTES:
         return pattern
-    return _narrowed(pattern, frozenset(ord(each) // _BLOCK for each in set("".join(text.to_pylist()))))
+    return _narrowed(pattern, blocks_of("".join(text.to_pylist())))
 
 
 @lru_cache(maxsize=256)

@@ -14,12 +14,13 @@ import pyarrow.compute as pc
 from distlm.config.schema import TokenizerConfig
 from distlm.corpus import subwords
 from distlm.corpus.patterns import replace_matches
-from distlm.corpus.tokens import Tokens, from_buffers, string_buffers
-from distlm.corpus.words import split_at_whitespace, split_into_words
+from distlm.corpus.tokens import Tokens, as_records, from_buffers, string_buffers
+from distlm.corpus.words import split_at_whitespace, split_into_words, words_in
 from distlm.errors import DamagedError
 from distlm.store.folder import Folder
 
 _PIECE_BYTES = 3 * 2**19  # This exceeds a reader's batch, unless a record is very long.
+_DIGIT = re.compile(r"\d")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,20 @@ class Tokenizer:
         if self.definition:
             return subwords.split_into_subwords(self._fold(records), self.definition)
         return (split_into_words if self.name == "words" else split_at_whitespace)(records, self._fold)
+
+    def split(self, text: str) -> list[str]:
+        """Return one text's tokens. A call to Arrow takes a millisecond, so plain chunks stay in Python."""
+        is_plain = text.isprintable() and " " not in text and "Σ" not in text and "İ" not in text
+        if self.definition or not is_plain:  # Python and Arrow lower those two letters differently.
+            tokens = self(as_records([text], keeps_mark=True))
+            return list(tokens.words.take(tokens.indices).to_pylist())
+        if self.name == "words":
+            return words_in(text, self._fold_chunk)
+        return [self._fold_chunk(text)] * bool(text)
+
+    def _fold_chunk(self, chunk: str) -> str:
+        chunk = chunk.lower() if self.lowercase else chunk
+        return _DIGIT.sub("0", chunk) if self.fold_digits else chunk
 
     def in_pieces(self, records: pa.Array) -> Iterator[Tokens]:
         """Tokenise long text in pieces cut at spaces, because it takes many times the text's memory.

@@ -1,7 +1,9 @@
 """A vocabulary holds the words that a model knows, their ids, and their counts in the training split."""
 
 import hashlib
+import itertools
 import json
+from array import array
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,8 +14,9 @@ import pyarrow.compute as pc
 
 from distlm.corpus.tables import as_parquet, read_table
 from distlm.corpus.tokenizers import Tokenizer
-from distlm.corpus.tokens import string_buffers, with_end_marks
+from distlm.corpus.tokens import as_records, string_buffers, with_end_marks
 from distlm.errors import DamagedError
+from distlm.memo import Memo
 from distlm.store.folder import Folder
 
 END, UNKNOWN = 0, 1
@@ -24,6 +27,8 @@ MARKS = ("<unk>", "<s>", "</s>")
 FILE = "vocabulary.parquet"
 _CURE = "restore it from a copy"
 _LOOKUP_COST = 20  # Looking up a token in Python costs as much as scanning 20 words in Arrow.
+_SHORT_CHARACTERS, _KEPT_CHARACTERS = 2**16, 2**21
+_PACKED_END = array("q", [END]).tobytes()
 
 
 class StoredVocabulary(NamedTuple):
@@ -65,6 +70,23 @@ class Vocabulary:
     def id_of(self, token: str) -> int:
         return self.ids.get(token, UNKNOWN)
 
+    def ids_in(self, text: str, end: bool = False) -> np.ndarray:
+        """Return the ids of one text, and perhaps an end mark. For a short text this is the quickest way."""
+        text = text.removeprefix("\ufeff")
+        if self.tokenizer.definition or len(text) > _SHORT_CHARACTERS:
+            return np.append(self.ids_and_lengths(as_records([text], True))[0], np.full(int(end), END))
+        return np.frombuffer(
+            b"".join(map(self._chunks.__getitem__, _chunks_of(text))) + _PACKED_END * end, np.int64
+        )
+
+    @cached_property
+    def _chunks(self) -> Memo[str, bytes]:
+        """This maps text without spaces to its ids, as bytes, because those are the quickest to join."""
+        split, find, unknown = self.tokenizer.split, self.ids.get, itertools.repeat(UNKNOWN)
+        return Memo(
+            lambda chunk: array("q", map(find, split(chunk), unknown)).tobytes(), _KEPT_CHARACTERS, len
+        )
+
     def unknown_words(self, records: pa.Array) -> list[str]:
         """Return the records' tokens that are read as the unknown word, in order."""
         found = []
@@ -101,6 +123,11 @@ class Vocabulary:
         if found.description["vocab_fingerprint"] != manifest["vocab_fingerprint"]:
             raise DamagedError(f"{folder / FILE} is not this {manifest['kind']}'s; {_CURE}")
         return found
+
+
+def _chunks_of(text: str) -> list[str]:
+    """Cut at the commonest white space. Any other kind stays inside a chunk, for the tokenizer to judge."""
+    return text.replace("\n", " ").replace("\t", " ").replace("\r", " ").split(" ")
 
 
 def ids_of(words: pa.Array, vocabulary: pa.Array | pa.ChunkedArray) -> np.ndarray:

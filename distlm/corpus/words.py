@@ -3,13 +3,14 @@
 Text is first cut into chunks at ASCII spaces, which is quick. The rest is done once for each distinct chunk.
 """
 
+import unicodedata
 from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distlm.corpus.patterns import matches, replace_matches
+from distlm.corpus.patterns import blocks_of, in_python, matches, replace_matches
 from distlm.corpus.tokens import Tokens, from_buffers, string_buffers
 
 _ALONE = r"\p{Han}\p{Hiragana}"
@@ -91,3 +92,9 @@ def split_into_words(records: pa.Array, fold: Transform) -> Tokens:
         return pc.replace_with_mask(text, mixed, replace_matches(text.filter(mixed), _TOKEN, r"\0 "))
 
     return split_at_whitespace(records, spaced)
+
+
+def words_in(chunk: str, fold: Callable[[str], str]) -> list[str]:
+    """Do what `split_into_words` does, for printable text without spaces."""
+    text = unicodedata.normalize("NFC", fold(unicodedata.normalize("NFC", chunk.replace("\u2019", "'"))))
+    return in_python(_TOKEN, blocks_of(text)).findall(text)

@@ -26,6 +26,21 @@ class Nodes(NamedTuple):
     """If a boundary cuts through an n-gram's context, this is its number, and otherwise `INSIDE`."""
 
 
+def numbered(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct keys in order, and each key's place among them.
+
+    Where a key leaves room for its position in 63 bits, one plain sort does that three times as fast.
+    """
+    bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        return np.unique(keys, return_inverse=True)
+    packed, places = keys << bits | np.arange(len(keys)), np.empty(len(keys), np.int64)
+    packed.sort()
+    is_first = np.diff(ordered := packed >> bits, prepend=-1) != 0
+    places[packed & (1 << bits) - 1] = np.cumsum(is_first) - 1
+    return ordered[is_first], places
+
+
 def read_nodes(plan: Plan, partition: int, level: int) -> Nodes:
     return Nodes(**read_batch(plan.file("counts", partition), level))
 
@@ -64,9 +79,7 @@ class Counting:
         own = [each for each in (self.partition - 1, self.partition) if each in range(len(plan.boundaries))]
         for level in range(plan.text.order):
             earliest = windows[rows, level]
-            keys, nodes, counts = np.unique(
-                nodes * (start_mark + 1) + earliest, return_inverse=True, return_counts=True
-            )
+            keys, nodes = numbered(nodes * (start_mark + 1) + earliest)
             parents, words = (each.astype(np.int32) for each in np.divmod(keys, start_mark + 1))
             if level == 0:  # Every boundary cuts through the empty context.
                 lasts, boundaries = words, np.zeros(len(words), np.int16)
@@ -76,5 +89,5 @@ class Counting:
                 follows = follows[:, parents] & (words == plan.boundaries[own, level - 1, None])
                 for number, mask in zip(own, follows, strict=True):
                     boundaries[mask] = number
-            yield Nodes(words, parents, counts.astype(np.int32), lasts, boundaries)
+            yield Nodes(words, parents, np.bincount(nodes).astype(np.int32), lasts, boundaries)
             rows, nodes = rows[earliest != start_mark], nodes[earliest != start_mark]

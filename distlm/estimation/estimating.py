@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distlm.estimation.batches import Batch, read_batch, write_batches
-from distlm.estimation.counting import INSIDE, Nodes, read_nodes
+from distlm.estimation.counting import INSIDE, Nodes, numbered, read_nodes
 from distlm.estimation.plan import Plan
 from distlm.estimation.smoothing import Level, Smoothing, is_kept
 from distlm.ngram.backoff import floored_log
@@ -56,9 +56,7 @@ class Estimating:
                 children[:] = np.bincount(above[0].parents[is_stored], minlength=size)
 
             # Contexts are numbered in the order that they have as nodes of the level below.
-            keys, contexts = np.unique(
-                contexts[nodes.parents] * base + nodes.words * (level > 0), return_inverse=True
-            )
+            keys, contexts = numbered(contexts[nodes.parents] * base + nodes.words * (level > 0))
             probs, weights = self.smoothing(
                 Level(level, nodes.counts, preceded, probs[nodes.parents], nodes.words == base - 1, contexts)
             )

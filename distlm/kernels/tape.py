@@ -4,14 +4,14 @@ The calls hold the arrays' addresses, so a replay works on whatever the arrays h
 """
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from distlm.kernels.library import recording
-from distlm.kernels.team import Task, team_of
+from distlm.kernels.team import Task, Team, team_of
 
 _ALWAYS = np.ones(1, np.int64)
 
@@ -23,6 +23,7 @@ class Tape:
         self._parts: list[np.ndarray | Callable[[], object]] = []
         self._tasks: list[Task] = []
         self._phase: list[Task] = []
+        self._steps: dict[Team, Sequence[Callable[[], object]]] = {}
         self._kept_alive: dict[int, object] = {}
 
     @contextmanager
@@ -60,12 +61,15 @@ class Tape:
         self._parts.append(function)
 
     def run(self, threads: int) -> None:
-        self._close()
-        for part in self._parts:
-            if callable(part):
-                part()
-            else:
-                team_of(threads).run(part)
+        if self._phase or self._tasks:
+            self._close()
+        team = team_of(threads)
+        if len(steps := self._steps.get(team, ())) != len(self._parts):
+            steps = self._steps[team] = [
+                each if callable(each) else team.runner_of(each) for each in self._parts
+            ]
+        for step in steps:
+            step()
 
     def _keep(self, *arrays: Any) -> None:
         """Keep the memory that calls point to. Many views share one base, so only that is kept."""

@@ -179,10 +179,15 @@ class Team:
         for _ in range(threads - 1):
             threading.Thread(target=_work, args=[self._words], name="distlm-kernels", daemon=True).start()
 
-    def run(self, tasks: np.ndarray) -> None:
-        """Run the tasks, which are rows of `Task`, on this thread and the team's others."""
-        with self._lock:
-            _work(self._words, tasks)
+    def runner_of(self, tasks: np.ndarray) -> Callable[[], None]:
+        """Return a function that runs the tasks, which are rows of `Task`, on its thread and the others."""
+        work = _work.bound_to(self._words, tasks)
+
+        def run() -> None:
+            with self._lock:
+                work()
+
+        return run
 
 
 team_of = cache(Team)

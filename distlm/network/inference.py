@@ -16,8 +16,11 @@ from distlm.corpus.examples import Examples, reach_of
 from distlm.corpus.vocabulary import END, Vocabulary
 from distlm.errors import UserError
 from distlm.network.assembly import assemble
+from distlm.network.compiled.encoder import is_compiled
 from distlm.network.compiled.forward import without_gradients
+from distlm.network.compiled.logits import CompiledLogits
 from distlm.network.devices import denormals_flushed
+from distlm.network.encoders.long import LongEncoder
 from distlm.network.features.lookup import Features
 from distlm.network.features.spelling import Spelling
 from distlm.network.lead_in import LeadIn
@@ -75,11 +78,8 @@ class NeuralModel(NeuralModelBase):
         counts, softmax = stored.counts(), SoftmaxConfig(stored.softmax)
         mesh = Mesh(axis, Axis())
         network = assemble(config, softmax, stored, counts, lambda: self.vocabulary.words, mesh, True)
-        features, self._encode, self._output = (
-            network.features,
-            without_gradients(network.encoder, size),
-            network.output,
-        )
+        features, self._encoder, self._output = network.features, network.encoder, network.output
+        self._encode = without_gradients(network.encoder, size)
         for parameter in network.parameters:
             parameter.marker = None  # Stored rows have no deferred weight decay.
         self._rows = np.argsort(stored.read("output.words", size, dtype=torch.int64).numpy())
@@ -94,6 +94,11 @@ class NeuralModel(NeuralModelBase):
 
     def terms(self, examples: Examples) -> Terms:
         """Score the examples, running the network only once for each distinct context."""
+        if examples.is_one_context and self._axis.size == 1:
+            by_row = self._every_logit(examples.contexts[0])
+            normaliser = by_row.logsumexp(0).item()
+            found = by_row.numpy()[self._rows[examples.targets]].astype(np.float64) - normaliser
+            return Terms(found, np.broadcast_to(normaliser, examples.size))
         contexts, which = _distinct(examples.contexts)
         by_context = np.argsort(which, kind="stable")
         ends = np.concatenate([[0], np.cumsum(np.bincount(which))])
@@ -107,6 +112,20 @@ class NeuralModel(NeuralModelBase):
                     rows = self._rows[examples.targets[chosen]]
                     logits[chosen] = self._output.logits(states, rows, which[chosen] - batch.start).numpy()
         return Terms(logits - normalisers[which], normalisers[which])
+
+    def normalised_states(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return what scoring any word after each context needs: the states and their log normalisers."""
+        with denormals_flushed():
+            states = self._states(contexts)
+            return states.numpy(), self._output.log_normalisers(states).numpy().astype(np.float64)
+
+    def log_probs_after(self, states: np.ndarray, normalisers: np.ndarray, words: np.ndarray) -> np.ndarray:
+        logits = self._output.logits(torch.from_numpy(states), self._rows[words]).numpy()
+        return np.minimum(logits - normalisers, 0)
+
+    def _every_logit(self, context: np.ndarray) -> Tensor:
+        with denormals_flushed():
+            return self._output.every_logit(self._states(context[None])[0])
 
     def distributions(self, contexts: np.ndarray) -> Iterator[np.ndarray]:
         """Yield every word's probability after each context, in blocks of shape (contexts, V)."""
@@ -159,12 +178,30 @@ class FastNeuralModel(NeuralModel):
             )
         super().__init__(stored)
 
+    def normalised_states(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._states(contexts).numpy(), np.zeros(len(contexts))
+
     def log_probs(self, examples: Examples) -> np.ndarray:
-        found = np.empty(examples.size)
-        for batch in _batches(0, examples.size, _FAST_BATCH):
-            states = self._states(examples.contexts[batch])
-            found[batch] = self._output.logits(states, self._rows[examples.targets[batch]]).numpy()
-        return np.minimum(found, 0)
+        contexts, rows = examples.contexts, self._rows[examples.targets]
+        if examples.is_one_context:
+            found = self._every_logit(contexts[0]).numpy()[rows].astype(np.float64)
+        elif not len(self._extra) and self._compiled:
+            found = self._compiled(self._lead_in.applied(contexts) if self._lead_in else contexts, rows)
+        else:
+            found = np.empty(examples.size)
+            for batch in _batches(0, examples.size, _FAST_BATCH):
+                found[batch] = self._output.logits(self._states(contexts[batch]), rows[batch]).numpy()
+        return np.minimum(found, 0, out=found)
+
+    @cached_property
+    def _compiled(self) -> CompiledLogits | None:
+        if isinstance(self._encoder, LongEncoder) or not (
+            is_compiled(self._encoder) and self._output.is_flat
+        ):
+            return None
+        return CompiledLogits(
+            self._features.numpy(), self._encoder, self._output.table.value.numpy(), self.order - 1
+        )
 
 
 def tabulated(features: Features, total: int, own: range, width: int) -> Tensor:

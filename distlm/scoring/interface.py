@@ -1,6 +1,6 @@
 """`Model` gives Python programs KenLM's calls, on raw text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import UNKNOWN
 from distlm.errors import UserError
+from distlm.extras import require_extra
 from distlm.scoring.handle import Handle
 from distlm.scoring.scorer import Marks, Scorer, Scores, join_scores
+from distlm.scoring.states import FullScore, State, Stepper
 from distlm.store.folder import redact
 
 _BATCH_CHARACTERS = 2**20
@@ -47,18 +49,19 @@ class Model:
 
     def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
         """Return the text's log10 probability, after a start mark if `bos`, with an end mark if `eos`."""
-        return self.score_batch([sentence], bos, eos)[0]
+        return self._scorer.of_text(_text(sentence), bos, eos)[0]
 
     def score_batch(
         self, sentences: Iterable[str | bytes], bos: bool = True, eos: bool = True
     ) -> list[float]:
-        """Return the `score` of each text, several times as fast as separate calls."""
+        """Return the `score` of each text, faster than separate calls."""
         parts = self._scores(sentences, Marks(bos, eos))
         return [each for part in parts for each in part.log10_prob.tolist()]
 
     def perplexity(self, sentence: str | bytes) -> float:
         """Return the text's perplexity per token, counting the end mark."""
-        return self.perplexity_batch([sentence])[0]
+        total, tokens = self._scorer.of_text(_text(sentence), True, True)
+        return float(10 ** min(-total / tokens, 300))
 
     def perplexity_batch(self, sentences: Iterable[str | bytes]) -> list[float]:
         """Return the `perplexity` of each text."""
@@ -75,8 +78,7 @@ class Model:
 
     def tokenize(self, sentence: str | bytes) -> list[str]:
         """Return the tokens that `full_scores` scores, without the end mark."""
-        tokens = self._scorer.model.vocabulary.tokenizer(as_records([_text(sentence)]))
-        return list(tokens.words.take(tokens.indices).to_pylist())
+        return self._scorer.model.vocabulary.tokenizer.split(_text(sentence).removeprefix("\ufeff"))
 
     def next_words(
         self, sentence: str | bytes = "", bos: bool = True, top: int | None = None
@@ -85,12 +87,77 @@ class Model:
         if top is not None and top < 0:
             raise UserError(f"top={top} is not allowed: it must be at least 0")
         found = self._scorer.next_log10_probs(self._ids(sentence), bos)
-        ranked = np.argsort(-found, kind="stable")[:top]
+        ranked = (
+            np.flatnonzero(found >= np.partition(found, -top)[-top])
+            if top and top < len(found)
+            else np.arange(len(found))
+        )
+        ranked = ranked[np.argsort(-found[ranked], kind="stable")[:top]]
         words = self._scorer.model.vocabulary.words.take(ranked).to_pylist()
         return dict(zip(words, found[ranked].tolist(), strict=True))
 
+    def BeginSentenceWrite(self, state: State) -> None:
+        """Set the state to the start of a record."""
+        self._stepper.write(state, is_marked=True)
+
+    def NullContextWrite(self, state: State) -> None:
+        """Set the state to no context at all, as `bos=False` has it."""
+        self._stepper.write(state, is_marked=False)
+
+    def BaseScore(self, in_state: State, word: str | bytes, out_state: State) -> float:
+        """Return the word's log10 probability after `in_state`, and set `out_state` to what follows it."""
+        return self._stepper.score(in_state, word, out_state)
+
+    def BaseFullScore(self, in_state: State, word: str | bytes, out_state: State) -> FullScore:
+        """Do what `BaseScore` does, and return the word's `log_prob`, `ngram_length` and `oov`."""
+        return self._stepper.full_score(in_state, word, out_state)
+
+    def BaseScoreBatch(
+        self, in_states: Sequence[State], words: Sequence[str | bytes]
+    ) -> tuple[list[float], list[State]]:
+        """Return each word's `BaseScore` after its own state, and the new states."""
+        if isinstance(words, str | bytes) or len(in_states) != len(words):
+            raise UserError("BaseScoreBatch takes a list of states and an equally long list of words")
+        return self._stepper.scores(in_states, words)
+
+    def for_pyctcdecode(
+        self,
+        labels: list[str],
+        unigrams: Collection[str] | None = None,
+        alpha: float = 0.5,
+        beta: float = 1.5,
+        unk_score_offset: float = -10.0,
+        lm_score_boundary: bool = True,
+    ) -> Any:
+        """Return what pyctcdecode's `build_ctcdecoder` would, with this model in KenLM's place."""
+        require_extra("pyctcdecode", "for_pyctcdecode")
+        from distlm.scoring.pyctcdecode_adapter import decoder
+
+        vocabulary = self._scorer.model.vocabulary
+        if unigrams is None and not vocabulary.tokenizer.definition:
+            unigrams = vocabulary.words[UNKNOWN + 1 :].to_pylist()
+        weights = {"alpha": alpha, "beta": beta, "unk_score_offset": unk_score_offset}
+        return decoder(
+            self._for_decoder(), self.order, labels, unigrams, score_boundary=lm_score_boundary, **weights
+        )
+
+    def for_flashlight(self, dictionary: Any) -> Any:
+        """Return a language model for one of flashlight-text's decoders, given its `Dictionary` of words."""
+        require_extra("flashlight", "for_flashlight")
+        from distlm.scoring.flashlight_adapter import FlashlightModel
+
+        return FlashlightModel(self._for_decoder(), dictionary.get_entry)
+
+    def _for_decoder(self) -> Stepper:
+        """A decoder has its own penalty for unknown words, so they get all the probability of `<unk>`."""
+        return Stepper(self._scorer, self._handle.version, share_unknown=False)
+
+    @cached_property
+    def _stepper(self) -> Stepper:
+        return Stepper(self._scorer, self._handle.version)
+
     def _ids(self, sentence: str | bytes) -> np.ndarray:
-        return self._scorer.model.vocabulary.ids_and_lengths(as_records([_text(sentence)]))[0]
+        return self._scorer.model.vocabulary.ids_in(_text(sentence))
 
     def _scores(self, sentences: Iterable[str | bytes], marks: Marks) -> Iterator[Scores]:
         if isinstance(sentences, str | bytes):

@@ -4,16 +4,19 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.examples import CHUNK_EXAMPLES, Examples, chunks_of_records
+from distlm.corpus.examples import CHUNK_EXAMPLES, Examples
 from distlm.corpus.readers import lines_of
+from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import END, UNKNOWN
 from distlm.scoring.models import StorableModel
+from distlm.scoring.predictors import Predictor, chunks_alone, predictor_of
 
 LN_10 = math.log(10)
 
@@ -48,6 +51,26 @@ class Scorer:
     share_unknown: bool = True
     infer_unknown: bool = False
 
+    @cached_property
+    def predictor(self) -> Predictor:
+        return predictor_of(self.model)
+
+    @cached_property
+    def unknown_log10_share(self) -> float:
+        """Return the log10 of the share of `<unk>`'s probability that an unknown word gets.
+
+        Training saw the unknown word c times. With `share_unknown`, each of those counts as a word of its
+        own, so the share is 1 / c.
+        """
+        return -math.log10(max(self.model.vocabulary.counts[UNKNOWN], 1)) * self.share_unknown
+
+    def of_text(self, text: str, start: bool, end: bool) -> tuple[float, int]:
+        """Return one record's log10 probability and number of tokens, with as little overhead as possible."""
+        scorer = self.for_one_pass(as_records([text])) if self.infer_unknown else self
+        ids = self.model.vocabulary.ids_in(text, end)
+        total = sum(scorer.predictor.of_record(ids, start).tolist()) / LN_10
+        return total + ids.tolist().count(UNKNOWN) * self.unknown_log10_share, len(ids)
+
     def for_one_pass(self, records: pa.Array) -> "Scorer":
         """Return a scorer for one pass, in order, over the examples of these records."""
         if not self.infer_unknown:
@@ -73,23 +96,22 @@ class Scorer:
 
     def examples(self, ids: np.ndarray, marks: Marks) -> Iterator[Examples]:
         """Yield the examples of one record's ids, in chunks."""
-        return self._chunks(np.append(ids, END) if marks.end else ids, marks, CHUNK_EXAMPLES)
+        return chunks_alone(
+            self.model, np.append(ids, END) if marks.end else ids, marks.start, CHUNK_EXAMPLES
+        )
 
     def log10_probs(self, examples: Examples) -> np.ndarray:
-        """Return each target's log10 probability.
+        return self._shared(self.model.log_probs(examples), examples.targets)
 
-        Training saw the unknown word c times. With `share_unknown`, each of those counts as a word of its
-        own, so an unknown word gets 1 / c of the probability of `<unk>`.
-        """
-        found = self.model.log_probs(examples) / LN_10
-        if self.share_unknown:
-            found[examples.targets == UNKNOWN] -= math.log10(max(self.model.vocabulary.counts[UNKNOWN], 1))
+    def _shared(self, log_probs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        found = log_probs / LN_10
+        found[targets == UNKNOWN] += self.unknown_log10_share
         return found
 
     def next_log10_probs(self, ids: np.ndarray, start: bool = True) -> np.ndarray:
         """Return every word's log10 probability after `ids`. `<unk>` keeps its whole probability."""
         recent = np.append(ids[-self.model.reach.history - 1 :], END)
-        (examples,) = self._chunks(recent, Marks(start), len(recent))
+        (examples,) = chunks_alone(self.model, recent, start, len(recent))
         return self.model.log_probs(examples.with_every_target(-1, len(self.model.vocabulary))) / LN_10
 
     def _runs(self, sequences: pa.Array, firsts: np.ndarray, marks: Marks, together: int) -> Iterator[Scores]:
@@ -101,19 +123,10 @@ class Scorer:
         cuts = np.flatnonzero(np.diff(edges[1:] // together)) + 1
         for first, stop in itertools.pairwise([0, *cuts, len(edges) - 1]):
             run, starts = ids[edges[first] : edges[stop]], edges[first : stop + 1] - edges[first]
-            chunks = self._chunks(run, marks, 2 * together)
-            found = np.concatenate([np.empty(0), *map(self.log10_probs, chunks)])
+            found = self._shared(self.predictor.of_records(run, marks.start, 2 * together), run)
             counted = (run != END) | marks.end
             found[~counted] = 0
             yield Scores(*(_sums(each, starts) for each in (found, counted, run == UNKNOWN)))
-
-    def _chunks(self, ids: np.ndarray, marks: Marks, size: int) -> Iterator[Examples]:
-        """Yield examples that see nothing of other records, whatever the model's own convention is."""
-        start = len(self.model.vocabulary)
-        for examples in chunks_of_records(ids, start, self.model.reach._replace(crosses=False), size):
-            if not marks.start:
-                examples.contexts[examples.contexts == start] = END
-            yield examples
 
 
 def join_scores(parts: Iterable[Scores]) -> Scores:

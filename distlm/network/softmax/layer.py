@@ -100,6 +100,8 @@ class OutputLayer(ABC):
     """A step's work grows as this power of V."""
     is_sparse: ClassVar[bool] = False
     """A sparse layer's step touches few rows, which it fetches from their owners."""
+    is_flat: ClassVar[bool] = True
+    """In a flat layer, a word's logit is the product of its row and the state."""
     is_replayable: ClassVar[bool] = False
     """A CUDA graph can replay this layer: all that varies enters through `to_device`, in `prepare`."""
 
@@ -149,6 +151,12 @@ class OutputLayer(ABC):
         values = fetch(self.table, rows).read()
         states = states if which is None else states.index_select(0, self._index(which))
         return (values[:, :-1] * states).sum(1).add_(values[:, -1])
+
+    def every_logit(self, state: Tensor) -> Tensor:
+        """Return one state's logits by row. The network must be stored and unsharded."""
+        if self.is_flat:
+            return self.table.value @ pad(state, (0, 1), value=1.0)
+        return self.logits(state[None], np.arange(self.order.size), np.zeros(self.order.size, np.int64))
 
     @abstractmethod
     def log_normalisers(self, states: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ class _Within(NamedTuple):
 
 @OUTPUT_LAYERS.register("tree")
 class TreeSoftmax(OutputLayer):
-    Order, growth, is_sparse = ClassOrder, 0.5, True
+    Order, growth, is_sparse, is_flat = ClassOrder, 0.5, True, False
     order: ClassOrder
 
     def __init__(self, table: Parameter, classes: ExactSoftmax, counts: np.ndarray) -> None:

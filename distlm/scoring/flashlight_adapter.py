@@ -1,0 +1,29 @@
+"""Present a distlm model as a language model of flashlight-text's decoders."""
+
+from collections.abc import Callable
+
+from flashlight.lib.text.decoder import LM, LMState
+
+from distlm.scoring.states import State, Stepper
+
+
+class FlashlightModel(LM):
+    """The decoder's states cannot hold ours, so a dictionary does, from each `start` to the next."""
+
+    def __init__(self, stepper: Stepper, word_at: Callable[[int], str]) -> None:
+        LM.__init__(self)
+        self._stepper, self._word_at, self._states = stepper, word_at, dict[LMState, State]()
+
+    def start(self, start_with_nothing: bool) -> LMState:
+        self._states = {(root := LMState()): State()}
+        self._stepper.write(self._states[root], not start_with_nothing)
+        return root
+
+    def score(self, state: LMState, index: int) -> tuple[LMState, float]:
+        after = self._states.setdefault(child := state.child(index), State())
+        return child, self._stepper.score(
+            self._states[state], self._word_at(index) if index >= 0 else "</s>", after
+        )
+
+    def finish(self, state: LMState) -> tuple[LMState, float]:
+        return self.score(state, -1)

@@ -1,0 +1,53 @@
+"""Build pyctcdecode's decoder around a distlm model. Its own adapter works only with KenLM's states."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from pyctcdecode import Alphabet, BeamSearchDecoderCTC, LanguageModel
+from pyctcdecode.alphabet import verify_alphabet_coverage
+
+from distlm.errors import UserError
+from distlm.scoring.states import State, Stepper
+
+
+class _Known:
+    """pyctcdecode asks its model for no more than this, once the methods that need states are replaced."""
+
+    def __init__(self, stepper: Stepper, order: int) -> None:
+        self._stepper, self.order = stepper, order
+
+    def __contains__(self, word: str) -> bool:
+        return self._stepper.knows(word)
+
+
+class _LanguageModel(LanguageModel):
+    def __init__(
+        self, stepper: Stepper, order: int, unigrams: Collection[str] | None, **weights: Any
+    ) -> None:
+        super().__init__(_Known(stepper, order), unigrams, **weights)
+        self._stepper = stepper
+
+    def get_start_state(self) -> State:
+        self._stepper.write(state := State(), self.score_boundary)
+        return state
+
+    def score(self, prev_state: State, word: str, is_last_word: bool = False) -> tuple[float, State]:
+        found = self._stepper.score(prev_state, word, after := State())
+        if not (word in self._unigram_set if self._unigram_set else self._stepper.knows(word)):
+            found += self.unk_score_offset
+        if is_last_word and self.score_boundary:
+            found += self._stepper.score(after, "</s>", State())
+        return self.alpha * found * math.log(10) + self.beta, after
+
+    def save_to_dir(self, filepath: str, unigram_encoding: str | None = None) -> None:
+        raise UserError("pyctcdecode can save only KenLM's models; build the decoder again from distlm.load")
+
+
+def decoder(
+    stepper: Stepper, order: int, labels: list[str], unigrams: Collection[str] | None, **weights: Any
+) -> Any:
+    alphabet = Alphabet.build_alphabet(labels)
+    if unigrams:
+        verify_alphabet_coverage(alphabet, unigrams)
+    return BeamSearchDecoderCTC(alphabet, _LanguageModel(stepper, order, unigrams, **weights))
