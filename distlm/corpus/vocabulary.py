@@ -108,7 +108,7 @@ class Vocabulary:
                 words = tokens.words.take(tokens.indices).to_pylist()
                 ids.append(np.array([self.ids.get(word, UNKNOWN) for word in words], np.int32))
             else:
-                ids.append(ids_of(tokens.words, self.words)[tokens.indices])
+                ids.append(ids_of(tokens.words, self.words).take(tokens.indices))
         return np.concatenate(ids), lengths
 
     def stored(self) -> StoredVocabulary:

@@ -40,6 +40,9 @@ def split_at_whitespace(records: pa.Array, change: Transform) -> Tokens:
     # Arrow's split looks past the end of a string that ends in white space, and may then keep that space.
     pieces = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(changed))
     is_token = pc.binary_length(pieces.values).to_numpy() > 0
+    if len(is_token) == len(changed) and is_token.all():  # Each chunk is one token, as in tokenised text.
+        distinct = pc.dictionary_encode(pieces.values)
+        return Tokens(distinct.dictionary, distinct.indices.to_numpy().take(coded.indices), np.diff(firsts))
     distinct = pc.dictionary_encode(pieces.values.filter(is_token))
     edges = np.concatenate([[0], np.cumsum(is_token)])[pieces.offsets.to_numpy()].astype(np.int32)
     indices, ends = _gather_runs(distinct.indices.to_numpy(), edges, coded.indices.to_numpy())

@@ -436,6 +436,12 @@ class Words(Array):
     def __getitem__(self, index: Any) -> Value:
         return super().__getitem__(index).convert("sext", INT)
 
+    def place_of(self, word: Value, span: Span) -> Value:
+        """Return the first lane of a span that holds the word. It is past the span's size if none does."""
+        lanes, bits = super().__getitem__(span).convert("bitcast", INT32), ir.IntType(span.lanes)
+        mask = Value(code.build.bitcast(lanes.equals(word.convert("trunc", INT32)).llvm, bits))
+        return call(f"llvm.cttz.i{span.lanes}", bits, mask, as_type(0, ir.IntType(1))).convert("zext", INT)
+
 
 class Arrays(Integers):
     """A kernel is passed a list of arrays as this, which has a row that describes each."""

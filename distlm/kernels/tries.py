@@ -13,10 +13,12 @@ from distlm.kernels.language import (
     DOUBLE,
     INT,
     INT32,
+    Array,
     Arrays,
     Doubles,
     Floats,
     Integers,
+    Span,
     Value,
     Variable,
     Words,
@@ -29,9 +31,8 @@ from distlm.kernels.language import (
 )
 from distlm.kernels.library import kernel
 
-MOST_ORDER = 256
-
-_BLOCK, _PATH_CELLS = 256, 8 * MOST_ORDER
+_BLOCK = 256
+_LANES = 16  # A search ends by comparing this many words at once.
 _END = 0
 _MINUS_ZERO = -(2**31)  # These are the bits of the float -0.
 
@@ -44,7 +45,7 @@ class _Searches:
     """This emits a block of binary searches among nodes' children. It avoids unpredictable branches."""
 
     def __init__(self, firsts: Integers, words: Words) -> None:
-        self._firsts, self._words, self._count = firsts, words, Variable(0)
+        self._firsts, self._words, self._count, self._left = firsts, words, Variable(0), Variable(0)
         self._items, self._wanted, self._low, self._size, self._open = (
             Integers.on_stack(_BLOCK + 1) for _ in range(5)
         )
@@ -53,26 +54,28 @@ class _Searches:
         at, low = self._count.value, self._firsts[parent]
         # Children are sorted and distinct, so a word stands no further in than its id.
         size = minimum(minimum(self._firsts[parent + 1], self._words.columns) - low, word + 1)
-        self._items[at], self._wanted[at], self._low[at], self._size[at] = item, word, low, size
-        self._open[at] = at
-        self._words.prefetch(0, low + (size >> 1))
-        self._count.value = at + _one_if(is_needed & (low >= 0) & (low < self._words.columns) & (size > 0))
+        is_needed &= (low >= 0) & (low < self._words.columns) & (size > 0)
+        self._items[at], self._wanted[at], self._count.value = item, word, at + _one_if(is_needed)
+        self._narrow(at, low, size * _one_if(is_needed))
+
+    def _narrow(self, at: Value, low: Value, size: Value) -> None:
+        self._low[at], self._size[at], self._open[self._left.value] = low, size, at
+        self._left.value += _one_if(is_wide := size > _LANES)
+        self._words.prefetch(0, low + select(is_wide, size >> 1, 0))
+        self._words.prefetch(0, low + select(is_wide, size >> 1, size - 1))
 
     def results(self) -> Iterator[tuple[Value, Value, Value]]:
-        """Loop over the searches that could succeed, as (item, node, whether that is the wanted child)."""
-        left = Variable(self._count.value)
-        with repeat_while(lambda: left.value > 0):
-            count, left.value = left.value, 0
+        """Loop over the searches that could succeed, as (item, node, whether there is such a node)."""
+        with repeat_while(lambda: self._left.value > 0):
+            count, self._left.value = self._left.value, 0
             for place in loop(0, count):
                 at = self._open[place]
                 low, half = self._low[at], self._size[at] >> 1
                 low += half * _one_if(self._words[low + half] <= self._wanted[at])
-                size = self._size[at] - half
-                self._low[at], self._size[at], self._open[left.value] = low, size, at
-                self._words.prefetch(0, low + (size >> 1))
-                left.value += _one_if(size > 1)
+                self._narrow(at, low, self._size[at] - half)
         for at in loop(0, self._count.value):
-            yield self._items[at], self._low[at], self._words[self._low[at]].equals(self._wanted[at])
+            place = self._words.place_of(self._wanted[at], Span(self._low[at], _LANES, self._size[at]))
+            yield self._items[at], self._low[at] + place, place < self._size[at]
 
 
 def _child(firsts: np.ndarray, words: np.ndarray, parent: int, word: int) -> int:
@@ -142,59 +145,78 @@ def score_words(
     `state` is the context before the first word, and becomes the one after the last. For each level, it holds
     1 + the node of so many of the last words, or 0. It drops the contexts whose back-off weight is -0.
     """
-    history = backoffs.rows
-    block = minimum(as_type(_PATH_CELLS, INT) // (history + 1) - 1, _BLOCK)
-    contexts = Integers.on_stack(_PATH_CELLS, block + 1)  # This has the nodes before each target, by level.
-    nodes, depths, growing = (Integers.on_stack(_BLOCK + 1) for _ in range(3))
-    for start in loop(0, request[0], block):
-        size, own = minimum(block, request[0] - start), targets.part(0, 1, start)
-        for level in loop(0, history):
-            contexts[level, 0] = state[level] - 1
-        for item in loop(0, size):
-            nodes[item], depths[item], growing[item] = own[item], 0, item
-            contexts[0, item + 1] = select(own[item].equals(_END), request[1], own[item])
-
-        count = Variable(size)
-        for level in loop(0, history):
-            shorter, searches = (
-                words.item(Words, level),
+    for start in loop(0, request[0], _BLOCK):
+        block = _Block(targets.part(0, 1, start, minimum(request[0] - start, _BLOCK)), request[1])
+        for level in loop(0, backoffs.rows):
+            block.exchange(state, level)
+            inner = minimum(level + 1, backoffs.rows - 1)
+            block.extend(
+                level,
                 _Searches(firsts.item(Integers, level), words.item(Words, level + 1)),
+                words.item(Words, level),
+                backoffs.item(Floats, level),
+                [logs.item(Floats, level + 1), firsts.item(Integers, inner)],
             )
-            for at in loop(0, count.value):
-                item = growing[at]
-                before = contexts[level, item]
-                searches.add(item, nodes[item], shorter[select(before < 0, nodes[item], before)], before >= 0)
-            for item in loop(0, size):
-                contexts[level + 1, item + 1] = -1
-            count.value, inner = 0, minimum(level + 1, history - 1)
-            needed = logs.item(Floats, level + 1), backoffs.item(Floats, inner), firsts.item(Integers, inner)
-            for item, node, is_found in searches.results():
-                nodes[item], depths[item] = (
-                    select(is_found, node, nodes[item]),
-                    depths[item] + _one_if(is_found),
-                )
-                contexts[level + 1, item + 1] = select(is_found & own[item].differs_from(_END), node, -1)
-                growing[count.value] = item
-                count.value += _one_if(is_found)
-                for each in needed:
-                    each.prefetch(0, node * _one_if(is_found))
+        for item in loop(0, block.size):
+            own = logs.item(Floats, block.levels[item])[block.nodes[item]].convert("fpext", DOUBLE)
+            found[start + item], lengths[start + item] = own + block.weights[item], block.levels[item] + 1
 
-        for item in loop(0, size):
-            total = Variable(logs.item(Floats, depths[item])[nodes[item]].convert("fpext", DOUBLE))
-            for level in loop(0, history):
-                is_used = (level >= depths[item]) & (contexts[level, item] >= 0)
-                weights = backoffs.item(Floats, level * _one_if(is_used))
-                weight = weights[contexts[level, item] * _one_if(is_used)]
-                total.value += select(is_used, weight, 0).convert("fpext", DOUBLE)
-            found[start + item], lengths[start + item] = total.value, depths[item] + 1
-        _store_state(state, contexts.part(0, history, size), backoffs)
+        is_needed = Variable(0)
+        for back in loop(0, backoffs.rows):
+            level = backoffs.rows - 1 - back
+            with when(state[level] > 0):
+                bits = backoffs.item(Floats, level)[state[level] - 1].convert("bitcast", INT32)
+                is_needed.value |= _one_if(bits.differs_from(_MINUS_ZERO))
+            state[level] *= is_needed.value
 
 
-def _store_state(state: Integers, context: Integers, backoffs: Arrays) -> None:
-    is_needed = Variable(0)
-    for back in loop(0, context.rows):
-        level = context.rows - 1 - back
-        with when(context[level, 0] >= 0):
-            bits = backoffs.item(Floats, level)[context[level, 0]].convert("bitcast", INT32)
-            is_needed.value |= _one_if(bits.differs_from(_MINUS_ZERO))
-        state[level] = (context[level, 0] + 1) * is_needed.value
+class _Block:
+    """This emits the search for some consecutive words' longest n-grams, a level at a time.
+
+    A word's node is the next word's context, and only a word with a context can reach the level above.
+    """
+
+    def __init__(self, targets: Integers, restart: Value) -> None:
+        self._targets, self.size, self._count = targets, targets.columns, Variable(0)
+        self.nodes, self.levels, self._items, self._contexts, self._earlier, self._earlier_contexts = (
+            Integers.on_stack(_BLOCK + 2) for _ in range(6)
+        )
+        self.weights, self._last = Doubles.on_stack(_BLOCK), Variable(-1)
+        for item in loop(0, self.size):
+            self.nodes[item], self.levels[item], self.weights[item] = targets[item], 0, 0
+            self._follow(item, select(targets[item].equals(_END), restart, targets[item]))
+
+    def _follow(self, item: Value, context: Value) -> None:
+        """List the word after `item` as having this context, unless that is -1."""
+        self._items[self._count.value], self._contexts[self._count.value] = item + 1, context
+        self._count.value += _one_if((context >= 0) & (item + 1 < self.size))
+        self._last.value = select((item + 1).equals(self.size), context, self._last.value)
+
+    def exchange(self, state: Integers, level: Value) -> None:
+        """Take the first word's context from the state, and put in the one that follows the last word."""
+        last = self._last.value
+        self._follow(as_type(-1, INT), state[level] - 1)
+        state[level], self._last.value = last + 1, -1
+
+    def extend(
+        self, level: Value, searches: _Searches, words: Words, backoffs: Floats, later: list[Array]
+    ) -> None:
+        """Find the n-grams of the next level, or else back off. `later` will be read at the nodes found."""
+        count, self._count.value = self._count.value, 0
+        for at in loop(0, count):
+            item, context = self._earlier[at], self._earlier_contexts[at] = (
+                self._items[at],
+                self._contexts[at],
+            )
+            is_level = self.levels[item].equals(level)
+            searches.add(item, self.nodes[item] * _one_if(is_level), words[context], is_level)
+            backoffs.prefetch(0, context)
+        for item, node, is_found in searches.results():
+            self.nodes[item] = select(is_found, node, self.nodes[item])
+            self.levels[item] += _one_if(is_found)
+            self._follow(item, select(is_found & self._targets[item].differs_from(_END), node, -1))
+            for each in later:
+                each.prefetch(0, node * _one_if(is_found))
+        for at in loop(0, count):
+            item, weight = self._earlier[at], backoffs[self._earlier_contexts[at]]
+            self.weights[item] += select(self.levels[item] > level, 0, weight).convert("fpext", DOUBLE)

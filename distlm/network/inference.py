@@ -94,11 +94,6 @@ class NeuralModel(NeuralModelBase):
 
     def terms(self, examples: Examples) -> Terms:
         """Score the examples, running the network only once for each distinct context."""
-        if examples.is_one_context and self._axis.size == 1:
-            by_row = self._every_logit(examples.contexts[0])
-            normaliser = by_row.logsumexp(0).item()
-            found = by_row.numpy()[self._rows[examples.targets]].astype(np.float64) - normaliser
-            return Terms(found, np.broadcast_to(normaliser, examples.size))
         contexts, which = _distinct(examples.contexts)
         by_context = np.argsort(which, kind="stable")
         ends = np.concatenate([[0], np.cumsum(np.bincount(which))])
@@ -113,19 +108,34 @@ class NeuralModel(NeuralModelBase):
                     logits[chosen] = self._output.logits(states, rows, which[chosen] - batch.start).numpy()
         return Terms(logits - normalisers[which], normalisers[which])
 
+    def log_probs(self, examples: Examples) -> np.ndarray:
+        if examples.is_one_context and self._axis.size == 1:
+            return self.every_log_prob(examples.contexts[0])[examples.targets]
+        return self.terms(examples).log_probs
+
+    def every_log_prob(self, context: np.ndarray) -> np.ndarray:
+        """Return the log probabilities after one context, by word id."""
+        with denormals_flushed():
+            by_row = self._normalised(self._output.every_logit(self._states(context[None])[0]))
+        return by_row.numpy().take(self._rows).astype(np.float64)
+
+    def _normalised(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(0)
+
     def normalised_states(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return what scoring any word after each context needs: the states and their log normalisers."""
         with denormals_flushed():
             states = self._states(contexts)
-            return states.numpy(), self._output.log_normalisers(states).numpy().astype(np.float64)
+            if len(states) == 1 and self._output.is_flat:  # A sweep would compute 16 states.
+                return states.numpy(), self._output.every_logit(states[0]).logsumexp(0, keepdim=True).numpy()
+            return states.numpy(), self._output.log_normalisers(states).numpy()
 
     def log_probs_after(self, states: np.ndarray, normalisers: np.ndarray, words: np.ndarray) -> np.ndarray:
+        if len(words) == 1 and self._output.is_flat:  # A kernel's call would take ten times as long.
+            row = self._output.table.value.numpy()[self._rows[words[0]]]
+            return np.array([min(float(row[:-1] @ states[0] + row[-1]) - float(normalisers[0]), 0.0)])
         logits = self._output.logits(torch.from_numpy(states), self._rows[words]).numpy()
-        return np.minimum(logits - normalisers, 0)
-
-    def _every_logit(self, context: np.ndarray) -> Tensor:
-        with denormals_flushed():
-            return self._output.every_logit(self._states(context[None])[0])
+        return np.minimum(logits - normalisers.astype(np.float64), 0)
 
     def distributions(self, contexts: np.ndarray) -> Iterator[np.ndarray]:
         """Yield every word's probability after each context, in blocks of shape (contexts, V)."""
@@ -178,14 +188,17 @@ class FastNeuralModel(NeuralModel):
             )
         super().__init__(stored)
 
+    def _normalised(self, logits: Tensor) -> Tensor:
+        return logits.clamp_(max=0)
+
     def normalised_states(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._states(contexts).numpy(), np.zeros(len(contexts))
 
     def log_probs(self, examples: Examples) -> np.ndarray:
-        contexts, rows = examples.contexts, self._rows[examples.targets]
         if examples.is_one_context:
-            found = self._every_logit(contexts[0]).numpy()[rows].astype(np.float64)
-        elif not len(self._extra) and self._compiled:
+            return super().log_probs(examples)
+        contexts, rows = examples.contexts, self._rows[examples.targets]
+        if not len(self._extra) and self._compiled:
             found = self._compiled(self._lead_in.applied(contexts) if self._lead_in else contexts, rows)
         else:
             found = np.empty(examples.size)

@@ -16,7 +16,6 @@ from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, Vocabulary, is_word
 from distlm.errors import UserError
-from distlm.kernels.tries import MOST_ORDER
 from distlm.machine import available_bytes
 from distlm.ngram.backoff import Backoff
 from distlm.ngram.model import NgramModel
@@ -88,8 +87,6 @@ class _Parser:
             if heading == "data\\":
                 declared |= {int(order): int(size) for order, size in _DECLARED.findall(text)}
                 self._check_size(sum(declared.values()))
-                if max(declared, default=0) > MOST_ORDER:
-                    raise UserError(f"{self._place} declares an order above {MOST_ORDER}, the limit; mend it")
             elif (order := int(heading.partition("-")[0])) == 1:
                 unigrams.append(self._entries(1, number, text))
             else:

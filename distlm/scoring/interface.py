@@ -1,5 +1,6 @@
 """`Model` gives Python programs KenLM's calls, on raw text."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,11 +12,11 @@ from distlm.corpus.vocabulary import UNKNOWN
 from distlm.errors import UserError
 from distlm.extras import require_extra
 from distlm.scoring.handle import Handle
-from distlm.scoring.scorer import Marks, Scorer, Scores, join_scores
+from distlm.scoring.scorer import Marks, Scorer, Scores
 from distlm.scoring.states import FullScore, State, Stepper
 from distlm.store.folder import redact
 
-_BATCH_CHARACTERS = 2**20
+_BATCH_CHARACTERS, _TEXTS_TOGETHER = 2**20, 64
 
 
 class Model:
@@ -93,8 +94,7 @@ class Model:
             else np.arange(len(found))
         )
         ranked = ranked[np.argsort(-found[ranked], kind="stable")[:top]]
-        words = self._scorer.model.vocabulary.words.take(ranked).to_pylist()
-        return dict(zip(words, found[ranked].tolist(), strict=True))
+        return dict(zip(map(self._words.__getitem__, ranked.tolist()), found[ranked].tolist(), strict=True))
 
     def BeginSentenceWrite(self, state: State) -> None:
         """Set the state to the start of a record."""
@@ -133,9 +133,8 @@ class Model:
         require_extra("pyctcdecode", "for_pyctcdecode")
         from distlm.scoring.pyctcdecode_adapter import decoder
 
-        vocabulary = self._scorer.model.vocabulary
-        if unigrams is None and not vocabulary.tokenizer.definition:
-            unigrams = vocabulary.words[UNKNOWN + 1 :].to_pylist()
+        if unigrams is None and not self._scorer.model.vocabulary.tokenizer.definition:
+            unigrams = self._words[UNKNOWN + 1 :]
         weights = {"alpha": alpha, "beta": beta, "unk_score_offset": unk_score_offset}
         return decoder(
             self._for_decoder(), self.order, labels, unigrams, score_boundary=lm_score_boundary, **weights
@@ -153,6 +152,10 @@ class Model:
         return Stepper(self._scorer, self._handle.version, share_unknown=False)
 
     @cached_property
+    def _words(self) -> list[str]:
+        return list(self._scorer.model.vocabulary.words.to_pylist())
+
+    @cached_property
     def _stepper(self) -> Stepper:
         return Stepper(self._scorer, self._handle.version)
 
@@ -162,14 +165,13 @@ class Model:
     def _scores(self, sentences: Iterable[str | bytes], marks: Marks) -> Iterator[Scores]:
         if isinstance(sentences, str | bytes):
             raise TypeError("a batch is a list of texts, not one text")
-        batch, size = [], 0
-        for sentence in sentences:
-            batch.append(_text(sentence))
-            size += len(sentence) + 1
-            if size >= _BATCH_CHARACTERS:
-                yield join_scores(self._scorer.scores(as_records(batch), marks))
+        batch, size, rest = [], 0, iter(sentences)
+        while texts := list(itertools.islice(rest, _TEXTS_TOGETHER)):
+            batch += [each if type(each) is str else _text(each) for each in texts]
+            if (size := size + sum(map(len, texts)) + len(texts)) >= _BATCH_CHARACTERS:
+                yield from self._scorer.scores(as_records(batch), marks)
                 batch, size = [], 0
-        yield join_scores(self._scorer.scores(as_records(batch), marks))
+        yield from self._scorer.scores(as_records(batch), marks)
 
 
 def _text(sentence: str | bytes) -> str:

@@ -68,6 +68,11 @@ class Predictor:
     def of_record(self, ids: np.ndarray, is_marked: bool) -> np.ndarray:
         return self.of_records(ids, is_marked)
 
+    def distribution(self, ids: np.ndarray, is_marked: bool) -> np.ndarray:
+        """Return every word's log probability after the start of a record."""
+        (examples,) = chunks_alone(self._model, np.append(ids, END), is_marked, len(ids) + 1)
+        return self._model.log_probs(examples.with_every_target(-1, len(self._model.vocabulary)))
+
 
 class _BackoffPredictor(Predictor):
     def __init__(self, model: NgramModel, ngrams: Backoff) -> None:
@@ -139,6 +144,10 @@ class _NetworkPredictor(_WindowPredictor):
     def __init__(self, model: StorableModel) -> None:
         super().__init__(model)
         self._states: dict[Context, tuple[np.ndarray, float, int]] = {}
+
+    def distribution(self, ids: np.ndarray, is_marked: bool) -> np.ndarray:
+        context = (*ids[::-1].tolist(), *(self.start if is_marked else self._blank))
+        return self._model.every_log_prob(np.array(context[: len(self.start)]))
 
     def _scored(self, contexts: list[Context], words: np.ndarray) -> tuple[list[float], list[int]]:
         if len(known := self._states) > _MOST_STATES:

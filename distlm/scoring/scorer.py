@@ -101,18 +101,13 @@ class Scorer:
         )
 
     def log10_probs(self, examples: Examples) -> np.ndarray:
-        return self._shared(self.model.log_probs(examples), examples.targets)
-
-    def _shared(self, log_probs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        found = log_probs / LN_10
-        found[targets == UNKNOWN] += self.unknown_log10_share
-        return found
+        return (
+            self.model.log_probs(examples) / LN_10 + (examples.targets == UNKNOWN) * self.unknown_log10_share
+        )
 
     def next_log10_probs(self, ids: np.ndarray, start: bool = True) -> np.ndarray:
         """Return every word's log10 probability after `ids`. `<unk>` keeps its whole probability."""
-        recent = np.append(ids[-self.model.reach.history - 1 :], END)
-        (examples,) = chunks_alone(self.model, recent, start, len(recent))
-        return self.model.log_probs(examples.with_every_target(-1, len(self.model.vocabulary))) / LN_10
+        return self.predictor.distribution(ids[-self.model.reach.history - 1 :], start) / LN_10
 
     def _runs(self, sequences: pa.Array, firsts: np.ndarray, marks: Marks, together: int) -> Iterator[Scores]:
         """Yield scores for runs of records. Record i consists of `sequences[firsts[i] : firsts[i + 1]]`."""
@@ -123,10 +118,11 @@ class Scorer:
         cuts = np.flatnonzero(np.diff(edges[1:] // together)) + 1
         for first, stop in itertools.pairwise([0, *cuts, len(edges) - 1]):
             run, starts = ids[edges[first] : edges[stop]], edges[first : stop + 1] - edges[first]
-            found = self._shared(self.predictor.of_records(run, marks.start, 2 * together), run)
-            counted = (run != END) | marks.end
-            found[~counted] = 0
-            yield Scores(*(_sums(each, starts) for each in (found, counted, run == UNKNOWN)))
+            found, tokens = self.predictor.of_records(run, marks.start, 2 * together), np.diff(starts)
+            if not marks.end:
+                found[run == END], tokens = 0, tokens - _counts(run == END, starts)
+            oov = _counts(run == UNKNOWN, starts)
+            yield Scores(_sums(found, starts) / LN_10 + oov * self.unknown_log10_share, tokens, oov)
 
 
 def join_scores(parts: Iterable[Scores]) -> Scores:
@@ -134,6 +130,10 @@ def join_scores(parts: Iterable[Scores]) -> Scores:
 
 
 def _sums(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    sums, filled = np.zeros(len(edges) - 1, np.result_type(values, np.int64)), np.diff(edges) > 0
-    sums[filled] = np.add.reduceat(values, edges[:-1][filled], dtype=sums.dtype)
+    sums, filled = np.zeros(len(edges) - 1), edges[1:] > edges[:-1]
+    sums[filled] = np.add.reduceat(values, edges[:-1][filled])
     return sums
+
+
+def _counts(mask: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    return np.diff(np.flatnonzero(mask).searchsorted(edges))

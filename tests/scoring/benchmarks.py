@@ -80,10 +80,11 @@ def loaded(folder):
 def test_records(folder, texts, theirs):
     tokens, works = sum(len(each.split()) + 1 for each in texts), {}
     works["KenLM"] = tokens, lambda: list(map(theirs.score, texts))
-    for name, model in loaded(folder).items():
-        works[f"{name}, a call a record"] = tokens, lambda model=model: list(map(model.score, texts))
     for name, model in (models := loaded(folder)).items():
-        works[f"{name}, a batch"] = tokens, lambda model=model: model.score_batch(texts)
+        own = texts[:300] if name == "exact" else texts
+        size = sum(len(each.split()) + 1 for each in own)
+        works[f"{name}, a batch"] = size, partial(model.score_batch, own)
+        works[f"{name}, a call a record"] = size, lambda model=model, own=own: list(map(model.score, own))
     report("tokens", "KenLM", works)
     print(f"the limit of exact scoring: {kernel_rate(1) / (2 * WORDS * HIDDEN):,.0f} tokens/s")
     found = [ranks(models[name].perplexity_batch(texts)) for name in ("exact", "fast")]
@@ -136,7 +137,7 @@ def test_pyctcdecode(folder, texts):
     def decode(name, count=8):
         """Each round takes other utterances."""
         for at in range(len(heard[name]), len(heard[name]) + count):
-            heard[name].append(decoders[name].decode(emissions(sentences[at], at, noise=2.2)))
+            heard[name].append(decoders[name].decode(emissions(sentences[at], at, noise=2.8)))
 
     report("utterances", "KenLM", {name: (8, partial(decode, name)) for name in decoders})
     assert heard["Kneser-Ney"] == heard["KenLM"]

@@ -155,7 +155,7 @@ class OutputLayer(ABC):
     def every_logit(self, state: Tensor) -> Tensor:
         """Return one state's logits by row. The network must be stored and unsharded."""
         if self.is_flat:
-            return self.table.value @ pad(state, (0, 1), value=1.0)
+            return self.table.value @ torch.cat([state, state.new_ones(1)])
         return self.logits(state[None], np.arange(self.order.size), np.zeros(self.order.size, np.int64))
 
     @abstractmethod
