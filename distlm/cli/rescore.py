@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -11,6 +11,13 @@ from distlm.cli.arguments import Fast, InferUnknown, Json, ShareUnknown
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import RescoreConfig
 from distlm.errors import UserError
+from distlm.tables import Column, as_text
+
+_COLUMNS = [
+    Column("choice", ""),
+    Column("wer", "word error rate", ".2%"),
+    *(Column(kind, kind, ",d") for kind in ("substitutions", "insertions", "deletions")),
+]
 
 
 @takes_settings(
@@ -27,7 +34,23 @@ def rescore(
         str | None, Option(metavar="FILE", help="Print word error rates against these, and not the lists.")
     ] = None,
     tune: Annotated[
-        bool, Option("--tune", help="Find the weight and the penalty with the fewest errors.")
+        bool,
+        Option("--tune", help="Find the weight and the penalty with the fewest errors, and cross-validate."),
+    ] = False,
+    save_weights: Annotated[
+        str | None, Option(metavar="FILE", help="Write what --tune finds to this JSON file.")
+    ] = None,
+    load_weights: Annotated[
+        str | None, Option(metavar="FILE", help="Use the weight and the penalty that --save-weights wrote.")
+    ] = None,
+    fold_case: Annotated[
+        bool, Option("--fold-case", help="Score each word in the case that the model saw most often.")
+    ] = False,
+    fold_punctuation: Annotated[
+        bool,
+        Option(
+            "--fold-punctuation", help="Score with punctuation split off, or dropped if the model lacks it."
+        ),
     ] = False,
     as_json: Json = False,
     fast: Fast = False,
@@ -40,8 +63,8 @@ def rescore(
 
     \b
     Example:
-      distlm rescore runs/first dev.nbest --references dev.txt --tune
-      distlm rescore runs/first test.nbest --weight 0.8 --penalty 1.5 --best
+      distlm rescore runs/first dev.nbest --references dev.txt --tune --save-weights weights.json
+      distlm rescore runs/first test.nbest --load-weights weights.json --best
     """
     config = line.settings(RescoreConfig).load()
     if len(line.paths) not in (1, 2):
@@ -50,25 +73,53 @@ def rescore(
         raise UserError(f"--{'tune' if tune else 'json'} needs --references FILE")
     if best and references:
         raise UserError("--references prints error rates in place of the lists; drop it, or --best")
-    if tune and (weight, penalty) != (None, None):
-        raise UserError("--tune chooses --weight and --penalty; drop them, or --tune")
+    if tune and load_weights is not None:
+        raise UserError("--tune finds new weights; drop it, or --load-weights")
+    if (tune or load_weights is not None) and (weight, penalty) != (None, None):
+        option = "--tune" if tune else "--load-weights"
+        raise UserError(f"{option} chooses --weight and --penalty; drop them, or {option}")
+    if save_weights is not None and not tune:
+        raise UserError("--save-weights writes the weights that --tune finds; add --tune")
     if not all(math.isfinite(each or 0) for each in (weight, penalty)):
         raise UserError("--weight and --penalty must be finite numbers")
     from distlm.commands.paths import find_model
-    from distlm.commands.rescore import error_rates, rescore
-    from distlm.scoring.rescoring import Weights
+    from distlm.commands.rescore import Request, error_rates, rescore
+    from distlm.scoring.folding import Folding
 
     model = find_model(line.paths[0], fast, share_unknown, infer_unknown)
     nbest = line.paths[1] if line.paths[1:] else "-"
-    weights = Weights(1 if weight is None else weight, penalty or 0)
-    if not references:
-        ranking = rescore(model, nbest, config, weights)
-        return print(*ranking.best(), sep="\n") if best else ranking.write(sys.stdout)
-    rates = error_rates(model, nbest, references, config, None if tune else weights)
-    if as_json:
-        return print(json.dumps(rates))
-    print(f"--weight {rates['weight']:g} --penalty {rates['penalty']:g}")
-    print(
-        f"word error rate {rates['wer']:.2%} on {rates['words']:,} words: it was {rates['wer_before']:.2%}, "
-        f"and the best choice from each list gives {rates['wer_oracle']:.2%}"
+    request = Request(
+        model, nbest, config, Folding(fold_case, fold_punctuation), weight, penalty, load_weights
     )
+    if not references:
+        ranking = rescore(request)
+        return print(*ranking.best(), sep="\n") if best else ranking.write(sys.stdout)
+    rates = error_rates(request, references, tune, save_weights)
+    print(json.dumps(rates) if as_json else _report(rates, tune))
+
+
+def _report(rates: dict[str, Any], is_tuned: bool) -> str:
+    titles = {
+        "wer_before": "the decoder's choice",
+        "wer_cross_validated": "cross-validated",
+        "wer": "fitted to these lists" if is_tuned else "rescored",
+        "wer_oracle": "the best of each list",
+    }
+    rows = [
+        {"choice": title, "wer": rates[key], **rates["errors"][key]}
+        for key, title in titles.items()
+        if key in rates
+    ]
+    lines = [f"--weight {rates['weight']:g} --penalty {rates['penalty']:g}", as_text(rows, _COLUMNS)]
+    if (change := rates["change"]) is None:
+        return "\n".join([*lines, "one list cannot be cross-validated; tune on some hundreds"])
+    lines.append(
+        f"{'cross-validated ' * is_tuned}change {100 * change['wer']:+.2f} points "
+        f"on {rates['words']:,} words; of {rates['lists']:,} lists, "
+        f"{change['lists_better']:,} got better and {change['lists_worse']:,} worse"
+    )
+    if change["interval"] is None:
+        return "\n".join([*lines, "too few lists changed to tell a gain from chance"])
+    low, high = change["interval"]
+    verdict = "rescoring helps" if high < 0 else "rescoring hurts" if low > 0 else "the change may be chance"
+    return "\n".join([*lines, f"95% interval {100 * low:+.2f} to {100 * high:+.2f}: {verdict}"])

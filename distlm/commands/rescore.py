@@ -1,16 +1,49 @@
 """`distlm rescore` reranks n-best lists, or measures the word error rate of doing so."""
 
-from typing import NamedTuple, TextIO
+import logging
+from typing import Any, NamedTuple, TextIO
 
-import numpy as np
+import pyarrow as pa
 
-from distlm.commands.paths import input_file
+from distlm.commands.paths import input_file, new_file
 from distlm.config.schema import RescoreConfig
+from distlm.corpus.dataset import fingerprint
 from distlm.errors import UserError
+from distlm.scoring.folding import Folding, folded, warn_of_model_mismatch, warn_of_reference_mismatch
 from distlm.scoring.handle import Handle
 from distlm.scoring.nbest import Lists, read_lists, read_references
 from distlm.scoring.rescoring import Rescoring, Weights
+from distlm.scoring.saved_weights import SavedWeights, holds_weights, probe_of
+from distlm.scoring.scorer import Marks, Scorer, join_scores
+from distlm.scoring.tuning import tune
+from distlm.scoring.word_errors import WordErrors
 from distlm.store.folder import Folder
+
+_TOKENS_TOGETHER = 2**20
+
+log = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    model: Handle
+    nbest: str
+    config: RescoreConfig
+    folding: Folding
+    weight: float | None = None
+    penalty: float | None = None
+    weights_file: str | None = None
+
+    @property
+    def options(self) -> list[str]:
+        """Return the options in use that change the model's scores, and so the best weights."""
+        options = {
+            "--fast": self.model.fast,
+            "--no-share-unknown": not self.model.share_unknown,
+            "--infer-unknown": self.model.infer_unknown,
+            "--fold-case": self.folding.case,
+            "--fold-punctuation": self.folding.punctuation,
+        }
+        return [name for name, is_used in options.items() if is_used]
 
 
 class Reranking(NamedTuple):
@@ -28,25 +61,78 @@ class Reranking(NamedTuple):
         self.lists.write(((scored.hypotheses[at], scored.log10_probs[at], totals[at]) for at in order), out)
 
 
-def rescore(model: Handle, nbest: str, config: RescoreConfig, weights: Weights) -> Reranking:
-    lists = read_lists(input_file(nbest), config)
-    return Reranking(lists, Rescoring(lists, model.open()), weights)
+def rescore(request: Request) -> Reranking:
+    saved, lists = _read(request)
+    scored, _ = _score(request, request.model.open(), lists, saved)
+    return Reranking(lists, scored, _given_weights(request, saved))
 
 
 def error_rates(
-    model: Handle, nbest: str, references: str, config: RescoreConfig, weights: Weights | None
-) -> dict[str, float]:
-    """Return what `rescore --json` prints. Without `weights`, it finds those that make the fewest errors."""
-    lists = read_lists(input_file(nbest), config)
-    texts = read_references(input_file(references), list(lists.by_id), config)
+    request: Request, references: str, tunes: bool = False, save_to: str | None = None
+) -> dict[str, Any]:
+    """Return what `rescore --json` prints. With `tunes`, it finds the weights that make the fewest errors."""
+    out = new_file(save_to, "--save-weights", replace=holds_weights(Folder(save_to))) if save_to else None
+    saved, lists = _read(request)
+    texts = read_references(input_file(references), list(lists.by_id), request.config)
     if not (words := sum(len(text.split()) for text in texts)):
         raise UserError(f"there is no word in {Folder(references)}")
-    scored = Rescoring(lists, model.open())
-    errors = scored.errors(texts)
-    weights = weights or scored.tuned(errors)
-    return weights._asdict() | {
-        "wer": int(errors[scored.winners(weights)].sum()) / words,
-        "wer_before": int(errors[scored.firsts].sum()) / words,
-        "wer_oracle": int(np.minimum.reduceat(errors, scored.firsts).sum()) / words,
+    scorer = request.model.open()
+    scored, oov_rate = _score(request, scorer, lists, saved)
+    warn_of_reference_mismatch([scored.hypotheses[at].text for at in scored.firsts], texts)
+    if saved and saved.references == fingerprint(sorted(texts)):
+        log.warning("the weights were tuned on these references, so this rate flatters them; use other lists")
+    errors = WordErrors(scored, texts)
+    weights, held_out = tune(scored, errors.counts) if tunes else (_given_weights(request, saved), None)
+    choices = {"wer": scored.winners(weights), "wer_before": scored.firsts, "wer_oracle": errors.oracle}
+    if held_out is not None:
+        choices["wer_cross_validated"] = held_out
+    judged = held_out if tunes else choices["wer"]
+    rates = {
+        **weights._asdict(),
+        **{name: errors.rate(choice) for name, choice in choices.items()},
         "words": words,
+        "lists": len(texts),
+        "oov_rate": oov_rate,
+        "errors": {name: errors.by_kind(choice) for name, choice in choices.items()},
+        "change": None if judged is None else errors.change(judged),
     }
+    if out:
+        model, tuned_on = str(Folder(request.model.location)), fingerprint(sorted(texts))
+        SavedWeights(weights, model, probe_of(scorer), request.options, tuned_on).write(out, rates)
+    return rates
+
+
+def _read(request: Request) -> tuple[SavedWeights | None, Lists]:
+    saved = SavedWeights.read(input_file(request.weights_file).place) if request.weights_file else None
+    return saved, read_lists(input_file(request.nbest), request.config)
+
+
+def _score(
+    request: Request, scorer: Scorer, lists: Lists, saved: SavedWeights | None
+) -> tuple[Rescoring, float]:
+    """Score the lists, and warn of what makes the scores unfit. Also return the share of unknown tokens."""
+    vocabulary = scorer.model.vocabulary
+    texts = pa.array(
+        folded([each.text for each in lists.hypotheses], vocabulary, request.folding), pa.large_string()
+    )
+    scores = join_scores(scorer.scores(texts, Marks(), _TOKENS_TOGETHER))
+    tokens = int(scores.tokens.sum()) - len(texts)  # End marks are not counted.
+    oov_rate = int(scores.oov.sum()) / max(tokens, 1)
+    log.info(f"{oov_rate:.1%} of the lists' {tokens:,} tokens are unknown to the model")
+    warn_of_model_mismatch(texts, vocabulary, request.folding)
+    if saved:
+        saved.warn_of_mismatch(scorer, request.options)
+    scored = Rescoring(lists, scores.log10_prob)
+    scored.warn_if_unsorted()
+    return scored, oov_rate
+
+
+def _given_weights(request: Request, saved: SavedWeights | None) -> Weights:
+    if saved:
+        return saved.weights
+    if request.weight is None:
+        log.warning(
+            "the default weight of 1 is not tuned to this decoder's scores, and may add errors; "
+            "find the weights with --references FILE --tune"
+        )
+    return Weights(1 if request.weight is None else request.weight, request.penalty or 0)
