@@ -94,7 +94,7 @@ def error_rates(
         "lists": len(texts),
         "oov_rate": oov_rate,
         "errors": {name: errors.by_kind(choice) for name, choice in choices.items()},
-        "change": None if judged is None else errors.change(judged),
+        "change": None if judged is None else errors.change(judged, tunes),
     }
     if out:
         model, tuned_on = str(Folder(request.model.location)), fingerprint(sorted(texts))

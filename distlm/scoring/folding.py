@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, Vocabulary
+from distlm.corpus.vocabulary import MARKS, SPECIAL_WORDS, Vocabulary
 
 _COMMONEST = 5000  # This many of a model's words are enough to show how its text is written.
 _RAREST_MARK = 1e-4  # A punctuation mark with a smaller share of the model's text is dropped.
@@ -54,15 +54,14 @@ def folded(texts: Sequence[str], vocabulary: Vocabulary, folding: Folding) -> Se
     """Rewrite texts as the model's training text would have had them."""
     if not any(folding):
         return texts
-    by_count = vocabulary.words.take(np.argsort(-vocabulary.counts, kind="stable")).to_pylist()
-    spellings = {word.lower(): word for word in reversed(by_count)}
+    counts = _commonest(vocabulary, vocabulary.counts, len(vocabulary))
+    spellings = {word.lower(): word for word in (*sorted(counts, key=counts.__getitem__), *MARKS)}
     style, split = _style_of(vocabulary), _splitter(texts)
     usual_case = str.upper if style.capitals > style.lower_case else str.lower
-    fewest = _RAREST_MARK * vocabulary.counts.sum()
+    fewest = _RAREST_MARK * counts.total()
 
     def is_kept(piece: str) -> bool:
-        at = vocabulary.id_of(piece)
-        return not all(map(_is_mark, piece)) or (at != UNKNOWN and vocabulary.counts[at] >= fewest)
+        return not all(map(_is_mark, piece)) or counts[piece] > fewest
 
     @cache
     def fold(word: str) -> str:
@@ -114,10 +113,10 @@ def _style_of(vocabulary: Vocabulary) -> Style:
     return Style.of(_commonest(vocabulary, vocabulary.counts))
 
 
-def _commonest(vocabulary: Vocabulary, counts: np.ndarray) -> Counter[str]:
+def _commonest(vocabulary: Vocabulary, counts: np.ndarray, most: int = _COMMONEST) -> Counter[str]:
     """Count the commonest tokens as plain text, because a subword's spelling may hold a sign for a space."""
     found, first = Counter[str](), len(SPECIAL_WORDS)
-    ids = first + np.argsort(-counts[first:], kind="stable")[:_COMMONEST]
+    ids = first + np.argsort(-counts[first:], kind="stable")[:most]
     for word, count in zip(vocabulary.words.take(ids).to_pylist(), counts[ids].tolist(), strict=True):
         found[vocabulary.tokenizer.joined([word]).strip()] += count
     return found

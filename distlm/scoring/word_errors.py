@@ -15,7 +15,7 @@ _FEWEST_CHANGES = 6  # Five changes all go the same way by chance once in 16 tim
 
 
 class WordErrors:
-    """This compares hypotheses with their references. A choice is an array with a hypothesis for each list."""
+    """This compares hypotheses with their references. A choice has one hypothesis from each list."""
 
     def __init__(self, scored: Rescoring, references: Sequence[str]) -> None:
         words = [each.split() for each in references]
@@ -35,19 +35,24 @@ class WordErrors:
     def by_kind(self, choice: np.ndarray) -> dict[str, int]:
         return dict(zip(KINDS, np.sum([self._kinds(at) for at in choice.tolist()], 0).tolist(), strict=True))
 
-    def change(self, choice: np.ndarray) -> dict[str, Any]:
-        """Compare a choice with the decoder's. There is no interval if very few lists changed."""
+    def change(self, choice: np.ndarray, is_cross_validated: bool = False) -> dict[str, Any]:
+        """Compare a choice with the decoder's. There is no interval if very few lists changed.
+
+        In cross-validation each fold chooses the weights of the others, so their errors are not independent.
+        That can double the variance that the bootstrap finds, and the interval is widened to allow for it.
+        """
         changes = self.counts[choice] - self.counts[self._firsts]
-        is_enough = np.count_nonzero(changes) >= _FEWEST_CHANGES
+        change, widening = changes.sum() / self._lengths.sum(), 2**0.5 if is_cross_validated else 1
+        interval = change + widening * (bootstrap_interval(changes, self._lengths) - change)
         return {
-            "wer": float(changes.sum() / self._lengths.sum()),
-            "interval": bootstrap_interval(changes, self._lengths) if is_enough else None,
+            "wer": float(change),
+            "interval": interval.tolist() if np.count_nonzero(changes) >= _FEWEST_CHANGES else None,
             "lists_better": int((changes < 0).sum()),
             "lists_worse": int((changes > 0).sum()),
         }
 
 
-def bootstrap_interval(changes: np.ndarray, lengths: np.ndarray) -> list[float]:
+def bootstrap_interval(changes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Return a 95% interval on the change in errors per word.
 
     It resamples whole lists, because the errors within a sentence are not independent.
@@ -55,7 +60,7 @@ def bootstrap_interval(changes: np.ndarray, lengths: np.ndarray) -> list[float]:
     random = generator(("bootstrap",))
     samples = (random.randint(len(changes), size=len(changes)) for _ in range(_RESAMPLES))
     rates = [changes[each].sum() / max(lengths[each].sum(), 1) for each in samples]
-    return [float(each) for each in np.quantile(rates, [0.025, 0.975])]
+    return np.quantile(rates, [0.025, 0.975])
 
 
 def errors_by_kind(reference: Sequence[str], words: Sequence[str]) -> tuple[int, int, int]:

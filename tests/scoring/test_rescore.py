@@ -1,12 +1,14 @@
 import csv
 import itertools
+import json
 import random
+import shutil
 
 import pytest
 
 import distlm as package
 from distlm.network.softmax.exact import ExactSoftmax
-from distlm.scoring.rescoring import edit_distance
+from distlm.scoring.word_errors import edit_distance
 
 from support import distlm, made_up_text
 
@@ -149,3 +151,87 @@ def test_references_may_start_with_ids_and_a_skipped_hypothesis_is_reported(mode
     result = distlm("rescore", models["ngram"], tmp_path / "lists", *options)
     assert (result.json()["wer"], result.json()["words"]) == (0, 3)
     assert "skipped 1 bad record" in result.err
+
+
+@pytest.fixture
+def development(tmp_path):
+    """Lists in which the decoder prefers to replace a word with an unknown one, and their references."""
+    references = made_up_text(12, seed=9, words=10).splitlines()
+    hypotheses = [
+        each
+        for at, text in enumerate(references)
+        for each in ((at, " ".join(["martian", *text.split()[1:]]), 0), (at, text, -0.01))
+    ]
+    (tmp_path / "truth").write_text("\n".join(references))
+    return [moses(tmp_path / "lists", hypotheses), "--references", tmp_path / "truth"]
+
+
+def test_the_report_counts_errors_and_unknown_words(models, development):
+    command = ["rescore", models["ngram"], *development]
+    rates, words = distlm(*command, "--tune", "--json").json(), len(development[2].read_text().split())
+    assert (rates["words"], rates["lists"], rates["oov_rate"]) == (words, 12, 12 / (2 * words))
+    assert rates["errors"]["wer_before"] == {"substitutions": 12, "insertions": 0, "deletions": 0}
+    assert rates["wer_cross_validated"] == rates["wer"] == 0
+    low, high = rates["change"]["interval"]
+    assert low < rates["change"]["wer"] == -12 / words < high < 0
+    assert distlm(*command, "--tune").lines()[-1].endswith("rescoring helps")
+    assert "too few lists changed" in distlm(*command, "--weight", 0).lines()[-1]
+
+
+def test_one_list_is_tuned_but_not_judged(models, tmp_path):
+    (tmp_path / "truth").write_text("w1")
+    command = ["rescore", models["ngram"], moses(tmp_path / "a", HYPOTHESES[:3]), "--tune"]
+    command += ["--references", tmp_path / "truth"]
+    rates = distlm(*command, "--json").json()
+    assert rates["change"] is None and "wer_cross_validated" not in rates
+    assert "cannot be cross-validated" in distlm(*command).lines()[-1]
+
+
+def test_the_default_weight_and_unsorted_lists_are_warned_of(models, tmp_path):
+    command = ["rescore", models["ngram"], moses(tmp_path / "a")]
+    default, given = distlm(*command).ok(), distlm(*command, "--weight", 1).ok()
+    assert default.out == given.out
+    assert "not tuned" in default.err and "warning" not in given.err
+    moses(tmp_path / "a", [(0, "w1", 1), (0, "w2", 2), (1, "w1", 2), (1, "w2", 1)])
+    assert "in 1 of 2 lists" in distlm(*command).ok().err
+
+
+def test_saved_weights_are_applied_and_know_what_they_were_tuned_with(models, development, tmp_path):
+    model, lists, file = models["ngram"], development[0], tmp_path / "weights.json"
+    for _ in range(2):  # The same command may replace its own file.
+        options = distlm("rescore", model, *development, "--tune", "--save-weights", file).lines()[0].split()
+
+    def applied(model, *arguments):
+        return distlm("rescore", model, *arguments, "--load-weights", file).ok()
+
+    assert applied(model, lists).out == distlm("rescore", model, lists, *options).out
+    distlm("export", model, "--format", "arpa", "--out", tmp_path / "same.arpa").ok()
+    for same in (shutil.copytree(model, tmp_path / "copy"), tmp_path / "same.arpa"):
+        assert "warning" not in applied(same, lists).err
+    assert "another model" in applied(models["mixture"], lists).err
+    assert "no options, but are used with --fold-case" in applied(model, lists, "--fold-case").err
+    assert "tuned on these references" in applied(model, *development).err
+
+
+def test_mistakes_with_saved_weights_get_one_line(models, development, tmp_path):
+    command, file = ["rescore", models["ngram"], *development], tmp_path / "weights.json"
+    distlm(*command, "--save-weights", file).refused("--tune")
+    distlm(*command, "--load-weights", file).refused("does not exist")
+    distlm(*command, "--load-weights", file, "--tune").refused("--tune", "--load-weights")
+    distlm(*command, "--load-weights", file, "--penalty", 0).refused("--penalty", "--load-weights")
+    for other in (tmp_path, development[0]):
+        distlm(*command, "--tune", "--save-weights", other).refused("exists", "--save-weights")
+    distlm(*command, "--tune", "--save-weights", file).ok()
+    text = file.read_text()
+    changes = [{"weight": "1"}, {"penalty": float("nan")}, {"tuned_with": {}}, {"kind": "model"}]
+    for damaged in (
+        text[:50],
+        "",
+        "[]",
+        "\udcff",
+        *(json.dumps(json.loads(text) | each) for each in changes),
+    ):
+        file.write_text(damaged, errors="surrogateescape")
+        distlm(*command, "--load-weights", file).refused(file, "damaged", "--save-weights")
+    file.write_text(json.dumps(json.loads(text) | {"format": 2}))
+    distlm(*command, "--load-weights", file).refused("format 2", "upgrade")
