@@ -71,7 +71,7 @@ def error_rates(
     request: Request, references: str, tunes: bool = False, save_to: str | None = None
 ) -> dict[str, Any]:
     """Return what `rescore --json` prints. With `tunes`, it finds the weights that make the fewest errors."""
-    out = new_file(save_to, "--save-weights", replace=holds_weights(Folder(save_to))) if save_to else None
+    out = None if save_to is None else new_file(save_to, "--save-weights", holds_weights(Folder(save_to)))
     saved, lists = _read(request)
     texts = read_references(input_file(references), list(lists.by_id), request.config)
     if not (words := sum(len(text.split()) for text in texts)):
@@ -103,7 +103,9 @@ def error_rates(
 
 
 def _read(request: Request) -> tuple[SavedWeights | None, Lists]:
-    saved = SavedWeights.read(input_file(request.weights_file).place) if request.weights_file else None
+    saved = (
+        None if request.weights_file is None else SavedWeights.read(input_file(request.weights_file).place)
+    )
     return saved, read_lists(input_file(request.nbest), request.config)
 
 

@@ -87,8 +87,8 @@ def warn_of_model_mismatch(texts: pa.Array, vocabulary: Vocabulary, folding: Fol
             f"but {getattr(theirs, name):.0%} of the model's"
         )
 
-    if not folding.case and differences and differences[0] != "punctuation":
-        log.warning("%s; try --fold-case", shares(differences[0]))
+    if not folding.case and (cases := [name for name in ("lower_case", "capitals") if name in differences]):
+        log.warning("%s; try --fold-case", shares(cases[0]))
     joined = sum(count for token, count in unknown.items() if len(split(token)) > 1 or _is_mark(token[0]))
     if "punctuation" in differences and ours.punctuation < theirs.punctuation:
         log.warning("%s; a model of text without punctuation suits these lists better", shares("punctuation"))
