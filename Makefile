@@ -15,8 +15,10 @@ setup: .venv/.kenlm
 	touch $@
 
 # KenLM checks our ARPA files. pip builds it with a C++ compiler, so the demo does not wait for it.
+# pyctcdecode pins a NumPy below ours, and works with ours.
 .venv/.kenlm: .venv/.installed
 	$(BIN)/pip install --quiet kenlm==0.3.0
+	$(BIN)/pip install --quiet --no-deps pyctcdecode==0.5.0
 	touch $@
 
 demo: .venv/.installed

@@ -10,6 +10,7 @@ from distlm.corpus.examples import Reach, examples_at
 from distlm.kernels import elementwise, library
 from distlm.kernels.language import Target
 from distlm.network.runs import runs_of
+from distlm.ngram.trie import Trie
 
 SIZES = [1, 2, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 101, 131, 270]
 HOST = library.host()
@@ -174,6 +175,38 @@ def own_gradients(make):
     return make.vector(starts[-1]), make.vector(make.rows), make.vector(make.rows), starts
 
 
+def trie(make):
+    """Return the words and first children of a random trie of 60 words, whose levels may be empty."""
+    keys = [np.arange(61)]
+    for _ in range(make.one_of(0, 1, 3, 4)):
+        parents = make.integers(
+            make.one_of(5, 900) * bool(len(keys[-1])), 0, min(len(keys[-1]), make.one_of(5, 900)) or 1
+        )
+        keys.append(np.unique(parents * 61 + make.integers(len(parents), 0, make.one_of(5, 61))))
+    found = Trie.of_keys(keys)
+    return found.words, found.firsts
+
+
+def find_children(make):
+    while len((levels := trie(make))[0]) < 2:
+        pass
+    parents, wanted = make.integers(make.rows, -1, 7), make.integers(make.rows, 0, 61)
+    return make.integers(make.rows, 0, 9), parents, wanted, levels[1][0], levels[0][1]
+
+
+def score_words(make):
+    words, firsts = trie(make)
+    logs, backoffs = ([make.vector(len(each) + 1)[1:] for each in part] for part in (words, words[:-1]))
+    state = np.zeros(len(words), int)
+    state[0] = make.one_of(0, 61) * bool(backoffs)
+    results = np.zeros(make.rows), np.zeros(make.rows, int)
+    targets, request = (
+        make.integers(make.rows, 0, make.one_of(5, 60)),
+        np.array([make.rows, make.one_of(-1, 60)]),
+    )
+    return *results, state, targets, request, words, firsts, logs, backoffs
+
+
 def formula(name, outputs=1):
     inputs = len(getattr(elementwise, name).kinds) - outputs - 1
     return lambda make: (
@@ -194,6 +227,8 @@ ARGUMENTS |= {
     name: formula(name) for name in ("copy", "times", "plus_product", "shifted_exp", "tanh", "tanh_backward")
 }
 ARGUMENTS |= {
+    "find_children": find_children,
+    "score_words": score_words,
     "highway": formula("highway", 3),
     "highway_backward": formula("highway_backward", 3),
     "transpose": lambda make: (make.floats(), make.floats(make.columns, make.rows)),
