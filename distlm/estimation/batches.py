@@ -1,6 +1,7 @@
 """Tasks pass arrays to each other as Arrow files, from which one batch can be read without the others."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,10 +16,17 @@ _READERS = 16  # Threads help because requests to an object store mostly wait.
 
 def write_batches(file: Folder, batches: Iterable[Batch]) -> None:
     tables = [pa.record_batch(dict(each)) for each in batches]
-    with pa.ipc.new_file(content := pa.BufferOutputStream(), tables[0].schema) as writer:
-        for table in tables:
-            writer.write_batch(table)
-    file.put("", content.getvalue())
+
+    def chunks() -> Iterator[bytes]:
+        """Hand over each batch's bytes at once, so that the whole file is never in memory."""
+        with pa.ipc.new_file(written := io.BytesIO(), tables[0].schema) as writer:
+            for table in tables:
+                writer.write_batch(table)
+                yield written.getvalue()
+                written.truncate(written.seek(0))
+        yield written.getvalue()
+
+    file.put_chunks("", chunks)
 
 
 def read_batch(file: Folder, number: int) -> Batch:

@@ -22,7 +22,7 @@ from distlm.store.folder import Folder
 
 MOST_PARTITIONS = 4096
 
-_TOKEN_BYTES, _LEVEL_BYTES = 200, 40  # These are per token, in the worst case that no n-gram repeats.
+_TOKEN_BYTES, _LEVEL_BYTES = 150, 50  # These are per token, in the worst case that no n-gram repeats.
 _SAMPLED_BLOCKS, _BLOCKS_TOGETHER, _SAMPLE_STEP = 128, 8, 37
 _TIES = 2**16
 
