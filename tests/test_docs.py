@@ -150,6 +150,15 @@ def test_the_python_examples(stock, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_decoders_examples(stock, tmp_path, monkeypatch):
+    pytest.importorskip("pyctcdecode")
+    furnish(tmp_path, stock, "models/english")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(ROOT / "docs/decoders.md", "python")), names := {})
+    assert names["text"] == "the gull" and names["log10_prob"] < 0
+
+
+@pytest.mark.slow
 def test_the_example_of_reading_prepared_data(stock, tmp_path, monkeypatch, capsys):
     (block,) = blocks(ROOT / "docs/formats.md", "python")
     furnish(tmp_path, stock, block)

@@ -26,6 +26,7 @@ def ngram(line: CommandLine, out: ModelOut = None) -> None:
     Example:
       distlm ngram data/corpus --out models/kn5
       distlm ngram data/corpus --out models/trigram smoothing=interpolated order=3
+      distlm ngram data/large --out models/pruned 'prune=[0,0,1]' ray.address=auto
     """
     config = line.settings(NgramConfig).load()
     if not line.paths or not out:

@@ -133,8 +133,11 @@ class Model:
         require_extra("pyctcdecode", "for_pyctcdecode")
         from distlm.scoring.pyctcdecode_adapter import decoder
 
-        if unigrams is None and not self._scorer.model.vocabulary.tokenizer.definition:
+        tokenizer = self._scorer.model.vocabulary.tokenizer
+        if unigrams is None and not tokenizer.definition:
             unigrams = self._words[UNKNOWN + 1 :]
+            if tokenizer.lowercase and not any(each.islower() for each in labels if len(each) == 1):
+                unigrams = [each.upper() for each in unigrams]
         weights = {"alpha": alpha, "beta": beta, "unk_score_offset": unk_score_offset}
         return decoder(
             self._for_decoder(), self.order, labels, unigrams, score_boundary=lm_score_boundary, **weights

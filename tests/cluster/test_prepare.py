@@ -11,7 +11,7 @@ import pytest
 
 from hosts import GATEWAY
 from servers import S3
-from support import distlm, files, made_up_text, manifest
+from support import distlm, files, made_up_text, manifest, ngram
 
 LINES = made_up_text(1000, words=5000).splitlines() * 450  # 20 MB, and so more than a piece
 
@@ -56,6 +56,15 @@ def test_a_killed_task_is_run_again_and_what_is_not_shared_is_named(cluster, tex
     local.finish().refused("on ", "/run/b.jsonl.gz is not there")
 
 
+def test_ngrams_are_counted_on_the_cluster_through_a_killed_task(cluster, text, tmp_path):
+    settings = [f"ray.address={cluster.address}", "order=3", "memory_mib=256"]
+    running = cluster.head.distlm("ngram", text[1], "--out", tmp_path / "model", *settings)
+    os.kill(running.until(tasks)[0].pid, signal.SIGKILL)
+    running.finish().ok()
+    assert files(tmp_path / "model") == files(ngram(text[1], tmp_path / "alone", "order=3"))
+    cluster.head.distlm("ngram", text[1], "--out", "/run/model", *settings).finish().refused("not shared")
+
+
 def test_from_and_to_an_object_store(hosts, text, tmp_path):
     store = S3(tmp_path, GATEWAY)
     try:
@@ -72,6 +81,13 @@ def test_from_and_to_an_object_store(hosts, text, tmp_path):
         )
         stored = store.files.get_file_info(pa.fs.FileSelector("corpora/data", recursive=True))
         assert {each.base_name for each in stored if each.is_file} == set(os.listdir(text[1]))
+
+        counting = ["s3://corpora/data", "--out", "s3://corpora/model", "order=3", *settings]
+        hosts.head.distlm("ngram", *counting).finish().ok()
+        found = hosts.head.distlm("eval", "s3://corpora/model", text[1], "--json").finish().json()
+        assert (
+            found == distlm("eval", ngram(text[1], tmp_path / "model", "order=3"), text[1], "--json").json()
+        )
     finally:
         hosts.power_off()
         store.stop()

@@ -206,6 +206,14 @@ def test_pyctcdecode_gives_kenlms_transcripts(data, unbroken, tmp_path):
     assert words_right(package.load(unbroken).for_pyctcdecode(LABELS)) > words_right(build(LABELS))
 
 
+def test_pyctcdecode_may_spell_in_capitals_for_a_model_that_lowers_them(data, tmp_path):
+    pytest.importorskip("pyctcdecode")
+    distlm("prepare", data.parent / "text.txt", "--out", tmp_path / "data", "tokenizer.lowercase=true").ok()
+    model, heard = package.load(ngram(tmp_path / "data", tmp_path / "model")), emissions(TEXTS[0], 0, noise=3)
+    capitals = model.for_pyctcdecode([each.upper() for each in LABELS])
+    assert capitals.decode(heard) == model.for_pyctcdecode(LABELS).decode(heard).upper()
+
+
 def test_flashlight_gives_kenlms_transcripts(data, tmp_path):
     text = pytest.importorskip("flashlight.lib.text.decoder")
     kenlm = pytest.importorskip("flashlight.lib.text.decoder.kenlm")
