@@ -28,7 +28,7 @@ def score(model: Handle, inputs: Sequence[str], config: ScoreConfig, prefix: str
     """Yield a line of JSON for each record, a batch at a time, so that a pipe is answered as it is read."""
     scorer, columns = model.open(), Columns(prefix, approximate=model.fast)
     files = input_files([expand_stdin(path) for path in inputs or ["-"]])
-    for reading in [Reading(Span.of(file, config), config) for file in files]:
+    for reading in [Reading(Span.of(file, config), config, follows_pipe=True) for file in files]:
         for rows in read_rows(reading):
             for scores in scorer.of_rows(rows.texts, config):
                 yield "".join(f"{{{members}}}\n" for members in columns.members(scores))

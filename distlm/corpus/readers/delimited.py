@@ -16,18 +16,20 @@ _NO_QUOTING = "set quoting=false if quotes are ordinary text in this file"
 
 def read(reading: Reading) -> Iterator[Rows]:
     records, sources, size = [], [], 0
-    for record, cells in _rows(reading):
-        records.append(record)
-        sources.append(cells)
-        size += sum(map(len, cells.values())) + len(cells) if cells else len(record or "") + 1
-        if size >= spans.BATCH_BYTES:
+    for row in _rows(reading):
+        if row:
+            record, cells = row
+            records.append(record)
+            sources.append(cells)
+            size += sum(map(len, cells.values())) + len(cells) if cells else len(record or "") + 1
+        if not row or size >= spans.BATCH_BYTES:
             yield Rows(pa.array(records, pa.large_string()), sources)
             records, sources, size = [], [], 0
     yield Rows(pa.array(records, pa.large_string()), sources)
 
 
-def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]]:
-    """Yield each row's text, and its cells by name if the reading keeps columns."""
+def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None] | None]:
+    """Yield each row's text, and its cells by name if the reading keeps columns. None marks a pause."""
     csv.field_size_limit(spans.MAX_RECORD_CHARACTERS)
     lines = (line.rstrip(" ") + "\n" for _, block in blocks(reading) for line in block.split("\n"))
     # Excel may name the delimiter in a line above the header.
@@ -48,6 +50,8 @@ def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]
 
     while True:
         number = header_line + rows.line_num + 1
+        if number == reading.awaited_line:
+            yield None
         try:
             row = next(rows) or [""]  # In a file with one column, a blank line is an empty cell.
         except StopIteration:

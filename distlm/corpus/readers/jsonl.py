@@ -16,11 +16,18 @@ _ONE_A_LINE = "write one JSON object a line"
 def read(reading: Reading) -> Iterator[Rows]:
     """Yield the rows. A missing field is an error only if no row of the first block has it.
 
-    The other rows are skipped, because some writers leave out a field that is null.
+    The other rows are skipped, because some writers leave out a field that is null. A block that a
+    pipe's pause cut short is too little to judge by, so there the error waits for a full block or the end.
     """
     field, has_field = reading.config.text_field, reading.span.start > 0
+    others = dict[str, int]()
+
+    def require_field() -> None:
+        if others and not has_field:
+            reading.refuse(min(others.values()), reading.no_such_field(list(others)))
+
     for first, block in blocks(reading):
-        records, sources, others = list[bytes | None](), list[str | None](), dict[str, int]()
+        records, sources = list[bytes | None](), list[str | None]()
         clean = is_clean(block)
         for number, line in enumerate(block.split("\n"), first):
             if not line.strip():
@@ -34,9 +41,10 @@ def read(reading: Reading) -> Iterator[Rows]:
             if reading.keeps_columns:
                 sources.append(None if row is None else line)
                 reading.columns.update(row or ())
-        if others and not has_field:
-            reading.refuse(min(others.values()), reading.no_such_field(list(others)))
+        if reading.awaited_line is None:
+            require_field()
         yield Rows(pa.array(records, pa.large_string()), sources)
+    require_field()
 
 
 def _row(reading: Reading, number: int, line: str) -> dict[str, object] | None:

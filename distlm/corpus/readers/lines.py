@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 
 from distlm.corpus.readers import spans
+from distlm.corpus.readers.pipes import PipeText
 from distlm.corpus.readers.spans import Reading
 
 _START_CHARACTERS = 4096
@@ -19,7 +20,8 @@ def blocks(reading: Reading) -> Iterator[tuple[int, str]]:
     """Yield (first line's number, lines joined by LF). The caller must check them with `is_text`."""
     number, encoding, limit = 1, reading.config.encoding, spans.MAX_RECORD_CHARACTERS
     with reading.explain_damage(lambda: number), reading.span.bytes() as stream:
-        text = io.TextIOWrapper(stream, encoding, errors="distlm.mark")
+        is_followed = reading.follows_pipe and reading.span.file.size is None and not reading.span.compression
+        text = (PipeText if is_followed else io.TextIOWrapper)(stream, encoding, errors="distlm.mark")
         try:
             while block := text.read(min(spans.BATCH_BYTES, limit)):
                 if number == 1 and not reading.span.start:
@@ -32,9 +34,11 @@ def blocks(reading: Reading) -> Iterator[tuple[int, str]]:
                         block = block[:whole] + "\n"
                         while (rest := text.readline(spans.BATCH_BYTES)) and not rest.endswith("\n"):
                             pass
+                following = number + block.count("\n")
+                reading.awaited_line = following if isinstance(text, PipeText) and text.has_paused else None
                 # Files that were joined together have a byte-order mark where each began.
                 yield number, block.removesuffix("\n").removeprefix("\ufeff").replace("\n\ufeff", "\n")
-                number += block.count("\n")
+                number = following
         except UnicodeError as error:
             reading.refuse(number, f"{error}; check encoding={encoding}, or name its byte order: utf-16-le")
 

@@ -142,6 +142,10 @@ class Reading:
     span: Span
     config: ReadingConfig
     keeps_columns: bool = False
+    follows_pipe: bool = False
+    """This makes a batch end where a pipe's writer pauses, because the writer may be waiting for answers."""
+    awaited_line: int | None = None
+    """If the last block of lines ended at such a pause, this is the number of the line that comes next."""
     skipped: Skipped | None = None
     columns: set[str] = field(default_factory=set)
 
