@@ -1,6 +1,8 @@
 """The command that scores or filters each record of a text: `score`."""
 
+import json
 import math
+from fractions import Fraction
 from typing import Annotated
 
 from typer import Option
@@ -25,6 +27,17 @@ def score(
     max_perplexity: Annotated[
         float | None, Option(metavar="X", help="With --out, drop the records above it.")
     ] = None,
+    keep: Annotated[
+        str | None,
+        Option(metavar="SHARE", help="With --out, keep this share of the records, lowest perplexity first."),
+    ] = None,
+    buckets: Annotated[
+        str | None,
+        Option(metavar="A,B,C", help="With --out, cut into head, middle and tail, in these proportions."),
+    ] = None,
+    as_json: Annotated[
+        bool, Option("--json", help="With --out, print the report as one JSON object.")
+    ] = False,
     prefix: Annotated[str, Option(metavar="TEXT", help="Start the scores' names with it.")] = "",
     fast: Fast = False,
     share_unknown: ShareUnknown = True,
@@ -36,18 +49,22 @@ def score(
     Example:
       echo "The jury said so ." | distlm score runs/first
       distlm score runs/first 'crawl/*.jsonl.gz' --out clean --max-perplexity 1000
+      distlm score runs/first crawl --out best --keep 0.3
+      distlm score runs/first crawl --out thirds --buckets 1,1,1
     """
     from distlm.commands.paths import find_model
     from distlm.commands.score import score, score_files
-    from distlm.scoring.files import Bounds
+    from distlm.scoring.report import details, headline
+    from distlm.scoring.selection import Bounds, Selection
 
     config = line.settings(ScoreConfig).load()
     if not line.paths:
         raise UserError("give a model: distlm score MODEL [INPUT...]")
     inputs, bounds = line.paths[1:], Bounds(min_perplexity, max_perplexity)
-    if not out and bounds != Bounds():
+    shares = _shares(keep, buckets)
+    if not out and (bounds != Bounds() or shares or as_json):
         raise UserError(
-            "without --out every record gets a result; add --out DIR to keep a range of perplexity"
+            "without --out every record gets a line of JSON; add --out DIR to filter or to report"
         )
     if not (min_perplexity or 0) <= (math.inf if max_perplexity is None else max_perplexity):
         raise UserError("no perplexity is in that range; check --min-perplexity and --max-perplexity")
@@ -59,7 +76,35 @@ def score(
         for lines in score(model, inputs, config, prefix):
             print(lines, end="", flush=True)
         return
-    folder, tallies = score_files(model, inputs, out, config, prefix, bounds)
-    kept, records = sum(each.kept for each in tallies), sum(each.records for each in tallies)
-    tokens, files = sum(each.tokens for each in tallies), f"{len(tallies):,} file{'s' * (len(tallies) > 1)}"
-    print(f"{folder}: kept {kept:,} of {records:,} records ({tokens:,} tokens scored), in {files}")
+    report = score_files(model, inputs, out, config, prefix, Selection(bounds, shares))
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print(f"{headline(report)}\n\n{details(report)}" if shares else headline(report))
+
+
+def _shares(keep: str | None, buckets: str | None) -> tuple[Fraction, ...]:
+    """Return the share of the records that comes before each cut."""
+    if keep is not None and buckets is not None:
+        raise UserError("--keep drops the records that --buckets would put in the tail; give one of them")
+    if keep is not None:
+        if not 0 < (share := _number(keep)) <= 1:
+            raise UserError(f"--keep {keep} is not a share above 0 and up to 1; write it as 0.3, 30% or 1/3")
+        return (share,)
+    if buckets is None:
+        return ()
+    sizes = [_number(each) for each in buckets.split(",")]
+    if len(sizes) != 3 or min(sizes) <= 0:
+        raise UserError(
+            f"--buckets {buckets} is not three sizes above 0; give the head's, the middle's and the tail's, "
+            "as in 1,1,1 or 10,60,30"
+        )
+    return sizes[0] / sum(sizes), (sizes[0] + sizes[1]) / sum(sizes)
+
+
+def _number(text: str) -> Fraction:
+    """Read a decimal, a percentage or a fraction exactly. Anything else gives 0."""
+    try:
+        return Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except (ValueError, ZeroDivisionError):
+        return Fraction(0)

@@ -1,9 +1,9 @@
 """`distlm score` scores each record of some text, as a stream or into files."""
 
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Container, Iterator, Sequence
+from contextlib import ExitStack, closing
 
 from distlm.commands.paths import expand_stdin
 from distlm.config.schema import ScoreConfig
@@ -11,15 +11,20 @@ from distlm.corpus.inputs import input_files
 from distlm.corpus.readers import describe_skipped, read_rows
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import DistlmError
+from distlm.preparation.workspace import Runner
 from distlm.runs.progress import Meter
 from distlm.runtime.runner import runner
-from distlm.scoring.files import Bounds, Job, Tally, Task, plan
+from distlm.scoring import resume
+from distlm.scoring.files import Job, Piece, passing, plan
 from distlm.scoring.handle import Handle
+from distlm.scoring.report import Report, summarise
 from distlm.scoring.results import Columns
+from distlm.scoring.selection import Bounds, Selection
+from distlm.scoring.tasks import ScoreTask, WriteTask, bundles
 from distlm.store.folder import Folder
+from distlm.store.threads import in_threads
 
 _SMALL_BYTES = 2**19
-_READERS = 16
 
 log = logging.getLogger(__name__)
 
@@ -37,31 +42,79 @@ def score(model: Handle, inputs: Sequence[str], config: ScoreConfig, prefix: str
 
 
 def score_files(
-    model: Handle, inputs: Sequence[str], out: str, config: ScoreConfig, prefix: str, bounds: Bounds
-) -> tuple[Folder, list[Tally]]:
-    """Copy the records within `bounds` to `out` with their scores. Return it, and a tally for each file."""
+    model: Handle, inputs: Sequence[str], out: str, config: ScoreConfig, prefix: str, selection: Selection
+) -> Report:
+    """Copy the selected records to `out` with their scores, and return the report."""
     _scorer = model.open()  # refuses a bad model before any output, and keeps it loaded for the tasks
-    job = Job(model, config, Columns(prefix, approximate=model.fast), bounds, Folder.for_output(out))
-    tasks = plan(job, inputs)
-    left = [task for task, tally in zip(tasks, _tallies(tasks), strict=True) if tally is None]
-    if len(left) < len(tasks):
-        log.info("%s of %s files are already scored", f"{len(tasks) - len(left):,}", f"{len(tasks):,}")
-    is_small = len(left) < 2 or sum(task.span.text_bytes for task in left) < _SMALL_BYTES
-    workers = config.workers or (1 if is_small and not config.ray.address else None)
-    with runner(config.ray, workers if left else 1) as run, closing(Meter()) as meter:
-        done = 0
-        for tokens in run(list(left)):
-            done += tokens
-            meter.show(done, f"scored {done:,} tokens")
-    tallies = [tally for tally in _tallies(tasks) if tally]
-    if len(tallies) < len(tasks):
-        raise DistlmError(f"files have gone from {job.out} while it was written; run the same command again")
-    for tally in tallies:
+    job = Job(model, config, Columns(prefix, approximate=model.fast), selection, Folder.for_output(out))
+    pieces = plan(job, inputs)
+    with closing(_Workers(config)) as workers:
+        bounds = (_write_by_rank if selection.shares else _write_within_bounds)(job, pieces, workers)
+    tallies = resume.tallies(job, pieces, bounds)
+    _require_all(job, len(tallies), pieces)
+    for tally in tallies.values():
         if tally.skipped:
             log.warning("%s", tally.skipped)
-    return job.out, tallies
+    return summarise(str(job.out), selection.parts, bounds, list(tallies.values()))
 
 
-def _tallies(tasks: list[Task]) -> list[Tally | None]:
-    with ThreadPoolExecutor(_READERS) as threads:
-        return list(threads.map(Task.tally, tasks))
+class _Workers:
+    """This runs stages of tasks. It starts Ray once at most, and only if there is enough work for it."""
+
+    def __init__(self, config: ScoreConfig) -> None:
+        self._config, self._stack = config, ExitStack()
+        self._run: Runner | None = None
+
+    def run(self, tasks: Sequence[ScoreTask | WriteTask], verb: str, ahead: Sequence[Piece]) -> None:
+        """Run one stage. `ahead` has the pieces that this stage or a later one may work on."""
+        if not tasks:
+            return
+        if not self._run:
+            is_small = len(ahead) < 2 or sum(piece.span.text_bytes for piece in ahead) < _SMALL_BYTES
+            workers = self._config.workers or (1 if is_small and not self._config.ray.address else None)
+            self._run = self._stack.enter_context(runner(self._config.ray, workers))
+        with closing(Meter()) as meter:
+            for done in itertools.accumulate(self._run(list(tasks))):
+                meter.show(done, f"{verb} {done:,} tokens")
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _write_within_bounds(job: Job, pieces: list[Piece], workers: _Workers) -> list[Bounds]:
+    """Score and write each piece in one pass, because the bounds are known."""
+    bounds = [job.selection.bounds]
+    left = _left_to_score(pieces, resume.tallies(job, pieces, bounds))
+    workers.run([WriteTask(job, bundle, bounds) for bundle in bundles(left)], "scored", left)
+    return bounds
+
+
+def _write_by_rank(job: Job, pieces: list[Piece], workers: _Workers) -> list[Bounds]:
+    """Store every record's score, find the thresholds from those, and then write the pieces."""
+    left = _left_to_score(pieces, resume.scored(job, pieces))
+    workers.run([ScoreTask(job, bundle) for bundle in bundles(left)], "scored", pieces)
+    scored = resume.scored(job, pieces)
+    _require_all(job, len(scored), pieces)
+    tables = resume.by_table(job, pieces, scored)
+    bounds = job.selection.bounds_of_parts([stored.perplexities for _, stored in tables])
+    finished = resume.tallies(job, pieces, bounds)
+    left = [piece for piece in pieces if piece.name not in finished]
+    # Outputs under the old thresholds go first, so that an interruption cannot leave a mixture.
+    list(
+        in_threads(job.out.delete, passing(job.out.is_file, (name for each in left for name in each.outputs)))
+    )
+    tasks = [WriteTask(job, bundle, bounds, stored) for bundle, stored in resume.by_table(job, left, scored)]
+    workers.run(tasks, "filtered", left)
+    return bounds
+
+
+def _left_to_score(pieces: list[Piece], finished: Container[str]) -> list[Piece]:
+    left = [piece for piece in pieces if piece.name not in finished]
+    if len(left) < len(pieces):
+        log.info("%s of %s files are already scored", f"{len(pieces) - len(left):,}", f"{len(pieces):,}")
+    return left
+
+
+def _require_all(job: Job, finished: int, pieces: list[Piece]) -> None:
+    if finished < len(pieces):
+        raise DistlmError(f"files have gone from {job.out} while it was written; run the same command again")

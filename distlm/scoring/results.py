@@ -16,6 +16,7 @@ from distlm.scoring.scorer import Scores
 
 _GROUP_BYTES = 2**24
 _VIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 Write = Callable[[Rows, Scores, np.ndarray], None]
 """A writer takes rows, their scores, and the indices of the rows to write."""
@@ -59,12 +60,16 @@ def writable_rows(rows: Rows, span: Span) -> np.ndarray:
 @contextmanager
 def json_lines(file: IO[bytes], columns: Columns, name: str, text_field: str) -> Iterator[Write]:
     """Yield a writer of JSON Lines. It extends a JSON row's own text, so that no number changes."""
-    compress = compressor_for(name)
+    compress, key = compressor_for(name), _as_json(text_field)
 
     def write(rows: Rows, scores: Scores, kept: np.ndarray) -> None:
-        sources = rows.sources or [{text_field: text} for text in rows.texts.to_pylist()]
-        members = columns.members(scores)
-        lines = (f"{_unclosed_object(sources[at])}{members[at]}}}\n" for at in kept.tolist())
+        if rows.sources:
+            starts = [_unclosed_object(rows.sources[at]) for at in kept.tolist()]
+        else:
+            texts = rows.texts.to_pylist()
+            starts = [f"{{{key}: {_as_json(texts[at])}, " for at in kept.tolist()]
+        members = columns.members(Scores(*(column[kept] for column in scores)))
+        lines = (f"{start}{rest}}}\n" for start, rest in zip(starts, members, strict=True))
         file.write(compress("".join(lines).encode()))
 
     file.write(compress(b""))
@@ -73,7 +78,7 @@ def json_lines(file: IO[bytes], columns: Columns, name: str, text_field: str) ->
 
 def _unclosed_object(source: str | dict[str, Any]) -> str:
     """Return a JSON object without its closing brace, ready for another member."""
-    text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
+    text = source if isinstance(source, str) else _as_json(source)
     start = text.strip()[:-1].rstrip()
     return start if start == "{" else f"{start}, "
 

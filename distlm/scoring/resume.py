@@ -1,0 +1,48 @@
+"""Find the work that `score --out` has finished, by holding its receipts against the files of today."""
+
+from collections import defaultdict
+
+from distlm.scoring.files import Job, Piece
+from distlm.scoring.notes import Receipt, StoredScores
+from distlm.scoring.report import Tally
+from distlm.scoring.selection import Bounds
+
+
+def tallies(job: Job, pieces: list[Piece], bounds: list[Bounds]) -> dict[str, Tally]:
+    """Return by name the totals of the pieces whose outputs exist, from this input and these bounds."""
+    named, stored_bounds = {piece.name: piece for piece in pieces}, [list(each) for each in bounds]
+
+    def is_stale(name: str, receipt: Receipt) -> bool:
+        return (piece := named.get(name)) is not None and not (
+            (receipt["origin"], receipt["bounds"]) == (piece.origin, stored_bounds)
+            and all(map(job.out.is_file, piece.outputs))
+        )
+
+    receipts = job.written.read(is_stale)
+    return {name: Tally(**receipts[name]["tally"]) for name in named if name in receipts}
+
+
+def scored(job: Job, pieces: list[Piece]) -> dict[str, Receipt]:
+    """Return by name the receipts of the pieces whose scores are stored. Unneeded tables are deleted."""
+    origins, tables = {piece.name: piece.origin for piece in pieces}, set(job.tables.names())
+
+    def is_stale(name: str, receipt: Receipt) -> bool:
+        return receipt["table"] not in tables or origins.get(name, receipt["origin"]) != receipt["origin"]
+
+    receipts = job.scored.read(is_stale)
+    for name in tables - {receipt["table"] for receipt in receipts.values()}:
+        job.tables.delete(name)
+    return {name: receipts[name] for name in origins if name in receipts}
+
+
+def by_table(
+    job: Job, pieces: list[Piece], receipts: dict[str, Receipt]
+) -> list[tuple[list[Piece], StoredScores]]:
+    """Group pieces by the table that has their scores, in the table's order."""
+    tables = defaultdict[str, dict[int, Piece]](dict)
+    for piece in pieces:
+        tables[receipts[piece.name]["table"]][receipts[piece.name]["number"]] = piece
+    return [
+        ([held[number] for number in sorted(held)], StoredScores(job.tables / name, sorted(held)))
+        for name, held in tables.items()
+    ]
