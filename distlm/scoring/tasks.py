@@ -29,6 +29,8 @@ BUNDLE_BYTES = 2**18
 
 _FILE_BYTES = 2**10
 """Each file counts as this much more text, which limits the number of files in a bundle."""
+_GROUP_ROWS = 2**14
+"""Ranking reads a group of stored scores in each of its threads, so this limits its memory."""
 _COPIED_BYTES = 2**23
 _SPOOLED_BYTES = 2**20
 
@@ -67,7 +69,7 @@ class ScoreTask:
                 numbers = np.repeat([at for at, _ in batch], [len(rows.texts) for _, rows in batch])
                 writable = [results.writable_rows(rows, self.pieces[at].span) for at, rows in batch]
                 perplexity = np.where(np.concatenate(writable), scores.perplexity, np.nan)
-                writer.write_table(pa.table([numbers, perplexity, *scores], schema=SCORES))
+                writer.write_table(pa.table([numbers, perplexity, *scores], schema=SCORES), _GROUP_ROWS)
         job.scored.put(
             {
                 each.name: {"origin": each.origin, "table": name, "number": at}
