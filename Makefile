@@ -4,7 +4,7 @@ BIN := .venv/bin
 ON_THIS_HOST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
 ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
 
-.PHONY: setup demo test-quick test test-cluster soak bench-scaling bench-cluster bench-prepare bench-ngram bench-score bench-extensions lint
+.PHONY: setup demo test-quick test test-cluster soak bench-scaling bench-cluster bench-prepare bench-ngram bench-score bench-filter bench-extensions lint
 
 setup: .venv/.kenlm
 
@@ -35,7 +35,7 @@ test-cluster: setup
 	$(ON_HOSTS) --durations 5 tests/cluster
 
 soak: setup
-	$(ON_HOSTS) tests/cluster/soak.py
+	$(ON_HOSTS) --capture no tests/cluster/soak.py
 
 bench-scaling: setup
 	$(BIN)/pytest --capture no tests/planning/benchmarks.py
@@ -51,6 +51,9 @@ bench-ngram: setup
 
 bench-score: setup
 	$(BIN)/pytest --capture no tests/scoring/benchmarks.py
+
+bench-filter: setup
+	$(BIN)/pytest --capture no tests/scoring/filter_benchmarks.py
 
 bench-extensions: setup
 	$(BIN)/pytest --capture no tests/experiments/benchmarks.py

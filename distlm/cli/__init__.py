@@ -104,8 +104,11 @@ def _is_broken_pipe(ending: SystemExit) -> bool:
 
 
 def _fail(error: DistlmError) -> None:
+    from distlm.runs.failures import is_debugging, traceback_of
     from distlm.store.folder import redact
 
+    if is_debugging() and (handled := sys.exception()):
+        _print_to_stderr(traceback_of(handled))
     label = "interrupted" if isinstance(error, Interrupted) else "error"
     _print_to_stderr(f"{label}: {redact(' '.join(str(error).splitlines()))}")
     sys.exit(error.exit_code)

@@ -11,8 +11,8 @@ from distlm.corpus.inputs import input_files
 from distlm.corpus.readers import describe_skipped, read_rows
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import DistlmError
-from distlm.preparation.workspace import Runner
 from distlm.runs.progress import Meter
+from distlm.runs.workspace import Runner
 from distlm.runtime.runner import runner
 from distlm.scoring import resume
 from distlm.scoring.files import Job, Piece, passing, plan

@@ -2,16 +2,14 @@
 
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 
 from distlm.store.folder import Folder
+from distlm.store.threads import in_threads
 
 Batch = Mapping[str, np.ndarray]
-
-_READERS = 16  # Threads help because requests to an object store mostly wait.
 
 
 def write_batches(file: Folder, batches: Iterable[Batch]) -> None:
@@ -40,6 +38,5 @@ def read_batch(file: Folder, number: int) -> Batch:
 
 def read_joined(files: Sequence[Folder], number: int, names: Sequence[str]) -> Batch:
     """Return some columns of the same batch of each file, one after another."""
-    with ThreadPoolExecutor(_READERS) as threads:
-        found = list(threads.map(lambda file: read_batch(file, number), files))
+    found = list(in_threads(lambda file: read_batch(file, number), files))
     return {name: np.concatenate([each[name] for each in found]) for name in names}

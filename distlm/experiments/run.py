@@ -21,6 +21,7 @@ from distlm.planning.advice import faster_settings
 from distlm.planning.layouts import LayoutChooser, check_layout
 from distlm.planning.recipe import explained
 from distlm.planning.size import parameter_count
+from distlm.runs.failures import keep_traceback
 from distlm.runs.lease import Lease
 from distlm.runs.logger import RunLogger
 from distlm.runs.mirror import Mirror, send_model
@@ -191,6 +192,8 @@ class TrainingRun:
             raise
         except BaseException as failure:
             error = redact(str(failure)) or type(failure).__name__
+            if isinstance(failure, Exception):
+                keep_traceback(run, failure)
             raise
         finally:
             try:

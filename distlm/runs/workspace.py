@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +11,10 @@ from distlm.corpus.dataset import WORKSPACE
 from distlm.errors import UserError
 from distlm.runs.progress import Meter
 from distlm.store.folder import Folder
+from distlm.store.threads import in_threads
 
 _OWNER, _PIECES = "owner.json", "pieces"
 _FOLDERS = {"prepare": WORKSPACE, "ngram": ".counting"}
-_READERS = 16
 
 log = logging.getLogger(__name__)
 
@@ -91,5 +90,4 @@ def _run_task(work: Workspace, task: Task) -> Iterator[int | None]:
 
 def results(tasks: Iterable[Task]) -> list[Any]:
     """Read the results of tasks that store JSON."""
-    with ThreadPoolExecutor(_READERS) as threads:
-        return list(threads.map(lambda task: task.result.get_json(""), tasks))
+    return list(in_threads(lambda task: task.result.get_json(""), list(tasks)))

@@ -4,8 +4,7 @@ import math
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
@@ -14,19 +13,25 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from distlm.errors import ClusterError, DistlmError, Interrupted, OutOfMemory, Unreachable, WorkerLost
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import WorkerContext
-from distlm.runtime.placement import Slot
-from distlm.runtime.worker_actor import HEARTBEAT_GROUP, RayRendezvous, WorkerActor
+from distlm.runtime import probes
+from distlm.runtime.placement import Slot, probe_on
+from distlm.runtime.standby import Standby
+from distlm.runtime.worker_actor import RayRendezvous, new_actor
 from distlm.training.group import Result
 
 _POLL_SECONDS = 1.0
 _START_SECONDS = 300.0  # a node may have a runtime environment to fetch, and torch to read from a cold disk
 _IMPORT_ERROR = re.compile(r"(?:ModuleNotFound|Import)Error: .*")
 _ORPHAN_TIMEOUTS = 3  # a worker exits after this many silence timeouts without the head node
+_PATIENT_SHARE, _WATCHED_SHARE = 0.15, 0.2  # of the silence timeout: before a process is watched, and then
 
 
 class ActorGroup:
-    def __init__(self, layout: Layout, slots: Sequence[Slot], silence_seconds: float) -> None:
-        self.layout, self._silence_seconds = layout, silence_seconds
+    def __init__(
+        self, layout: Layout, slots: Sequence[Slot], silence_seconds: float, standby: Standby | None
+    ) -> None:
+        self.layout, self._silence_seconds, self._standby = layout, silence_seconds, standby
+        self._nodes, self._started = [slot.node_id for slot in slots], math.inf
         nodes = {node["NodeID"]: node for node in ray.nodes()}
         self.members: list[dict[str, Any]] = [
             {
@@ -37,8 +42,7 @@ class ActorGroup:
             }
             for rank, slot in enumerate(slots)
         ]
-        actor_class = ray.remote(concurrency_groups={HEARTBEAT_GROUP: 1})(WorkerActor)
-        self._actors = [actor_class.options(**slot.options).remote() for slot in slots]
+        self._actors = [(standby and standby.take(slot.node_id)) or new_actor(slot.options) for slot in slots]
 
     def start(self, signalled: Callable[[], bool]) -> None:
         calls = [actor.start.remote(_ORPHAN_TIMEOUTS * self._silence_seconds) for actor in self._actors]
@@ -51,6 +55,7 @@ class ActorGroup:
                 raise WorkerLost(f"{late} did not start in {_START_SECONDS:g} s")
         for member, pid in zip(self.members, pids, strict=True):
             member["pid"] = pid
+        self._started = time.monotonic()
 
     def build(self, make: Callable[[WorkerContext], Any]) -> "ActorGroup":
         rendezvous = RayRendezvous(uuid.uuid4().hex)
@@ -62,7 +67,16 @@ class ActorGroup:
         return self
 
     def call(self, action: Callable[[Any], Result], seconds: float = math.inf) -> list[Result]:
-        return self._wait_for([actor.call.remote(action) for actor in self._actors], seconds)
+        results = self._wait_for([actor.call.remote(action) for actor in self._actors], seconds)
+        if self._standby:
+            self._standby.fill(self._nodes, self._started, _ORPHAN_TIMEOUTS * self._silence_seconds)
+        return results
+
+    def silent_nodes(self) -> set[str]:
+        """Return the nodes on which no worker answers, and none is known to have died."""
+        heartbeats = [actor.heartbeat.remote() for actor in self._actors]
+        ready, _ = ray.wait(heartbeats, num_returns=len(heartbeats), timeout=_POLL_SECONDS / 4)
+        return set(self._nodes) - {self._nodes[heartbeats.index(each)] for each in ready}
 
     def end(self) -> None:
         for actor in self._actors:
@@ -93,16 +107,26 @@ class ActorGroup:
             return list(ray.get(calls, timeout=_POLL_SECONDS))  # fails as soon as any of them does
         except GetTimeoutError:
             return None
-        except RayError as error:
-            raise self._root_cause(calls) from error
+        except RayError:
+            pass
+        raise self._root_cause(calls)
 
     def _poll_heartbeats(self) -> list[float]:
         """Return how long each worker has waited for the others, or raise if one does not answer."""
         heartbeats = [actor.heartbeat.remote() for actor in self._actors]
+        watches: dict[int, Any] = {}
         # Counting polls rather than seconds keeps a driver that was suspended from blaming a worker.
-        for _ in range(math.ceil(self._silence_seconds / _POLL_SECONDS)):
+        for polls in range(1, math.ceil(self._silence_seconds / _POLL_SECONDS) + 1):
+            stalled = [rank for rank, watch in watches.items() if _is_true(watch)]
             if (waited := self._poll(heartbeats)) is not None:
                 return waited
+            for rank in _unfinished(heartbeats):
+                if rank in stalled:
+                    silence = f"has not answered for {polls * _POLL_SECONDS:g} s"
+                    raise WorkerLost(f"{self.describe(rank)} {silence}, and is not computing")
+                if rank not in watches and polls * _POLL_SECONDS >= _PATIENT_SHARE * self._silence_seconds:
+                    watched = self.members[rank]["pid"], _WATCHED_SHARE * self._silence_seconds
+                    watches[rank] = probe_on(self._nodes[rank], probes.is_stalled, *watched)
         if silent := _unfinished(heartbeats):
             raise WorkerLost(f"{self.describe(silent[0])} has not answered for {self._silence_seconds:g} s")
         return self._poll_heartbeats()
@@ -117,9 +141,10 @@ class ActorGroup:
                     ray.get(call)
             except RayError as error:
                 precedence, cause = self._explain(error, rank)
+                cause.__cause__ = error  # It holds the worker's traceback.
                 causes.append((precedence, rank, cause))
         precedence, _, cause = min(causes)
-        if precedence > 1 and len(ready) < len(calls):
+        if precedence > 1 and len(ready) < len(calls) and "pid" in self.members[0]:
             self._poll_heartbeats()  # Ray is slower to notice a lost node than gloo is
         return cause
 
@@ -142,18 +167,13 @@ class ActorGroup:
         return 3 if isinstance(cause, RuntimeError) else 2, WorkerLost(f"{worker} failed with {what}")
 
 
+def _is_true(call: Any) -> bool:
+    try:
+        return bool(ray.get(call, timeout=0))
+    except (RayError, GetTimeoutError):
+        return False
+
+
 def _unfinished(calls: list[Any]) -> list[int]:
     _, waiting = ray.wait(calls, num_returns=len(calls), timeout=0)
     return sorted(map(calls.index, waiting))
-
-
-@contextmanager
-def actor_group(
-    layout: Layout, slots: Sequence[Slot], silence_seconds: float, signalled: Callable[[], bool]
-) -> Iterator[ActorGroup]:
-    group = ActorGroup(layout, slots, silence_seconds)
-    try:
-        group.start(signalled)
-        yield group
-    finally:
-        group.end()

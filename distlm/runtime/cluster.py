@@ -1,8 +1,9 @@
 """This gives a command one interface to the hardware, whether that is this machine or the user's cluster."""
 
 import logging
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from distlm.training.group import LocalGroup, WorkerGroup
 if TYPE_CHECKING:  # these import Ray, which must come after its guards
     from distlm.runtime.actor_group import ActorGroup
     from distlm.runtime.placement import Placer, Slot
+    from distlm.runtime.standby import Standby
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ class Cluster:
         self.is_local, self._wait_seconds = self._address == "local", config.ray.wait_seconds
         self._needs_gpus, self._has_ray = config.device == "cuda", not self.is_local
         self._silence_seconds, self._stack = config.recovery.silence_seconds, ExitStack()
-        self._precision = config.softmax.precision
+        self._precision, self._thread = config.softmax.precision, threading.current_thread()
 
     def __enter__(self) -> "Cluster":
         with ExitStack() as stack:
@@ -98,26 +100,51 @@ class Cluster:
 
         return Placer(self._wait_seconds, self.stop)
 
-    def actors(self, layout: Layout, slots: Sequence["Slot"]) -> AbstractContextManager["ActorGroup"]:
-        from distlm.runtime.actor_group import actor_group
+    @contextmanager
+    def actors(
+        self, layout: Layout, slots: Sequence["Slot"], standby: "Standby | None" = None
+    ) -> Iterator["ActorGroup"]:
+        from distlm.runtime.actor_group import ActorGroup
 
-        return actor_group(layout, slots, self._silence_seconds, self.stop)
+        group, silent = ActorGroup(layout, slots, self._silence_seconds, standby), set[str]()
+        try:
+            group.start(self.stop)
+            yield group
+        except WorkerLost:
+            silent = group.silent_nodes()
+            raise
+        finally:
+            group.end()
+            self.placer.avoid_if_silent(silent)
+
+    @cached_property
+    def _standby(self) -> "Standby":
+        from distlm.runtime.standby import Standby
+
+        self._stack.callback((standby := Standby()).close)
+        return standby
 
     @contextmanager
     def group(
-        self, layout: Layout, placement: str, needs: Requirements, wait_seconds: float | None = None
+        self,
+        layout: Layout,
+        placement: str,
+        needs: Requirements,
+        wait_seconds: float | None = None,
+        restarts: bool = False,
     ) -> Iterator[WorkerGroup]:
-        """Start a worker group, and check that its nodes meet `needs`."""
+        """Start a worker group, and check that its nodes meet `needs`. One that `restarts` gets spares."""
         if layout.workers == 1 and not self._has_ray:
             yield LocalGroup(layout)
             return
         self.start_ray([layout])
-        with self.placer.slots(layout, placement, wait_seconds) as slots:
-            try:
-                with self.actors(layout, slots) as group:
-                    if not self.is_local:
-                        require(group, needs)
-                    yield group
-            except WorkerLost:
-                self.placer.await_node_health({place.node_id for place in slots})
-                raise
+        # Ray shows a GPU only to the actor that reserves it. A sweep's runs would take each other's spares.
+        is_alone = threading.current_thread() is self._thread
+        standby = self._standby if restarts and is_alone and layout.device == "cpu" else None
+        with (
+            self.placer.slots(layout, placement, wait_seconds) as slots,
+            self.actors(layout, slots, standby) as group,
+        ):
+            if not self.is_local:
+                require(group, needs)
+            yield group

@@ -20,6 +20,7 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus
 
 from distlm.errors import DistlmError, Interrupted, UserError
+from distlm.runs.failures import is_debugging
 from distlm.runtime.ray_patches import job_client
 from distlm.store.folder import redact
 
@@ -56,7 +57,9 @@ class Jobs:
             command, configs = _with_configs_staged(command, Path(staging), "working_dir" in environment)
             environment = environment | {
                 "py_modules": [*map(str, modules + configs), *environment.get("py_modules", [])],
-                "env_vars": _STOP_WAIT | environment.get("env_vars", {}),
+                "env_vars": _STOP_WAIT
+                | ({"DISTLM_DEBUG": "1"} if is_debugging() else {})
+                | environment.get("env_vars", {}),
             }
             entrypoint = shlex.join(["exec", "python", "-P", "-m", "distlm", *command])
             with self._translate_errors(UserError, "check --runtime-env, and that --submission-id is new"):

@@ -12,10 +12,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from distlm.errors import InsufficientResources, Interrupted
 from distlm.parallel.layout import Layout, rank_order
+from distlm.runtime import probes
+from distlm.training.group import Result
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _FIRST_POLL_SECONDS = 0.2, 0.02
 _GRANT_SECONDS = 2.0  # Ray grants resources that are already free within this time
-_HEALTH_SECONDS = 120.0
+_ANSWER_SECONDS = 5.0
 _STRATEGIES = {"packed": "PACK", "spread": "SPREAD", "together": "STRICT_PACK"}
 
 log = logging.getLogger(__name__)
@@ -28,106 +30,136 @@ class Slot(NamedTuple):
     options: dict[str, Any]
 
 
+class _Request:
+    """This is a placement group that keeps off some nodes. While pending, it follows changes to that set."""
+
+    def __init__(self, bundles: list[dict[str, int]], strategy: str, avoided: Callable[[], set[str]]) -> None:
+        self._bundles, self._strategy, self._find_avoided = bundles, strategy, avoided
+        self._submit()
+
+    def _submit(self) -> None:
+        self._avoided = self._find_avoided()
+        selector = {"ray.io/node-id": f"!in({','.join(self._avoided)})"}
+        elsewhere = [selector] * len(self._bundles) if self._avoided else None
+        self.group = ray.util.placement_group(self._bundles, self._strategy, bundle_label_selector=elsewhere)
+
+    def nodes(self) -> list[str]:
+        """Return each bundle's node, or nothing if the request is still pending."""
+        table = ray.util.placement_group_table(self.group)
+        if table["state"] == "CREATED":
+            return [table["bundles_to_node_id"][bundle] for bundle in range(len(self._bundles))]
+        if self._find_avoided() != self._avoided:
+            self.close()
+            self._submit()
+        return []
+
+    def close(self) -> None:
+        ray.util.remove_placement_group(self.group)
+
+
 @dataclass
 class Placer:
     wait_seconds: float
     signalled: Callable[[], bool]
     excluded: set[str] = field(default_factory=set)  # the ids of nodes that failed a check
+    _silent: dict[str, Any] = field(default_factory=dict)  # each one's probe, which has not been answered
 
     @contextmanager
     def slots(self, layout: Layout, placement: str, seconds: float | None = None) -> Iterator[list[Slot]]:
         """Reserve a slot for each rank, and keep each row of vocabulary shards on as few nodes as can be."""
         per_bundle = layout.vocab if placement == "packed" and _most_on_a_node(layout) >= layout.vocab else 1
-        group = self._request(layout, layout.workers // per_bundle, per_bundle, placement)
+        request = self._request(layout, layout.workers // per_bundle, per_bundle, placement)
         try:
-            if per_bundle > 1 and not group.wait(_GRANT_SECONDS):
-                ray.util.remove_placement_group(group)
-                group, per_bundle = self._request(layout, layout.workers, 1, placement), 1
-            self._await(
-                lambda: bool(group.wait(_POLL_SECONDS)), layout, layout.workers, seconds or self.wait_seconds
-            )
-            nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+            if per_bundle > 1 and not _within(_GRANT_SECONDS, request.nodes):
+                request.close()
+                request, per_bundle = self._request(layout, layout.workers, 1, placement), 1
+            nodes = self._await(request.nodes, layout, layout.workers, seconds or self.wait_seconds)
             needs = {"num_cpus": layout.threads, "num_gpus": int(layout.device == "cuda")}
             slots = []
             for bundle in range(layout.workers // per_bundle):
-                strategy = PlacementGroupSchedulingStrategy(group, bundle)
+                strategy = PlacementGroupSchedulingStrategy(request.group, bundle)
                 slots += [Slot(nodes[bundle], needs | {"scheduling_strategy": strategy})] * per_bundle
             yield [slots[each] for each in rank_order([slot.node_id for slot in slots], layout.vocab)]
         finally:
-            ray.util.remove_placement_group(group)
+            request.close()
 
     @contextmanager
     def pending_slots(self, layout: Layout, count: int) -> Iterator[Callable[[], list[str]]]:
         """Request `count` separate slots, and yield a function that lists the node of each one granted."""
-        groups = [self._request(layout, 1, 1, "packed") for _ in range(count)]
-
-        def granted() -> list[str]:
-            tables = map(ray.util.placement_group_table, groups)
-            return [table["bundles_to_node_id"][0] for table in tables if table["state"] == "CREATED"]
-
+        requests = [self._request(layout, 1, 1, "packed") for _ in range(count)]
         try:
-            yield granted
+            yield lambda: [node for request in requests for node in request.nodes()]
         finally:
-            for group in groups:
-                ray.util.remove_placement_group(group)
+            for request in requests:
+                request.close()
 
     def available_nodes(self, layout: Layout, least: int, most: int) -> list[str]:
         """Wait until `least` workers could start, and return the node of each that could, up to `most`."""
         with self.pending_slots(layout, most) as granted:
-
-            def enough() -> bool:
-                time.sleep(_POLL_SECONDS)
-                return len(granted()) >= least
-
-            self._await(enough, layout, least, self.wait_seconds)
-            nodes = granted()
+            nodes = self._await(
+                lambda: found if len(found := granted()) >= least else [], layout, least, self.wait_seconds
+            )
             while len(nodes) < most:
-                time.sleep(_GRANT_SECONDS)
+                _within(_GRANT_SECONDS, lambda: len(granted()) == most)
                 before, nodes = nodes, granted()
                 if len(nodes) <= len(before):
                     return before
             return nodes
 
-    def await_node_health(self, node_ids: Collection[str]) -> None:
-        """Wait until each node answers or Ray marks it dead, so that no new worker goes to a dead node."""
-        probe = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
-        probes = {probe.options(**on_node(node).options).remote(): node for node in node_ids}
-        deadline = time.monotonic() + _HEALTH_SECONDS
-        while probes and time.monotonic() < deadline and not self.signalled():
-            _, silent = ray.wait(list(probes), num_returns=len(probes), timeout=_POLL_SECONDS)
-            alive = {node["NodeID"] for node in working_nodes()}
-            probes = {each: probes[each] for each in silent if probes[each] in alive}
+    def avoid_if_silent(self, node_ids: Collection[str]) -> None:
+        """Keep new workers off any of these nodes until it answers. Ray takes a minute to give a node up."""
+        self._silent |= {node: probe_on(node, probes.answer) for node in node_ids}
+        _within(_ANSWER_SECONDS, lambda: self.signalled() or self._avoided().isdisjoint(node_ids))
 
-    def _request(self, layout: Layout, bundles: int, per_bundle: int, placement: str) -> Any:
+    def _avoided(self) -> set[str]:
+        """A probe also ends when Ray gives its node up."""
+        for node, probe in list(self._silent.items()):
+            if ray.wait([probe], timeout=0)[0]:
+                self._silent.pop(node, None)
+        return {*self.excluded, *self._silent}
+
+    def _request(self, layout: Layout, bundles: int, per_bundle: int, placement: str) -> _Request:
         bundle = {"CPU": layout.threads * per_bundle, "GPU": int(layout.device == "cuda") * per_bundle}
-        elsewhere = (
-            [{"ray.io/node-id": f"!in({','.join(self.excluded)})"}] * bundles if self.excluded else None
-        )
-        return ray.util.placement_group(
-            [bundle] * bundles, _STRATEGIES[placement], bundle_label_selector=elsewhere
-        )
+        return _Request([bundle] * bundles, _STRATEGIES[placement], self._avoided)
 
-    def _await(self, granted: Callable[[], bool], layout: Layout, workers: int, seconds: float) -> None:
+    def _await(
+        self, granted: Callable[[], list[str]], layout: Layout, workers: int, seconds: float
+    ) -> list[str]:
         started, announced = time.monotonic(), False
         aside = f", but {len(self.excluded)} of its nodes failed a check" if self.excluded else ""
-        while not granted():
-            waited = time.monotonic() - started
+        while not (
+            nodes := _within(_POLL_SECONDS, granted, _POLL_SECONDS if announced else _FIRST_POLL_SECONDS)
+        ):
+            waited, absent = time.monotonic() - started, self._silent.keys()
             if self.signalled():
                 raise Interrupted("stopped while waiting for the cluster; run the same command again")
             if waited > seconds:
                 cure = "add nodes, use a smaller layout, or raise ray.wait_seconds"
                 raise InsufficientResources(
-                    f"after {seconds:g} s, {_need_and_supply(layout, workers)}{aside}; {cure}"
+                    f"after {seconds:g} s, {_need_and_supply(layout, workers, absent)}{aside}; {cure}"
                 )
             if waited > _GRANT_SECONDS and not announced:
-                log.info("%s; waiting up to %g s", _need_and_supply(layout, workers), seconds)
+                log.info("%s; waiting up to %g s", _need_and_supply(layout, workers, absent), seconds)
                 announced = True
+        return nodes
+
+
+def _within(seconds: float, condition: Callable[[], Result], pause: float = _FIRST_POLL_SECONDS) -> Result:
+    """Poll until the condition holds or the time is up. A placement group's `wait` takes whole seconds."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()) and time.monotonic() < deadline:
+        time.sleep(pause)
+    return found
 
 
 def on_node(node_id: str) -> Slot:
     """Return a slot on the given node that reserves no resources."""
     strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
     return Slot(node_id, {"num_cpus": 0, "scheduling_strategy": strategy})
+
+
+def probe_on(node_id: str, probe: Callable[..., Any], *arguments: Any) -> Any:
+    return ray.remote(max_retries=0)(probe).options(**on_node(node_id).options).remote(*arguments)
 
 
 def working_nodes() -> list[dict[str, Any]]:
@@ -141,12 +173,17 @@ def _most_on_a_node(layout: Layout) -> int:
     return int(max(workers, default=0))
 
 
-def _need_and_supply(layout: Layout, workers: int) -> str:
+def _need_and_supply(layout: Layout, workers: int, absent: Collection[str]) -> str:
     kinds = ["CPU", "GPU"] if layout.device == "cuda" else ["CPU"]
-    free, nodes = ray.available_resources(), working_nodes()
+    free, nodes = (
+        ray.available_resources(),
+        [node for node in working_nodes() if node["NodeID"] not in absent],
+    )
     need = f"{workers} workers of {layout.threads} CPUs{' and a GPU' if 'GPU' in kinds else ''} each"
     totals = {kind: sum(node["Resources"].get(kind, 0) for node in nodes) for kind in kinds}
-    supply = " and ".join(f"{free.get(kind, 0):g} of {totals[kind]:g} {kind}s" for kind in kinds)
+    supply = " and ".join(
+        f"{min(free.get(kind, 0), totals[kind]):g} of {totals[kind]:g} {kind}s" for kind in kinds
+    )
     text = f"the run needs {need}, and the cluster has {supply} free"
     if largest := max(nodes, key=lambda node: node["Resources"]["CPU"], default=None):
         text += f" (its largest node, {largest['NodeManagerHostname']}, has {largest['Resources']['CPU']:g})"

@@ -10,6 +10,7 @@ from typing import Protocol
 from distlm.config.schema import ParallelConfig, TrainConfig
 from distlm.errors import ClusterError, DistlmError, InsufficientResources, Interrupted, WorkerLost
 from distlm.parallel.layout import Hardware, Layout
+from distlm.runs.failures import is_debugging, keep_traceback, traceback_of
 from distlm.runs.lease import Lease
 from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
@@ -89,7 +90,9 @@ class Supervisor:
 
     def _group(self, wait_seconds: float | None = None) -> AbstractContextManager[WorkerGroup]:
         needs = replace(self._needs, worker_bytes=self._sizing.worker_bytes(self._layout))
-        return self._cluster.group(self._layout, self._parallel.strategy, needs, wait_seconds)
+        return self._cluster.group(
+            self._layout, self._parallel.strategy, needs, wait_seconds, self._max_restarts > 0
+        )
 
     def _recover(self, failure: DistlmError) -> None:
         """Record a failure, and raise unless another attempt is worth making."""
@@ -116,6 +119,9 @@ class Supervisor:
             latest = f", and after {restarts} restart{'s' * (restarts > 1)}: {cause}" if restarts else ""
             raise DistlmError(f"{first}{latest}; {_AGAIN}") from failure
         log.warning("%s; restarting (%d of %d)", cause, len(self._failures), self._max_restarts)
+        if is_debugging():
+            log.info("%s", traceback_of(failure))
+        keep_traceback(self._lease.run, failure)
         self._lease.report(restarts=status["restarts"] + 1, last_failure=cause)
 
     def _may_shrink(self) -> bool:

@@ -52,7 +52,9 @@ def _execute(task: Task, driver_versions: dict[str, str], driver_host: str) -> I
     try:
         yield from task()
     except UserError as error:
-        raise error if host == driver_host else UserError(f"on {host}: {error}") from None
+        if host == driver_host:
+            raise
+        raise UserError(f"on {host}: {error}") from error
 
 
 def _explain(error: RayError) -> Exception:

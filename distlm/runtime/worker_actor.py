@@ -1,5 +1,6 @@
 """This module holds the code that runs inside a worker's Ray actor."""
 
+import importlib
 import os
 import socket
 import threading
@@ -39,13 +40,20 @@ class WorkerActor:
     """Hosts one worker. A call builds the worker, because an error in a constructor would lose its type."""
 
     _worker: Any = None
+    _is_watching = False
+
+    def stand_by(self, orphan_seconds: float) -> None:
+        """Import what a worker needs, so that this process can soon take one's place."""
+        self.start(orphan_seconds)
+        for module in ("distlm.runtime.inspector", "distlm.training.hogwild"):
+            importlib.import_module(module)
 
     def start(self, orphan_seconds: float) -> int:
         """Start watching the head node, choose the interface for collectives, and return the process id."""
-        head = urlsplit(f"//{ray.get_runtime_context().gcs_address}")
-        threading.Thread(
-            target=_exit_when_orphaned, args=((head.hostname, head.port), orphan_seconds), daemon=True
-        ).start()
+        if not self._is_watching:
+            head = urlsplit(f"//{ray.get_runtime_context().gcs_address}")
+            arguments, self._is_watching = ((head.hostname, head.port), orphan_seconds), True
+            threading.Thread(target=_exit_when_orphaned, args=arguments, daemon=True).start()
         restore_home()
         # Left alone, gloo binds whatever the host's name resolves to.
         address = ray.util.get_node_ip_address()
@@ -66,6 +74,10 @@ class WorkerActor:
     def heartbeat(self) -> float:
         """Return how long the worker has waited for the others. Its own thread answers, even mid-step."""
         return float(getattr(self._worker, "waited_seconds", float)())
+
+
+def new_actor(options: dict[str, Any]) -> Any:
+    return ray.remote(concurrency_groups={HEARTBEAT_GROUP: 1})(WorkerActor).options(**options).remote()
 
 
 def _exit_when_orphaned(head: tuple[str, int], seconds: float) -> None:

@@ -100,6 +100,7 @@ def test_recovery(gigabit, brown, tmp_path):
 
     def time_to_train_again(fault):
         driver.until(lambda: rows(run, "loss") and (now := status(run))["checkpoint"] and now["workers"])
+        time.sleep(20)  # Faults are rare, so the run has long been steady when one comes.
         starts, began = driver.err.count("training for"), time.monotonic()
         fault(status(run)["workers"][1])
         driver.until(lambda: driver.err.count("training for") > starts, 300)

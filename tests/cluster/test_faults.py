@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -41,6 +42,34 @@ def test_a_frozen_worker(drill, on_two_hosts):
     host = drill.signal_worker(signal.SIGSTOP)
     result = drill.driver.finish().ok()
     assert f"worker 1 on {host.name} ({host.address}) has not answered" in result.err
+    assert "is not computing" in result.err
+    assert_same(drill.run, on_two_hosts)
+
+
+def test_spares_take_over_unless_they_have_failed_too(drill, cluster, on_two_hosts):
+    def pids(processes):
+        return {each.pid for each in processes}
+
+    drill.trap("step", 10)
+    drill.trap("step", 150)
+    drill.start()
+    drill.caught()
+    workers = pids(cluster.actors())
+    time.sleep(10)
+    drill.release()
+    drill.caught()
+    wait_until(lambda: len(cluster.actors()) == 4)
+    whole, broken = (
+        next(each for each in cluster[name].actors() if each.pid not in workers) for name in "ab"
+    )
+    broken.kill()
+    drill.trap("step", 155)
+    drill.signal_worker(signal.SIGKILL)
+    drill.caught()
+    assert whole.is_running() and not workers & pids(cluster.actors())
+    drill.release()
+    drill.driver.finish().ok()
+    assert status(drill.run)["restarts"] == 1
     assert_same(drill.run, on_two_hosts)
 
 
@@ -130,7 +159,7 @@ def test_a_killed_driver_leaves_no_actor_and_a_second_driver_is_refused(drill, c
     first = drill.start()
     drill.caught()
     drill.start(host="a").finish().refused("is being trained by", "on head")
-    assert len(cluster.actors()) == 2
+    assert len(cluster.actors()) >= 2
 
     cluster.head.signal(status(drill.run)["writer"]["pid"], signal.SIGKILL)
     first.finish()

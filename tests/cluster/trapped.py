@@ -1,6 +1,7 @@
 """`python trapped.py FOLDER COMMAND...` is distlm, with workers that halt where a test has set a trap.
 
-A trap is a file named PLACE-STEP-RANK. The worker renames it to `sprung`, and waits until that is gone.
+A trap is a file named PLACE-STEP-RANK, in which STEP may be `any`. The worker renames it to `sprung`, and
+waits until that is gone.
 """
 
 import json
@@ -49,6 +50,7 @@ class TrappedWorker(Worker):
 
     def _halt_at(self, place, step):
         halt_at(f"{place}-{step}-{self._rank}")
+        halt_at(f"{place}-any-{self._rank}")
 
 
 def halt_at(name):

@@ -181,11 +181,6 @@ def test_a_program_that_has_joined_a_cluster_trains_there_and_stays_in_it(cluste
     assert_close(tmp_path, unbroken)
 
 
-def test_a_cluster_that_is_too_small_says_so(on_cluster, tmp_path):
-    result = on_cluster(tmp_path / "run", 5, 1, "ray.wait_seconds=0.5")
-    result.refused("5 workers", "of 4 CPUs")
-
-
 def test_a_run_recovers_from_a_killed_worker(data, unbroken, tmp_path):
     drill = drills.Drill(None, data, tmp_path)
     drill.trap("step", 50, rank=1)
@@ -200,6 +195,46 @@ def test_a_run_recovers_from_a_killed_worker(data, unbroken, tmp_path):
     assert "resuming from step" in result.err
     assert (status(drill.run)["state"], status(drill.run)["restarts"]) == ("finished", 1)
     drills.assert_close(drill.run, unbroken)
+
+
+_FAILING = """
+import sys
+from distlm.cli import main
+from distlm.experiments import run
+from distlm.training.worker import Worker
+
+class Failing(Worker):
+    def train(self, steps):
+        if self._mesh.vocab.rank == 1:
+            self.mistake_of_ours()
+        return super().train(steps)
+
+    def mistake_of_ours(self):
+        raise KeyError("s3://name:secret@bucket")
+
+run.worker_for = Failing
+main(sys.argv[1:])
+"""
+
+
+def test_a_workers_traceback_is_kept_and_shown_on_request(cluster, data, tmp_path):
+    with cluster() as address:
+        settings = [*SMALL, "parallel.vocab=2", "recovery.max_restarts=1", f"ray.address={address}"]
+        command = [sys.executable, "-c", _FAILING, "train", data, "--run", tmp_path, *settings]
+        said = subprocess.run(command, env=os.environ | {"DISTLM_DEBUG": "1"}, capture_output=True, text=True)
+    kept = [each.read_text() for each in (tmp_path / "failures").iterdir()]
+    assert (said.returncode, len(kept), said.stderr.count("in mistake_of_ours")) == (1, 2, 2)
+    assert all("in mistake_of_ours" in each and "secret@" not in each for each in [*kept, said.stderr])
+    assert re.match("error: worker 1 on .* failed with KeyError", said.stderr.splitlines()[-1])
+
+
+def test_a_cluster_that_is_too_small_is_waited_for_without_spinning(on_cluster, tmp_path, monkeypatch):
+    import ray
+
+    asked, table = [], ray.util.placement_group_table
+    monkeypatch.setattr(ray.util, "placement_group_table", lambda group: asked.append(1) or table(group))
+    on_cluster(tmp_path / "run", 5, 1, "ray.wait_seconds=0.5").refused("5 workers", "of 4 CPUs")
+    assert 0 < len(asked) < 60
 
 
 def test_a_signal_saves_and_a_dead_worker_is_named_and_nothing_is_left(data, tmp_path):
