@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
@@ -13,7 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from distlm.errors import InsufficientResources, Interrupted
 from distlm.parallel.layout import Layout, rank_order
 from distlm.runtime import probes
-from distlm.training.group import Result
+
+Result = TypeVar("Result")
 
 _POLL_SECONDS, _FIRST_POLL_SECONDS = 0.2, 0.02
 _GRANT_SECONDS = 2.0  # Ray grants resources that are already free within this time
