@@ -7,16 +7,17 @@ address=${1:?$usage} corpus=${2:?$usage} folder=${3:?$usage}
 shift 3
 job() { distlm submit --address "$address" -- "$@"; }
 
-for_prepare=() for_train=()
+for_both=(ray.wait_seconds=900) for_prepare=() for_train=()
 for setting in "$@"; do
     case ${setting%%[.=]*} in
         tokenizer | vocab | split | workers | format | encoding | text_field | split_lines | quoting | skip_bad | \
             record | keep_blank | contexts)
             for_prepare+=("$setting") ;;
+        ray) for_both+=("$setting") ;;
         *) for_train+=("$setting") ;;
     esac
 done
 
-job prepare "$corpus" --out "$folder/data" ray.wait_seconds=900 "${for_prepare[@]}"
-job train "$folder/data" --run "$folder/run" ray.wait_seconds=900 "${for_train[@]}"
+job prepare "$corpus" --out "$folder/data" "${for_both[@]}" "${for_prepare[@]}"
+job train "$folder/data" --run "$folder/run" "${for_both[@]}" "${for_train[@]}"
 job eval "$folder/run" "$folder/data"

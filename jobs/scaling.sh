@@ -5,8 +5,10 @@
 set -euo pipefail
 usage="usage: $0 DASHBOARD DATA FOLDER [KEY=VALUE]..."
 address=${1:?$usage} data=${2:?$usage} folder=${3:?$usage}
+for_ngram=(ray.wait_seconds=900)
 for setting in "${@:4}"; do  # A bench.* setting asks for a study of speed instead.
     [[ $setting != bench.* ]] || exec "$(dirname "$0")/bench.sh" "$@"
+    [[ $setting != ray.* ]] || for_ngram+=("$setting")
 done
 shift 3
 job() { distlm submit --address "$address" -- "$@"; }
@@ -16,5 +18,6 @@ job train -m "$data" --run "$folder/runs" softmax=sampled softmax.samples=1024 m
     model.dropout=0 'model.hidden=${model.features}' train.batch_size=1024 train.patience=null \
     model.features=16,32,64,128 train.tokens=1M,2M,4M,8M ray.wait_seconds=900 "$@"
 # An earlier call may have made the baseline already.
-job eval "$folder/kn5" "$data" --split valid >/dev/null 2>&1 || job ngram "$data" --out "$folder/kn5"
+job eval "$folder/kn5" "$data" --split valid >/dev/null 2>&1 ||
+    job ngram "$data" --out "$folder/kn5" "${for_ngram[@]}"
 job report "$folder/runs" "$folder/kn5" --out "$folder/report"
