@@ -46,7 +46,7 @@ services:
     init: true
     command: >-
       mlflow server --host=0.0.0.0 --port=5000 --workers=1 --backend-store-uri=sqlite:////mlflow/mlflow.db
-      --allowed-hosts=mlflow:5000,localhost:5000,127.0.0.1:5000
+      --artifacts-destination=/mlflow/artifacts --allowed-hosts=mlflow:5000,localhost:5000,127.0.0.1:5000
     ports: ["127.0.0.1:5000:5000"]
     volumes: [mlflow:/mlflow]
     depends_on: [head]
