@@ -1,6 +1,5 @@
-# Spot workers on AWS, from none up to 16, under an on-demand head. docs/clusters.md has the steps.
-# First make the instance profile distlm-node, with access to your bucket; and distlm-head, with that,
-# AmazonEC2FullAccess, ssm:GetParameters (to look the image up) and iam:PassRole on distlm-node's role.
+# Spot workers on AWS, from none up to 16, under an on-demand head. docs/clouds.md has the steps.
+# First deploy aws-stack.yaml and fill in node.env. Workers take minutes to start, so give jobs ray.wait_seconds=900.
 cluster_name: distlm
 max_workers: 16
 idle_timeout_minutes: 10
@@ -10,6 +9,7 @@ provider:
   region: us-west-2
   availability_zone: us-west-2a  # one zone: workers exchange messages at every step
   cache_stopped_nodes: false
+  security_group: {GroupName: distlm}  # It admits its own members, and SSH.
 auth:
   ssh_user: ubuntu
 
@@ -32,20 +32,29 @@ available_node_types:
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: distlm-node}
+  gpu:  # for device=cuda
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g6.2xlarge
+      # This is the same Ubuntu, and so the same Python, with NVIDIA's driver.
+      ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 150}}]
+      InstanceMarketOptions: {MarketType: spot}
+      IamInstanceProfile: {Name: distlm-node}
 
 file_mounts:
+  ~/distlm-cluster: ./cluster
   ~/distlm-dist: ./dist
   ~/distlm-pins.txt: ./requirements.txt
   ~/.ray/auth_token: ~/.ray/auth_token
 
 setup_commands:
-  - sudo apt-get update -qq && sudo apt-get install -y -qq python3-venv
-  # Pinned, so that a node that starts next week matches the head.
-  - python3 -m venv ~/distlm && ~/distlm/bin/pip install --quiet --constraint ~/distlm-pins.txt ~/distlm-dist/*.whl
-  - ~/distlm/bin/pip install --quiet --force-reinstall --no-deps ~/distlm-dist/*.whl
-  - grep -q distlm/bin ~/.bashrc || echo 'export PATH=~/distlm/bin:$PATH RAY_AUTH_MODE=token' >>~/.bashrc
+  - sudo apt-get update -qq && sudo apt-get install -y -qq -o DPkg::Lock::Timeout=300 python3-venv
+  - bash ~/distlm-cluster/install-node.sh
 head_setup_commands:
-  - ~/distlm/bin/pip install --quiet boto3
+  - ~/distlm/bin/pip install --quiet --constraint ~/distlm-pins.txt boto3
 
 head_start_ray_commands:
   - ray stop

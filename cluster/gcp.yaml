@@ -1,4 +1,6 @@
-# Preemptible workers on GCP, from none up to 16. Replace YOUR_PROJECT. docs/clusters.md has the steps.
+# Spot workers on GCP, from none up to 16, under an on-demand head. docs/clouds.md has the steps.
+# First run gcp-setup.sh, fill in node.env, and replace YOUR_PROJECT here.
+# Workers take minutes to start, so give jobs ray.wait_seconds=900.
 cluster_name: distlm
 max_workers: 16
 idle_timeout_minutes: 10
@@ -24,31 +26,57 @@ available_node_types:
           initializeParams:
             diskSizeGb: 60
             sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64
-  preemptible:
+      networkInterfaces: &network
+        - subnetwork: regions/us-central1/subnetworks/distlm
+          accessConfigs: [{name: External NAT, type: ONE_TO_ONE_NAT}]
+      tags: &firewall {items: [distlm]}  # The network admits machines with this tag, and SSH.
+      serviceAccounts:
+        - email: distlm-head@YOUR_PROJECT.iam.gserviceaccount.com
+          scopes: [https://www.googleapis.com/auth/cloud-platform]
+  spot:
     min_workers: 0
     max_workers: 16
     resources: {CPU: 16}
     node_config:
       machineType: t2d-standard-16
       disks: *disks
-      scheduling: [{preemptible: true}]
-      serviceAccounts:  # workers read and write the bucket too
-        - email: ray-autoscaler-sa-v1@YOUR_PROJECT.iam.gserviceaccount.com
+      networkInterfaces: *network
+      tags: *firewall
+      scheduling: &spot {provisioningModel: SPOT, instanceTerminationAction: DELETE, onHostMaintenance: TERMINATE}
+      serviceAccounts: &bucket_only
+        - email: distlm-node@YOUR_PROJECT.iam.gserviceaccount.com
           scopes: [https://www.googleapis.com/auth/devstorage.read_write]
+  gpu:  # for device=cuda
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      machineType: g2-standard-8
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 100
+            diskType: zones/us-central1-a/diskTypes/pd-balanced
+            # This is the same Ubuntu, and so the same Python, with NVIDIA's driver.
+            sourceImage: projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-2404-amd64-with-nvidia-580
+      networkInterfaces: *network
+      tags: *firewall
+      scheduling: *spot
+      serviceAccounts: *bucket_only
 
 file_mounts:
+  ~/distlm-cluster: ./cluster
   ~/distlm-dist: ./dist
   ~/distlm-pins.txt: ./requirements.txt
   ~/.ray/auth_token: ~/.ray/auth_token
 
 setup_commands:
-  - sudo apt-get update -qq && sudo apt-get install -y -qq python3-venv
-  # Pinned, so that a node that starts next week matches the head.
-  - python3 -m venv ~/distlm && ~/distlm/bin/pip install --quiet --constraint ~/distlm-pins.txt ~/distlm-dist/*.whl
-  - ~/distlm/bin/pip install --quiet --force-reinstall --no-deps ~/distlm-dist/*.whl
-  - grep -q distlm/bin ~/.bashrc || echo 'export PATH=~/distlm/bin:$PATH RAY_AUTH_MODE=token' >>~/.bashrc
+  - sudo apt-get update -qq && sudo apt-get install -y -qq -o DPkg::Lock::Timeout=300 python3-venv
+  - bash ~/distlm-cluster/install-node.sh
 head_setup_commands:
-  - ~/distlm/bin/pip install --quiet google-api-python-client cryptography
+  - ~/distlm/bin/pip install --quiet --constraint ~/distlm-pins.txt google-api-python-client cryptography
 
 head_start_ray_commands:
   - ray stop

@@ -1,6 +1,19 @@
 # A KubeRay job. A retry gets a new cluster and runs the same command, which resumes from the bucket.
 # Replace YOUR_IMAGE (built from docker/Dockerfile) and YOUR_BUCKET. The secret distlm holds the environment:
 # MLFLOW_TRACKING_URI, and the AWS_* variables unless the pods have a role.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy  # It has no effect unless the cluster's network plugin enforces such policies.
+metadata:
+  name: distlm
+spec:
+  podSelector: {matchLabels: {distlm-cluster: distlm}}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {matchLabels: {distlm-cluster: distlm}}}]
+    # KubeRay's operator and the job's submitter need the dashboard, which asks for Ray's token.
+    - from: [{namespaceSelector: {}}]
+      ports: [{protocol: TCP, port: 8265}]
+---
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -23,6 +36,7 @@ spec:
         num-cpus: "0"
         disable-usage-stats: "true"
       template:
+        metadata: {labels: {distlm-cluster: distlm}}
         spec:
           securityContext: {runAsNonRoot: true}
           containers:
@@ -39,6 +53,7 @@ spec:
         maxReplicas: 4
         rayStartParams: {}
         template:
+          metadata: {labels: {distlm-cluster: distlm}}
           spec:
             securityContext: {runAsNonRoot: true}
             containers:

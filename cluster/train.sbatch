@@ -2,6 +2,7 @@
 # Starts Ray on the job's nodes and trains. Three minutes before the time limit it saves and requeues itself.
 # Submit it with distlm on the PATH, and DATA and RUN on shared storage:
 #   sbatch --nodes=4 cluster/train.sbatch /shared/data --run /shared/runs/first model=mlp9
+# A job cannot close its own ports. "Open ports" in docs/clusters.md says what an administrator can do.
 #SBATCH --job-name=distlm
 #SBATCH --time=04:00:00
 #SBATCH --exclusive

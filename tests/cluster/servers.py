@@ -30,6 +30,8 @@ class Server:
 class S3(Server):
     """SeaweedFS, with the bucket `corpora`."""
 
+    more_options = ""
+
     def __init__(self, folder, address="127.0.0.1"):
         if not shutil.which("weed"):
             pytest.skip("needs SeaweedFS's `weed` on the PATH; conda-forge has it")
@@ -64,7 +66,7 @@ class S3(Server):
             -filer -filer.localSocket=/run/filer.sock
             -s3 -s3.ip.bind={self._address} -s3.port.iceberg=0 -s3.localSocket=/run/s3.sock
             -s3.port={self.port} -master.port={self.port + 1} -volume.port={self.port + 2}
-            -filer.port={self.port + 3} -s3.config=users.json
+            -filer.port={self.port + 3} -s3.config=users.json {self.more_options}
         """
         self.running = Running(["weed", "server", "-dir=.", *options.split()], cwd=self._folder)
         self.put("corpora/ready", b"ready")
