@@ -110,7 +110,12 @@ def _report(rates: dict[str, Any], is_tuned: bool) -> str:
         for key, title in titles.items()
         if key in rates
     ]
-    lines = [f"--weight {rates['weight']:g} --penalty {rates['penalty']:g}", as_text(rows, _COLUMNS)]
+    lines = [
+        f"--weight {rates['weight']:g} --penalty {rates['penalty']:g}",
+        f"word error rate {rates['wer']:.2%} on {rates['words']:,} words: it was {rates['wer_before']:.2%}, "
+        f"and the best choice from each list gives {rates['wer_oracle']:.2%}",
+        as_text(rows, _COLUMNS),
+    ]
     if (change := rates["change"]) is None:
         return "\n".join([*lines, "one list cannot be cross-validated; tune on some hundreds"])
     lines.append(

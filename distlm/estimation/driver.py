@@ -8,6 +8,7 @@
 Sums are taken in the same order however the text is divided, so the model is always the same, bit for bit.
 """
 
+import re
 from dataclasses import asdict
 
 import numpy as np
@@ -33,6 +34,7 @@ from distlm.store.folder import Folder
 from distlm.store.tensors import Piece, map_piece, write_mappable
 
 _FITTED_TOKENS, _SMALL_TOKENS = 1_000_000, 10_000_000
+_TENSOR_FILE = re.compile(r"(words|logs|counts|firsts|backoffs)\.\d+-0{9}\.safetensors")
 
 
 class Estimation:
@@ -101,6 +103,8 @@ class Estimation:
             )
             pieces += write_mappable(out, {"weights": fitted.weights})
         self._work.check()
+        for name in set(filter(_TENSOR_FILE.fullmatch, out.names())) - {each["file"] for each in pieces}:
+            out.delete(name)  # An interrupted call with other settings has left it.
         model = {"smoothing": self._config.smoothing, "order": self._config.levels}
         commit_model(out, self._vocabulary.stored(), pieces, family=NGRAM, model=model)
         self._work.root.delete("")

@@ -17,7 +17,7 @@ from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, Vocabulary, is_word
 from distlm.errors import UserError
 from distlm.machine import available_bytes
-from distlm.ngram.backoff import Backoff
+from distlm.ngram.backoff import Backoff, with_signed_zeros
 from distlm.ngram.model import NgramModel
 from distlm.ngram.trie import Trie
 from distlm.store.folder import Entry
@@ -199,8 +199,7 @@ def _build_backoff(tables: list[_Table], vocab_size: int, name: str) -> Backoff:
         if np.bincount(nodes[level], minlength=1).max() > 1:
             raise UserError(f"{name} lists a {level + 1}-gram twice; mend it")
         if level:
-            model.backoffs[-1][model.backoffs[-1] == 0] = -0.0
-            model.backoffs[-1][contexts] += 0  # This turns -0 into 0 for the n-grams that are contexts.
+            model.backoffs[-1] = with_signed_zeros(model.backoffs[-1], contexts)
             logs = model.backoffs[-1][contexts] + model.logs[-1][trie.parents(level)]
         else:
             logs = np.full(vocab_size + 1, _LOG10_ZERO * math.log(10), np.float32)

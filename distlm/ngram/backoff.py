@@ -4,6 +4,7 @@ A word's probability is that of the longest n-gram that ends in it, times the ba
 context.
 """
 
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -62,9 +63,20 @@ class Backoff:
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
-        return cls(
+        model = cls(
             Trie.from_arrays(arrays), *(levels_of(arrays, name) for name in ("logs", "backoffs", "pooled"))
         )
+        if "keys.0" in arrays:  # In format 1, the sign of a weight of 0 means nothing.
+            contexts = itertools.islice(model.trie.contexts(), 1, None)
+            model.backoffs = list(map(with_signed_zeros, model.backoffs, contexts))
+        return model
+
+
+def with_signed_zeros(backoffs: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+    """Return the weights with -0 for each 0, except at the nodes that are contexts of the level above."""
+    signed = np.where(backoffs == 0, np.float32(-0.0), backoffs)
+    signed[contexts] += 0
+    return signed
 
 
 def floored_log(values: np.ndarray) -> np.ndarray:

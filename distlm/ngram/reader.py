@@ -26,7 +26,7 @@ class Reader:
     """A context is the bytes of the kernel's state, or None if it is empty."""
 
     def __init__(self, model: Backoff) -> None:
-        self._model, self._buffers = model, _Buffers(model)
+        self._model, self._buffers, self.is_pooled = model, _Buffers(model), bool(model.pooled)
         state, self._start_mark = np.zeros(len(model.backoffs) + 1, np.int64), model.trie.vocab_size
         self._empty = state.tobytes()
         state[0] = self._start_mark + 1

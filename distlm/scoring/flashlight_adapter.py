@@ -6,12 +6,16 @@ from flashlight.lib.text.decoder import LM, LMState
 
 from distlm.scoring.states import State, Stepper
 
+_made: list["FlashlightModel"] = []
+"""A decoder keeps only the C++ half of its model alive, and nothing shows when it has finished with it."""
+
 
 class FlashlightModel(LM):
     """The decoder's states cannot hold ours, so a dictionary does, from each `start` to the next."""
 
     def __init__(self, stepper: Stepper, word_at: Callable[[int], str]) -> None:
         LM.__init__(self)
+        _made.append(self)
         self._stepper, self._word_at, self._states = stepper, word_at, dict[LMState, State]()
 
     def start(self, start_with_nothing: bool) -> LMState:

@@ -101,7 +101,7 @@ class Model:
         self._stepper.write(state, is_marked=True)
 
     def NullContextWrite(self, state: State) -> None:
-        """Set the state to no context at all, as `bos=False` has it."""
+        """Set the state to no context at all, not even a start mark."""
         self._stepper.write(state, is_marked=False)
 
     def BaseScore(self, in_state: State, word: str | bytes, out_state: State) -> float:

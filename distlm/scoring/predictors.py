@@ -14,7 +14,7 @@ from distlm.corpus.examples import CHUNK_EXAMPLES, Examples, chunks_of_records
 from distlm.corpus.vocabulary import END, UNKNOWN
 from distlm.memo import Memo
 from distlm.ngram.backoff import Backoff
-from distlm.ngram.model import NgramModel
+from distlm.ngram.model import Groups, NgramModel
 from distlm.ngram.reader import Reader
 from distlm.scoring.mixture import Mixture
 from distlm.scoring.models import StorableModel
@@ -33,7 +33,10 @@ def predictor_of(model: StorableModel) -> "Predictor":
     if isinstance(model, Mixture):
         return _MixturePredictor(model)
     if isinstance(model, NgramModel) and isinstance(model.ngrams, Backoff):
-        return _BackoffPredictor(model, model.ngrams)
+        reader = Reader(model.ngrams)
+        return (
+            _GroupPredictor(model, reader, model.groups) if model.groups else _BackoffPredictor(model, reader)
+        )
     return _NetworkPredictor(model) if hasattr(model, "normalised_states") else _WindowPredictor(model)
 
 
@@ -75,26 +78,34 @@ class Predictor:
 
 
 class _BackoffPredictor(Predictor):
-    def __init__(self, model: NgramModel, ngrams: Backoff) -> None:
+    """This hands out a reader's own methods, because a call in between would cost a tenth of the time."""
+
+    def __init__(self, model: NgramModel, reader: Reader) -> None:
         super().__init__(model)
-        self._reader, self._groups, self._is_pooled = Reader(ngrams), model.groups, bool(ngrams.pooled)
-        self.start = self._reader.start
-        if not model.groups:  # A call in between would cost a tenth of the time.
-            vars(self).update(step=self._reader.step, of_record=self._reader.of_records)
+        self.start, self._reader = reader.start, reader
+        self.step, self.of_record = reader.step, reader.of_records  # type: ignore[method-assign]
+
+    def of_records(self, ids: np.ndarray, is_marked: bool, together: int = CHUNK_EXAMPLES) -> np.ndarray:
+        return self._reader.of_records(ids, is_marked)
+
+
+class _GroupPredictor(Predictor):
+    """This serves a back-off model of classes, or an ARPA model that was mapped to another vocabulary."""
+
+    def __init__(self, model: NgramModel, reader: Reader, groups: Groups) -> None:
+        super().__init__(model)
+        self.start, self._reader, self._groups = reader.start, reader, groups
 
     def step(self, context: Context, word: int) -> Step:
-        assert self._groups
         found, length, after = self._reader.step(context, group := int(self._groups.ids[word]))
-        if self._is_pooled and group == UNKNOWN and context:
+        if self._reader.is_pooled and group == UNKNOWN and context:
             found = self._reader.pooled(context)
         return found + float(self._groups.log_shares[word]), length, after
 
     def of_records(self, ids: np.ndarray, is_marked: bool, together: int = CHUNK_EXAMPLES) -> np.ndarray:
-        if self._is_pooled:
+        if self._reader.is_pooled:
             return super().of_records(ids, is_marked, together)
-        if self._groups:
-            return self._reader.of_records(self._groups.ids[ids], is_marked) + self._groups.log_shares[ids]
-        return self._reader.of_records(ids, is_marked)
+        return self._reader.of_records(self._groups.ids[ids], is_marked) + self._groups.log_shares[ids]
 
 
 class _WindowPredictor(Predictor):

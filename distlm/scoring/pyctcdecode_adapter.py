@@ -40,7 +40,9 @@ class _LanguageModel(LanguageModel):
             found += self._stepper.score(after, "</s>", State())
         return self.alpha * found * math.log(10) + self.beta, after
 
-    def save_to_dir(self, filepath: str, unigram_encoding: str | None = None) -> None:
+
+class _Decoder(BeamSearchDecoderCTC):
+    def save_to_dir(self, filepath: str) -> None:
         raise UserError("pyctcdecode can save only KenLM's models; build the decoder again from distlm.load")
 
 
@@ -50,4 +52,4 @@ def decoder(
     alphabet = Alphabet.build_alphabet(labels)
     if unigrams:
         verify_alphabet_coverage(alphabet, unigrams)
-    return BeamSearchDecoderCTC(alphabet, _LanguageModel(stepper, order, unigrams, **weights))
+    return _Decoder(alphabet, _LanguageModel(stepper, order, unigrams, **weights))

@@ -67,8 +67,8 @@ class Scorer:
     def of_text(self, text: str, start: bool, end: bool) -> tuple[float, int]:
         """Return one record's log10 probability and number of tokens, with as little overhead as possible."""
         scorer = self.for_one_pass(as_records([text])) if self.infer_unknown else self
-        ids = self.model.vocabulary.ids_in(text, end)
-        total = sum(scorer.predictor.of_record(ids, start).tolist()) / LN_10
+        ids = self.model.vocabulary.ids_in(text, bool(end))
+        total = sum(scorer.predictor.of_record(ids, bool(start)).tolist()) / LN_10
         return total + ids.tolist().count(UNKNOWN) * self.unknown_log10_share, len(ids)
 
     def for_one_pass(self, records: pa.Array) -> "Scorer":

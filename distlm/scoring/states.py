@@ -54,6 +54,7 @@ class Stepper:
             self._ids = Memo(lambda word: self._ids_of(word, after_space=True), _MOST_SPELLINGS)
 
     def write(self, state: State, is_marked: bool) -> None:
+        _require_ours(state)
         state._context, state._model = self._predictor.start if is_marked else None, self._version
 
     def knows(self, word: str) -> bool:
@@ -62,13 +63,15 @@ class Stepper:
     def score(self, before: State, word: str | bytes, after: State) -> float:
         """Do what `full_score` does, in half the time for a word of one token."""
         ids = self._ids[word]
-        if len(ids) > 1 or before._model is not self._version or self._first_ids is not self._ids:
+        is_plain = type(before) is type(after) is State and before._model is self._version
+        if not is_plain or len(ids) > 1 or self._first_ids is not self._ids:
             return self.full_score(before, word, after).log_prob
         found, _, after._context = self._step(before._context, ids[0])
         after._model = self._version
         return found / LN_10 + self._share if ids[0] == UNKNOWN else found / LN_10
 
     def full_score(self, before: State, word: str | bytes, after: State) -> FullScore:
+        _require_ours(after)
         context, total = self._context_of(before), 0.0
         for each in (ids := self._ids_after(context, word)):
             found, length, context = self._step(context, each)
@@ -93,12 +96,14 @@ class Stepper:
         return totals, after
 
     def _context_of(self, state: State) -> Context:
+        _require_ours(state)
         if state._model != self._version and state._context is not None:
             raise UserError("this state comes from another model; start from BeginSentenceWrite")
         return state._context
 
     def _ids_after(self, context: Context, word: str | bytes) -> tuple[int, ...]:
-        return (self._first_ids if context == self._predictor.start else self._ids)[word]
+        is_first = context is not None and context == self._predictor.start
+        return (self._first_ids if is_first else self._ids)[word]
 
     def _ids_of(self, word: str | bytes, after_space: bool = False) -> tuple[int, ...]:
         if not isinstance(word, str | bytes):
@@ -113,3 +118,9 @@ class Stepper:
         tokens = vocabulary.tokenizer.split(f"a {word}" if after_space else word)
         skipped = len(vocabulary.tokenizer.split("a")) if after_space else 0
         return tuple(map(vocabulary.id_of, tokens[skipped:])) or (UNKNOWN,)
+
+
+def _require_ours(state: object) -> None:
+    if not isinstance(state, State):
+        kind = f"{type(state).__module__}.{type(state).__name__}"
+        raise TypeError(f"a state is a distlm.State, not {kind}; for pyctcdecode, use model.for_pyctcdecode")

@@ -88,6 +88,7 @@ def test_an_interrupted_count_goes_on(corpus, tmp_path, monkeypatch):
     said = distlm("ngram", corpus, "--out", tmp_path / "model").ok().err
     assert "counting: 5 of 5 pieces were already" in said and "estimating: 2 of 5 pieces" in said
     assert files(tmp_path / "model") == files(unbroken)
+    shutil.copy(next(unbroken.glob("logs.4*")), tmp_path / "other")
     other = ngram(corpus, tmp_path / "other", "order=3")  # Other settings must not reuse those pieces.
     assert files(other) == files(ngram(corpus, tmp_path / "fresh", "order=3"))
 

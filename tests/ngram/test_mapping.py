@@ -8,6 +8,8 @@ import pytest
 import safetensors.numpy
 
 import distlm as package
+from distlm.ngram.backoff import Backoff
+from distlm.ngram.reader import Reader
 from distlm.store import tensors
 
 from support import distlm, made_up_text, manifest
@@ -52,3 +54,16 @@ def test_garbage_cannot_crash_scoring_and_eval_finds_it(model, data, tmp_path, n
     assert np.isfinite(package.load(model).score_batch(TEXTS)).all()
     distlm("eval", model, data).refused("checksum")
     distlm("export", model, "--out", tmp_path / "copy").refused("checksum")
+
+
+def test_a_weight_of_minus_zero_in_format_1_hides_no_context():
+    """The words are </s>, <unk>, a and b. `a b` is a bigram, and the weight of `a` is -0."""
+    arrays = {
+        "keys.0": np.arange(5),
+        "keys.1": np.array([3 * 5 + 2]),
+        "logs.0": np.full(5, -1.5, np.float32),
+        "logs.1": np.float32([-0.25]),
+        "backoffs.0": np.float32([0, 0, -0.0, 0, 0]),
+    }
+    reader = Reader(Backoff.from_arrays(arrays))
+    assert reader.step(reader.step(None, 2)[2], 3) == (-0.25, 2, None)

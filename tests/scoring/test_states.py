@@ -1,6 +1,7 @@
 """States, against KenLM's and against whole records, and the decoders that use them."""
 
 import copy
+import gc
 import itertools
 import pickle
 import random
@@ -175,6 +176,9 @@ def test_mistakes(models, monkeypatch):
         counts.BaseScore(start(network), "w1", state)
     with pytest.raises(package.UserError, match="equally long"):
         counts.BaseScoreBatch([state], ["w1", "w2"])
+    with pytest.raises(TypeError, match="for_pyctcdecode"):
+        counts.BaseScore(state, "w1", object())
+    assert counts.score("w1", np.True_, np.True_) == counts.score("w1", 2, 2) == counts.score("w1")
     with pytest.raises(TypeError, match="not int"):
         counts.BaseScore(state, 5, state)
     with pytest.raises(package.UserError, match="infer_unknown"):
@@ -229,6 +233,8 @@ def test_flashlight_gives_kenlms_transcripts(data, tmp_path):
         lexicon.smear(text.SmearingMode.MAX)
         options = text.LexiconDecoderOptions(30, 10, 25, 2, 0, -np.inf, 0, False, text.CriterionType.CTC)
         decoder = text.LexiconDecoder(options, lexicon, model, 1, 0, len(spellings), [], False)
+        del model  # The decoder must keep it.
+        gc.collect()
         for seed, line in enumerate(TEXTS[:8]):
             heard = emissions(f"{line} ", seed, noise=3)
             best = decoder.decode(heard.ctypes.data, *heard.shape)[0]
