@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 Row = dict[str, Any]
 
+# A spreadsheet drops a cell's quotes before it looks for a formula. A lone sign or a number is not one.
+_FORMULA = re.compile(r'(?![-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)"?([-+=@].|[\t\r])', re.DOTALL | re.ASCII)
+
 
 class Column(NamedTuple):
     key: str
@@ -39,7 +42,15 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
+def as_cell(text: str) -> str:
+    """Put a space before text that a spreadsheet would run. A program still finds the same words in it."""
+    return f" {text}" if _FORMULA.match(text) else text
+
+
+def from_cell(cell: str) -> str:
+    return cell[1:] if as_cell(cell[1:]) == cell else cell
+
+
 def _escape_formula(value: Any) -> Any:
-    """Quote text that starts like a formula, because a spreadsheet would run it."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
+    """Mark a formula as text in a table that is for people, as programs have the same results in JSON."""
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

@@ -10,7 +10,7 @@ from distlm.cli.arguments import Fast, InferUnknown, Json, ShareUnknown
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import CompleteConfig, EvalConfig
 from distlm.errors import UserError
-from distlm.tables import Column, as_text, printable
+from distlm.tables import Column, as_cell, as_text, printable
 
 if TYPE_CHECKING:
     from distlm.scoring.perplexity import Evaluation
@@ -119,4 +119,4 @@ def complete(
             end="",
         )
     for each in choices:
-        print(printable(each["id"]), printable(each["choice"]), printable(each["text"]), sep="\t")
+        print(*(as_cell(printable(each[key])) for key in ("id", "choice", "text")), sep="\t")

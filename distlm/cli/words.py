@@ -11,7 +11,7 @@ from distlm.cli.arguments import Json, ModelPath, Vectors, require_choice, requi
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import NeighborsConfig
 from distlm.errors import UserError
-from distlm.tables import printable
+from distlm.tables import as_cell, printable
 
 
 def generate(
@@ -48,7 +48,7 @@ def generate(
     start = " ".join(prompt or ())
     if next_count:
         for word, log10_prob in next_words(model, start, next_count).items():
-            print(f"{10**log10_prob:.6f}\t{printable(word)}")
+            print(f"{10**log10_prob:.6f}\t{as_cell(printable(word))}")
     else:
         for text in generate(model, start, count, seed, temperature, top_k, max_words):
             print(printable(text), flush=True)

@@ -14,6 +14,7 @@ from distlm.corpus.readers import describe_skipped, read_rows
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import UserError
 from distlm.store.folder import Entry
+from distlm.tables import as_cell, from_cell
 
 _BAR = "|||"
 _MOSES_LINE = "ID ||| TEXT ||| FEATURES ||| SCORE"
@@ -52,9 +53,9 @@ class Lists:
             return
         literal = {} if self.config.quoting else {"quoting": csv.QUOTE_NONE, "quotechar": None}
         table = csv.writer(out, "excel-tab", lineterminator="\n", **literal)  # type: ignore[arg-type]
-        table.writerow([*self.header, *_ADDED])
+        table.writerow([*map(as_cell, self.header), *_ADDED])
         for each, log10_prob, total in ranked:
-            table.writerow([*each.cells, f"{log10_prob:.6f}", f"{total:.6f}"])
+            table.writerow([*map(as_cell, each.cells), f"{log10_prob:.6f}", f"{total:.6f}"])
 
 
 def read_lists(file: Entry, config: ReadingConfig) -> Lists:
@@ -102,7 +103,10 @@ def _table(reading: Reading, lists: Lists) -> Iterator[Hypothesis]:
         own = reading.columns.difference(_ADDED)  # An earlier rescoring's columns are dropped.
         kept = {name: cell for name, cell in cells.items() if name in own}
         lists.header, score = list(kept), _number(cells["score"], f"{span.file.place}, row {number}")
-        yield Hypothesis(cells["id"].strip(), cells[lists.config.text_field], score, list(kept.values()))
+        text = cells[lists.config.text_field]
+        if reading.columns.issuperset(_ADDED):  # A subword tokenizer would count a space from `write`.
+            text = from_cell(text)
+        yield Hypothesis(cells["id"].strip(), text, score, list(kept.values()))
 
 
 def _number(text: str, where: str) -> float:

@@ -64,3 +64,9 @@ def test_a_key_is_read_in_one_way_and_ties_are_wrong(models, tmp_path):
     (tmp_path / "q.csv").write_text(",question,a,b,answer\n0,w1 ___,zz,a,a\n1,w1 ___,w10,w99,w10\n")
     found = distlm("complete", models["ngram"], tmp_path / "q.csv", "--json").json()
     assert (found["correct"], found["tied"], list(found["choices"][0]["log10_probs"])) == (1, 1, ["a", "b"])
+
+
+def test_the_printed_table_holds_no_formula(models, tmp_path):
+    (tmp_path / "q.csv").write_text("id,question,a,b\n=1+1,w1 ___,@x,@y\n")
+    (line,) = distlm("complete", models["ngram"], tmp_path / "q.csv").lines()
+    assert line.split("\t") == [" =1+1", "a", " @x"]

@@ -7,8 +7,11 @@ import shutil
 import pytest
 
 import distlm as package
+from distlm.config.schema import ReadingConfig
 from distlm.network.softmax.exact import ExactSoftmax
+from distlm.scoring.nbest import read_lists
 from distlm.scoring.word_errors import edit_distance
+from distlm.store.folder import Folder
 
 from support import distlm, made_up_text
 
@@ -235,3 +238,27 @@ def test_mistakes_with_saved_weights_get_one_line(models, development, tmp_path)
         distlm(*command, "--load-weights", file).refused(file, "damaged", "--save-weights")
     file.write_text(json.dumps(json.loads(text) | {"format": 2}))
     distlm(*command, "--load-weights", file).refused("format 2", "upgrade")
+
+
+@pytest.mark.parametrize("quoting", ["true", "false"])
+def test_a_table_holds_no_formula_and_reads_back_the_same(models, tmp_path, quoting):
+    texts = ["=1+1", "- w1 w2", "@w1", "+w2", '"=2+2"', "-", "-1.5e-3", "w1 = w2"]
+    dialect = {"delimiter": "\t"} | (
+        {} if quoting == "true" else {"quoting": csv.QUOTE_NONE, "quotechar": None}
+    )
+    with (tmp_path / "in.tsv").open("w", newline="") as file:
+        given = [["id", "text", "score", "=note"], *(["=id", text, "-2.5", "-A1"] for text in texts)]
+        csv.writer(file, **dialect).writerows(given)
+    command = ["rescore", models["ngram"], f"quoting={quoting}", "--weight", 0]
+    first = distlm(*command, tmp_path / "in.tsv")
+
+    seen_by_a_spreadsheet = {cell for row in csv.reader(first.lines(), "excel-tab") for cell in row}
+    for cell in seen_by_a_spreadsheet - {"-"}:
+        assert not cell.startswith(tuple("=+-@")) or float(cell) < 0
+    read = list(csv.reader(first.lines(), **dialect))
+    assert [[cell.strip() for cell in row[:4]] for row in read] == given
+    assert {row[2] for row in read[1:]} == {"-2.5"}
+    (tmp_path / "out.tsv").write_text(first.out)
+    assert distlm(*command, tmp_path / "out.tsv").ok().out == first.out
+    lists = read_lists(Folder(tmp_path / "out.tsv").entry(), ReadingConfig(quoting=quoting == "true"))
+    assert [(each.id, each.text) for each in lists.hypotheses] == [("=id", text) for text in texts]
