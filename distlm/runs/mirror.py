@@ -28,6 +28,8 @@ from distlm.store.folder import Folder, redact
 
 SQLITE = "sqlite:///"
 PARENT_TAG = "mlflow.parentRunId"
+WARNING = "warning: "
+"""The process starts a line with this to have it logged here. The rest of its output is its answer."""
 _SERVER_WAIT_SECONDS = 9
 _LOCAL_WAIT_SECONDS = 60
 _MODEL_WAIT_SECONDS = 900
@@ -88,6 +90,10 @@ class _Sender:
         finally:
             self._process.kill()
             self._process.wait()
+        lines = answer.splitlines()
+        for line in dict.fromkeys(line for line in lines if line.startswith(WARNING)):
+            log.warning("%s", redact(line.removeprefix(WARNING)))
+        answer = " ".join(line for line in lines if not line.startswith(WARNING))
         if self._process.returncode:
             reason = textwrap.shorten(redact(answer), 200)
             cure = f"when it is back, {self._retry_command} sends the rest"

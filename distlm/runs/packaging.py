@@ -33,6 +33,8 @@ def log_mlflow_model(save: Save, uri: str, run_id: str) -> str:
     import mlflow.pyfunc
 
     mlflow.set_tracking_uri(uri)
+    # Otherwise MLflow would take the environment's experiment, which may be another, or deleted.
+    mlflow.set_experiment(experiment_id=mlflow.get_run(run_id).info.experiment_id)
     with _flavour(save) as flavour:
         logged = mlflow.models.Model.log(None, mlflow.pyfunc, name="model", run_id=run_id, **flavour)
     return str(logged.model_uri)

@@ -1,6 +1,7 @@
 """This process writes to MLflow. `mirror` starts it, and sends it requests on stdin."""
 
 import json
+import logging
 import os
 import sys
 import threading
@@ -11,7 +12,7 @@ from typing import Any
 from mlflow.entities import Metric
 
 from distlm.model_folder import StoredModel
-from distlm.runs.mirror import PARENT_TAG, mirrored_ids
+from distlm.runs.mirror import PARENT_TAG, WARNING, mirrored_ids
 from distlm.runs.packaging import log_mlflow_model
 from distlm.runs.run_folder import STATUS, read_metrics
 from distlm.runs.store import TrackingStore
@@ -24,7 +25,7 @@ from distlm.runs.summaries import (
     run_settings,
     sweep_settings,
 )
-from distlm.store.folder import MANIFEST, Folder, redact
+from distlm.store.folder import Folder, redact
 
 _POLL_SECONDS = 5.0
 _ORPHAN_SECONDS = 60.0
@@ -107,7 +108,7 @@ def send_measured(request: dict[str, Any]) -> None:
     """Add evaluations and a report to runs that the store has, and leave their states alone."""
     client, folder = TrackingStore(request["uri"], request["experiment"]).client, Folder(request["folder"])
     key, is_sweep = redact(request["uri"]), folder.kind() == "sweep"
-    for run in [folder / name for name in folder.get_json(MANIFEST)["points"]] if is_sweep else [folder]:
+    for run in [folder / name for name in folder.manifest("sweep")["points"]] if is_sweep else [folder]:
         if run_id := mirrored_ids(run).get(key):
             log_evaluations(client, run_id, run)
     if is_sweep:
@@ -131,7 +132,7 @@ def follow_run(request: dict[str, Any]) -> None:
     threading.Thread(target=_listen, args=(truncations, ended), daemon=True).start()
     sender, known_truncations = None, 0
     while True:
-        last = ended.is_set()
+        last, is_fresh = ended.is_set(), sender is None
         try:
             sender = sender or RunSender(request)
             if known_truncations < len(truncations):
@@ -141,9 +142,9 @@ def follow_run(request: dict[str, Any]) -> None:
             if last:
                 return sender.send_final_state()
         except Exception:
-            if last:
+            if last and is_fresh:
                 raise
-            sender = None  # A failed call may still have arrived, so ask again what MLflow has.
+            sender = None  # A failed call may still have arrived, or the run is deleted, so look it up again.
         ended.wait(_POLL_SECONDS)
 
 
@@ -158,6 +159,8 @@ def _listen(truncations: list[str], ended: threading.Event) -> None:
 def main() -> int:
     request = json.loads(sys.stdin.readline())
     answers, sys.stdout = sys.stdout, sys.stderr  # MLflow's own output would fill the pipe.
+    logging.getLogger("distlm").addHandler(warnings := logging.StreamHandler(answers))
+    warnings.setFormatter(logging.Formatter(f"{WARNING}%(message)s"))
     try:
         kinds = {"results": send_group, "measured": send_measured, "attempt": follow_run, "folder": send_run}
         sent = next(send for key, send in kinds.items() if key in request)(request)

@@ -1,5 +1,7 @@
 """Find, create and update a folder's run in an MLflow tracking store."""
 
+import itertools
+import logging
 import os
 import uuid
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Param, RunTag
+from mlflow.entities import Experiment, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from distlm import __version__
@@ -19,6 +21,8 @@ from distlm.store.folder import Folder, redact
 # This tag makes MLflow show its pages for training, not those for prompts and traces.
 _FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _STATES = {"running": "RUNNING", "finished": "FINISHED", "paused": "KILLED", "failed": "FAILED"}
+
+log = logging.getLogger(__name__)
 
 
 class TrackingStore:
@@ -75,11 +79,20 @@ class TrackingStore:
             self.client.create_model_version(name, model_uri, run_id, model_id=model_uri.rpartition("/")[2])
 
     def _experiment_id(self) -> str:
-        if self.client.get_experiment_by_name(self._experiment) is None:
+        """Find or create the experiment. A deleted one keeps its name, so NAME-2 or the like stands in."""
+        numbered = (f"{self._experiment}-{number}" for number in itertools.count(2))
+        experiments = map(self._named, itertools.chain([self._experiment], numbered))
+        found = next(each for each in experiments if each.lifecycle_stage == "active")
+        if found.name != self._experiment:
+            log.warning("MLflow's experiment %r is deleted, so this goes to %r", self._experiment, found.name)
+        return str(found.experiment_id)
+
+    def _named(self, name: str) -> Experiment:
+        if self.client.get_experiment_by_name(name) is None:
             artifacts = self._database.with_name("mlartifacts").as_uri() if self._database else None
             with _unless_it_exists():  # Another run may create it first.
-                self.client.create_experiment(self._experiment, artifacts, _FOR_TRAINING)
-        return str(self.client.get_experiment_by_name(self._experiment).experiment_id)
+                self.client.create_experiment(name, artifacts, _FOR_TRAINING)
+        return self.client.get_experiment_by_name(name)
 
 
 @contextmanager

@@ -81,3 +81,27 @@ def test_mlflow_has_what_it_takes_to_compare_runs(data, store, tmp_path):
     assert float(params["optimizer.weight_decay"]) > 0 and int(params["parameters"]) > 1000
     assert (dataset.dataset.name, dataset.dataset.digest) == ("data", params["data.fingerprint"])
     assert (run.data.metrics["eval_test_perplexity"], run.info.status) == (found, "FINISHED")
+
+
+def test_tracking_goes_on_when_its_experiment_is_deleted(data, store, tmp_path, monkeypatch):
+    run, client, close = tmp_path / "run", MlflowClient(store), mirror.Mirror.close
+    settings = [ON, f"tracking.uri={store}", "tracking.experiment=gone"]
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "gone")
+
+    def delete_first(sender):
+        wait_until(lambda: (run / "mlflow.json").exists() and only_run(store, "gone")[1].data.metrics)
+        client.delete_experiment(client.get_experiment_by_name("gone").experiment_id)
+        return close(sender)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mirror.Mirror, "close", delete_first)
+        assert "goes to 'gone-2'" in train(data, run, *settings, "train.max_steps=30").ok().err
+    _, found = only_run(store, "gone-2")
+    assert (found.info.status, history(client, found, "loss")) == ("KILLED", rows(run, "loss"))
+
+    client.delete_experiment(found.info.experiment_id)
+    assert "not up to date" not in train(data, run, *settings, "tracking.log_model=true").ok().err
+    _, found = only_run(store, "gone-3")
+    assert (found.info.status, history(client, found, "loss")) == ("FINISHED", rows(run, "loss"))
+    assert len(client.search_logged_models([found.info.experiment_id])) == 1
+    assert client.get_experiment_by_name("gone").lifecycle_stage == "deleted"
