@@ -12,7 +12,7 @@ from distlm.corpus import shards, trees
 from distlm.corpus.examples import Examples, Reach
 from distlm.corpus.shards import Shard, Split, TreeSplit
 from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
-from distlm.errors import UserError
+from distlm.errors import DamagedError, UserError
 from distlm.store.folder import FORMATS, MANIFEST, Folder
 
 KIND = "data"
@@ -50,7 +50,12 @@ class Dataset:
         return replace(Vocabulary.load(self.folders[0], self.manifests[0]), counts=self.counts())
 
     def counts(self) -> np.ndarray:
-        return np.sum([load_counts(folder) for folder in self.folders], axis=0)
+        counts = [load_counts(folder) for folder in self.folders]
+        for folder, manifest, own in zip(self.folders, self.manifests, counts, strict=True):
+            if manifest["vocab_size"] != len(own):
+                cure = "restore it, or make it again"
+                raise DamagedError(f"{folder} is damaged: its vocab_size is not its vocabulary's; {cure}")
+        return np.sum(counts, axis=0)
 
     def tokens(self, split: str) -> int:
         return sum(manifest["splits"][split]["tokens"] for manifest in self.manifests)

@@ -12,8 +12,8 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric
 
 from distlm.config.schema import as_typed, dotted
 from distlm.runs.evaluations import read_evaluations
-from distlm.runs.run_folder import REPORT, read_config
-from distlm.store.folder import MANIFEST, Folder, redact
+from distlm.runs.run_folder import KIND, REPORT, read_config
+from distlm.store.folder import Folder, redact
 
 _SHOWN = re.compile(
     r"(report|results)\.(csv|json)|(curves-by-(tokens|time)|frontier|settings|scaling(-law)?|throughput)\.png"
@@ -23,7 +23,7 @@ _LONGEST_VALUE = 500
 
 def run_settings(run: Folder) -> dict[str, Any]:
     """Return a run's settings, with the values that it derived in place of those that were left out."""
-    config, manifest = read_config(run), run.get_json(MANIFEST)
+    config, manifest = read_config(run), run.manifest(KIND)
     del config["tracking"]
     about = {"recipe": manifest.get("recipe"), "data.fingerprint": manifest["data_fingerprint"]}
     return (
@@ -36,7 +36,7 @@ def run_settings(run: Folder) -> dict[str, Any]:
 
 def sweep_settings(sweep: Folder) -> dict[str, Any]:
     """Return the settings of a sweep's points, with a list of values for each that varies."""
-    points = list(sweep.get_json(MANIFEST)["points"].values())
+    points = list(sweep.manifest("sweep")["points"].values())
     keys = [key for key in points[0] if not key.startswith(("tracking.", "run"))] if points else []
     values = {key: dict.fromkeys(as_typed(point.get(key)) for point in points) for key in keys}
     found = {key: ",".join(each)[:_LONGEST_VALUE] for key, each in values.items()}
@@ -46,7 +46,7 @@ def sweep_settings(sweep: Folder) -> dict[str, Any]:
 
 
 def log_data(client: MlflowClient, run_id: str, run: Folder) -> None:
-    manifest = run.get_json(MANIFEST)
+    manifest = run.manifest(KIND)
     if places := manifest.get("data"):
         name = "+".join(place.partition("?")[0].rstrip("/").rpartition("/")[2] for place in places)
         profile = {"tokens": manifest["derived"]["data.tokens"], "vocab_size": manifest["vocab_size"]}

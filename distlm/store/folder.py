@@ -16,6 +16,8 @@ from pyarrow import fs
 
 from distlm.errors import DamagedError, DistlmError, UserError
 from distlm.store.filesystems import Result, RetryingReader, locate
+from distlm.store.manifests import SCHEMAS
+from distlm.store.shapes import check_shape
 
 MANIFEST = "manifest.json"
 FORMATS = {"data": 1, "model": 2, "run": 1, "sweep": 1}
@@ -232,11 +234,12 @@ class Folder:
         return self._kind_of(self.get_json(MANIFEST) if self.is_file(MANIFEST) else None)
 
     def manifest(self, kind: str) -> dict[str, Any]:
-        """Return the folder's manifest, after checking that its kind and its format can be read."""
+        """Return the folder's manifest, after checking its kind, its format and the type of every entry."""
         manifest = self.get_json(MANIFEST)
         if (found := self._kind_of(manifest)) != kind:
             what = f"a {found} folder" if found else "something else"
             raise DamagedError(f"{self} is not a distlm {kind} folder: its {MANIFEST} describes {what}")
+        check_shape(manifest, SCHEMAS[kind], self / MANIFEST)
         return dict(manifest)
 
     def _kind_of(self, manifest: Any) -> str | None:

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -14,22 +14,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from distlm.errors import DamagedError, DistlmError
 from distlm.store.filesystems import Result
 from distlm.store.folder import Folder
+from distlm.store.manifests import Piece as Piece
 
 PIECE_BYTES = 16 * 2**20
 
 _TYPES = {"I32": "<i4", "I64": "<i8", "F32": "<f4", "F64": "<f8"}
 _ALIGNMENT = 64
-
-
-class Piece(TypedDict):
-    """A piece holds the rows range(start, stop, step) of a tensor, in a file relative to the manifest."""
-
-    tensor: str
-    start: int
-    stop: int
-    step: NotRequired[int]
-    file: str
-    sha256: str
 
 
 class NotFiniteError(DistlmError):

@@ -19,7 +19,8 @@ from distlm.errors import DamagedError, DistlmError
 from distlm.model_folder import BEST, CHECKPOINTS, NEURAL, commit_model, committed_checkpoints
 from distlm.network.stored import StoredNetwork
 from distlm.runs.logger import RunLogger
-from distlm.store.folder import Folder
+from distlm.store.folder import MANIFEST, Folder
+from distlm.store.shapes import check_shape
 from distlm.store.tensors import NotFiniteError, Piece
 from distlm.training.group import WorkerGroup
 from distlm.training.state import compare_copies
@@ -141,6 +142,7 @@ class Checkpoints:
 
     def _load(self, name: str) -> StoredNetwork:
         stored = StoredNetwork(self._folder / name)
+        check_shape(stored.manifest.get("training"), Position, stored.folder / MANIFEST, "training")
         self._group.call(lambda worker: worker.load(stored, resume=True))
         return stored
 

@@ -5,13 +5,14 @@ from dataclasses import asdict
 from typing import Any, NamedTuple, NoReturn
 
 from distlm.config.compose import to_yaml, without_credentials
-from distlm.config.schema import TrainConfig, as_typed, dotted, with_values
+from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, dotted, with_values
 from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
 from distlm.model_folder import BEST, CHECKPOINTS, committed_checkpoints
 from distlm.network.stored import StoredNetwork
 from distlm.runs import run_folder
 from distlm.store.folder import FORMATS, MANIFEST, Folder, redact
+from distlm.store.shapes import check_shape
 from distlm.training.schedule import epochs_of
 from distlm.training.warm_start import shape_needed
 
@@ -152,6 +153,7 @@ def describe_run(run: Folder, config: TrainConfig, asked: TrainConfig, data: Dat
 def asked_settings(run: Folder) -> dict[str, Any]:
     """Return the settings of a run's latest call by dotted key, without the layout and length it derived."""
     manifest, stored = run.manifest(run_folder.KIND), run_folder.read_config(run)
+    check_shape(manifest["parallel"], ParallelConfig, run / MANIFEST, "parallel")
     tags = stored["tracking"].pop("tags")
     asked = dotted(stored | {"parallel": manifest["parallel"]}) | {"train.tokens": manifest.get("tokens")}
     return dotted(asdict(TrainConfig())) | asked | {"tracking.tags": tags}

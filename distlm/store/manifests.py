@@ -1,0 +1,141 @@
+"""This is the schema of every manifest. `docs/formats.md` says what the keys mean.
+
+A key that any released format lacks is `NotRequired`. Keys that are not listed here are ignored.
+"""
+
+from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
+
+from distlm.store.shapes import Limit
+
+Count = Annotated[int, Limit(lambda value: 0 <= value < 2**53, "from 0 to 2^53")]
+Size = Annotated[int, Limit(lambda value: 1 <= value < 2**53, "from 1 to 2^53")]
+Amount = Annotated[float, Limit(lambda value: 0 <= value < 2**64, "from 0 to 2^64")]
+Name = Annotated[str, Limit(lambda value: value and "\0" not in value, "a path")]
+
+
+class Piece(TypedDict):
+    """A piece holds the rows range(start, stop, step) of a tensor, in a file relative to the manifest."""
+
+    tensor: str
+    start: Count
+    stop: Count
+    step: NotRequired[Size]
+    file: Name
+    sha256: str
+
+
+class _Tokenizer(TypedDict):
+    name: str
+    lowercase: bool
+    fold_digits: bool
+    sha256: NotRequired[str]
+
+
+class _WithVocabulary(TypedDict):
+    vocab_size: Size
+    vocab_fingerprint: str
+    tokenizer: _Tokenizer
+
+
+class _Totals(TypedDict):
+    records: Count
+    tokens: Count
+    oov: Count
+
+
+class _Shard(_Totals):
+    file: Name
+    sha256: str
+
+
+class _Split(_Totals):
+    shards: list[_Shard]
+
+
+_CheckedSplit = Annotated[
+    _Split,
+    Limit(
+        lambda split: split["tokens"] == sum(shard["tokens"] for shard in split["shards"]),
+        "as long as its shards",
+    ),
+]
+
+
+class _Splits(TypedDict):
+    train: _CheckedSplit
+    valid: _CheckedSplit
+    test: _CheckedSplit
+
+
+class _Data(_WithVocabulary):
+    fingerprint: str
+    block_tokens: Size
+    splits: Annotated[_Splits, Limit(lambda splits: len(splits) == 3, "train, valid and test alone")]
+
+
+class _Model(_WithVocabulary):
+    family: str
+    model: dict[str, Any]
+    pieces: list[Piece]
+    sha256: str
+
+
+class Network(TypedDict):
+    """The neural family adds these keys. Its `model` is a `ModelConfig`, and any `training` a `Position`."""
+
+    step: Count
+    softmax: str
+    normalizer_penalty: Amount
+
+
+class _Cache(TypedDict):
+    size: Size
+    sharpness: Amount
+    forgetting: Amount
+
+
+class MixtureModel(TypedDict):
+    """This is the `model` of the mixture family."""
+
+    weights: list[list[Amount]]
+    weights_alone: NotRequired[list[list[Amount]]]
+    cache: NotRequired[_Cache]
+
+
+class _Choice(NamedTuple):
+    key: str
+    value: Any
+    reason: str
+
+
+class _Measured(NamedTuple):
+    seconds: Amount
+    tokens: Count
+    tokens_per_second: Amount
+
+
+_Derived = TypedDict("_Derived", {"data.tokens": Count})
+
+
+class _Run(TypedDict):
+    data: NotRequired[list[Name]]
+    data_fingerprint: str
+    held_out_fingerprint: NotRequired[str]
+    vocab_size: Size
+    epochs: Amount
+    tokens: NotRequired[Count | None]
+    parallel: dict[str, Any]  # This is a `ParallelConfig`.
+    settings: dict[str, Any]
+    recipe: NotRequired[str | None]
+    choices: NotRequired[list[_Choice]]
+    measured: NotRequired[_Measured | None]
+    derived: NotRequired[_Derived]
+
+
+class _Sweep(TypedDict):
+    varied: list[str]
+    points: dict[Name, dict[str, Any]]
+    share: NotRequired[Annotated[list[Size], Limit(lambda share: len(share) == 2, "nodes and cores")]]
+
+
+SCHEMAS = {"data": _Data, "model": _Model, "run": _Run, "sweep": _Sweep}
