@@ -7,7 +7,9 @@ import hashlib
 import json
 import posixpath
 from collections import defaultdict
-from typing import Any, Self
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -23,12 +25,14 @@ NEURAL, NGRAM, MIXTURE = "neural", "ngram", "mixture"
 
 _TRAINING = "training"
 
+Result = TypeVar("Result")
+
 
 class StoredModel:
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
-        self.manifest = folder.manifest(KIND)
-        if self.manifest.pop("sha256", None) != _checksum(self.manifest):
+    def __init__(self, folder: Folder, manifest: dict[str, Any] | None = None) -> None:
+        """`manifest` is that of another `StoredModel` of this folder, which may have changed since."""
+        self.folder, self.manifest = folder, manifest or folder.manifest(KIND)
+        if not manifest and self.manifest.pop("sha256") != _checksum(self.manifest):
             raise DamagedError(f"{folder / MANIFEST} is damaged: its checksum does not match")
         self.family: str = self.manifest["family"]
         self.vocab_size: int = self.manifest["vocab_size"]
@@ -44,11 +48,30 @@ class StoredModel:
             raise UserError(f"{folder} is a sweep; give one of the runs in it, or use distlm report")
         if kind != "run":
             return cls(folder)
-        if folder.is_file(f"{BEST}/{MANIFEST}"):
-            return cls(folder / BEST)
-        if names := committed_checkpoints(folder):
-            return cls(folder / CHECKPOINTS / names[0])
-        raise UserError(f"{folder} has saved no weights yet; wait for its first checkpoint")
+        while not folder.is_file(f"{BEST}/{MANIFEST}"):
+            listed = (folder / CHECKPOINTS).names()
+            for name in committed_checkpoints(folder):
+                with suppress(FileNotFoundError):  # The run may have deleted it since.
+                    return cls(folder / CHECKPOINTS / name)
+            if (folder / CHECKPOINTS).names() == listed:
+                raise UserError(f"{folder} has saved no weights yet; wait for its first checkpoint")
+        return cls(folder / BEST)
+
+    @classmethod
+    def read_whole(cls, place: Folder, read: Callable[[Self], Result]) -> Result:
+        """Find a model and call `read`, which must read all that it needs of it, and may be called again.
+
+        A run deletes weights once it has committed newer ones, and never reuses their files' names. So a
+        read that succeeds is of one model, and one that a save has overtaken starts again on the new model.
+        """
+        stored = cls.find(place)
+        while True:
+            try:
+                return read(stored)
+            except DamagedError:
+                before, stored = stored, cls.find(place)
+                if stored.manifest == before.manifest:
+                    raise
 
     def arrays(self, checks_large: bool = True) -> dict[str, np.ndarray]:
         """Return every tensor of a family other than networks. One that is a single piece is mapped."""
@@ -69,6 +92,8 @@ class StoredModel:
     def check_vocabulary(self, data: Dataset, cure: str) -> None:
         if data.vocab_fingerprint != self.manifest["vocab_fingerprint"]:
             raise UserError(f"{data} has another vocabulary or tokenizer than {self.folder}; {cure}")
+        if data.vocab_size != self.vocab_size:
+            raise DamagedError(f"{data} is damaged: its vocab_size is wrong; restore it, or make it again")
 
     def copy_to(self, folder: Folder, replaced: dict[str, np.ndarray] | None = None) -> None:
         """Copy the model without what only training needs, and with new values for any `replaced` tensors."""

@@ -17,7 +17,7 @@ from distlm.ngram.model import NgramModel
 from distlm.runs import run_folder
 from distlm.runs.evaluations import record_evaluation
 from distlm.runs.sync import send_results
-from distlm.scoring.loading import Runner, exactly, open_model, require_left_to_right
+from distlm.scoring.loading import Runner, exactly, read_model, require_left_to_right
 from distlm.scoring.models import StorableModel
 from distlm.scoring.perplexity import Evaluation, evaluate, examples_in_file, examples_in_split, metered
 from distlm.store.folder import MANIFEST, Entry, Folder
@@ -49,10 +49,11 @@ def evaluate_models(paths: Sequence[str], split: str | None, config: EvalConfig)
             stored.check_vocabulary(text, _OTHER_VOCABULARY)
         elif isinstance(text, Entry) and text.size is None and len(places) > 1:
             raise UserError(f"{text.place} is a pipe, which only one model can read; save it as a file")
-    for place, stored in zip(places, found, strict=True):
-        is_run, recorded = bool(stored) and place.kind() == run_folder.KIND, False
+    for place in places:
+        is_run, recorded = place.is_folder() and place.kind() == run_folder.KIND, False
         with _runner(config) as run:
-            require_left_to_right(model := open_model(place, run=run), place)
+            model, stored = read_model(place, lambda *found: found, run=run)
+            require_left_to_right(model, place)
             reach = model.reach._replace(crosses=model.reach.crosses and config.cross_records)
             for text in texts:
                 result = _evaluate(model, reach, text, split or "test", config, is_arpa=stored is None)

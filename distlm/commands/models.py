@@ -1,11 +1,14 @@
 """`distlm ngram`, `mix` and `export` each write a model without training a network."""
 
 import math
+import tempfile
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from distlm.commands.paths import new_file
+from distlm.commands.unfinished import MLFLOW_MODEL, MODEL_FOLDER, holds_more, writing
 from distlm.config.schema import NgramConfig
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
@@ -17,8 +20,8 @@ from distlm.ngram.arpa_writer import write_arpa
 from distlm.ngram.model import NgramModel
 from distlm.runs.packaging import write_mlflow_model
 from distlm.runtime.runner import runner
-from distlm.scoring.loading import open_model, open_network, require_left_to_right, unloaded
-from distlm.scoring.mixture import FITTED_TOKENS, Mixture
+from distlm.scoring.loading import copy_model, open_model, open_network, require_left_to_right, unloaded
+from distlm.scoring.mixture import FITTED_TOKENS, Mixture, part_folder
 from distlm.scoring.perplexity import metered
 from distlm.store.folder import Folder
 from distlm.tables import Row
@@ -42,20 +45,21 @@ def mix(
     data, folder, places = Dataset(Folder(fit)), new_model_folder(out), list(map(Folder, models))
     data.require_text("a mixture")
     cure = "make both models and DATA with one vocabulary, as prepare's vocab.source gives"
-    parts = [open_model(place, data, cure) for place in places]
-    mixture = Mixture.equal(parts, data if weights == "binned" else None, cache)
     names = [*places, *[f"a cache of {cache or 0:,} words"] * bool(cache), folder]
     rows: list[Row] = [{"model": str(name)} for name in names]
-    if weights == "half":
-        mixture.save(folder)
-        return rows
-
-    held_out = data.to_fit_on(mixture.reach, FITTED_TOKENS)
-    mixture.save_parts(folder)  # first, because a run that is still training will replace its weights
-    _fit(mixture, held_out, rows, "")
-    if cache:
-        _fit(mixture, data.to_fit_on(mixture.reach._replace(crosses=False), FITTED_TOKENS), rows, "_alone")
-    mixture.commit(folder)
+    with writing(folder, MODEL_FOLDER):
+        # The weights are fitted to the copies, because a run that is still training will replace its own.
+        copies = [part_folder(folder, number) for number in range(len(places))]
+        for place, copy in zip(places, copies, strict=True):
+            copy_model(place, copy, data, cure)
+        parts = [open_model(copy, checks_large=False) for copy in copies]
+        mixture = Mixture.equal(parts, data if weights == "binned" else None, cache)
+        if weights != "half":
+            _fit(mixture, data.to_fit_on(mixture.reach, FITTED_TOKENS), rows, "")
+            if cache:
+                alone = data.to_fit_on(mixture.reach._replace(crosses=False), FITTED_TOKENS)
+                _fit(mixture, alone, rows, "_alone")
+        mixture.commit(folder)
     return rows
 
 
@@ -78,29 +82,37 @@ def export_with_prior(model: str, out: str, fit: str) -> list[Row]:
     from distlm.network.inference import NeuralModel
     from distlm.network.stored import StoredNetwork
 
-    data, folder, stored = Dataset(Folder(fit)), new_model_folder(out), StoredNetwork.find(Folder(model))
-    stored.check_vocabulary(data, "give --prior the data that the model was trained on")
-    network = NeuralModel(stored)
-    return write_with_prior(network, data.to_fit_on(network.reach, _PRIOR_TOKENS), folder)
+    data, folder, place = Dataset(Folder(fit)), new_model_folder(out), Folder(model)
+    StoredNetwork.find(place).check_vocabulary(data, "give --prior the data that the model was trained on")
+    with writing(folder, MODEL_FOLDER), tempfile.TemporaryDirectory() as scratch:
+        # Fitting reads the weights many times, and a run may replace its own meanwhile.
+        copy_model(place, Folder(scratch))
+        network = NeuralModel(StoredNetwork(Folder(scratch)))
+        return write_with_prior(network, data.to_fit_on(network.reach, _PRIOR_TOKENS), folder)
 
 
 def export(model: str, out: str, format: str = "model", vectors: str = "input") -> tuple[Folder, str]:
     """Write a model in another format. Return where it went, and a phrase that says what was written."""
     place = Folder(model)
     if format == "model":
-        folder = new_model_folder(out)
-        open_model(place, run=unloaded).save(folder)
+        with writing(folder := new_model_folder(out), MODEL_FOLDER):
+            copy_model(place, folder)
         return folder, "a model folder that needs nothing else"
     if format == "mlflow":
         folder = Folder.for_output(out)
-        if folder.names():
+        if holds_more(folder, MLFLOW_MODEL):
             raise UserError(f"{folder} is not empty; delete it, or choose another --out")
-        require_left_to_right(opened := open_model(place, run=unloaded), place)
-        write_mlflow_model(opened.save, folder)
+        with writing(folder, MLFLOW_MODEL):
+            write_mlflow_model(partial(_copy_to_serve, place), folder)
         return folder, "an MLflow model"
     if format == "arpa":
         return _export_arpa(place, new_file(out))
     return _export_word2vec(place, new_file(out), vectors, binary=format == "word2vec-binary")
+
+
+def _copy_to_serve(place: Folder, out: Folder) -> None:
+    copy_model(place, out)
+    require_left_to_right(open_model(out, run=unloaded, checks_large=False), place)
 
 
 def _export_arpa(place: Folder, file: Folder) -> tuple[Folder, str]:

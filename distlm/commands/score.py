@@ -45,10 +45,10 @@ def score_files(
     model: Handle, inputs: Sequence[str], out: str, config: ScoreConfig, prefix: str, selection: Selection
 ) -> Report:
     """Copy the selected records to `out` with their scores, and return the report."""
-    _scorer = model.open()  # refuses a bad model before any output, and keeps it loaded for the tasks
-    job = Job(model, config, Columns(prefix, approximate=model.fast), selection, Folder.for_output(out))
-    pieces = plan(job, inputs)
-    with closing(_Workers(config)) as workers:
+    folder = Folder.for_output(out)
+    with model.held_in(folder) as held, closing(_Workers(config)) as workers:
+        job = Job(held, config, Columns(prefix, approximate=model.fast), selection, folder)
+        pieces = plan(job, inputs)
         bounds = (_write_by_rank if selection.shares else _write_within_bounds)(job, pieces, workers)
     tallies = resume.tallies(job, pieces, bounds)
     _require_all(job, len(tallies), pieces)

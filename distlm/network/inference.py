@@ -85,12 +85,19 @@ class NeuralModel(NeuralModelBase):
         self._rows = np.argsort(stored.read("output.words", size, dtype=torch.int64).numpy())
         self._own = axis.share(size + 1)
         self.spelling = next((each for each in features.sources if isinstance(each, Spelling)), None)
-        self._features = tabulated(features, size + 1, self._own, config.features)
+        self._tabulate = partial(tabulated, features, size + 1, self._own, config.features)
         self._extra = np.empty(0)
         self._lead_in = LeadIn(counts, config.order - 1) if config.cross_records else None
         if axis.size == 1:  # Training never reads the end mark's features, so they are set to the average.
             shares = np.where(np.arange(size) == END, 0, counts) / max(counts[END + 1 :].sum(), 1)
             self._features[END] = torch.from_numpy(np.einsum("w,wf", shares, self.input_vectors()))
+
+    @cached_property
+    def _features(self) -> Tensor:
+        """This collective waits for its first use, so that a shard that fails to load holds up no other."""
+        table = self._tabulate()
+        del self._tabulate
+        return table
 
     def terms(self, examples: Examples) -> Terms:
         """Score the examples, running the network only once for each distinct context."""

@@ -1,15 +1,20 @@
 """A stored network is a model folder of the neural family, whose tensors are read into torch."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from distlm.config.limits import check
 from distlm.config.schema import ModelConfig
-from distlm.errors import UserError
+from distlm.errors import DamagedError, UserError
 from distlm.model_folder import NEURAL, StoredModel
 from distlm.network.parameter import ALL, ALL_BUT_LAST, Parameter
 from distlm.parallel.ownership import Ownership
-from distlm.store.folder import Folder
+from distlm.store.folder import MANIFEST, Folder
+from distlm.store.manifests import Network
+from distlm.store.shapes import check_shape
 from distlm.store.tensors import read_rows
 
 
@@ -18,16 +23,23 @@ class StoredNetwork(StoredModel):
 
     seed, device, dtype = 0, "cpu", torch.float32
 
-    def __init__(self, folder: Folder) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Folder, manifest: dict[str, Any] | None = None) -> None:
+        super().__init__(folder, manifest)
         if self.family != NEURAL:
             raise UserError(f"{folder} is of the {self.family} family; give a network from `distlm train`")
+        check_shape(self.manifest, Network, folder / MANIFEST)
+        check_shape(self.manifest["model"], ModelConfig, folder / MANIFEST, "model")
         self.config = ModelConfig(**self.manifest["model"])
+        check(self.config, f"{folder / MANIFEST} is damaged: model.", combinations=False)
         self.softmax: str = self.manifest["softmax"]
         self.is_self_normalised = bool(self.manifest["normalizer_penalty"])
 
     def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
         for place, values in read_rows(self.folder, self.manifest["pieces"], name, rows):
+            if values.shape != out[place].shape:
+                raise DamagedError(
+                    f"{self.folder} is damaged: {name} is not of the shape that its manifest says"
+                )
             out[place] = torch.from_numpy(values)
         return out
 

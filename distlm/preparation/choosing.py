@@ -42,7 +42,7 @@ def given_vocabulary(config: PrepareConfig) -> Vocabulary | None:
 
 def _stored_vocabulary(source: Folder, asked: TokenizerConfig) -> Vocabulary:
     if source.kind() in ("run", "model"):
-        found = StoredModel.find(source).vocabulary()
+        found = StoredModel.read_whole(source, StoredModel.vocabulary)
     else:
         found = Dataset(source).vocabulary()
     if asked != TokenizerConfig() and Tokenizer.configured(asked) != found.tokenizer:

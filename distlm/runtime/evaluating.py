@@ -25,6 +25,7 @@ from distlm.training.worker import set_up_torch
 def on_mesh(config: EvalConfig) -> Iterator[Runner]:
     """Yield a function that loads a network on the workers, which start when it is first called."""
     layout = Layout(config.parallel.vocab, config.parallel.data, config.parallel.threads)
+    loaded: list[_ShardedModel] = []
     with Cluster(TrainConfig(ray=config.ray)) as cluster, ExitStack() as stack:
 
         @cache
@@ -34,18 +35,21 @@ def on_mesh(config: EvalConfig) -> Iterator[Runner]:
 
         def run(stored: StoredNetwork) -> NeuralModelBase:
             check_shards(layout.vocab, stored.vocab_size)
-            return _ShardedModel(stored, group(), cluster.stop)
+            # A load that fails leaves its number to the next, which replaces what some workers did load.
+            loaded.append(_ShardedModel(len(loaded), stored, group(), cluster.stop))
+            return loaded[-1]
 
         yield run
 
 
 class _ShardedModel(NeuralModelBase):
     def __init__(
-        self, stored: StoredNetwork, group: "WorkerGroup[_Worker]", signalled: Callable[[], bool]
+        self, number: int, stored: StoredNetwork, group: "WorkerGroup[_Worker]", signalled: Callable[[], bool]
     ) -> None:
         super().__init__(stored)
         self._group, self._signalled = group, signalled
-        self._number = group.call(lambda worker: worker.load(stored))[0]
+        self._number = number
+        group.call(lambda worker: worker.load(number, stored))
 
     def terms(self, examples: Examples) -> Terms:
         if self._signalled():
@@ -64,12 +68,12 @@ class _ShardedModel(NeuralModelBase):
 class _Worker:
     def __init__(self, context: WorkerContext) -> None:
         set_up_torch(context.layout)
-        self._mesh, self._networks = Mesh.connect(context), list[NeuralModel]()
+        self._mesh, self._networks = Mesh.connect(context), dict[int, NeuralModel]()
 
-    def load(self, stored: StoredNetwork) -> int:
+    def load(self, number: int, stored: StoredNetwork) -> None:
         stored.folder.mark_reachable()
-        self._networks.append(NeuralModel(stored, self._mesh.vocab))
-        return len(self._networks) - 1
+        self._networks.pop(number, None)
+        self._networks[number] = NeuralModel(stored, self._mesh.vocab)
 
     def terms(self, number: int, examples: Examples) -> Terms:
         return self._networks[number].terms(examples.take(self._mesh.data.share(examples.size)))

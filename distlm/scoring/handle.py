@@ -6,17 +6,22 @@ Users' pickles name this module, `Handle` and its fields, so none of them may be
 import os
 import uuid
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from distlm.corpus.dataset import fingerprint
 from distlm.errors import UserError
-from distlm.model_folder import StoredModel
-from distlm.scoring.loading import exactly, open_model, quickly, require_left_to_right
+from distlm.model_folder import BEST
+from distlm.runs import run_folder
+from distlm.scoring.loading import copy_model, exactly, quickly, read_model, require_left_to_right
 from distlm.scoring.mixture import networks_in
 from distlm.scoring.scorer import Scorer
 from distlm.store.folder import Folder
+
+_COPY = ".scoring-model"
 
 _open = WeakValueDictionary["Handle", Scorer]()
 _kept = deque[Scorer](maxlen=16)
@@ -37,30 +42,53 @@ class Handle:
 
     @classmethod
     def to(cls, place: Folder, fast: bool, share_unknown: bool, infer_unknown: bool = False) -> Self:
-        return cls(place.location, _version(place), fast, share_unknown, infer_unknown)
+        """Load the model, and keep it with the handle. A run's version is known only once it is read."""
+        scorer, version = _read(place, fast, share_unknown, infer_unknown)
+        handle = cls(place.location, version, fast, share_unknown, infer_unknown)
+        vars(handle)["_scorer"] = _open[replace(handle)] = scorer  # A key must not keep its value alive.
+        return handle
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self)
 
     def open(self) -> Scorer:
         if (scorer := _open.get(self)) is None:
-            scorer = _open[self] = _read(self)
+            place = Folder(self.location)
+            scorer, version = _read(place, self.fast, self.share_unknown, self.infer_unknown)
+            if version != self.version:
+                raise UserError(
+                    f"{place} has changed since it was first read; use a copy from `distlm export`"
+                )
+            _open[self] = scorer
             if os.getpid() != self.maker:
                 _kept.append(scorer)
         return scorer
 
+    @contextmanager
+    def held_in(self, out: Folder) -> Iterator["Handle"]:
+        """Yield a handle that other processes can open later. A running run's model is copied into `out`."""
+        run = Folder(self.location.rstrip("/").removesuffix(f"/{BEST}"))
+        is_run = run.is_folder() and run.kind() == run_folder.KIND
+        out.delete(_COPY)  # A call that was killed may have left it.
+        if not is_run or run_folder.read_status(run)["state"] != "running":
+            yield self
+            return
+        is_new = not out.exists()
+        try:
+            copy_model(Folder(self.location), out / _COPY)
+            yield self.to(out / _COPY, self.fast, self.share_unknown, self.infer_unknown)
+        finally:
+            out.delete("" if is_new and out.names() == [_COPY] else _COPY)
 
-def _read(handle: Handle) -> Scorer:
-    place = Folder(handle.location)
-    model = open_model(place, run=quickly if handle.fast else exactly, checks_large=False)
+
+def _read(place: Folder, fast: bool, share_unknown: bool, infer_unknown: bool) -> tuple[Scorer, str]:
+    """Return a scorer, and the version of the model that it holds."""
+    entry, run = place.entry(), quickly if fast else exactly
+    model, stored = read_model(place, lambda *found: found, run=run, checks_large=False)
     require_left_to_right(model, place)
-    if _version(place) != handle.version:
-        raise UserError(f"{place} has changed since it was first read; use a copy from `distlm export`")
-    if handle.fast and not any(networks_in(model)):
+    if fast and not any(networks_in(model)):
         raise UserError(f"{place} is an n-gram model, and fast scoring is for networks; score it exactly")
-    if handle.infer_unknown and not any(networks_in(model)):
+    if infer_unknown and not any(networks_in(model)):
         raise UserError(f"{place} is an n-gram model, which cannot infer a word's features; give a network")
-    return Scorer(model, handle.share_unknown, handle.infer_unknown)
-
-
-def _version(place: Folder) -> str:
-    if (entry := place.entry()) and not entry.is_folder:
-        return fingerprint([entry.size, entry.modified])
-    return fingerprint(StoredModel.find(place).manifest)
+    version = fingerprint(stored.manifest if stored else entry and [entry.size, entry.modified])
+    return Scorer(model, share_unknown, infer_unknown), version

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from distlm.corpus import trees
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DamagedError, UserError
-from distlm.model_folder import MIXTURE, NEURAL, NGRAM, StoredModel
+from distlm.model_folder import MIXTURE, NEURAL, NGRAM, Result, StoredModel
 from distlm.ngram.arpa_reader import read_arpa
 from distlm.ngram.model import NgramModel
 from distlm.scoring.mixture import Mixture, networks_in
@@ -50,27 +50,52 @@ def open_model(
     run: Runner = exactly,
     checks_large: bool = True,
 ) -> StorableModel:
+    return read_model(place, lambda model, _: model, data, cure, run, checks_large)
+
+
+def copy_model(place: Folder, out: Folder, data: Dataset | None = None, cure: str = "") -> None:
+    """Write a model folder that needs nothing else, without loading a network's weights."""
+    read_model(place, lambda model, _: model.save(out), data, cure, unloaded)
+
+
+def read_model(
+    place: Folder,
+    use: Callable[[StorableModel, StoredModel | None], Result],
+    data: Dataset | None = None,
+    cure: str = "",
+    run: Runner = exactly,
+    checks_large: bool = True,
+) -> Result:
     """Open a model folder, a run folder or an ARPA file, over the vocabulary of `data` if given.
 
-    Only an ARPA file is converted to that vocabulary. Any other mismatch is refused, with `cure` as advice.
+    `use` gets the model, and its stored form unless it is a file. It is called again if a run replaces the
+    weights before it has read them.
+
+    Only an ARPA file is converted to the vocabulary. Any other mismatch is refused, with `cure` as advice.
     Without `checks_large`, the large files of an n-gram model are not read to compare their checksums.
     """
     if (entry := place.entry()) and not entry.is_folder:
         model = read_arpa(entry)
-        return model.over(data.vocabulary()) if data else model
-    stored = StoredModel.find(place)
-    if data:
-        stored.check_vocabulary(data, cure)
-    try:
-        return _load(stored, run, checks_large)
-    except DamagedError as error:
-        other = ", or name another of the run's checkpoints" if stored.family == NEURAL else " from a copy"
-        raise DamagedError(f"{str(error).partition('; ')[0]}; restore it{other}") from error
-    except (LookupError, TypeError, ValueError, SafetensorError) as error:
-        raise UserError(
-            f"{stored.folder} is not a model that this distlm can read ({type(error).__name__}: {error}); "
-            "upgrade distlm, or make the model again"
-        ) from error
+        return use(model.over(data.vocabulary()) if data else model, None)
+
+    def read(stored: StoredModel) -> Result:
+        if data:
+            stored.check_vocabulary(data, cure)
+        try:
+            model = _load(stored, run, checks_large)
+        except DamagedError as error:
+            other = (
+                ", or name another of the run's checkpoints" if stored.family == NEURAL else " from a copy"
+            )
+            raise DamagedError(f"{str(error).partition('; ')[0]}; restore it{other}") from error
+        except (LookupError, TypeError, ValueError, SafetensorError) as error:
+            raise UserError(
+                f"{stored.folder} is not a model that this distlm can read "
+                f"({type(error).__name__}: {error}); upgrade distlm, or make the model again"
+            ) from error
+        return use(model, stored)
+
+    return StoredModel.read_whole(place, read)
 
 
 def require_left_to_right(model: StorableModel, place: Folder) -> None:
@@ -95,7 +120,7 @@ def _load(stored: StoredModel, run: Runner, checks_large: bool) -> StorableModel
     if stored.family == NEURAL:
         from distlm.network.stored import StoredNetwork
 
-        model = run(StoredNetwork(stored.folder))
+        model = run(StoredNetwork(stored.folder, stored.manifest))
         len(model.vocabulary)  # Read it now, because a run that is still training may replace it.
         return model
     if stored.family == NGRAM:

@@ -8,13 +8,16 @@ import numpy as np
 
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples, Passage, Reach
+from distlm.errors import DamagedError
 from distlm.model_folder import MIXTURE, StoredModel, commit_model
 from distlm.ngram.bigrams import count_bigrams
 from distlm.ngram.model import NgramModel
 from distlm.ngram.weights import ContextCounts, fit_weights
 from distlm.scoring.cache import Cache, Weighting
 from distlm.scoring.models import StorableModel
-from distlm.store.folder import Folder
+from distlm.store.folder import MANIFEST, Folder
+from distlm.store.manifests import MixtureModel
+from distlm.store.shapes import check_shape
 from distlm.store.tensors import write_arrays
 
 FITTED_TOKENS = 250_000
@@ -118,12 +121,9 @@ class Mixture:
         return self.contexts.bins(self._seen(examples, Reach(_BIN_ORDER)).contexts)
 
     def save(self, folder: Folder) -> None:
-        self.save_parts(folder)
-        self.commit(folder)
-
-    def save_parts(self, folder: Folder) -> None:
         for number, part in enumerate(self.parts):
-            part.save(folder / f"parts/{number}")
+            part.save(part_folder(folder, number))
+        self.commit(folder)
 
     def commit(self, folder: Folder) -> None:
         pieces = write_arrays(folder, self.contexts.arrays() if self.contexts else {})
@@ -135,12 +135,20 @@ class Mixture:
     @classmethod
     def load(cls, stored: StoredModel, load_part: Callable[[StoredModel], StorableModel]) -> Self:
         model, arrays = stored.manifest["model"], stored.arrays()
+        check_shape(model, MixtureModel, stored.folder / MANIFEST, "model")
         weights, about = np.array(model["weights"]), model.get("cache")
         count = weights.shape[1] - bool(about)
-        parts = [load_part(StoredModel(stored.folder / f"parts/{each}")) for each in range(count)]
+        parts = [load_part(StoredModel(part_folder(stored.folder, each))) for each in range(count)]
         cache = about and _cache(parts, about["size"], Weighting(about["sharpness"], about["forgetting"]))
         alone = np.array(model["weights_alone"]) if about else None
-        return cls(parts, weights, ContextCounts.from_arrays(arrays) if arrays else None, cache, alone)
+        contexts = ContextCounts.from_arrays(arrays) if arrays else None
+        if len(weights) != (contexts.bin_count if contexts else 1):
+            raise DamagedError(f"{stored.folder} is damaged: it lacks the weights of a bin")
+        return cls(parts, weights, contexts, cache, alone)
+
+
+def part_folder(mixture: Folder, number: int) -> Folder:
+    return mixture / f"parts/{number}"
 
 
 def networks_in(model: StorableModel) -> Iterator[StorableModel]:

@@ -31,12 +31,16 @@ log = logging.getLogger(__name__)
 def find_warm_start(config: TrainConfig, data: Dataset) -> WarmStart | None:
     """Return the warm start that the settings ask for, if any, and refuse one that does not fit the run."""
     if config.train.init_from:
-        stored = _compatible_model(Folder(config.train.init_from), config, data)
-        return lambda group: group.call(lambda worker: worker.load(stored, resume=False))
+        _check_fit(place := Folder(config.train.init_from), config, data)
+        return lambda group: StoredNetwork.read_whole(place, partial(_set_weights, group))
     if config.train.init_features:
         features = _initial_features(config.train.init_features, config.model.features, data)
         return partial(_set_features, features)
     return None
+
+
+def _set_weights(group: WorkerGroup[Worker], stored: StoredNetwork) -> None:
+    group.call(lambda worker: worker.load(stored, resume=False))
 
 
 def _set_features(features: InitialFeatures, group: WorkerGroup[Worker]) -> None:
@@ -47,13 +51,12 @@ def _set_features(features: InitialFeatures, group: WorkerGroup[Worker]) -> None
         send(features.words[block], features.values[block])
 
 
-def _compatible_model(place: Folder, config: TrainConfig, data: Dataset) -> StoredNetwork:
+def _check_fit(place: Folder, config: TrainConfig, data: Dataset) -> None:
     stored = StoredNetwork.find(place)
     stored.check_vocabulary(data, f"train.init_from needs the same, so prepare it with vocab.source={place}")
     if needed := shape_needed(stored, config):
         cure = " ".join(f"{key.removesuffix('.name')}={as_typed(value)}" for key, value in needed.items())
         raise UserError(f"train.init_from names a model of another shape; set {cure}")
-    return stored
 
 
 def shape_needed(stored: StoredNetwork, config: TrainConfig) -> dict[str, Any]:
