@@ -183,7 +183,7 @@ def test_a_worker_reads_each_of_several_models_once(models, monkeypatch):
     copies = [pickle.dumps(package.load(each)) for each in models.values()]
     gc.collect()
     honest, read = handle._read, []
-    monkeypatch.setattr(handle, "_read", lambda each: read.append(each) or honest(each))
+    monkeypatch.setattr(handle, "_read", lambda *each: read.append(each) or honest(*each))
     monkeypatch.setattr(handle.os, "getpid", lambda: -1)
     for copy in copies * 3:
         pickle.loads(copy).score("w1")
