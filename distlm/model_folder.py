@@ -22,6 +22,8 @@ from distlm.store.tensors import Piece, map_piece, verified_content, write_array
 KIND = "model"
 BEST, CHECKPOINTS = "best", "checkpoints"
 NEURAL, NGRAM, MIXTURE = "neural", "ngram", "mixture"
+COUNTING = ".counting"
+"""`ngram` keeps its finished pieces in this subfolder until it has written the manifest."""
 
 _TRAINING = "training"
 
@@ -43,6 +45,8 @@ class StoredModel:
         if not folder.exists():
             raise UserError(f"{folder} does not exist; check the path")
         if not folder.is_file(MANIFEST):
+            if folder.exists(COUNTING):
+                raise UserError(f"{folder} is not finished; let `distlm ngram` end, or run it again")
             raise UserError(f"{folder} is neither a model folder nor a run folder: it has no {MANIFEST}")
         if (kind := folder.kind()) == "sweep":
             raise UserError(f"{folder} is a sweep; give one of the runs in it, or use distlm report")

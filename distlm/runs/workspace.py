@@ -9,12 +9,13 @@ from typing import Any, Protocol
 
 from distlm.corpus.dataset import WORKSPACE
 from distlm.errors import UserError
+from distlm.model_folder import COUNTING
 from distlm.runs.progress import Meter
 from distlm.store.folder import Folder
 from distlm.store.threads import in_threads
 
 _OWNER, _PIECES = "owner.json", "pieces"
-_FOLDERS = {"prepare": WORKSPACE, "ngram": ".counting"}
+_FOLDERS = {"prepare": WORKSPACE, "ngram": COUNTING}
 
 log = logging.getLogger(__name__)
 

@@ -83,7 +83,7 @@ def test_an_interrupted_count_goes_on(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(estimating.Estimating, "_levels", interrupted)
         assert distlm("ngram", corpus, "--out", tmp_path / "model").code == 75
-    distlm("eval", tmp_path / "model", corpus).refused("manifest")
+    distlm("eval", tmp_path / "model", corpus).refused("not finished", "distlm ngram")
     shutil.copytree(tmp_path / "model", tmp_path / "other")
     said = distlm("ngram", corpus, "--out", tmp_path / "model").ok().err
     assert "counting: 5 of 5 pieces were already" in said and "estimating: 2 of 5 pieces" in said
