@@ -1,7 +1,6 @@
 """The command that reranks n-best lists: `rescore`."""
 
 import json
-import math
 import sys
 from typing import Annotated, Any
 
@@ -9,7 +8,7 @@ from typer import Option
 
 from distlm.cli.arguments import Fast, InferUnknown, Json, ShareUnknown
 from distlm.cli.settings import CommandLine, takes_settings
-from distlm.config.schema import RescoreConfig
+from distlm.config.schema import VAST, RescoreConfig
 from distlm.errors import UserError
 from distlm.tables import Column, as_text
 
@@ -80,8 +79,8 @@ def rescore(
         raise UserError(f"{option} chooses --weight and --penalty; drop them, or {option}")
     if save_weights is not None and not tune:
         raise UserError("--save-weights writes the weights that --tune finds; add --tune")
-    if not all(math.isfinite(each or 0) for each in (weight, penalty)):
-        raise UserError("--weight and --penalty must be finite numbers")
+    if not all(abs(each or 0) <= VAST for each in (weight, penalty)):
+        raise UserError(f"--weight and --penalty must be finite numbers, from {-VAST:g} to {VAST:g}")
     from distlm.commands.paths import find_model
     from distlm.commands.rescore import Request, error_rates, rescore
     from distlm.scoring.folding import Folding

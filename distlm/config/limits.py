@@ -8,6 +8,8 @@ from typing import Any
 from distlm.config.units import count_in, seconds_in
 from distlm.errors import UserError
 
+MOST_INTEGER = 2**63 - 1
+
 
 def limited(default: Any, holds: Callable[[Any], bool], rule: str, choices: tuple[str, ...] = ()) -> Any:
     """Declare a setting for which `holds` must be true. `rule` completes the message "it must be ..."."""
@@ -23,6 +25,12 @@ def at_least(least: int, default: Any) -> Any:
 
 def positive(default: Any) -> Any:
     return limited(default, lambda value: value > 0, "above 0")
+
+
+def at_most(most: float, limits: Any) -> Any:
+    """Add an upper limit to a setting that one of the functions above has declared."""
+    holds, rule = limits.metadata["holds"], f"{limits.metadata['rule']}, and at most {most:g}"
+    return limited(limits.default, lambda value: holds(value) and value <= most, rule)
 
 
 def fraction(default: float) -> Any:
@@ -63,6 +71,9 @@ def check(config: Any, prefix: str = "", combinations: bool = True) -> None:
             if infinite or not setting.metadata["holds"](value):
                 rule = "finite, and " * infinite + setting.metadata["rule"]
                 raise UserError(f"{key}={value} is not allowed: it must be {rule}")
+            numbers = value if isinstance(value, list) else [value]
+            if any(isinstance(each, int) and each > MOST_INTEGER for each in numbers):
+                raise UserError(f"{key}={value} is not allowed: it must be below 2^63")
         elif "read" in setting.metadata and setting.type is Any:  # Hydra refuses null for the other types.
             raise UserError(f"{key}=null is not allowed: it must be {setting.metadata['rule']}")
     if combinations and hasattr(config, "check"):

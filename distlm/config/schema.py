@@ -6,13 +6,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from distlm.config.limits import at_least, count, fraction, limited, list_of, one_of, positive, some_of, time
+from distlm.config.limits import (
+    at_least,
+    at_most,
+    count,
+    fraction,
+    limited,
+    list_of,
+    one_of,
+    positive,
+    some_of,
+    time,
+)
 from distlm.config.units import Count, Seconds
 from distlm.errors import UserError
 
 Config = TypeVar("Config")
 
 MOST_WORKERS = 1024
+_MOST_WEIGHTS = 2**50
+VAST = 1e100
+"""A number of this size serves for "no limit", and still leaves room for arithmetic."""
 SOFTMAXES = {"choices": ("exact", "sampled", "tree")}
 """These output layers are built in. The network's registry checks the name, so that others can be added."""
 SCHEMES = ("mesh", "hogwild")
@@ -171,6 +185,10 @@ class ModelConfig:
     cross_records: bool = False
 
     def check(self) -> None:
+        widest = max(self.order * self.features, self.hidden * (self.layers > 1))
+        if widest * max(self.hidden, 1) > _MOST_WEIGHTS:
+            key = "features" if self.features > self.hidden else "hidden"
+            raise UserError(f"model.{key}={getattr(self, key)} makes a layer that no machine holds; lower it")
         if self.hidden == 0 and self.layers > 1:
             raise UserError(f"model.layers={self.layers} needs hidden units; set model.hidden above 0")
         if self.encoder == "tanh" and self.layers > 1:
@@ -189,15 +207,15 @@ class SoftmaxConfig:
     name: str = field(default="exact", metadata=SOFTMAXES)
     samples: int = at_least(1, 512)
     context_words: int = limited(0, lambda value: 0 <= value <= 255, "from 0 to 255")
-    normalizer_penalty: float = at_least(0, 0.0)
+    normalizer_penalty: float = at_most(1e12, at_least(0, 0.0))
     precision: str = one_of("float32", "bfloat16")
-    scratch_mib: float | None = positive(None)
+    scratch_mib: float | None = at_most(VAST, positive(None))
 
 
 @dataclass
 class OptimizerConfig:
     name: str = one_of("adamw", "sgd")
-    lr: float | None = positive(None)
+    lr: float | None = limited(None, lambda value: value >= 1e-300, "above 0, and at least 1e-300")
     weight_decay: float | None = at_least(0, None)
     warmup_steps: int = at_least(0, 100)
     schedule: str = one_of("linear", "inverse")
@@ -259,7 +277,7 @@ class LoopConfig:
     epochs: int = at_least(1, 8)
     tokens: Count | None = count(at_least(1, None))
     budget: Seconds | None = time(limited(None, lambda value: 1 <= value <= 86_400_000, "from 1s to 1000d"))
-    count_floor: float = at_least(0, 1.0)
+    count_floor: float = at_most(VAST, at_least(0, 1.0))
     word_dropout: float = fraction(0.0)
     patience: float | None = positive(2.0)
     max_steps: Count | None = count(at_least(1, None))
@@ -288,7 +306,7 @@ class ValidationConfig:
 class CheckpointConfig:
     every_steps: int | None = at_least(1, None)
     every_seconds: Seconds | None = time(positive(300.0))
-    buffer_mib: float = at_least(0, 1024.0)
+    buffer_mib: float = at_most(VAST, at_least(0, 1024.0))
 
 
 @dataclass
@@ -394,8 +412,8 @@ class BenchConfig(TrainConfig):
 @dataclass
 class ClusterConfig:
     nodes: int = at_least(1, 1)
-    cores: int | None = at_least(1, None)
-    memory_gib: float | None = positive(None)
+    cores: int | None = at_most(2**16, at_least(1, None))
+    memory_gib: float | None = at_most(VAST, positive(None))
     link_gbps: float = positive(10.0)
 
 

@@ -16,6 +16,7 @@ from distlm.ngram.backoff import floored_log
 
 _KATZ_CUTOFF = 6  # Counts from this one up are not discounted.
 _FALLBACK_DISCOUNTS = 0.0, 0.5, 1.0, 1.5  # These serve when there is too little text for an estimate.
+_UNIFORM_DELTA = 1e100  # It drowns any count, so a larger one would change nothing, until it overflowed.
 
 log = logging.getLogger(__name__)
 
@@ -111,9 +112,10 @@ class Smoothing:
     def _additive(self, level: Level, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Estimate (count + delta) / (context's count + delta V), from the whole context alone."""
         counts = level.counts * (level.starts_a_record | (level.number + 1 == self.config.levels))
-        added = self.config.delta * self.vocab_size
+        delta = min(self.config.delta, _UNIFORM_DELTA)
+        added = delta * self.vocab_size
         totals = level.by_context(counts) + added
-        return (counts + self.config.delta) / totals[level.contexts], added / totals
+        return (counts + delta) / totals[level.contexts], added / totals
 
 
 def _kneser_ney_discounts(n: np.ndarray) -> tuple[np.ndarray, bool]:

@@ -19,6 +19,7 @@ from distlm.model_folder import committed_checkpoints
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.advice import faster_settings
 from distlm.planning.layouts import LayoutChooser, check_layout
+from distlm.planning.memory import check_memory
 from distlm.planning.recipe import explained
 from distlm.planning.size import parameter_count
 from distlm.runs.failures import keep_traceback
@@ -51,6 +52,8 @@ def train_run(request: Request, started: float | None = None) -> dict[str, Any]:
     else:
         with Cluster(training.config) as cluster:
             layout = training.layout(cluster.hardware, cluster.gpus)
+            if cluster.is_local:
+                check_memory(training.config, training.data.counts(), layout, cluster.hardware.node_bytes)
             cluster.check(layout)
             training.execute(cluster, layout, started)
     return read_status(training.run)

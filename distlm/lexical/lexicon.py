@@ -57,7 +57,8 @@ class Lexicon:
         for word, uses in found.items():
             if len(uses) < count:
                 raise UserError(
-                    f"--corpus has {word!r} {len(uses)} times, too few for {count} senses; give more text"
+                    f"--corpus has {word!r} {len(uses)} times, too few for {count} senses; "
+                    "give more text, or lower --senses"
                 )
         return {word: senses(uses, self._network, count, shown) for word, uses in found.items()}
 

@@ -4,20 +4,40 @@ It is a file without a name, which the others open through the first worker's de
 as long as a worker does, however they end, and the size of /dev/shm does not limit it.
 """
 
+import errno
 import fcntl
 import itertools
 import mmap
 import os
+import socket
 import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from distlm.errors import UserError
 from distlm.parallel.mesh import WorkerContext
 from distlm.parallel.rendezvous import RendezvousStore
 
 _ALIGNMENT = 128
+_PASSING_FAULTS = errno.EMFILE, errno.ENFILE, errno.ENOMEM
+
+
+def check_shared_memory() -> None:
+    """Refuse Hogwild on a system, such as macOS or a strict sandbox, that cannot share a nameless file."""
+    try:
+        with open(os.memfd_create("distlm"), "rb") as file, open(_path_of(file.fileno()), "rb"):
+            pass
+    except (AttributeError, OSError) as error:
+        if getattr(error, "errno", None) in _PASSING_FAULTS:
+            raise
+        lack = f"parallel=hogwild needs Linux's memfd_create and /proc, which {socket.gethostname()} lacks"
+        raise UserError(f"{lack}; use parallel=mesh") from error
+
+
+def _path_of(file: int) -> str:
+    return f"/proc/{os.getpid()}/fd/{file}"
 
 
 class SharedTensors:
@@ -33,7 +53,7 @@ class SharedTensors:
         if context.rank == 0:
             self._file = os.memfd_create("distlm")
             os.posix_fallocate(self._file, 0, edges[-1])
-            store.set("file", f"/proc/{os.getpid()}/fd/{self._file}")
+            store.set("file", _path_of(self._file))
         else:
             self._file = os.open(store.get("file"), os.O_RDWR)
         weakref.finalize(self, os.close, self._file)

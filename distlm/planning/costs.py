@@ -25,6 +25,7 @@ IDLE_WORKER_BYTES = 540 * 2**20
 
 _FLOAT, _INDEX = 4, 8
 _INDEX_BYTES_A_WORD = 40  # Every worker has the counts, the proposal and a few such arrays whole.
+_BYTES_A_SAMPLE = 32  # Every worker makes all of a step's draws, in several arrays, before it merges them.
 _NGRAMS_A_WORD = 6  # A batch has about so many distinct spelling rows for each distinct word.
 _PASS_COST = 25  # The passes over one activation cost as much as this many weights of the products.
 _GATHER_COST = 6  # A row that an example reads by itself costs as much as this many rows of a product.
@@ -192,7 +193,8 @@ class Job:
         kept = self._inputs + self._width if self.layer.is_sparse else 3 * self._inputs + 9 * self._width
         numbers += self.config.train.batch_size / layout.data * kept
         logits = min(self._scratch_bytes, self._logit_bytes(layout))
-        return IDLE_WORKER_BYTES + _INDEX_BYTES_A_WORD * self.vocab_size + numbers * _FLOAT + logits
+        draws = _BYTES_A_SAMPLE * self.config.softmax.samples * bool(np.any(self._output.group_draws))
+        return IDLE_WORKER_BYTES + _INDEX_BYTES_A_WORD * self.vocab_size + numbers * _FLOAT + logits + draws
 
     def _tables(self, layout: Layout) -> list[_Table]:
         model, batch = self.config.model, self.config.train.batch_size

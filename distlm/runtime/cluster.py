@@ -14,6 +14,7 @@ from distlm.errors import UserError, WorkerLost
 from distlm.machine import local_cores, total_bytes
 from distlm.network.devices import gpu_fault
 from distlm.parallel.layout import Hardware, Layout
+from distlm.parallel.shared_tensors import check_shared_memory
 from distlm.runtime import connection
 from distlm.runtime.checks import Requirements, require
 from distlm.runtime.signals import StopSignal
@@ -23,6 +24,9 @@ if TYPE_CHECKING:  # these import Ray, which must come after its guards
     from distlm.runtime.actor_group import ActorGroup
     from distlm.runtime.placement import Placer, Slot
     from distlm.runtime.standby import Standby
+
+_LEAST_WORKER_BYTES = 2**27
+_MOST_THREADS = 256  # Up to this many, a layout with more threads than there are cores is merely slow.
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +43,7 @@ class Cluster:
         self._needs_gpus, self._has_ray = config.device == "cuda", not self.is_local
         self._silence_seconds, self._stack = config.recovery.silence_seconds, ExitStack()
         self._precision, self._thread = config.softmax.precision, threading.current_thread()
+        self._is_hogwild = config.parallel.scheme == "hogwild"
 
     def __enter__(self) -> "Cluster":
         with ExitStack() as stack:
@@ -79,6 +84,13 @@ class Cluster:
             if layout.workers > self.gpus:
                 need = f"device=cuda needs a GPU for each of {layout.workers} workers"
                 raise UserError(f"{need}, and torch finds {self.gpus}; use a smaller layout")
+        if self.is_local and self._is_hogwild and layout.workers > 1:
+            check_shared_memory()
+        is_crowded = layout.workers > max(1, self.hardware.node_bytes / _LEAST_WORKER_BYTES)
+        if self.is_local and (is_crowded or layout.cores > max(_MOST_THREADS, 4 * self.cores)):
+            axes = ("vocab", "data") if is_crowded else ("vocab", "data", "threads")
+            key = f"parallel.{max(axes, key=lambda axis: getattr(layout, axis))}"
+            raise UserError(f"this machine cannot hold {layout}; lower {key}, or use a cluster")
         if self.is_local and layout.cores > self.cores:
             log.warning(
                 "the layout asks for %d cores and this machine has %d, so it will be slow",

@@ -12,6 +12,8 @@ from distlm.runs.workspace import Runner
 from distlm.runtime import connection
 from distlm.runtime.signals import StopSignal
 
+_MOST_TASKS_A_CORE = 4
+
 
 @contextmanager
 def runner(config: RayConfig, workers: int | None) -> Iterator[Runner]:
@@ -28,7 +30,8 @@ def runner(config: RayConfig, workers: int | None) -> Iterator[Runner]:
         if workers == 1:
             yield partial(_run_in_process, check_stop=check_stop)
             return
-        with connection.private_ray(workers or 1, 0) if address == "local" else connection.joined(address):
+        cpus = min(workers or 1, _MOST_TASKS_A_CORE * local_cores())  # Ray starts a process for each.
+        with connection.private_ray(cpus, 0) if address == "local" else connection.joined(address):
             from distlm.runtime.placement import Placer  # Ray must be imported after its guards
             from distlm.runtime.tasks import on_ray
 

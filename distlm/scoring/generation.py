@@ -28,7 +28,9 @@ class Sampler:
             if self.top_k:
                 logs[np.argsort(-logs, kind="stable")[self.top_k :]] = -np.inf
             # The largest of log p / T plus Gumbel noise is a draw from p^(1/T).
-            if (word := int(np.argmax(logs + self.temperature * random.gumbel(size=len(logs))))) == END:
+            noise = random.gumbel(size=len(logs))
+            scale = max(self.temperature, 1)  # Neither term is made larger, so neither can overflow.
+            if (word := int(np.argmax(logs / scale + self.temperature / scale * noise))) == END:
                 break
             ids.append(word)
         return ids[len(prompt) :]

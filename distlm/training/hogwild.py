@@ -12,7 +12,7 @@ import torch
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.parallel.mesh import WorkerContext
-from distlm.parallel.shared_tensors import SharedTensors
+from distlm.parallel.shared_tensors import SharedTensors, check_shared_memory
 from distlm.store.folder import Folder
 from distlm.training.schedule import Schedule
 from distlm.training.worker import StepResults, Worker
@@ -20,6 +20,7 @@ from distlm.training.worker import StepResults, Worker
 
 class HogwildWorker(Worker):
     def __init__(self, context: WorkerContext, config: TrainConfig, data: Dataset) -> None:
+        check_shared_memory()
         super().__init__(WorkerContext(replace(context.layout, data=1)), config, data)
         self._rank, self._workers = context.rank, context.layout.workers
         tensors: list[torch.Tensor] = [*self._shard.encoder.parameters()]

@@ -1,8 +1,11 @@
+import errno
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from distlm.corpus.dataset import Dataset
+from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import WorkerContext
 from distlm.store.folder import Folder
@@ -40,3 +43,19 @@ def test_racing_workers_take_each_step_once(data):
 )
 def test_what_it_cannot_do_is_refused(data, tmp_path, setting):
     train(data, tmp_path, "parallel=hogwild", setting).refused("hogwild", setting.partition("=")[0])
+
+
+def forbidden(name):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+@pytest.mark.parametrize("lack", ["in Python", "in the kernel"])
+def test_a_system_without_memfd_create_is_told_so(data, tmp_path, monkeypatch, lack):
+    monkeypatch.setattr(os, "memfd_create", forbidden, raising=False)
+    if lack == "in Python":
+        monkeypatch.delattr(os, "memfd_create")
+    train(data, tmp_path / "run", "parallel=hogwild", "parallel.data=2").refused("memfd_create", "=mesh")
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(UserError, match="memfd_create"):  # as on a cluster's node
+        workers(data, 2)
+    workers(data, 1)  # One worker shares nothing.
