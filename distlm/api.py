@@ -1,15 +1,21 @@
 """The Python interface calls the same functions of `distlm.commands` as the command line does."""
 
+import gc
 import os
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from distlm.commands.paths import find_model
 from distlm.config.schema import PrepareConfig, TrainConfig
+from distlm.environment import random_state_kept
 from distlm.scoring.interface import Model
 from distlm.scoring.states import State as State
 
 Location = str | os.PathLike[str]
+
+with random_state_kept():
+    import_module("rich.style")  # Its import draws a number.
 
 
 def load(
@@ -52,7 +58,10 @@ def train(data: Location | Sequence[Location], run: Location, *settings: str) ->
     from distlm.experiments.request import fill_in
 
     literals: dict[str, str | list[str]] = {"data": _paths(data), "run": os.fspath(run)}
-    return command.train(fill_in(Settings(TrainConfig, settings, literals=literals))).status
+    try:
+        return command.train(fill_in(Settings(TrainConfig, settings, literals=literals))).status
+    finally:
+        gc.collect()  # A worker in this process has reference cycles, which hold its weights and threads.
 
 
 def _load_pyfunc(path: str) -> object:

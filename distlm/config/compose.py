@@ -4,7 +4,6 @@ import difflib
 import itertools
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -23,6 +22,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from distlm.config import schema as schemas
+from distlm.config.isolation import private_hydra
 from distlm.config.limits import check
 from distlm.config.schema import dotted
 from distlm.errors import UserError
@@ -84,7 +84,7 @@ class Settings(Generic[Config]):
         return config
 
     def unchecked(self) -> Config:
-        with self._explained():
+        with self._composing():
             # Merging afresh into the schema refuses the unknown keys that "+" lets through.
             given = OmegaConf.to_container(self._compose())
             return cast(
@@ -93,7 +93,7 @@ class Settings(Generic[Config]):
 
     def given(self) -> Given:
         """Find what the user has set, by composing on top of a schema in which every value is missing."""
-        with self._explained():
+        with self._composing():
             blank = _all_missing(asdict(cast(Any, self.schema())))
             composed = cast(dict[str, Any], OmegaConf.to_container(self._run_hydra(blank)))
         choices = composed.pop("hydra")["runtime"]["choices"]
@@ -120,7 +120,7 @@ class Settings(Generic[Config]):
 
     def as_yaml(self, resolve: bool) -> str:
         check(self.unchecked(), combinations=f"recipe={AUTO}" not in self.overrides)
-        with self._explained():
+        with self._composing():
             return to_yaml(cast(dict[str, Any], OmegaConf.to_container(self._compose(), resolve=resolve)))
 
     def _compose(self) -> DictConfig:
@@ -142,9 +142,7 @@ class Settings(Generic[Config]):
         store = ConfigStore.instance()
         store.store(f"{_PRIMARY[self.schema]}_schema", blank or self.schema)
         store.store("_distlm_primary", self._primary())
-        with hydra.initialize_config_module("distlm.conf", version_base="1.3"), warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)
-            return hydra.compose("_distlm_primary", overrides, return_hydra_config=bool(blank))
+        return hydra.compose("_distlm_primary", overrides, return_hydra_config=bool(blank))
 
     def _primary(self) -> dict[str, Any]:
         """Put the user's primary config, if any, on top of the command's, even if its defaults omit that."""
@@ -161,9 +159,11 @@ class Settings(Generic[Config]):
         return {**primary, "defaults": [base, *own], "hydra": {"searchpath": searched}}
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _composing(self) -> Iterator[None]:
+        """Give the block a Hydra to compose and resolve with, and turn its errors into the user's."""
         try:
-            yield
+            with private_hydra():
+                yield
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise UserError(self._explain(error)) from error
 

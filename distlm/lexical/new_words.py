@@ -18,7 +18,7 @@ def guess_features(network: NeuralModel, contexts: np.ndarray, spellings: list[s
     """Guess a word's features after each context: the predicted words' mean, plus its spelling's."""
     if network not in _weighted_cache:
         _weighted_cache[network] = _weighted_features(network)
-    parts = [torch.empty(0, network.stored.config.features)]
+    parts = [torch.empty(0, network.stored.config.features, dtype=torch.float32)]
     for probs in network.distributions(contexts):
         sums = torch.from_numpy(probs) @ _weighted_cache[network]
         parts.append(sums[:, :-1] / sums[:, -1:].clamp(min=1e-30))

@@ -3,6 +3,7 @@
 A step therefore never has to read anything back, which would stall a GPU.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -56,8 +57,9 @@ def gpu_fault(precision: str) -> str | None:
 @contextmanager
 def denormals_flushed() -> Iterator[None]:
     """Make torch flush denormals to 0. Very unlikely words produce them, and they slow many CPUs 100-fold."""
+    before = sys.float_info.min / 2 == 0  # torch has no call that reads the flag.
     torch.set_flush_denormal(True)
     try:
         yield
     finally:
-        torch.set_flush_denormal(False)
+        torch.set_flush_denormal(before)

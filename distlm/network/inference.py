@@ -226,7 +226,7 @@ class FastNeuralModel(NeuralModel):
 
 def tabulated(features: Features, total: int, own: range, width: int) -> Tensor:
     """Tabulate the features of the ids in `own`. Lookups are collective, so each shard asks for every id."""
-    table = torch.empty(len(own), width)
+    table = torch.empty(len(own), width, dtype=torch.float32)
     for batch in _batches(0, total, _TABULATED_WORDS):
         ids = np.arange(batch.start, batch.stop)
         held = torch.from_numpy((ids >= own.start) & (ids < own.stop))

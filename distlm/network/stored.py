@@ -49,7 +49,7 @@ class StoredNetwork(StoredModel):
     def table(
         self, name: str, ownership: Ownership, width: int, biases: np.ndarray | None = None
     ) -> Parameter:
-        values = torch.empty(len(ownership.rows), width + (biases is not None))
+        values = torch.empty(len(ownership.rows), width + (biases is not None), dtype=self.dtype)
         decayed = ALL if biases is None else ALL_BUT_LAST
         return Parameter(name, self.read_into(name, ownership.rows, values), ownership, decayed)
 

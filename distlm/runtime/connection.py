@@ -1,20 +1,23 @@
 """This connects to the user's Ray cluster, or starts a private Ray that lives as long as the command."""
 
+import faulthandler
 import logging
 import math
 import os
+import resource
 import secrets
 import site
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from distlm.config.schema import RayConfig
+from distlm.environment import random_state_kept, variables
 from distlm.errors import UserError
 from distlm.runtime.reaper import reaper
 from distlm.store.folder import redact
@@ -22,6 +25,7 @@ from distlm.store.folder import redact
 _REAL_HOME = "DISTLM_REAL_HOME"
 _LONGEST_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path has 107 bytes
 _CONNECT_SECONDS = 10
+_SET_BY_RAY = "PYTHONBREAKPOINT", "RAY_AUTH_MODE", "RAY_CLIENT_MODE"
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -63,35 +67,55 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
-    with reaper(scratch) as adopt, patch.dict(os.environ, guards):
-        import ray  # reads some of the guards as it is imported
+    with reaper(scratch) as adopt, _process_restored():
+        import ray
 
         from distlm.runtime import ray_patches
 
-        ray_patches.stay_on_loopback()
-        ray_patches.forget_token()
-        try:
-            with patch.dict(os.environ, private_home), ray_patches.lean_start():
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    num_gpus=gpus,
-                    include_dashboard=False,
-                    object_store_memory=100 * 2**20,  # tensors do not pass through it
-                    _temp_dir=str(scratch),
-                    **_QUIET,
-                )
-            adopt()
+        started: list[subprocess.Popen] = []
+        with variables(guards), ray_patches.on_this_machine():
+            ray_patches.forget_token()
+            try:
+                with ray_patches.lean_start(private_home, started):
+                    ray.init(
+                        address="local",
+                        num_cpus=cpus,
+                        num_gpus=gpus,
+                        include_dashboard=False,
+                        object_store_memory=100 * 2**20,  # tensors do not pass through it
+                        _temp_dir=str(scratch),
+                        **_QUIET,
+                    )
+                adopt(started)
+                yield
+            finally:
+                adopt(started)
+                with random_state_kept():
+                    ray.shutdown(wait_for_processes=True)
+                ray_patches.forget_token()
+
+
+@contextmanager
+def _process_restored() -> Iterator[None]:
+    """Undo what importing Ray and `ray.init` do to this process, and `ray.shutdown` leaves as it is."""
+    hook, handles_faults = sys.excepthook, faulthandler.is_enabled()
+    open_files, ray_log = resource.getrlimit(resource.RLIMIT_NOFILE), logging.getLogger("ray")
+    level = ray_log.level or logging.INFO  # Importing Ray sets it to INFO.
+    try:
+        with variables({name: os.environ.get(name) for name in _SET_BY_RAY}):
             yield
-        finally:
-            adopt()
-            ray.shutdown(wait_for_processes=True)
+    finally:
+        sys.excepthook = hook
+        resource.setrlimit(resource.RLIMIT_NOFILE, open_files)
+        ray_log.setLevel(level)
+        if not handles_faults:
+            faulthandler.disable()
 
 
 @contextmanager
 def joined(address: str) -> Iterator[tuple[int, int, int, float]]:
     """Join a cluster. Yield its nodes with CPUs, its free CPUs and GPUs, and its smallest node's memory."""
-    with nullcontext() if _host_address() else _connected(address):
+    with _process_restored(), nullcontext() if _host_address() else _connected(address):
         import ray
 
         free = ray.available_resources()
@@ -114,7 +138,7 @@ def _connected(address: str) -> Iterator[None]:
 
     ray_patches.forget_token()
     try:
-        with ray_patches.without_error_echo():
+        with ray_patches.unobtrusive_init():
             ray.init(address=address, **_QUIET)
     except (ConnectionError, ValueError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]

@@ -4,14 +4,15 @@ Each fails aloud if its target has gone, and `pyproject.toml` bounds Ray to the 
 """
 
 import pkgutil
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any
 from unittest.mock import DEFAULT, patch
 
 import ray
 
+from distlm.environment import random_state_kept
 from distlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,30 +20,50 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def lean_start() -> Iterator[None]:
-    """Leave out the services that a private Ray has no use for, as every worker waits whenever one runs."""
-    # In sessions of their own, Ray's processes miss a signal that is sent to the whole process group,
-    # and so last for as long as the save takes.
+def lean_start(variables: Mapping[str, str], started: list[subprocess.Popen]) -> Iterator[None]:
+    """Leave out the services that a private Ray has no use for, as every worker waits whenever one runs.
+
+    The others get `variables` in their environment, and are added to `started`.
+    """
     popen = "ray._private.services.ConsolePopen"
+    original = _private(popen)
+
+    def start(command: list[str], env: dict[str, str], **options: Any) -> subprocess.Popen:
+        # In sessions of their own, Ray's processes miss a signal that is sent to the whole process group,
+        # and so last for as long as the save takes.
+        started.append(original(command, env={**env, **variables}, start_new_session=True, **options))
+        return started[-1]
+
     with (
-        _patched(popen, partial(_private(popen), start_new_session=True)),
+        _patched(popen, start),
         _patched("ray._private.node.Node.start_monitor"),
         _patched("ray._private.node.Node.start_log_monitor"),
         _patched("ray._private.utils.get_dashboard_dependency_error", ImportError),  # opens no metrics port
-        without_error_echo(),
+        unobtrusive_init(),
     ):
         yield
 
 
-def without_error_echo() -> AbstractContextManager[object]:
-    """Stop Ray from printing a paragraph about each dead worker, which the supervisor names in a line."""
-    return _patched("ray._private.worker.listen_error_messages")
+@contextmanager
+def unobtrusive_init() -> Iterator[None]:
+    """Keep `ray.init` away from this process's output, its handlers for crashes and its random state."""
+    with (
+        # It would print a paragraph about each dead worker, which the supervisor names in a line.
+        _patched("ray._private.worker.listen_error_messages"),
+        _patched("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        random_state_kept(),
+    ):
+        yield
 
 
-def stay_on_loopback() -> None:
-    """Apply RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 even if Ray was imported before the variable was set."""
-    _private("ray._private.ray_constants.ENABLE_RAY_CLUSTER")
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+@contextmanager
+def on_this_machine() -> Iterator[None]:
+    """Stay on loopback and ship no code. Ray read the variables for these two when it was imported."""
+    with (
+        _patched("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        _patched("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+    ):
+        yield
 
 
 def forget_token() -> None:

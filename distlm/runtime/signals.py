@@ -13,8 +13,9 @@ class StopSignal:
 
     def __init__(self) -> None:
         self._received = False
-        self._before = {number: signal.getsignal(number) for number in _SIGNALS}
-        if self._before[signal.SIGHUP] == signal.SIG_IGN:  # under nohup
+        # A handler that a C library has installed reads as None. It could not be put back, so it stays.
+        self._before = {each: handler for each in _SIGNALS if (handler := signal.getsignal(each)) is not None}
+        if self._before.get(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
             del self._before[signal.SIGHUP]
 
     def __call__(self) -> bool:

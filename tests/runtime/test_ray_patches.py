@@ -16,7 +16,7 @@ from distlm.runtime import ray_patches
 )
 def test_a_patch_whose_target_has_gone_says_so(target, monkeypatch):
     monkeypatch.delattr(target)
-    with pytest.raises(UserError, match=target), ray_patches.lean_start():
+    with pytest.raises(UserError, match=target), ray_patches.lean_start({}, []):
         pass
 
 
