@@ -50,7 +50,7 @@ COMMANDS = {
     "neighbors": "{model} w1",
     "mix": "{model} --fit {data} --out {out}",
 }
-# These have an effect only together with other arguments.
+# These have their full effect only together with other arguments.
 COMPANIONS = {
     "delta": "smoothing=additive",
     "classes": "smoothing=classes",
@@ -58,6 +58,8 @@ COMPANIONS = {
     "model.window": "model.encoder=long model.direct=false model.order=256",
     "model.averages": "model.encoder=long model.direct=false model.order=8",
     "softmax.scratch_mib": "softmax.name=exact",
+    # SGD multiplies the rate by the batch size, and only a later step or a validation sees a divergence.
+    "optimizer.lr": "optimizer.name=sgd validation.every_steps=1",
     "optimizer.slowdown": "optimizer.schedule=inverse",
     "parallel.max_workers": "parallel.data=null",
     "parallel.min_workers": "parallel.data=null parallel.max_workers=1",
