@@ -42,7 +42,7 @@ class WorkerLost(DistlmError):
 
 
 class Unreachable(DistlmError):
-    """Storage that answered earlier has stopped answering."""
+    """Storage has hung, or has kept failing in a way that may pass."""
 
 
 class OutOfMemory(DistlmError):

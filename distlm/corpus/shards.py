@@ -7,7 +7,8 @@ alone says where any token is.
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from distlm.corpus.tables import TableFile, as_parquet
 from distlm.corpus.trees import LONGEST_RECORD, heads_in, tree_examples
 from distlm.corpus.vocabulary import END, UNKNOWN
 from distlm.errors import DamagedError
+from distlm.store.background import in_background
 from distlm.store.folder import Folder
 
 BLOCK_TOKENS, SHARD_BLOCKS = 2**14, 2**9
@@ -26,7 +28,7 @@ _SAMPLED_BLOCKS = 128
 _BLOCKS_IN_ORDER = 64
 _MOST_OPEN = 256
 _READERS = 16  # Threads help because requests to an object store mostly wait.
-_CURE = "delete the data, and prepare it again"
+_CURE = "restore it from a copy, or delete the data and prepare it again"
 
 
 class Shard(NamedTuple):
@@ -40,7 +42,9 @@ class Split:
 
     def __init__(self, shards: Sequence[Shard], vocab_size: int, reach: Reach) -> None:
         self._shards, self._vocab_size, self._reach = shards, vocab_size, reach
-        self._files = [TableFile(each.file, _CURE, at < _MOST_OPEN) for at, each in enumerate(shards)]
+        self._files = [
+            TableFile(each.file, _CURE, at < _MOST_OPEN, is_listed=True) for at, each in enumerate(shards)
+        ]
         lengths = np.array([shard.tokens for shard in shards], np.int64)
         sizes = np.array([shard.block_tokens for shard in shards], np.int64)
         blocks = -(-lengths // sizes)
@@ -86,9 +90,12 @@ class Split:
     def _read_blocks(self, blocks: list[int]) -> dict[int, np.ndarray]:
         """Read the blocks, which must be in ascending order, with one task for each shard."""
         by_shard = itertools.groupby(blocks, lambda at: self._first_blocks.searchsorted(at, "right") - 1)
-        with ThreadPoolExecutor(_READERS) as threads:
-            reads = [threads.submit(self._read_from, shard, list(group)) for shard, group in by_shard]
-            return dict(zip(blocks, (ids for read in reads for ids in read.result()), strict=True))
+        reads: list[Future[list[np.ndarray]]] = []
+        for shard, group in by_shard:
+            if len(reads) >= _READERS:
+                reads[-_READERS].result()
+            reads.append(in_background(partial(self._read_from, int(shard), list(group))))
+        return dict(zip(blocks, (ids for read in reads for ids in read.result()), strict=True))
 
     def _read_from(self, shard: int, blocks: list[int]) -> list[np.ndarray]:
         file, sizes = self._shards[shard].file, self.block_sizes[blocks]

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -98,11 +99,20 @@ class Lease:
 
     def _read(self) -> dict[str, Any]:
         try:
-            with self._file_lock:
-                return dict(self.run.get_json(STATUS))
+            return dict(self._alone(lambda: self.run.get_json(STATUS)))
         except (FileNotFoundError, DamagedError):
             return {}
 
     def _write(self, durable: bool = False) -> None:
-        with self._file_lock:
-            self.run.put_json(STATUS, self.status | {"heartbeat": time.time()}, durable=durable)
+        self._alone(
+            lambda: self.run.put_json(STATUS, self.status | {"heartbeat": time.time()}, durable=durable)
+        )
+
+    def _alone(self, request: Callable[[], Any]) -> Any:
+        """Make one request at a time. The deadline covers the lock too, which a hung request would keep."""
+
+        def locked() -> Any:
+            with self._file_lock:
+                return request()
+
+        return self.run.with_retries(locked)

@@ -7,7 +7,7 @@ from distlm.runs.lease import Lease
 from distlm.runs.metrics_writer import MetricsWriter
 from distlm.runs.mirror import Mirror
 from distlm.runs.progress import TrainingMeter
-from distlm.runs.run_folder import METRICS, as_lines, read_metrics
+from distlm.runs.run_folder import read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,7 @@ class RunLogger:
         """Start from a checkpoint's position, and drop later rows, because their steps will be rerun."""
         rows, _ = read_metrics(self.lease.run)
         kept = [row for row in rows if row["step"] <= (step if "loss" in row else validated_step)]
-        self.lease.confirm()
-        self.lease.run.put(METRICS, as_lines(kept))
+        self._metrics.start_with(kept)
         scores = [(row["valid_perplexity"], row["step"]) for row in kept if "valid_perplexity" in row]
         self.lease.report(step=step, total_steps=total_steps, best=_best(*min(scores)) if scores else None)
         if self._mirror:

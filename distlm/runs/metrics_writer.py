@@ -6,17 +6,24 @@ from typing import Any
 
 from distlm.runs.lease import Lease
 from distlm.runs.run_folder import METRICS, as_lines
+from distlm.store.log_file import LogFile
 
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 30.0
-_PAUSE_PER_WRITE = 20  # An object store rewrites the whole file, so write a long one less often.
+_PAUSE_PER_WRITE = 20  # Slow storage is written to less often.
 
 
 class MetricsWriter:
     def __init__(self, lease: Lease) -> None:
         self._lease, self._waiting = lease, list[dict[str, Any]]()
+        self._file = LogFile(lease.run, METRICS)
         self._writing, self._closed = threading.Lock(), threading.Event()
         self._error: Exception | None = None
         threading.Thread(target=self._flush_periodically, name="metrics", daemon=True).start()
+
+    def start_with(self, rows: list[dict[str, Any]]) -> None:
+        """Replace the file's rows. This comes before the first `add`."""
+        self._lease.confirm()
+        self._file.replace(as_lines(rows))
 
     def add(self, rows: list[dict[str, Any]]) -> None:
         if self._error:
@@ -30,7 +37,7 @@ class MetricsWriter:
             if rows := self._waiting[:]:
                 try:
                     self._lease.confirm()
-                    self._lease.run.append(METRICS, as_lines(rows))
+                    self._file.append(as_lines(rows))
                 except Exception as error:
                     self._error = error
                     raise
@@ -39,6 +46,9 @@ class MetricsWriter:
     def close(self) -> None:
         self._closed.set()
         self.flush()
+        if self._file.has_tail:
+            self._lease.confirm()
+            self._file.consolidate()
 
     def _flush_periodically(self) -> None:
         pause = _SHORTEST_PAUSE_SECONDS

@@ -9,6 +9,7 @@ import yaml
 
 from distlm.errors import DamagedError, UserError
 from distlm.store.folder import Folder
+from distlm.store.log_file import LogFile
 
 KIND = "run"
 CONFIG, METRICS, STATUS, MIRRORS = "config.yaml", "metrics.jsonl", "status.json", "mlflow.json"
@@ -61,9 +62,7 @@ def read_config(run: Folder) -> dict[str, Any]:
 
 def read_metrics(run: Folder, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
     """Return the complete rows from a byte offset on, and the offset after them."""
-    if not run.is_file(METRICS):
-        return [], offset
-    content = run.get(METRICS, offset)
+    content = LogFile(run, METRICS).read(offset)
     whole = content[: content.rfind(b"\n") + 1]
     rows = []
     for line in whole.splitlines():

@@ -3,11 +3,14 @@
 import errno
 import io
 import json
+import mmap
 import os
+import posixpath
 import re
-import uuid
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,18 +18,22 @@ import pyarrow as pa
 from pyarrow import fs
 
 from distlm.errors import DamagedError, DistlmError, UserError
-from distlm.store.filesystems import Result, RetryingReader, locate
+from distlm.store import faults
+from distlm.store.drafts import Draft
+from distlm.store.filesystems import Result, locate
 from distlm.store.manifests import SCHEMAS
+from distlm.store.reader import Reader
 from distlm.store.shapes import check_shape
 
 MANIFEST = "manifest.json"
 FORMATS = {"data": 1, "model": 2, "run": 1, "sweep": 1}
 """Each kind of folder is written in this format. Every earlier format must remain readable."""
 
-_READ_BYTES = 8 * 2**20
+_BLOCK_BYTES = 8 * 2**20
+_SMALL_BYTES = 2**16
 _TORN_READS = 3
 _EVICTABLE = re.compile(r"/runtime_resources/(working_dir|py_modules)_files/")
-_USER_INFO = re.compile(r"(?<=://)(?:[^\s?/]*:[^\s?]*|[^\s?/]+)@")
+_USER_INFO = re.compile(r"(?<=://)(?!anonymous@[\w.-]+(?:[/?\s]|$))(?:[^\s?/]*:[^\s?]*|[^\s?/]+)@")
 _SECRET_PARAMETER = re.compile(r"(?i)([?&;][\w-]*(?:pass|pwd|secret|token|key|sig)[\w-]*=)[^&;\s]*")
 
 
@@ -85,6 +92,10 @@ class Folder:
         return self.path.rpartition("/")[2]
 
     @property
+    def is_local(self) -> bool:
+        return self._volume.is_local
+
+    @property
     def identity(self) -> str:
         """Return a string that is the same however the location was spelled."""
         return os.path.realpath(self.path) if self._volume.is_local else self._shown.rstrip("/")
@@ -92,16 +103,36 @@ class Folder:
     def _at(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}" if name else self.path
 
-    def with_retries(self, action: Callable[[], Result]) -> Result:
-        """Run an action on this folder's storage, and retry it through an outage."""
-        return self._volume.with_retries(action, self._shown)
+    def with_retries(self, action: Callable[[], Result], size: int = 0) -> Result:
+        """Run a request for about `size` bytes on this storage, with retries and a deadline."""
+        return self._retry(partial(self._volume.with_deadline, action, self._shown, size))
+
+    def _retry(self, action: Callable[[], Result]) -> Result:
+        """Retry with no deadline. A deadline takes a thread, which costs more than a tiny local request."""
+        return self._volume.retry(action, self._shown)
+
+    def read_listed(self, read: Callable[[], Result]) -> Result:
+        """Read this file, which a manifest beside it lists, and wait a little for it if it is missing."""
+
+        def attempt() -> Result:
+            try:
+                return read()
+            except FileNotFoundError as error:
+                manifest = self._volume.files.get_file_info(f"{posixpath.dirname(self.path)}/{MANIFEST}")
+                if manifest.type == fs.FileType.NotFound:  # A disk that is being mounted again looks so.
+                    raise OSError(errno.ESTALE, "its whole folder is missing") from error
+                raise
+
+        timed = partial(self._volume.with_deadline, attempt, self._shown)
+        return self._volume.retry(timed, self._shown, must_exist=True)
 
     def mark_reachable(self) -> None:
         """Note that another process has reached this storage, so that no answer means an outage."""
         self._volume.has_answered = True
 
     def _info(self, name: str = "") -> fs.FileInfo:
-        return self.with_retries(lambda: self._volume.files.get_file_info(self._at(name)))
+        request = self._retry if self.is_local else self.with_retries
+        return request(lambda: self._volume.files.get_file_info(self._at(name)))
 
     def is_file(self, name: str = "") -> bool:
         return bool(self._info(name).type == fs.FileType.File)
@@ -119,43 +150,59 @@ class Folder:
     def entries(self) -> list[Entry]:
         """List the folder by name. Dangling links are included, although Arrow leaves them out."""
         found = {info.base_name: _entry(self / info.base_name, info) for info in self._listing()}
-        names = sorted(os.listdir(self.path)) if self._volume.is_local and self.is_folder() else found
+        is_on_disk = self.is_local and self.is_folder()
+        names = sorted(self.with_retries(lambda: os.listdir(self.path))) if is_on_disk else found
         return [found.get(name) or Entry(self / name, False, 0, None) for name in names]
 
     def names(self) -> list[str]:
         return [info.base_name for info in self._listing()]
 
     def _listing(self) -> list[fs.FileInfo]:
-        selector = fs.FileSelector(self.path, allow_not_found=True)
-        found = self.with_retries(lambda: self._volume.files.get_file_info(selector))
+        found = self.with_retries(lambda: self._volume.listing(self.path))
         return sorted(found, key=lambda info: info.base_name)
 
     def open(self, name: str = "") -> pa.NativeFile:
         """Open a seekable reader. The caller must wrap its reads in `with_retries`."""
-        return self.with_retries(lambda: self._volume.files.open_input_file(self._at(name)))
+        return self.with_retries(partial(self._volume.open, self._at(name)))
 
     def stream(self, offset: int = 0) -> io.BufferedReader:
-        """Open this object for reading forwards only, which also works on a pipe."""
-        if not self._volume.is_local:
-            return io.BufferedReader(RetryingReader(self.open(), self.with_retries, offset), _READ_BYTES)
-        file = Path(self.path).open("rb")  # noqa: SIM115
-        if offset:
-            file.seek(offset)
-        return file
+        """Open this object for reading forwards only. That works on a pipe too, which may wait for ever."""
+        size = self._info().size if self.is_local else None
+        if self.is_local and not size:  # This is a pipe, a device, or a file that does not know its size.
+            file = Path(self.path).open("rb")  # noqa: SIM115
+            if offset:
+                file.seek(offset)
+            return file
+        request = self._retry if size and size <= _SMALL_BYTES else self.with_retries
+        reader = Reader(partial(self._volume.open, self.path), request, offset, str(self))
+        return io.BufferedReader(reader, min(size, _BLOCK_BYTES // 8) if size else _BLOCK_BYTES)
 
     def get(self, name: str, offset: int = 0) -> bytes:
-        def read() -> bytes:
-            with self._volume.files.open_input_file(self._at(name)) as source:
-                source.seek(min(offset, source.size()))
-                return bytes(source.read())
+        file = self / name if name else self
 
-        return self.with_retries(read)
+        def read_if_small() -> tuple[pa.NativeFile, int, bytes | None]:
+            source = file.open()
+            size = max(source.size() - offset, 0)
+            return source, size, read(source, size) if size <= 4 * _BLOCK_BYTES else None
+
+        def read(source: pa.NativeFile, size: int) -> bytes:
+            with source:
+                try:
+                    return bytes(source.read_at(size, offset)) if size else b""  # GCS refuses an empty read.
+                except FileNotFoundError as error:  # On GCS, an open file is tied to one version.
+                    raise OSError(errno.ESTALE, "it was replaced while it was read") from error
+
+        def attempt() -> bytes:
+            source, size, content = file.with_retries(read_if_small)
+            return file.with_retries(partial(read, source, size), size) if content is None else content
+
+        return file._retry(attempt)
 
     def mapped(self, name: str) -> memoryview:
         """Return an object's bytes. A local file is mapped, so processes share it and read it on demand."""
         if not self._volume.is_local:
             return memoryview(self.get(name))
-        with pa.memory_map(self._at(name)) as file:
+        with self.with_retries(lambda: pa.memory_map(self._at(name))) as file:
             return memoryview(file.read_buffer()).toreadonly()
 
     def put(self, name: str, content: bytes, *, durable: bool = True) -> None:
@@ -163,62 +210,82 @@ class Folder:
 
         `durable=False` does not wait for the disk, and suits content that may be lost in a power cut.
         """
-        self.put_chunks(name, lambda: [content], durable=durable)
+        file = self / name if name else self
+        if self.is_local:
+            file._write(lambda: [(content, True)], durable, times_small=True)
+        else:
+            file.with_retries(partial(self._volume.upload, file.path, content), len(content))
 
     def put_chunks(self, name: str, chunks: Callable[[], Iterable[bytes]], *, durable: bool = True) -> None:
-        """Store an object too large for memory, like `put`. `chunks` is called again on a retry."""
-        if not self._volume.is_local:
-            return self.with_retries(lambda: self._upload(name, chunks()))
-        target = Path(self._at(name))
-        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
-        with self._explain_full_disk(name):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with draft.open("wb") as file:
-                    file.writelines(chunks())
-                    if durable:
-                        file.flush()
-                        os.fsync(file.fileno())
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+        """Store an object too large for memory, like `put`. `chunks` may be called again on a retry."""
+        if self.is_local:
+            return (self / name if name else self)._write(
+                lambda: _in_blocks(chunks()), durable, times_small=False
+            )
+        # An upload cannot be taken back, so it starts only when all of the content is at hand.
+        with self._explain_unwritable(f"a copy of {self} in TMPDIR"), tempfile.TemporaryFile() as copy:
+            copy.writelines(chunks())
+            copy.flush()
+            content: Any = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ) if copy.tell() else b""
+        self.put(name, content)
 
     def put_all(self, files: dict[str, bytes]) -> None:
         for name, content in files.items():
             self.put(name, content)
 
-    def _upload(self, name: str, chunks: Iterable[bytes]) -> None:
-        with self._volume.files.open_output_stream(self._at(name), compression=None) as sink:
-            sink.writelines(chunks)
+    def _write(
+        self, blocks: Callable[[], Iterable[tuple[bytes, bool]]], durable: bool, times_small: bool
+    ) -> None:
+        """Write this local file from blocks, of which the last is marked. Making them has no deadline.
 
+        Nor has a small file without `times_small`, as a command may write very many of those.
+        """
+
+        def attempt() -> None:
+            draft = Draft(self.path, durable)
+            try:
+                for block, is_last in blocks():
+                    unsynced = len(block) + draft.size * is_last
+                    if is_last and unsynced <= _SMALL_BYTES and not times_small:
+                        draft.write(block, is_last)
+                    else:
+                        self.with_retries(partial(draft.write, block, is_last), unsynced)
+            except BaseException:
+                with suppress(OSError, DistlmError):
+                    self.with_retries(draft.discard)
+                raise
+
+        with self._explain_unwritable(str(self)):
+            self._retry(attempt)
+
+    @staticmethod
     @contextmanager
-    def _explain_full_disk(self, name: str) -> Iterator[None]:
+    def _explain_unwritable(what: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            cure = "free some space, and run the same command again"
-            raise DistlmError(f"the disk is full, so {self / name} cannot be written; {cure}") from error
+            if explained := faults.unwritable(error, what):
+                raise explained from error
+            raise
 
     def append(self, name: str, content: bytes) -> None:
-        """Append to an object. An object store cannot do that in place, so there it is rewritten."""
-        if self._volume.is_local:
-            with self._explain_full_disk(name), Path(self._at(name)).open("ab") as file:
+        """Append to a local file. `LogFile` can also do so on an object store."""
+        assert self.is_local
+        path, start = Path(self._at(name)), self.with_retries(partial(self._info, name)).size or 0
+
+        def write() -> None:
+            with path.open("ab") as file:
+                file.truncate(start)  # An attempt that failed may have written a part.
                 file.write(content)
-        else:
-            self.put(name, self.get(name) + content)
+
+        with self._explain_unwritable(str(self / name)):
+            self.with_retries(write)
 
     def delete(self, name: str) -> None:
         """Remove an object, or a folder with all that it holds."""
-
-        def remove() -> None:
-            if self.is_file(name):
-                self._volume.files.delete_file(self._at(name))
-            elif self.exists(name):
-                self._volume.files.delete_dir(self._at(name))
-
-        self.with_retries(remove)
+        path = self._at(name).rstrip("/")
+        with self._explain_unwritable(str(self)):
+            self.with_retries(partial(self._volume.remove, path))
 
     def put_json(self, name: str, value: Any, *, durable: bool = True) -> None:
         self.put(name, json.dumps(value, indent=1).encode() + b"\n", durable=durable)
@@ -249,6 +316,18 @@ class Folder:
                     raise UserError(f"{self} has format {number}, from a newer distlm; upgrade distlm")
                 return kind
         return None
+
+
+def _in_blocks(chunks: Iterable[bytes]) -> Iterator[tuple[Any, bool]]:
+    """Join small chunks, so that there are few writes. Yield each block, and whether it is the last."""
+    held = bytearray()
+    for chunk in chunks:
+        if len(held) + len(chunk) <= _BLOCK_BYTES // 8:
+            held += memoryview(chunk)
+        else:
+            yield from ((block, False) for block in (held, chunk) if len(block))
+            held = bytearray()
+    yield held, True
 
 
 def _entry(place: Folder, info: fs.FileInfo) -> Entry:

@@ -49,6 +49,8 @@ def test_a_newer_format_is_refused(tmp_path):
             "postgresql://host/db?user=me&password=***&ssl=on",
         ),
         ("sqlite:////home/me@work/mlflow.db", "sqlite:////home/me@work/mlflow.db"),
+        ("gs://anonymous@bucket/run", "gs://anonymous@bucket/run"),
+        ("ftp://anonymous@x:secret@host/run", "ftp://***@host/run"),
         ("runs/me@work", "runs/me@work"),
     ],
 )
