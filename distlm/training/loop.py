@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
@@ -17,7 +17,7 @@ from distlm.runs.logger import RunLogger
 from distlm.runs.progress import TrainingMeter
 from distlm.store.tensors import NotFiniteError
 from distlm.training.checkpoints import Checkpoints, Position
-from distlm.training.group import Pacer, WorkerGroup
+from distlm.training.group import STRETCH_SECONDS, Pacer, WorkerGroup
 from distlm.training.schedule import Schedule, next_multiple
 from distlm.training.stepper import Stepper
 from distlm.training.validation import ValidationSchedule, most_tokens
@@ -25,6 +25,7 @@ from distlm.training.warm_start import WarmStart
 from distlm.training.worker import Worker
 
 Ending = Literal["finished", "paused", "interrupted", "outgrown"]
+Result = TypeVar("Result")
 
 _MAX_LOSS = 700  # The perplexity of a higher loss overflows.
 
@@ -62,7 +63,7 @@ class Loop:
         )
         self._validation = Pacer(group, lambda worker, batches: worker.validate(batches))
         self.position = Position(validation_tokens=self._validations.tokens)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._loaded_until = time.monotonic(), 0
 
     def start(self, warm_start: WarmStart | None, advice: str | None = None) -> None:
         """Restore the last checkpoint, or else apply the warm start. `advice` is shown if the run is long."""
@@ -95,9 +96,7 @@ class Loop:
     def run(self) -> Ending:
         try:
             ending = self._run()
-            if self.position.step:
-                self._checkpoints.save(self.position)
-            self._checkpoints.collect(wait=True)
+            self._save_now()
         except NotFiniteError as error:
             self._checkpoints.collect(wait=True)
             saved = self._checkpoints.step
@@ -106,6 +105,27 @@ class Loop:
         finally:
             self._checkpoints.close()
         return ending
+
+    def _save_now(self) -> None:
+        if self.position.step:
+            self._checkpoints.save(self.position)
+        self._checkpoints.collect(wait=True)
+
+    def _read(self, read: Callable[[Worker], Result]) -> list[Result]:
+        """Have every worker read data. If one cannot, save the run before raising that worker's error."""
+        results = self._group.call(lambda worker: worker.try_reading(read))
+        if None in results:
+            self._save_now()
+            if self.position.step:
+                log.info("the data cannot be read; saved step %s", f"{self.position.step:,}")
+            self._group.call(lambda worker: worker.raise_read_fault())
+        return [result for result in results if result is not None]
+
+    def _has_next_batch(self) -> bool:
+        """Wait a moment for the next step's text. The wait is short so that a signal is still obeyed."""
+        if (step := self.position.step + 1) > self._loaded_until:
+            self._loaded_until = min(self._read(lambda worker: worker.load_batches(step, STRETCH_SECONDS)))
+        return step <= self._loaded_until
 
     def _run(self) -> Ending:
         position, settings, first_step = self.position, self._config.train, self.position.step
@@ -124,14 +144,20 @@ class Loop:
                     return "outgrown"
                 self._checkpoints.save(position)
                 self._saved_at = time.monotonic()
-            position.epochs = self._schedule.epochs
-            self._stepper.advance(position, self._next_stop())
+            if self._has_next_batch():
+                position.epochs = self._schedule.epochs
+                self._stepper.advance(position, self._next_stop())
             self._checkpoints.collect(wait=False)
 
     def _next_stop(self) -> int:
         step, every = self.position.step, self._config.checkpoint.every_steps
         checkpoint = every and next_multiple(step, every)
-        stops = self._validations.next_step(step), self._config.train.max_steps, checkpoint
+        stops = (
+            self._validations.next_step(step),
+            self._config.train.max_steps,
+            checkpoint,
+            self._loaded_until,
+        )
         return min(stop for stop in stops if stop)
 
     def _checkpoint_is_due(self) -> bool:
@@ -153,7 +179,7 @@ class Loop:
     def _validate(self) -> bool:
         """Validate, and return whether the weights are the best so far. A signal defers it to the resume."""
         position, losses, size = self.position, [], self._validation_tokens
-        examples, batches = self._group.call(lambda worker: worker.prepare_validation(size))[0]
+        examples, batches = self._read(lambda worker: worker.prepare_validation(size))[0]
         while batches:
             if self._limits.signalled():
                 return False

@@ -1,11 +1,13 @@
 """A worker carries out the loop's calls. Every worker gets the same calls in the same order."""
 
+import math
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from distlm.config.schema import TrainConfig
 from distlm.corpus.batches import Batches
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples, reach_of
+from distlm.errors import DistlmError
 from distlm.network.compiled import forward_threads
 from distlm.network.devices import denormals_flushed
 from distlm.network.features.rows import RowSource
@@ -31,6 +34,8 @@ from distlm.training.shard import Shard
 from distlm.training.step import Step, step_for
 from distlm.training.word_dropout import WordDropout
 from distlm.training.writer import Writer
+
+Result = TypeVar("Result")
 
 _VALIDATION_BATCH = 512  # Each data shard takes this many examples at a time.
 
@@ -70,6 +75,8 @@ class Worker:
             torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels.
         self._writer, self._planner = Writer(), ThreadPoolExecutor(1, thread_name_prefix="planner")
         self._next: tuple[int, Future[Any]] | None = None
+        self._loaded_until: float = math.inf
+        self._read_fault: Exception | None = None
         self._is_running = False
         self._validation: Examples | None = None
         self._validation_tokens = 0
@@ -79,13 +86,34 @@ class Worker:
     def _step(self) -> Step:
         return step_for(self._shard, self._threads)
 
+    def load_batches(self, step: int, seconds: float) -> int:
+        """Wait up to `seconds` for a step's text. Return the last step that needs no more reading.
+
+        That step is the same on every worker that has the text, and none plans beyond it. A read therefore
+        never fails while others wait in a collective.
+        """
+        self._loaded_until = step - 1 + self._batches.load(self._schedule.batch_number(step), seconds)
+        return self._loaded_until
+
+    def try_reading(self, read: Callable[["Worker"], Result]) -> Result | None:
+        """Return what `read` gives, or None if it fails. The error is kept for `raise_read_fault`."""
+        try:
+            return read(self)
+        except (OSError, DistlmError) as error:
+            self._read_fault = error
+            return None
+
+    def raise_read_fault(self) -> None:
+        if self._read_fault:
+            raise self._read_fault
+
     def train(self, steps: range) -> StepResults:
         """Take the steps. While one runs, a thread reads the next one's examples and plans it."""
         losses, seconds, run = [], [], self._step.run
         for step in steps:
             start = time.perf_counter()
             plan = self._next[1].result() if self._next and self._next[0] == step else self._plan_now(step)
-            is_last = step >= self._schedule.total_steps
+            is_last = step >= min(self._schedule.total_steps, self._loaded_until)
             self._next = None if is_last else (step + 1, self._planner.submit(self._plan, step + 1))
             self._is_running = True
             losses.append(run(plan, self._schedule.rate(step)))
@@ -97,7 +125,7 @@ class Worker:
         """Follow another schedule from its first step, and forget the gradients so far."""
         if self._next:
             self._next[1].exception()
-        self._schedule, self._next = schedule, None
+        self._schedule, self._next, self._loaded_until = schedule, None, math.inf
         for parameter in self._shard.parameters:
             for moment in parameter.moments.values():
                 moment.zero_()

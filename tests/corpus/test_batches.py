@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import wait
 
 import numpy as np
 import pytest
@@ -112,6 +113,20 @@ def test_the_next_window_is_read_ahead_and_no_file_is_opened_twice(tmp_path, mon
         batches[step]
     assert len(readers) > 10
     assert len(opened) == len(set(opened)) > 5
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 32, 100])
+def test_loaded_steps_need_no_more_reading(tmp_path, monkeypatch, batch_size):
+    split, step = split_of(tmp_path, numbered_records(30), 3), 1
+    batches, plain, read = Batches(split, batch_size, 0, 4), Batches(split, batch_size, 0, 4), Split.read
+    expected = [listed(plain[at]) for at in range(1, 2 * steps_per_epoch(split.tokens, batch_size) + 1)]
+    while step <= len(expected):
+        count = batches.load(step, 60)
+        monkeypatch.setattr(Split, "read", lambda *_: 1 / 0)  # This fails only a read of the next window.
+        assert [listed(batches[step + at]) for at in range(count)] == expected[step - 1 :][:count] != []
+        wait([*batches._reads.values()])
+        monkeypatch.setattr(Split, "read", read)
+        step += count
 
 
 def test_a_large_split_is_sampled_evenly(tmp_path):
