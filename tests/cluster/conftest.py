@@ -4,6 +4,7 @@ import pytest
 
 from drills import Drill
 from hosts import GATEWAY, Cluster, shell
+from servers import S3, Gcs
 from support import wait_until
 
 
@@ -29,6 +30,23 @@ def hosts(small_disk, tmp_path_factory):
     cluster = Cluster(tmp_path_factory.mktemp("cwd"))
     yield cluster
     cluster.power_off()
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    server = S3(tmp_path_factory.mktemp("s3"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in server.env.items():
+            patch.setenv(name, value)
+        yield server
+    server.stop()
+
+
+@pytest.fixture(scope="module")
+def gcs():
+    server = Gcs()
+    yield server
+    server.stop()
 
 
 def restore(hosts):

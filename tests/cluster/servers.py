@@ -1,4 +1,4 @@
-"""A real S3 server and a real MLflow server."""
+"""A real S3 server, a real MLflow server, and a stand-in for Google Cloud Storage."""
 
 import json
 import os
@@ -7,7 +7,8 @@ import shutil
 import socket
 import sys
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -25,6 +26,32 @@ class Server:
             for process in [root, *root.children(recursive=True)]:
                 process.kill()
         self.running.process.wait()
+
+    @contextmanager
+    def frozen(self):
+        """Connections are accepted, and nothing is answered."""
+        process = psutil.Process(self.running.process.pid)
+        process.suspend()
+        try:
+            yield
+        finally:
+            process.resume()
+
+
+class Gcs(Server):
+    def __init__(self):
+        self.port = random.SystemRandom().randrange(20000, 28000)
+        self.running = Running([sys.executable, Path(__file__).with_name("gcs.py"), self.port])
+        self.running.until(self._answers)
+        self.files = fs.FileSystem.from_uri(self.uri(""))[0]
+
+    def uri(self, key):
+        """Without `anonymous`, Google's client would ask a metadata address for credentials."""
+        return f"gs://anonymous@corpora/{key}?endpoint_override=127.0.0.1:{self.port}&scheme=http"
+
+    def _answers(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
 
 
 class S3(Server):
@@ -57,6 +84,9 @@ class S3(Server):
             allow_bucket_creation=True,
         )
         self.start()
+
+    def uri(self, key):
+        return f"s3://corpora/{key}"
 
     def start(self):
         # Left alone, it binds the machine's own address, and opens a port for an Iceberg catalogue.

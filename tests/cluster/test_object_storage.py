@@ -11,18 +11,8 @@ from distlm.store.folder import Folder
 
 from drills import Drill, assert_same
 from hosts import Running
-from servers import S3, SECRET
+from servers import SECRET
 from support import DISTLM, distlm, files, status
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    server = S3(tmp_path_factory.mktemp("s3"))
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in server.env.items():
-            patch.setenv(name, value)
-        yield server
-    server.stop()
 
 
 @pytest.fixture(scope="module")
