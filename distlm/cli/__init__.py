@@ -89,7 +89,9 @@ def main(arguments: list[str] | None = None) -> None:
     except _PATH_ERRORS as error:
         _fail(UserError(f"{error}; check the path"))
     except OSError as error:
-        _fail(DistlmError(str(error)))
+        from distlm.store.faults import unwritable
+
+        _fail(unwritable(error, str(error.filename or "the output")) or DistlmError(str(error)))
     except DistlmError as error:
         _fail(error)
 

@@ -38,7 +38,7 @@ def doctor(config: TrainConfig) -> Iterator[Finding]:
             layout = chooser.default_layout(cluster.hardware, cluster.gpus)
         cluster.check(layout)
         cluster.start_ray([layout])
-        from distlm.runtime.placement import on_node, working_nodes  # Ray must be imported after its guards
+        from distlm.runtime.placement import on_node, working_nodes  # Importing Ray is slow.
 
         if run and not run.exists():
             stack.callback(_remove_if_empty, run)

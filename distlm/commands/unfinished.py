@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distlm.errors import DistlmError, UserError
+from distlm.store.drafts import DRAFT_NAME
 from distlm.store.folder import MANIFEST, Folder
 
 _MODEL = r"(parts/\d+/)*(manifest\.json|vocabulary\.parquet|tokenizer\.json|[^/]+-\d{9,}\.safetensors)"
-_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}")
 
 
 class Contents(NamedTuple):
@@ -66,28 +66,21 @@ def writing(out: Folder, contents: Contents) -> Iterator[None]:
 def holds_more(out: Folder, contents: Contents) -> bool:
     """Say whether `out` holds anything but the leftovers of an earlier try."""
     own = {contents.marker, *(_paths(out, contents) if out.exists(contents.marker) else ())} - {contents.last}
-    return any(
-        own.isdisjoint([name, f"{name}/"]) and _finished(name) != contents.marker for name in out.names()
-    )
+    return any(own.isdisjoint([name, f"{name}/"]) and not DRAFT_NAME.fullmatch(name) for name in out.names())
 
 
 def _clear(out: Folder, contents: Contents) -> None:
     for path in list(_paths(out, contents)):
-        if not path.endswith("/") or not (out / path[:-1]).names():
+        if not path.endswith("/") or all(map(DRAFT_NAME.fullmatch, (out / path[:-1]).names())):
             out.delete(path.removesuffix("/"))
 
 
 def _paths(out: Folder, contents: Contents, prefix: str = "") -> Iterator[str]:
-    """Yield the paths that the format writes, with their drafts. A folder's ends in / and follows its own."""
+    """Yield the paths that the format writes. A folder's ends in / and follows its own."""
     for entry in (out / prefix[:-1] if prefix else out).entries():
         path = prefix + entry.place.name
         if entry.is_folder and re.fullmatch(contents.folders, f"{path}/"):
             yield from _paths(out, contents, f"{path}/")
             yield f"{path}/"
-        elif not entry.is_folder and re.fullmatch(contents.files, prefix + _finished(entry.place.name)):
+        elif not entry.is_folder and re.fullmatch(contents.files, path):
             yield path
-
-
-def _finished(name: str) -> str:
-    """Return the name that a draft from `Folder.put` was to get, or else the name itself."""
-    return draft[1] if (draft := _DRAFT.fullmatch(name)) else name

@@ -20,7 +20,7 @@ from distlm.runtime.checks import Requirements, require
 from distlm.runtime.signals import StopSignal
 from distlm.training.group import LocalGroup, WorkerGroup
 
-if TYPE_CHECKING:  # these import Ray, which must come after its guards
+if TYPE_CHECKING:  # these import Ray, which is slow
     from distlm.runtime.actor_group import ActorGroup
     from distlm.runtime.placement import Placer, Slot
     from distlm.runtime.standby import Standby

@@ -32,7 +32,7 @@ def runner(config: RayConfig, workers: int | None) -> Iterator[Runner]:
             return
         cpus = min(workers or 1, _MOST_TASKS_A_CORE * local_cores())  # Ray starts a process for each.
         with connection.private_ray(cpus, 0) if address == "local" else connection.joined(address):
-            from distlm.runtime.placement import Placer  # Ray must be imported after its guards
+            from distlm.runtime.placement import Placer  # Importing Ray is slow.
             from distlm.runtime.tasks import on_ray
 
             stop.install()

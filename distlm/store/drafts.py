@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-_NAME = re.compile(r"\.draft-([0-9a-f]{8})-(\d+)-[0-9a-f]{8}")
+DRAFT_NAME = re.compile(r"\.draft-([0-9a-f]{8})-(\d+)-[0-9a-f]{8}")
 _ABANDONED_SECONDS = 3600
 
 
@@ -53,7 +53,7 @@ def _host() -> str:
 def _remove_abandoned(folder: Path) -> None:
     """Remove the drafts of dead processes, once for each folder. Another host's are judged by their age."""
     with suppress(OSError):
-        for found in filter(None, map(_NAME.fullmatch, os.listdir(folder))):
+        for found in filter(None, map(DRAFT_NAME.fullmatch, os.listdir(folder))):
             with suppress(OSError):
                 is_dead = found[1] == _host() and not psutil.pid_exists(int(found[2]))
                 if is_dead or time.time() - (folder / found[0]).stat().st_mtime > _ABANDONED_SECONDS:
