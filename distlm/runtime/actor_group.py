@@ -23,7 +23,7 @@ _POLL_SECONDS = 1.0
 _START_SECONDS = 300.0  # a node may have a runtime environment to fetch, and torch to read from a cold disk
 _IMPORT_ERROR = re.compile(r"(?:ModuleNotFound|Import)Error: .*")
 _ORPHAN_TIMEOUTS = 3  # a worker exits after this many silence timeouts without the head node
-_PATIENT_SHARE, _WATCHED_SHARE = 0.15, 0.2  # of the silence timeout: before a process is watched, and then
+_PATIENT_SHARE, _WATCHED_SHARE = 0.1, 0.15  # of the silence timeout: before a process is watched, and then
 
 
 class ActorGroup:
