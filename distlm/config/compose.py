@@ -181,7 +181,9 @@ class Settings(Generic[Config]):
         if isinstance(cause, ConfigKeyError | ConfigAttributeError):  # these name only the part that is wrong
             key = next((each for each in typed if f".{key}." in f".{each}."), key)
         defaults = asdict(cast(Any, self.schema()))
-        known = [*dotted(defaults), *defaults]
+        known, key = [*dotted(defaults), *defaults], key and key.partition("[")[0]
+        if "is not a ListConfig" in str(cause):
+            return f"{key} is a list; write its values in brackets, as in '{key}=[a,b]'"
         if key and key not in known and not key.startswith("tracking.tags"):
             close = [each for each in known if each.endswith(f".{key}")]
             close = close or difflib.get_close_matches(key, known, n=1)

@@ -34,7 +34,7 @@ Transform = Callable[[pa.Array], pa.Array]
 
 def split_at_whitespace(records: pa.Array, change: Transform) -> Tokens:
     """Split at white space, after applying `change`, which may insert more, to each distinct chunk."""
-    chunks, firsts = _chunks(records)
+    chunks, firsts = chunks_of(records)
     coded = pc.dictionary_encode(chunks)
     changed = change(pc.ascii_ltrim_whitespace(coded.dictionary))
     # Arrow's split looks past the end of a string that ends in white space, and may then keep that space.
@@ -49,7 +49,7 @@ def split_at_whitespace(records: pa.Array, change: Transform) -> Tokens:
     return Tokens(distinct.dictionary, indices, np.diff(ends[firsts].astype(np.int64)))
 
 
-def _chunks(records: pa.Array) -> tuple[pa.Array, np.ndarray]:
+def chunks_of(records: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """Cut the text before each ASCII space, without a copy. Also return the records' chunk offsets."""
     content, starts = string_buffers(records)
     is_cut = np.empty(len(content) + 1, bool)

@@ -428,6 +428,10 @@ class Integers(Array):
     dtype, element = np.int64, INT
 
 
+class Bytes(Array):
+    dtype, element = np.uint8, BYTE
+
+
 class Words(Array):
     """Word ids are stored in 32 bits, and are read as 64."""
 
@@ -447,4 +451,7 @@ class Arrays(Integers):
     """A kernel is passed a list of arrays as this, which has a row that describes each."""
 
     def item(self, kind: type[Kind], number: Any) -> Kind:
-        return kind(self.address.offset(self.row_stride * number))
+        """Return one of the arrays, which must be a contiguous vector."""
+        vector = kind(self.address.offset(self.row_stride * number))
+        vector.column_stride = as_type(np.dtype(kind.dtype).itemsize, INT)
+        return vector

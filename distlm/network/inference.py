@@ -117,14 +117,14 @@ class NeuralModel(NeuralModelBase):
 
     def log_probs(self, examples: Examples) -> np.ndarray:
         if examples.is_one_context and self._axis.size == 1:
-            return self.every_log_prob(examples.contexts[0])[examples.targets]
+            return self.every_log_prob(examples.contexts[0])[examples.targets].astype(np.float64)
         return self.terms(examples).log_probs
 
     def every_log_prob(self, context: np.ndarray) -> np.ndarray:
-        """Return the log probabilities after one context, by word id."""
+        """Return the log probabilities after one context, by word id, as float32."""
         with denormals_flushed():
             by_row = self._normalised(self._output.every_logit(self._states(context[None])[0]))
-        return by_row.numpy().take(self._rows).astype(np.float64)
+        return by_row.numpy().take(self._rows, mode="clip")
 
     def _normalised(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(0)

@@ -6,7 +6,7 @@ import numpy as np
 
 from distlm import randomness
 from distlm.corpus.vocabulary import END, UNKNOWN
-from distlm.scoring.scorer import LN_10, Scorer
+from distlm.scoring.scorer import Scorer
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Sampler:
         """Sample the ids that follow the prompt, up to the record's end. `<unk>` is never drawn."""
         ids, random = list(prompt), randomness.generator(key)
         while len(ids) < len(prompt) + self.most_words:
-            logs = self.scorer.next_log10_probs(np.array(ids, np.int64)) * LN_10
+            logs = self.scorer.next_log_probs(np.array(ids, np.int64)).astype(np.float64)
             logs[UNKNOWN] = -np.inf
             if not ids:
                 logs[END] = -np.inf  # A record is never blank.

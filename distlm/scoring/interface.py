@@ -12,11 +12,12 @@ from distlm.corpus.vocabulary import UNKNOWN
 from distlm.errors import UserError
 from distlm.extras import require_extra
 from distlm.scoring.handle import Handle
-from distlm.scoring.scorer import Marks, Scorer, Scores
+from distlm.scoring.scorer import LN_10, Marks, Scorer, Scores
 from distlm.scoring.states import FullScore, State, Stepper
 from distlm.store.folder import redact
 
 _BATCH_CHARACTERS, _TEXTS_TOGETHER = 2**20, 64
+_SAMPLED_WORDS = 1024
 
 
 class Model:
@@ -87,14 +88,10 @@ class Model:
         """Return each next word's log10 probability, likeliest first, including `</s>` and `<unk>`."""
         if top is not None and top < 0:
             raise UserError(f"top={top} is not allowed: it must be at least 0")
-        found = self._scorer.next_log10_probs(self._ids(sentence), bos)
-        ranked = (
-            np.flatnonzero(found >= np.partition(found, -top)[-top])
-            if top and top < len(found)
-            else np.arange(len(found))
-        )
-        ranked = ranked[np.argsort(-found[ranked], kind="stable")[:top]]
-        return dict(zip(map(self._words.__getitem__, ranked.tolist()), found[ranked].tolist(), strict=True))
+        found = self._scorer.next_log_probs(self._ids(sentence), bos)
+        ranked = _largest(found, top)
+        pairs = zip(ranked.tolist(), found[ranked].tolist(), strict=True)
+        return {self._words[word]: log_prob / LN_10 for word, log_prob in pairs}
 
     def BeginSentenceWrite(self, state: State) -> None:
         """Set the state to the start of a record."""
@@ -175,6 +172,15 @@ class Model:
                 yield from self._scorer.scores(as_records(batch), marks)
                 batch, size = [], 0
         yield from self._scorer.scores(as_records(batch), marks)
+
+
+def _largest(values: np.ndarray, count: int | None) -> np.ndarray:
+    """Return the places of the largest values in order. Common words come first, and give a good floor."""
+    places = np.arange(0)
+    if count and count <= len(first := values[: _SAMPLED_WORDS + count]):
+        places = np.flatnonzero(values >= np.partition(first, -count)[-count])
+    places = places if len(places) else np.arange(len(values))
+    return places[np.argsort(-values[places], kind="stable")[:count]]
 
 
 def _text(sentence: str | bytes) -> str:

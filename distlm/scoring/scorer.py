@@ -15,10 +15,13 @@ from distlm.corpus.examples import CHUNK_EXAMPLES, Examples
 from distlm.corpus.readers import lines_of
 from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import END, UNKNOWN
+from distlm.scoring.common_words import CommonWords
 from distlm.scoring.models import StorableModel
 from distlm.scoring.predictors import Predictor, chunks_alone, predictor_of
 
 LN_10 = math.log(10)
+
+_LONG_TEXT_BYTES = 2**18  # Less text does not repay the making of a table of words.
 
 
 class Scores(NamedTuple):
@@ -54,6 +57,10 @@ class Scorer:
     @cached_property
     def predictor(self) -> Predictor:
         return predictor_of(self.model)
+
+    @cached_property
+    def _common_words(self) -> CommonWords:
+        return CommonWords(self.model.vocabulary)
 
     @cached_property
     def unknown_log10_share(self) -> float:
@@ -105,13 +112,15 @@ class Scorer:
             self.model.log_probs(examples) / LN_10 + (examples.targets == UNKNOWN) * self.unknown_log10_share
         )
 
-    def next_log10_probs(self, ids: np.ndarray, start: bool = True) -> np.ndarray:
-        """Return every word's log10 probability after `ids`. `<unk>` keeps its whole probability."""
-        return self.predictor.distribution(ids[-self.model.reach.history - 1 :], start) / LN_10
+    def next_log_probs(self, ids: np.ndarray, start: bool = True) -> np.ndarray:
+        """Return every word's log probability after `ids`, in nats. `<unk>` keeps its whole probability."""
+        return self.predictor.distribution(ids[-self.model.reach.history - 1 :], start)
 
     def _runs(self, sequences: pa.Array, firsts: np.ndarray, marks: Marks, together: int) -> Iterator[Scores]:
         """Yield scores for runs of records. Record i consists of `sequences[firsts[i] : firsts[i + 1]]`."""
-        ids, lengths = self.model.vocabulary.ids_and_lengths(sequences)
+        vocabulary = self.model.vocabulary
+        is_long = sequences.nbytes >= _LONG_TEXT_BYTES and not vocabulary.tokenizer.definition
+        ids, lengths = (self._common_words if is_long else vocabulary).ids_and_lengths(sequences)
         is_marked = (lengths > 0) | marks.when_blank
         ids = np.insert(ids, np.cumsum(lengths)[is_marked], END)
         edges = np.concatenate([[0], np.cumsum(lengths + is_marked)])[firsts]

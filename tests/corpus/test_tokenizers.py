@@ -1,5 +1,6 @@
 import random
 import unicodedata
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +8,9 @@ import pytest
 
 from distlm.corpus import patterns, tokenizers
 from distlm.corpus.tokenizers import Tokenizer
+from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import MARKS, Vocabulary
+from distlm.scoring.common_words import CommonWords
 
 
 def tokenize_all(texts, tokenizer):
@@ -95,7 +98,7 @@ def test_the_shortcuts_for_short_and_for_long_text_change_nothing(tokenizer, mon
 
 @pytest.mark.parametrize("name", ["words", "whitespace"])
 @pytest.mark.parametrize("folds", [False, True])
-def test_python_splits_a_text_as_arrow_does(name, folds):
+def test_the_shortcuts_of_scoring_split_text_as_arrow_does(name, folds):
     tokenizer, draw = Tokenizer(name, folds, folds), random.Random(1)
     alphabet = [*"aB  .,'’_1<>/s\t\n\r\x0c", "<unk>", *"ΑΣİẞǅé\u0301\u00a0\u00ad\ufeff我のテ²٣😀\u200d"]
     texts = ["".join(draw.choices(alphabet, k=draw.randrange(9))) for _ in range(600)]
@@ -105,3 +108,7 @@ def test_python_splits_a_text_as_arrow_does(name, folds):
     vocabulary = Vocabulary(pa.array(words, pa.large_string()), np.ones(len(words)), tokenizer)
     for text, tokens in zip(texts, expected, strict=True):
         assert vocabulary.ids_in(text, end=True).tolist() == [*map(vocabulary.id_of, tokens), 0], text
+    records = as_records(texts)
+    for known in (vocabulary, replace(vocabulary, words=vocabulary.words[:2], counts=np.ones(2))):
+        for part in (records, records[700:], records[:0]):
+            np.testing.assert_equal(CommonWords(known).ids_and_lengths(part), known.ids_and_lengths(part))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from distlm.corpus.examples import Reach, examples_at
-from distlm.kernels import elementwise, library
+from distlm.kernels import elementwise, library, spellings
 from distlm.kernels.language import Target
 from distlm.network.runs import runs_of
 from distlm.ngram.trie import Trie
@@ -207,6 +207,21 @@ def score_words(make):
     return *results, state, targets, request, words, firsts, logs, backoffs
 
 
+def look_up_words(make):
+    words = [bytes(make.integers(size, 0, 2).tolist()) for size in make.integers(make.rows + 9, 0, 19)]
+    keys = np.frombuffer(b"".join(spellings.key_of(each[:15]) for each in words[::2]), np.int64).reshape(
+        -1, 2
+    )
+    slots = np.zeros(2**spellings.SLOT_BITS, np.int32)
+    slots[spellings.slots_of(keys)] = np.arange(len(keys))
+    chunks = [make.one_of(b" ", b"" if each else b" ") + each for each in words]
+    text, edges = (
+        np.frombuffer(b"".join(chunks) + b"x" * 16, np.uint8).copy(),
+        np.cumsum([0, *map(len, chunks)]),
+    )
+    return np.zeros(len(words), int), text, edges, slots, keys.copy()
+
+
 def formula(name, outputs=1):
     inputs = len(getattr(elementwise, name).kinds) - outputs - 1
     return lambda make: (
@@ -229,6 +244,7 @@ ARGUMENTS |= {
 ARGUMENTS |= {
     "find_children": find_children,
     "score_words": score_words,
+    "look_up_words": look_up_words,
     "highway": formula("highway", 3),
     "highway_backward": formula("highway_backward", 3),
     "transpose": lambda make: (make.floats(), make.floats(make.columns, make.rows)),

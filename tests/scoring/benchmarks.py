@@ -22,7 +22,7 @@ from support import LABELS, distlm, emissions, shared_data, stored_network
 
 RECIPE = ["recipe=brown_mlp9", "softmax=sampled", "tracking.enabled=false", "validation.max_tokens=20000"]
 ONE_CORE = ["parallel.vocab=1", "parallel.data=1", "parallel.threads=1"]
-PENALTY, WORDS, HIDDEN, ROUNDS = 0.3, 17_906, 100, 5
+PENALTY, WORDS, HIDDEN, ROUNDS = 0.3, 17_906, 100, 15
 
 
 def seconds_for(work):
@@ -81,7 +81,7 @@ def test_records(folder, texts, theirs):
     tokens, works = sum(len(each.split()) + 1 for each in texts), {}
     works["KenLM"] = tokens, lambda: list(map(theirs.score, texts))
     for name, model in (models := loaded(folder)).items():
-        own = texts[:300] if name == "exact" else texts
+        own = texts[:60] if name == "exact" else texts
         size = sum(len(each.split()) + 1 for each in own)
         works[f"{name}, a batch"] = size, partial(model.score_batch, own)
         works[f"{name}, a call a record"] = size, lambda model=model, own=own: list(map(model.score, own))
@@ -106,7 +106,7 @@ def test_words(folder, texts, theirs):
 
     words = [word for each in texts for word in each.split()]
     records = [words[at : at + 50] for at in range(0, len(words) - 50, 50)]
-    sizes = {"Kneser-Ney": len(records) // ROUNDS, "fast": 100, "exact": 10}
+    sizes = {"Kneser-Ney": len(records) // ROUNDS, "fast": 30, "exact": 4}
     works = {}
     for name, model in {"KenLM": theirs, **loaded(folder)}.items():
         size = sizes.get(name, sizes["Kneser-Ney"])
@@ -117,7 +117,7 @@ def test_words(folder, texts, theirs):
 
 def test_next_words(folder, texts):
     model, network = package.load(folder / "net"), stored_network(folder / "net")
-    starts, context = [" ".join(each.split()[:8]) for each in texts[:300]], torch.tensor([[5, 4, 3, 2]])
+    starts, context = [" ".join(each.split()[:8]) for each in texts[:60]], torch.tensor([[5, 4, 3, 2]])
     works = {
         "the forward pass": (
             len(starts),
@@ -134,10 +134,10 @@ def test_pyctcdecode(folder, texts):
     decoders |= {name: model.for_pyctcdecode(LABELS) for name, model in loaded(folder).items()}
     heard = {name: [] for name in decoders}
 
-    def decode(name, count=8):
+    def decode(name, count=3):
         """Each round takes other utterances."""
         for at in range(len(heard[name]), len(heard[name]) + count):
             heard[name].append(decoders[name].decode(emissions(sentences[at], at, noise=2.8)))
 
-    report("utterances", "KenLM", {name: (8, partial(decode, name)) for name in decoders})
+    report("utterances", "KenLM", {name: (3, partial(decode, name)) for name in decoders})
     assert heard["Kneser-Ney"] == heard["KenLM"]
