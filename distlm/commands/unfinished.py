@@ -14,7 +14,9 @@ from distlm.errors import DistlmError, UserError
 from distlm.store.drafts import DRAFT_NAME
 from distlm.store.folder import MANIFEST, Folder
 
-_MODEL = r"(parts/\d+/)*(manifest\.json|vocabulary\.parquet|tokenizer\.json|[^/]+-\d{9,}\.safetensors)"
+_FILES = r"manifest\.json|vocabulary\.parquet|[^/]+-\d{9,}\.safetensors"
+_NESTED = rf"(parts/\d+/)*({_FILES}|tokenizer\.json)"
+_MODEL = rf"{_FILES}|parts/\d+/{_NESTED}"  # A tokenizer.json at the top may well be the user's.
 
 
 class Contents(NamedTuple):
@@ -31,7 +33,7 @@ MODEL_FOLDER = Contents(".unfinished-model", MANIFEST, _MODEL, r"(parts/\d+/)*(p
 MLFLOW_MODEL = Contents(
     ".unfinished-mlflow",
     "MLmodel",
-    rf"MLmodel|(conda|python_env)\.yaml|requirements\.txt|data/model/{_MODEL}",
+    rf"MLmodel|(conda|python_env)\.yaml|requirements\.txt|data/model/{_NESTED}",
     rf"data/(model/{MODEL_FOLDER.folders})?",
 )
 

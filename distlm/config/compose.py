@@ -162,7 +162,7 @@ class Settings(Generic[Config]):
     def _composing(self) -> Iterator[None]:
         """Give the block a Hydra to compose and resolve with, and turn its errors into the user's."""
         try:
-            with private_hydra():
+            with private_hydra(_GROUPS):
                 yield
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise UserError(self._explain(error)) from error

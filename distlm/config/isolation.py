@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -20,13 +20,16 @@ _turn = threading.RLock()
 
 
 @contextmanager
-def private_hydra() -> Iterator[None]:
-    """Initialise Hydra afresh on distlm's configs, and afterwards put back whatever was there before."""
+def private_hydra(groups: Collection[str]) -> Iterator[None]:
+    """Initialise Hydra afresh on distlm's configs, and afterwards put back whatever was there before.
+
+    The program's own presets stay visible if they are in one of `groups`.
+    """
     with _turn, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         Plugins.instance()  # Plugins register their configs only once, so those must reach the real store.
         store, replaced = ConfigStore.instance(), (GlobalHydra, JobRuntime, VersionBase)
-        configs = {name: each for name, each in store.repo.items() if name in _HYDRAS_OWN_CONFIGS}
+        configs = {name: each for name, each in store.repo.items() if name in (*_HYDRAS_OWN_CONFIGS, *groups)}
         singletons = {kind: each for kind, each in Singleton._instances.items() if kind not in replaced}
         with (
             patch.object(store, "repo", configs),

@@ -51,7 +51,10 @@ def one_of(*choices: str) -> Any:
 
 
 def list_of(holds: Callable[[Any], Any], rule: str) -> Any:
-    return limited([], lambda values: all(map(holds, values)), f"a list of {rule}")
+    def all_hold(values: list[Any]) -> bool:
+        return all(not isinstance(each, list | dict) and holds(each) for each in values)
+
+    return limited([], all_hold, f"a list of {rule}")
 
 
 def some_of(choices: tuple[str, ...], *default: str) -> Any:

@@ -215,7 +215,9 @@ class SoftmaxConfig:
 @dataclass
 class OptimizerConfig:
     name: str = one_of("adamw", "sgd")
-    lr: float | None = limited(None, lambda value: 1e-300 <= value <= 1e18, "above 0, from 1e-300 to 1e+18")
+    lr: float | None = limited(
+        None, lambda value: 1e-300 <= value <= 1e18, "above 0 (1e-300 at least), and at most 1e+18"
+    )
     weight_decay: float | None = at_least(0, None)
     warmup_steps: int = at_least(0, 100)
     schedule: str = one_of("linear", "inverse")

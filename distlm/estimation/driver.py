@@ -15,6 +15,8 @@ import numpy as np
 
 from distlm.config.schema import NgramConfig
 from distlm.corpus.dataset import Dataset, fingerprint
+from distlm.corpus.vocabulary import FILE as VOCABULARY
+from distlm.errors import UserError
 from distlm.estimation.batches import read_batch, write_batches
 from distlm.estimation.boundaries import Boundaries
 from distlm.estimation.clustering import word_classes
@@ -23,7 +25,7 @@ from distlm.estimation.estimating import Estimating
 from distlm.estimation.joining import Joining, unigram_tensors, word_edges
 from distlm.estimation.plan import Plan, Text, partition_count
 from distlm.estimation.smoothing import Smoothing
-from distlm.model_folder import NGRAM, commit_model
+from distlm.model_folder import COUNTING, NGRAM, commit_model
 from distlm.ngram.backoff import floored_log
 from distlm.ngram.bigrams import count_bigrams
 from distlm.ngram.interpolated import Interpolated
@@ -42,6 +44,8 @@ class Estimation:
         """Refuse what cannot be done, before anything is written."""
         data.require_text("an n-gram model")
         partition_count(data, config)
+        if out.exists(VOCABULARY) and not out.exists(COUNTING):
+            raise UserError(f"{out} already has a {VOCABULARY}; move that, or choose another --out")
         self._data, self._config, self._vocabulary = data, config, data.vocabulary()
         self._is_interpolated = config.smoothing == "interpolated"
         self._held_out = (

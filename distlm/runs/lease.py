@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from distlm.errors import DamagedError, DistlmError, UserError
-from distlm.runs.run_folder import LAPSE_SECONDS, STATUS
+from distlm.runs.run_folder import LAPSE_SECONDS, STATUS, stored_status
 from distlm.store.folder import Folder
 
 HEARTBEAT_SECONDS = 1.0
@@ -50,7 +50,8 @@ class Lease:
         """Update the status that the next heartbeat writes. Raise if the lease has been lost."""
         if self._superseded:
             raise DistlmError(
-                f"{self.run} has been taken over by another process, or deleted, so this one stops"
+                f"{self.run} has been taken over by another process, deleted or unmounted, so this one stops; "
+                "if it comes back, run the same command again"
             )
         with self._status_lock:
             self.status = self.status | status
@@ -99,7 +100,7 @@ class Lease:
 
     def _read(self) -> dict[str, Any]:
         try:
-            return dict(self._alone(lambda: self.run.get_json(STATUS)))
+            return dict(self._alone(lambda: stored_status(self.run)))
         except (FileNotFoundError, DamagedError):
             return {}
 

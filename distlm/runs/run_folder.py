@@ -3,13 +3,14 @@
 import json
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypedDict
 
 import yaml
 
 from distlm.errors import DamagedError, UserError
 from distlm.store.folder import Folder
 from distlm.store.log_file import LogFile
+from distlm.store.shapes import check_shape
 
 KIND = "run"
 CONFIG, METRICS, STATUS, MIRRORS = "config.yaml", "metrics.jsonl", "status.json", "mlflow.json"
@@ -19,10 +20,23 @@ LAPSE_SECONDS = 10.0
 """A writer whose last heartbeat is older than this is presumed dead."""
 
 
+class _Status(TypedDict):
+    state: str
+    heartbeat: float
+    step: int
+    restarts: int
+    workers: list[dict[str, Any]]
+
+
+def stored_status(run: Folder) -> dict[str, Any]:
+    check_shape(status := run.get_json(STATUS), _Status, run / STATUS)
+    return dict(status)
+
+
 def read_status(run: Folder) -> dict[str, Any]:
     """Return the run's last status, changed to failed if its writer's heartbeat has stopped."""
     try:
-        status: dict[str, Any] = run.get_json(STATUS)
+        status = stored_status(run)
     except (FileNotFoundError, NotADirectoryError, DamagedError) as error:
         kind = run.kind() if run.is_folder() else None
         if kind == KIND:  # A power cut may lose the status, because heartbeats are not flushed.
@@ -46,7 +60,7 @@ def read_status(run: Folder) -> dict[str, Any]:
 def has_failed(run: Folder) -> bool:
     """Say whether the run's last call ended with an error, which one that was killed did not."""
     with suppress(FileNotFoundError, DamagedError):
-        return bool(run.get_json(STATUS)["state"] == "failed")
+        return bool(stored_status(run)["state"] == "failed")
     return False
 
 
@@ -54,8 +68,8 @@ def read_config(run: Folder) -> dict[str, Any]:
     """Return the settings of the run's latest call, nested as in the schema."""
     try:
         config: dict[str, Any] = yaml.safe_load(run.get(CONFIG))
-        dict(config["tracking"])
-    except (FileNotFoundError, yaml.YAMLError, KeyError, TypeError) as error:
+        dict(config["tracking"]["tags"])
+    except (FileNotFoundError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(f"{run / CONFIG} is missing or damaged; restore it from a copy") from error
     return config
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Protocol
 
 from distlm.config.schema import ParallelConfig, TrainConfig
@@ -14,7 +15,7 @@ from distlm.runs.failures import is_debugging, keep_traceback, traceback_of
 from distlm.runs.lease import Lease
 from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
-from distlm.store.folder import redact
+from distlm.store.folder import MANIFEST, Folder, redact
 from distlm.training.group import WorkerGroup
 from distlm.training.loop import Ending
 
@@ -48,6 +49,7 @@ class Supervisor:
         self._has_started = False
         self._failures: list[str] = []  # those since the checkpoint of `_saved_step`
         self._saved_step = 0
+        self._data_files = [(each, set(each.names())) for each in (needs.data.folders if needs.data else ())]
 
     def run(self, attempt: Attempt) -> Ending:
         while True:
@@ -58,6 +60,18 @@ class Supervisor:
                 log.info("the cluster has room for more workers")
             except (WorkerLost, ClusterError) as failure:
                 self._recover(failure)
+                self._await_data()
+
+    def _await_data(self) -> None:
+        """Wait for data that has gone away, which the new workers would take for the user's mistake."""
+
+        def require_files(folder: Folder, names: set[str]) -> None:
+            if missing := {name for name in names if name.endswith(".parquet")} - set(folder.names()):
+                raise FileNotFoundError(min(missing))
+
+        for folder, names in self._data_files:
+            with suppress(FileNotFoundError):  # The workers will say what is missing.
+                (folder / MANIFEST).read_listed(partial(require_files, folder, names))
 
     @contextmanager
     def _mesh(self) -> Iterator[tuple[WorkerGroup, Callable[[], bool]]]:

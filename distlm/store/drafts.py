@@ -55,6 +55,6 @@ def _remove_abandoned(folder: Path) -> None:
     with suppress(OSError):
         for found in filter(None, map(DRAFT_NAME.fullmatch, os.listdir(folder))):
             with suppress(OSError):
-                is_dead = found[1] == _host() and not psutil.pid_exists(int(found[2]))
-                if is_dead or time.time() - (folder / found[0]).stat().st_mtime > _ABANDONED_SECONDS:
+                is_old = time.time() - (folder / found[0]).stat().st_mtime > _ABANDONED_SECONDS
+                if not psutil.pid_exists(int(found[2])) if found[1] == _host() else is_old:
                     (folder / found[0]).unlink()

@@ -115,7 +115,7 @@ class Faults:
         self.restarted_by(lambda: cut(*self.drill.caught()))
 
     def hide_the_data(self):
-        shard = self.data / "train-00000.parquet"
+        shard = self.chance.choice([self.data, self.data / "train-00000.parquet"])
         away = shard.rename(shard.with_suffix(".away"))
         self.at_trap("step", lambda host, pid: (self.kill(host, pid), time.sleep(3), away.rename(shard)))
 

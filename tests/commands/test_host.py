@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from hydra.core.config_store import ConfigStore
 
 from distlm.parallel.layout import Layout
 from distlm.runtime.reaper import reaper
 from distlm.training.group import LocalGroup
 from distlm.training.worker import set_up_torch
 
-from support import SMALL, made_up_text
+from support import SMALL, made_up_text, train_config
 
 
 @pytest.mark.slow
@@ -64,3 +65,10 @@ def test_the_reaper_ends_only_what_it_was_given_and_waits_for_no_fork(tmp_path):
     with other, given:
         assert (given.wait(), other.poll()) == (-9, None)
         given.communicate(timeout=30)  # The pipe closes when the grandchild has ended too.
+
+
+def test_a_preset_in_the_hosts_config_store_can_be_chosen(monkeypatch):
+    store = ConfigStore.instance()
+    monkeypatch.setattr(store, "repo", dict(store.repo))
+    store.store(group="model", name="wide", node={"hidden": 777})
+    assert train_config("model=wide").model.hidden == 777

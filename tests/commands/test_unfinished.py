@@ -91,9 +91,9 @@ def test_the_users_files_are_never_removed_or_replaced(commands, tmp_path, monke
         assert distlm(*commands["model"], "--out", out).code == 1
     assert files(out) == mine
 
-    (out / "tokenizer.json").write_text("mine")
-    distlm(*commands["model"], "--out", out).refused("tokenizer.json", "--out")
-    (out / "tokenizer.json").unlink()
+    (out / "vocabulary.parquet").write_text("mine")
+    distlm(*commands["model"], "--out", out).refused("vocabulary.parquet", "--out")
+    (out / "vocabulary.parquet").unlink()
     (out / ".unfinished-mlflow").touch()
     distlm(*commands["mlflow"], "--out", out).refused("not empty")
     distlm(*commands["model"], "--out", out).ok()

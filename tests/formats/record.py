@@ -114,6 +114,10 @@ def main():
         record_data()
         recorded = {"sentences": SENTENCES, "runs": record_training(), "models": record_models()}
         recorded |= {"sweep": record_sweep(), "tokens": tokens(), "order": batch_order()}
+    for file in folder.rglob(
+        "*.json"
+    ):  # Runs note where their data was, and those manifests have no checksum.
+        file.write_text(file.read_text().replace(f"{folder}/", ""))
     (folder / "recorded.json").write_text(json.dumps(recorded, indent=1, ensure_ascii=False) + "\n")
 
 

@@ -1,3 +1,4 @@
+import shutil
 import time
 
 import pytest
@@ -49,3 +50,9 @@ def test_a_superseded_writer_stops_and_writes_no_more(tmp_path):
         held.report(step=1)
     held.release("failed")
     assert Folder(tmp_path).get_json("status.json")["heartbeat"] == 123
+
+
+@pytest.mark.parametrize("content", ["{}", "[]", '{"state": "running"}'])
+def test_a_status_of_another_shape_counts_as_lost(unbroken, tmp_path, content):
+    (shutil.copytree(unbroken, tmp_path / "run") / "status.json").write_text(content)
+    assert status(tmp_path / "run")["error"] == "its status.json is lost"

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -181,13 +182,18 @@ def test_a_program_that_has_joined_a_cluster_trains_there_and_stays_in_it(cluste
     assert_close(tmp_path, unbroken)
 
 
-def test_a_run_recovers_from_a_killed_worker(data, unbroken, tmp_path):
-    drill = drills.Drill(None, data, tmp_path)
+def test_a_run_recovers_from_a_killed_worker_while_its_data_is_away(data, unbroken, tmp_path):
+    copy = shutil.copytree(data, tmp_path / "data")
+    drill = drills.Drill(None, copy, tmp_path)
     drill.trap("step", 50, rank=1)
     driver = drill.start(layout=["parallel.vocab=2", "parallel.data=1"])
     try:
-        os.kill(drill.caught()[1], signal.SIGKILL)
+        _, pid = drill.caught()
+        away = copy.rename(tmp_path / "away")
+        os.kill(pid, signal.SIGKILL)
         drill.release()
+        driver.says("trying again")
+        away.rename(copy)
         result = driver.finish().ok()
     finally:
         driver.process.kill()

@@ -14,9 +14,13 @@ model:
   buckets: 1024
   nonnegative: true
   encoder: null
+  window: 4
+  averages: 3
+  cross_records: false
 softmax:
   name: tree
   samples: 512
+  context_words: 0
   normalizer_penalty: 0.0
   precision: float32
   scratch_mib: null
@@ -40,7 +44,10 @@ train:
   batch_size: 32
   span: 1
   epochs: 3
+  tokens: null
+  budget: null
   count_floor: 1.0
+  word_dropout: 0.0
   patience: 2.0
   max_steps: 20
   max_time: null
