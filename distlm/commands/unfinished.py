@@ -72,7 +72,7 @@ def holds_more(out: Folder, contents: Contents) -> bool:
 
 
 def _clear(out: Folder, contents: Contents) -> None:
-    for path in list(_paths(out, contents)):
+    for path in [*filter(DRAFT_NAME.fullmatch, out.names()), *_paths(out, contents)]:
         if not path.endswith("/") or all(map(DRAFT_NAME.fullmatch, (out / path[:-1]).names())):
             out.delete(path.removesuffix("/"))
 

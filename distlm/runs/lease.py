@@ -50,8 +50,8 @@ class Lease:
         """Update the status that the next heartbeat writes. Raise if the lease has been lost."""
         if self._superseded:
             raise DistlmError(
-                f"{self.run} has been taken over by another process, deleted or unmounted, so this one stops; "
-                "if it comes back, run the same command again"
+                f"{self.run} has been taken over by another process, deleted or unmounted, "
+                "so this one stops; if it comes back, run the same command again"
             )
         with self._status_lock:
             self.status = self.status | status

@@ -3,7 +3,7 @@
 import json
 import time
 from contextlib import suppress
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import yaml
 
@@ -23,9 +23,9 @@ LAPSE_SECONDS = 10.0
 class _Status(TypedDict):
     state: str
     heartbeat: float
-    step: int
-    restarts: int
-    workers: list[dict[str, Any]]
+    step: NotRequired[int]
+    restarts: NotRequired[int]
+    workers: NotRequired[list[dict[str, Any]]]
 
 
 def stored_status(run: Folder) -> dict[str, Any]:

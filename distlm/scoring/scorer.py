@@ -21,7 +21,8 @@ from distlm.scoring.predictors import Predictor, chunks_alone, predictor_of
 
 LN_10 = math.log(10)
 
-_LONG_TEXT_BYTES = 2**18  # Less text does not repay the making of a table of words.
+_TABLE_BYTES = range(2**18, 2**22)
+"""Less text does not repay the making of a table of words, and more is tokenised in pieces to save memory."""
 
 
 class Scores(NamedTuple):
@@ -119,8 +120,8 @@ class Scorer:
     def _runs(self, sequences: pa.Array, firsts: np.ndarray, marks: Marks, together: int) -> Iterator[Scores]:
         """Yield scores for runs of records. Record i consists of `sequences[firsts[i] : firsts[i + 1]]`."""
         vocabulary = self.model.vocabulary
-        is_long = sequences.nbytes >= _LONG_TEXT_BYTES and not vocabulary.tokenizer.definition
-        ids, lengths = (self._common_words if is_long else vocabulary).ids_and_lengths(sequences)
+        has_table = sequences.nbytes in _TABLE_BYTES and not vocabulary.tokenizer.definition
+        ids, lengths = (self._common_words if has_table else vocabulary).ids_and_lengths(sequences)
         is_marked = (lengths > 0) | marks.when_blank
         ids = np.insert(ids, np.cumsum(lengths)[is_marked], END)
         edges = np.concatenate([[0], np.cumsum(lengths + is_marked)])[firsts]

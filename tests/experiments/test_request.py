@@ -67,7 +67,7 @@ def test_a_sweep_takes_the_last_of_a_key_and_auto_keeps_its_share(data, tmp_path
 
 
 def test_a_run_that_saved_nothing_does_not_pass_its_settings_on(data, tmp_path):
-    assert train(data, tmp_path, "optimizer=sgd", "optimizer.lr=1e30", "optimizer.weight_decay=0").code == 1
+    assert train(data, tmp_path, "optimizer=sgd", "optimizer.lr=1e18", "optimizer.weight_decay=0").code == 1
     distlm("train", data, "--run", tmp_path, *QUIET, "train.tokens=300").ok()
     assert stored(tmp_path)["optimizer.name"] == "adamw"
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import distlm as package
-from distlm.scoring import scorer
+from distlm.scoring import predictors
 from distlm.scoring.loading import open_network
 from distlm.store.folder import Folder
 
@@ -42,8 +42,8 @@ def test_a_new_word_has_the_mean_of_its_guesses_so_far_in_the_record(data, unbro
     assert model.score_batch(TEXTS) == pytest.approx(expected, abs=1e-4)
     assert sum(each for each, _, _ in model.full_scores(TEXTS[0])) == pytest.approx(expected[0], abs=1e-4)
     assert package.load(unbroken, share_unknown=False).score(TEXTS[0]) != pytest.approx(expected[0], abs=1e-2)
-    honest = scorer.chunks_of_records
-    monkeypatch.setattr(scorer, "chunks_of_records", lambda *arguments: honest(*arguments[:3], 2))
+    honest = predictors.chunks_of_records
+    monkeypatch.setattr(predictors, "chunks_of_records", lambda *arguments: honest(*arguments[:3], 2))
     assert model.score_batch(TEXTS) == pytest.approx(expected, abs=1e-4)
 
 

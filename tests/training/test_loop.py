@@ -91,7 +91,7 @@ def test_training_without_a_validation_split(tmp_path):
 
 
 def test_a_real_divergence_stops_the_run(data, tmp_path):
-    result = train(data, tmp_path, "optimizer=sgd", "optimizer.lr=1e30", "optimizer.weight_decay=0")
+    result = train(data, tmp_path, "optimizer=sgd", "optimizer.lr=1e18", "optimizer.weight_decay=0")
     assert result.code == 1
     assert "not finite" in result.err.splitlines()[-1]
     assert all(math.isfinite(loss) for _, loss in rows(tmp_path, "loss"))
