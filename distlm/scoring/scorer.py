@@ -21,7 +21,7 @@ from distlm.scoring.predictors import Predictor, chunks_alone, predictor_of
 
 LN_10 = math.log(10)
 
-_TABLE_BYTES = range(2**18, 2**22)
+_TABLE_BYTES = range(2**18, 3 * 2**20)
 """Less text does not repay the making of a table of words, and more is tokenised in pieces to save memory."""
 
 
@@ -76,8 +76,8 @@ class Scorer:
         """Return one record's log10 probability and number of tokens, with as little overhead as possible."""
         scorer = self.for_one_pass(as_records([text])) if self.infer_unknown else self
         ids = self.model.vocabulary.ids_in(text, bool(end))
-        total = sum(scorer.predictor.of_record(ids, bool(start)).tolist()) / LN_10
-        return total + ids.tolist().count(UNKNOWN) * self.unknown_log10_share, len(ids)
+        total = float(np.add.reduce(scorer.predictor.of_record(ids, bool(start)))) / LN_10
+        return total + int(np.count_nonzero(ids == UNKNOWN)) * self.unknown_log10_share, len(ids)
 
     def for_one_pass(self, records: pa.Array) -> "Scorer":
         """Return a scorer for one pass, in order, over the examples of these records."""

@@ -25,7 +25,7 @@ def points(folder):
 def test_a_sweep_goes_past_a_failure_nests_its_runs_and_knows_them_again(data, first_run, store, tmp_path):
     folder, sgd = tmp_path / "sweep", ["optimizer=sgd", "optimizer.weight_decay=0"]
     tracked = ["tracking.enabled=true", f"tracking.uri={store}", "tracking.experiment=sweep"]
-    result = sweep(data, folder, *sgd, *tracked, "optimizer.lr=1e30,0.002", "seed=range(2)")
+    result = sweep(data, folder, *sgd, *tracked, "optimizer.lr=1e18,0.002", "seed=range(2)")
     assert result.code == 1
     assert "2 of 4 points failed" in result.err.splitlines()[-1]
     good = ["optimizer.lr=0.002,seed=0", "optimizer.lr=0.002,seed=1"]
@@ -57,7 +57,7 @@ def test_a_sweep_goes_past_a_failure_nests_its_runs_and_knows_them_again(data, f
     assert sorted(nested.values()) == ["FAILED"] * 2 + ["FINISHED"] * 2
     assert (len(runs), client.get_run(parent).info.status) == (5, "FAILED")
     summary = client.get_run(parent).data
-    assert (summary.params["optimizer.lr"], summary.params["model.hidden"]) == ("1e+30,0.002", "12")
+    assert (summary.params["optimizer.lr"], summary.params["model.hidden"]) == ("1e+18,0.002", "12")
     assert summary.metrics["eval_test_perplexity"] == pytest.approx(float(best["test_perplexity"]))
     assert {"report.csv", "curves-by-time.png"} <= {each.path for each in client.list_artifacts(parent)}
 
