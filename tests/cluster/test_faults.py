@@ -51,7 +51,7 @@ def test_spares_take_over_unless_they_have_failed_too(drill, cluster, on_two_hos
         return {each.pid for each in processes}
 
     drill.trap("step", 10)
-    drill.trap("step", 150)
+    drill.trap("step", 130)
     drill.start()
     drill.caught()
     workers = pids(cluster.actors())
@@ -63,7 +63,7 @@ def test_spares_take_over_unless_they_have_failed_too(drill, cluster, on_two_hos
         next(each for each in cluster[name].actors() if each.pid not in workers) for name in "ab"
     )
     broken.kill()
-    drill.trap("step", 155)
+    drill.trap("step", 135)
     drill.signal_worker(signal.SIGKILL)
     drill.caught()
     assert whole.is_running() and not workers & pids(cluster.actors())
