@@ -36,6 +36,7 @@ _POLL_SECONDS, _WARNING_POLLS = 0.5, 30
 _LONGEST_PAUSE_SECONDS = 1.0
 _ONE_REQUEST_BYTES, _UPLOADING_BYTES = 2**22, 2**26
 _IN_BUCKET = re.compile(r"((?:s3|gs|gcs)://(?:[^/?]*@)?([^/?]+))([^?]*)(\?.*)?", re.DOTALL)
+_CLOUD_VARIABLES = ("AWS_", "GOOGLE_")
 _RETRYING = ContextVar[tuple["Volume", ...]]("retrying", default=())
 _TIMED = ContextVar[tuple["Volume", ...]]("timed", default=())
 
@@ -186,6 +187,12 @@ def locate(location: str) -> tuple[Volume, str]:
     return _volume("" if isinstance(files, fs.LocalFileSystem) else location), path
 
 
-@cache
 def _volume(uri: str) -> Volume:
+    """Share one connection, until the program changes the endpoint or the keys in its environment."""
+    names = [name for name in os.environ if name.startswith(_CLOUD_VARIABLES)] if uri else []
+    return _shared_volume(uri, frozenset((name, os.environ[name]) for name in names))
+
+
+@cache
+def _shared_volume(uri: str, environment: frozenset[tuple[str, str]]) -> Volume:
     return Volume(uri)

@@ -10,6 +10,7 @@ import yaml
 
 from distlm.errors import UserError
 from distlm.store.folder import Folder
+from distlm.store.log_file import LogFile
 
 from servers import S3
 from support import ROOT
@@ -96,7 +97,10 @@ def test_the_bucket_policy_allows_every_operation_in_its_bucket_alone(tmp_path):
         bucket, other = (Folder(f"s3://node:unimportant@{name}{query}") for name in ("corpora", "other"))
         run, large = bucket / "run", os.urandom(24 * 2**20)  # It is uploaded in parts.
         run.put_all({"small": b"1", "folder/large": large})
-        run.append("small", b"2")
+        log = LogFile(run, "small")
+        log.replace(b"1")
+        log.append(b"2")
+        log.consolidate()
         assert bucket.is_folder() and run.names() == ["folder", "small"]
         assert (run.get("small"), run.get("folder/large")) == (b"12", large)
         run.delete("small")

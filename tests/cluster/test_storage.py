@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pytest
 from pyarrow import fs
 
-from distlm.errors import Unreachable
+from distlm.errors import Unreachable, UserError
 from distlm.store import filesystems, log_file
 from distlm.store.folder import Folder
 from distlm.store.log_file import LogFile
@@ -224,3 +224,11 @@ def test_workers_save_before_they_give_up_on_their_data(data, unbroken, tmp_path
     epoch = rows(unbroken, "valid_perplexity")[0][0]
     assert f"resuming from step {epoch}" in train(data, drill.run).ok().err
     assert_close(drill.run, unbroken)
+
+
+def test_a_program_that_changes_its_keys_connects_with_the_new_ones(s3, monkeypatch):
+    Folder(s3.uri("keys")).put("name", b"1")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="refused"):
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+        Folder(s3.uri("keys")).get("name")
+    assert Folder(s3.uri("keys")).get("name") == b"1"
