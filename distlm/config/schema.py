@@ -42,7 +42,7 @@ class RayConfig:
 
 @dataclass
 class ReadingConfig:
-    format: str = one_of("auto", "text", "jsonl", "parquet", "csv", "tsv", "conllu")
+    format: str = one_of("auto", "text", "jsonl", "parquet", "arrow", "csv", "tsv", "conllu", "kaldi")
     encoding: str = "utf-8"
     text_field: str = "text"
     split_lines: bool = False

@@ -1,6 +1,5 @@
 """In sentence completion, each candidate fills the gap in turn, and the likeliest whole sentence wins."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +8,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.readers import read_rows
+from distlm.corpus.readers import TABLES, read_cells
+from distlm.corpus.readers.fields import MISSING, column_of, value_of
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tokens import as_records
 from distlm.errors import UserError
@@ -65,8 +65,8 @@ def read_key(file: Entry, questions: Sequence[Question], config: ReadingConfig) 
     try:
         key = {name: answer for name, answer, _ in _rows(file, replace(config, text_field=_ANSWER))}
     except UserError as error:  # `text_field` is for the questions, so that cure would not work.
-        cure = f"give the name {_ANSWER!r}, in lower case, to"
-        raise UserError(str(error).replace("set text_field to", cure)) from error
+        cure = f"give the name {_ANSWER!r} to"
+        raise UserError(str(error).replace("set text_field to", cure).partition("; if the")[0]) from error
     if missing := [each.id for each in questions if each.id not in key]:
         raise UserError(
             f"{file.place} has no answer for {len(missing):,} of the ids, such as {missing[0]}; add them"
@@ -134,24 +134,17 @@ def marked(questions: Sequence[Question], choices: Sequence[Row]) -> Accuracy | 
 def _rows(file: Entry, config: ReadingConfig) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Yield the id, the text and the other cells of each row with text. Ids count from 1 by default."""
     reading, seen = Reading(Span.of(file, config), config, keeps_columns=True), set[str]()
-    if reading.span.format not in ("csv", "tsv", "jsonl", "parquet"):
+    if reading.span.format not in TABLES:
         raise UserError(
-            f"{file.place} is not a table; give CSV, TSV, JSON Lines or Parquet, or set format=csv"
+            f"{file.place} is not a table; give CSV, TSV, JSON, Parquet or Arrow, or set format=csv"
         )
-    for rows in read_rows(reading):
-        sources = rows.sources.to_pylist() if reading.span.format == "parquet" else rows.sources
-        for text, source in zip(rows.texts.to_pylist(), sources, strict=True):
-            if text and text.strip():
-                cells = json.loads(source) if isinstance(source, str) else source
-                name = _cell(cells, _ID) or str(len(seen) + 1)
-                if name in seen:
-                    raise UserError(f"{file.place} has the id {name} twice; give each row its own")
-                seen.add(name)
-                yield (
-                    name,
-                    text.strip(),
-                    {key: value for key, value in cells.items() if key != config.text_field},
-                )
+    for text, cells in read_cells(reading):
+        if text and text.strip():
+            name, own = _cell(cells, _ID) or str(len(seen) + 1), column_of(cells, config.text_field)
+            if name in seen:
+                raise UserError(f"{file.place} has the id {name} twice; give each row its own")
+            seen.add(name)
+            yield name, text.strip(), {key: value for key, value in cells.items() if key != own}
 
 
 def _text(value: Any) -> str:
@@ -159,7 +152,7 @@ def _text(value: Any) -> str:
 
 
 def _cell(cells: dict[str, Any], name: str) -> str:
-    return next((_text(value) for key, value in cells.items() if key.lower() == name), "")
+    return "" if (value := value_of(cells, name)) is MISSING else _text(value)
 
 
 def _bare(name: str) -> str:

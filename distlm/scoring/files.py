@@ -154,8 +154,8 @@ def _path(place: Folder) -> str:
 
 
 def _output_name(name: str, span: Span, number: int, count: int) -> str:
-    """Name the output. Parquet stays Parquet, and the rest becomes JSON Lines, compressed as it was."""
-    kind = "parquet" if span.format == "parquet" else "jsonl"
+    """Name the output. Parquet and Arrow give Parquet, and the rest JSON Lines, compressed as it was."""
+    kind = "parquet" if span.is_columnar else "jsonl"
     packing = f".{span.compression}" * bool(span.compression)
     stem = re.sub(rf"(?i)(\.{kind})?({re.escape(packing)})?$", "", name, count=1)
     part = f"-{number:05}-of-{count:05}" if count > 1 else ""

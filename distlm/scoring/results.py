@@ -52,9 +52,9 @@ class Columns:
 
 def writable_rows(rows: Rows, span: Span) -> np.ndarray:
     """Return a mask of the rows that can be written, which is all but the skipped bad ones."""
-    if span.format in ("text", "conllu", "parquet"):
-        return np.full(len(rows.texts), span.format != "parquet" or rows.sources is not None)
-    return np.array([source is not None for source in rows.sources], bool)
+    if isinstance(rows.sources, list):
+        return np.array([source is not None for source in rows.sources], bool)
+    return np.full(len(rows.texts), not span.is_columnar or rows.sources is not None)
 
 
 @contextmanager

@@ -172,7 +172,7 @@ def _require_unchanged(pieces: list[Piece]) -> None:
 
 
 def _writer(job: Job, piece: Piece, file: IO[bytes]) -> AbstractContextManager[results.Write]:
-    if piece.span.format == "parquet":
+    if piece.span.is_columnar:
         return results.parquet(file, job.columns)
     return results.json_lines(file, job.columns, piece.name, job.reading.text_field)
 

@@ -159,7 +159,7 @@ def test_fields_nulls_and_line_breaks(read, suffix):
     assert read(f"text.{suffix}", content) == ["one\n\ntwo\u2028too", "three"]
     assert read(f"text.{suffix}", content, split_lines=True) == ["one", "two\u2028too", "three"]
     assert read("unnamed", content, format=suffix) == ["one\n\ntwo\u2028too", "three"]
-    with pytest.raises(UserError, match=r"no field 'body'.*'(id|meta)', 'text'"):
+    with pytest.raises(UserError, match=r"no field 'body'.*'(id|meta.b)', 'text'"):
         read(f"text.{suffix}", content, text_field="body", skip_bad=True)
 
 

@@ -48,7 +48,7 @@ def test_json_lines_may_hold_a_list_and_their_own_answers(models, tmp_path):
         ("id,question,a,b\n1,___,x,y\n1,___,x,y", None, "twice"),
         ("sentence,a,b\n___,x,y", None, "text_field"),
         ("question,a,b,answer\n___,an,a,a", None, "rename the columns"),
-        (QUESTIONS, "id,Answer\nq1,a", "in lower case"),
+        (QUESTIONS, "id,key\nq1,a", "give the name 'answer'"),
         (QUESTIONS, "id,answer\nq1,a\nq3,a", "no answer for 1"),
         (QUESTIONS, "id,answer\nq1,a\nq2,c", "none of its candidates"),
     ],

@@ -1,11 +1,16 @@
 """Read records from files. Each format is a module whose `read` yields the rows of a span."""
 
+import itertools
+import json
+import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distlm.corpus.readers import conllu, delimited, jsonl, parquet, text
+from distlm.corpus.readers import arrow, conllu, delimited, jsonl, kaldi, parquet, text
 from distlm.corpus.readers.spans import TREES, Reading, Rows, Skipped, Span
 from distlm.errors import UserError
 
@@ -13,11 +18,17 @@ _FORMATS: dict[str, Callable[[Reading], Iterator[Rows]]] = {
     "text": text.read,
     "jsonl": jsonl.read,
     "parquet": parquet.read,
+    "arrow": arrow.read,
+    "kaldi": kaldi.read,
     "csv": delimited.read,
     "tsv": delimited.read,
     "conllu": conllu.read,
     TREES: conllu.read_trees,
 }
+TABLES = ("csv", "tsv", "jsonl", "parquet", "arrow")
+"""These formats have columns, which `text_field` chooses among."""
+
+log = logging.getLogger(__name__)
 
 
 def read_rows(reading: Reading) -> Iterator[Rows]:
@@ -27,7 +38,35 @@ def read_rows(reading: Reading) -> Iterator[Rows]:
         raise UserError(
             f"record={reading.config.record} is for plain text, and {reading.span.file.place} is not; {cure}"
         )
+    if (reading.span.format, reading.config.format, reading.config.record) == ("text", "auto", "line"):
+        return _text_or_json_lines(reading)
     return _FORMATS[reading.span.format](reading)
+
+
+def _text_or_json_lines(reading: Reading) -> Iterator[Rows]:
+    """Read a file whose name gives no format. Every span of it judges by the file's first lines."""
+    span, batches = reading.span, text.read(reading)
+    first = opening = list(itertools.islice(batches, 1))
+    if span.start:
+        whole = Reading(replace(span, start=0, stop=None), replace(reading.config, skip_bad=True))
+        opening = list(itertools.islice(text.read(whole), 1))
+    if opening and jsonl.is_json_lines(opening[0].texts):
+        if span.file.size is not None:
+            reading.span, reading.skipped = replace(span, format="jsonl"), None
+            first, batches = [], jsonl.read(reading)
+        else:  # A pipe cannot be read again.
+            log.warning("%s looks like JSON Lines, but is read as text; set format=jsonl", span.file.place)
+    yield from first
+    yield from batches
+
+
+def read_cells(reading: Reading) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    """Yield each good row of a table: its text, and all its cells by name. The reading must keep columns."""
+    for rows in read_rows(reading):
+        sources = rows.sources.to_pylist() if isinstance(rows.sources, pa.RecordBatch) else rows.sources
+        for record, source in zip(rows.texts.to_pylist(), sources or (), strict=False):
+            if source is not None:
+                yield record, json.loads(source, strict=False) if isinstance(source, str) else source
 
 
 def read_records(reading: Reading) -> Iterator[pa.Array]:
@@ -45,4 +84,6 @@ def lines_of(records: pa.Array) -> pa.Array:
 
 def describe_skipped(span: Span, skipped: Skipped) -> str:
     first = f"{span.place_of(skipped.number)}: {skipped.reason}"
+    if not skipped.records:
+        return first
     return f"skipped {skipped.records:,} bad record{'s' * (skipped.records > 1)}; the first is {first}"

@@ -1,16 +1,15 @@
-"""Read CSV and TSV files that have a header. Every cell is taken as text, exactly as it is written."""
+"""Read CSV and TSV files. Every cell is taken as text, exactly as it is written."""
 
 import csv
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 
 from distlm.corpus.readers import spans
+from distlm.corpus.readers.headers import find_layout
 from distlm.corpus.readers.lines import blocks, is_text
 from distlm.corpus.readers.spans import Reading, Rows
 
-_DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
 _NO_QUOTING = "set quoting=false if quotes are ordinary text in this file"
 
 
@@ -31,14 +30,13 @@ def read(reading: Reading) -> Iterator[Rows]:
 def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None] | None]:
     """Yield each row's text, and its cells by name if the reading keeps columns. None marks a pause."""
     csv.field_size_limit(spans.MAX_RECORD_CHARACTERS)
-    lines = (line.rstrip(" ") + "\n" for _, block in blocks(reading) for line in block.split("\n"))
-    # Excel may name the delimiter in a line above the header.
-    top = ((at, line) for at, line in enumerate(lines, 1) if line.strip() and not line.startswith("sep="))
-    header_line, header = next(top, (0, ""))
-    if not header:
+    lines: Iterator[str] = (
+        line.rstrip(" ") + "\n" for _, block in blocks(reading) for line in block.split("\n")
+    )
+    if not (layout := find_layout(reading, lines)):
         return
-    dialect, names = _header(reading, header_line, header)
-    column, rows = names.index(reading.config.text_field), csv.reader(lines, strict=True, **dialect)
+    dialect, names, column, header_line, lines = layout
+    rows = csv.reader(lines, strict=True, **dialect)
     named = max(at for at, name in enumerate(names, 1) if name)
     number, keys = header_line, _distinct(names) if reading.keeps_columns else []
     reading.columns.update(keys[:named])
@@ -71,7 +69,7 @@ def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]
                 continue
         elif "".join(row).strip():
             cure = f"quote the cells that hold {dialect['delimiter']!r} or a line break"
-            reject(f"has {len(row)} cells, and the header {len(names)}; {cure}")
+            reject(f"has {len(row)} cells, and the first row {len(names)}; {cure}")
         else:
             continue  # A blank line is not a row.
         yield None, None
@@ -86,20 +84,3 @@ def _could_be_rows(row: list[str], columns: int) -> bool:
     """Say whether a row could be several: in unquoted TSV, two quotes look like one long cell."""
     lines = "\t".join(row).split("\n")
     return min(len(lines), columns) > 1 and all(line.count("\t") == columns - 1 for line in lines)
-
-
-def _header(reading: Reading, number: int, line: str) -> tuple[dict[str, Any], list[str]]:
-    """Return the first dialect under which the header has the text field, and the column names."""
-    quoting = csv.QUOTE_MINIMAL if reading.config.quoting else csv.QUOTE_NONE
-    field = reading.config.text_field
-    tried = []
-    for delimiter in _DELIMITERS[reading.span.format]:
-        spaced = delimiter != "\t"  # A space may follow the delimiter, as in `1, "a, b"`.
-        dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced}
-        names = [name.strip() for name in next(csv.reader([line], **dialect))]
-        if names.count(field) > 1:
-            reading.refuse(number, f"the header names {field!r} twice; rename one")
-        if field in names:
-            return dialect, names
-        tried.append(names)
-    reading.refuse(number, f"taking this line as the header, {reading.no_such_field(max(tried, key=len))}")

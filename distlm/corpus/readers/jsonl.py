@@ -1,16 +1,38 @@
-"""Read JSON Lines, one object a line. Only the text field's type is checked."""
+"""Read JSON Lines, one object a line, or a JSON array. Only the text field's type is checked."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 
+from distlm.corpus.readers import spans
+from distlm.corpus.readers.fields import MISSING, no_such_field, paths_in, value_of
 from distlm.corpus.readers.lines import blocks, is_clean, is_text
 from distlm.corpus.readers.spans import Reading, Rows
+
+MAX_ARRAY_BYTES = 2**28
 
 # Numbers are kept as strings, so that they stay exactly as they are written.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None, strict=False)
 _ONE_A_LINE = "write one JSON object a line"
+_CONVERT = "write one JSON object a line, as `jq -c '.[]'` does for an array"
+_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:.*\}\s*')
+_DOCUMENT = re.compile(r"\s*(\[\s*\{|[\[{][ \t]*\n)")
+_ARRAY = re.compile(r"\s*\[(?!.*\]\s*\n\s*[\[{])")  # A list on one line, with rows after it, is a bad row.
+_SPACE = re.compile(r"\s*")
+_JUDGED_LINES = 8
+_START_BYTES = 4096
+
+Block = tuple[Iterable[tuple[int, str]], bool]
+"""A block has rows as numbered lines of JSON, and says whether they are all known to be valid text."""
+
+
+def is_json_lines(lines: pa.Array) -> bool:
+    """Say whether a file's first lines are JSON objects. Those after the very first may be damaged ones."""
+    filled = [line for line in lines[:_JUDGED_LINES].to_pylist() if line and line.strip()]
+    return bool(filled and _OBJECT.fullmatch(filled[0])) and all(line.lstrip()[0] == "{" for line in filled)
 
 
 def read(reading: Reading) -> Iterator[Rows]:
@@ -24,20 +46,21 @@ def read(reading: Reading) -> Iterator[Rows]:
 
     def require_field() -> None:
         if others and not has_field:
-            reading.refuse(min(others.values()), reading.no_such_field(list(others)))
+            reading.refuse(min(others.values()), no_such_field(field, others))
 
-    for first, block in blocks(reading):
+    for lines, clean in (_array_blocks if _is_array(reading) else _line_blocks)(reading):
         records, sources = list[bytes | None](), list[str | None]()
-        clean = is_clean(block)
-        for number, line in enumerate(block.split("\n"), first):
+        for number, line in lines:
             if not line.strip():
                 continue
             row = _row(reading, number, line) if clean or is_text(reading, number, line) else None
-            if row is not None and field not in row:
+            value = None if row is None else row[field] if field in row else value_of(row, field)
+            if value is MISSING:
                 reading.skip(number, f"has no field {field!r}")
-                others = {**dict.fromkeys(row, number), **others} if len(others) < 50 else others
-            has_field = has_field or field in (row or ())
-            records.append(_text(reading, number, row.get(field)) if row else None)
+                others = {**dict.fromkeys(paths_in(row), number), **others} if len(others) < 50 else others
+            elif row is not None:
+                has_field = True
+            records.append(_text(reading, number, value))
             if reading.keeps_columns:
                 sources.append(None if row is None else line)
                 reading.columns.update(row or ())
@@ -45,6 +68,72 @@ def read(reading: Reading) -> Iterator[Rows]:
             require_field()
         yield Rows(pa.array(records, pa.large_string()), sources)
     require_field()
+
+
+def _line_blocks(reading: Reading) -> Iterator[Block]:
+    for first, block in blocks(reading):
+        if first == 1 and not reading.span.start and _DOCUMENT.match(block):
+            reading.refuse(
+                1, f"this is one JSON document, and only an array in a .json file is read; {_CONVERT}"
+            )
+        yield enumerate(block.split("\n"), first), is_clean(block)
+
+
+def _is_array(reading: Reading) -> bool:
+    span = reading.span
+    if span.file.size is None or "json" not in span.file.place.name.lower().split("."):
+        return False
+    return bool(_ARRAY.match(_file_start(reading, _START_BYTES)[0]))
+
+
+def _file_start(reading: Reading, size: int) -> tuple[str, bool]:
+    """Decode up to `size` bytes from the start of the span's file, and say whether they are all of it."""
+    with reading.explain_damage(lambda: 1), replace(reading.span, start=0, stop=None).bytes() as stream:
+        content = stream.read(size)
+        is_whole = not stream.read(1)
+    return content.decode(reading.config.encoding, "distlm.mark").removeprefix("\ufeff"), is_whole
+
+
+def _array_blocks(reading: Reading) -> Iterator[Block]:
+    """Yield an array's items as lines of JSON. The file's first span reads them all."""
+    if reading.span.start:
+        return
+    lines, size = [], 0
+    for number, item in _items(reading):
+        row = f"{{{json.dumps(reading.config.text_field)}: {item}}}" if item.startswith('"') else item
+        lines.append((number, " ".join(part.strip() for part in re.split("[\r\n]", row))))
+        if len(item) > spans.MAX_RECORD_CHARACTERS:
+            reading.reject_as_long(lines.pop()[0])
+        if (size := size + len(item)) >= spans.BATCH_BYTES:
+            yield lines, False
+            lines, size = [], 0
+    yield lines, False
+
+
+def _items(reading: Reading) -> Iterator[tuple[int, str]]:
+    """Yield the line number and the JSON text of each item of an array."""
+    text, is_whole = _file_start(reading, MAX_ARRAY_BYTES)
+    if not is_whole:
+        reading.refuse(1, f"a JSON array is read only up to {MAX_ARRAY_BYTES // 2**20} MiB; {_CONVERT}")
+
+    def after_space(at: int) -> int:
+        return space.end() if (space := _SPACE.match(text, at)) else at
+
+    at, counted, number = after_space(text.index("[") + 1), 0, 1
+    try:
+        while not text.startswith("]", at):
+            number, counted = number + text.count("\n", counted, at), at
+            end = _DECODER.raw_decode(text, at)[1]
+            yield number, text[at:end]
+            if text.startswith(",", at := after_space(end)):
+                at = after_space(at + 1)
+            elif not text.startswith("]", at):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+        if after_space(at + 1) < len(text):
+            raise json.JSONDecodeError("Extra data", text, after_space(at + 1))
+    except (ValueError, RecursionError) as error:
+        reason = f"not a valid JSON array ({getattr(error, 'msg', 'too deep')}); mend it, or {_ONE_A_LINE}"
+        reading.refuse(getattr(error, "lineno", number), reason)
 
 
 def _row(reading: Reading, number: int, line: str) -> dict[str, object] | None:
@@ -65,7 +154,9 @@ def _text(reading: Reading, number: int, value: object) -> bytes | None:
             return value.encode()
         except UnicodeEncodeError:
             reading.reject(number, "holds half of a surrogate pair; mend the escape")
-    elif value is not None:
+    elif value is not None and value is not MISSING:
         kind = {"dict": "an object", "list": "a list"}.get(type(value).__name__, "true or false")
-        reading.reject(number, f"{reading.config.text_field!r} is {kind}, not text; check text_field")
+        field = reading.config.text_field
+        example = "".join(f", such as {field}.{path}" for path in paths_in(value)[:1])
+        reading.reject(number, f"{field!r} is {kind}, not text; set text_field to a text{example}")
     return None

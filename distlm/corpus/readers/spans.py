@@ -26,6 +26,7 @@ _FORMATS = {
     **dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl"),
     **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
     **dict.fromkeys(("tsv", "tab"), "tsv"),
+    **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
     "csv": "csv",
     "conllu": "conllu",
 }
@@ -60,6 +61,11 @@ class Span:
         return cls(file, _FORMATS.get(suffixes[-1], "text"), compression)
 
     @property
+    def is_columnar(self) -> bool:
+        """Say whether the rows come as batches of Arrow columns."""
+        return self.format in ("parquet", "arrow")
+
+    @property
     def text_bytes(self) -> int:
         """Estimate how many bytes of text the span holds."""
         expansion = _TYPICAL_COMPRESSION if self.compression or self.format == "parquet" else 1
@@ -87,7 +93,7 @@ class Span:
 
     def place_of(self, number: int) -> str:
         """Name a line (counted from the span's start) or a row for a message. This may read the file."""
-        if self.format == "parquet":
+        if self.is_columnar:
             return f"{self.file.place}, row {number}"
         if self.start:
             with replace(self, start=0, stop=self.start).bytes() as stream:
@@ -131,8 +137,8 @@ class Rows(NamedTuple):
 
     texts: pa.Array
     sources: Any = None
-    """If the reading keeps columns, this is the rows' full content: a record batch for Parquet, and otherwise
-    a list of JSON lines or of cells by name, with None for a bad row."""
+    """If the reading keeps columns, this is the rows' full content: a record batch for Parquet and
+    Arrow, and otherwise a list of JSON lines or of cells by name, with None for a bad row."""
 
 
 @dataclass
@@ -171,12 +177,12 @@ class Reading:
         self.reject(number, f"longer than the limit of {MAX_RECORD_CHARACTERS:,} characters; break it up")
 
     def skip(self, number: int, reason: str) -> None:
-        before = self.skipped or Skipped(0, number, reason)
+        before = self.skipped if self.skipped and self.skipped.records else Skipped(0, number, reason)
         self.skipped = before._replace(records=before.records + 1)
 
-    def no_such_field(self, names: list[str]) -> str:
-        shown = ", ".join(repr(name[:40]) for name in names[:50]) or "none"
-        return f"there is no field {self.config.text_field!r}; set text_field to one of those it has: {shown}"
+    def doubt(self, number: int, reason: str) -> None:
+        """Warn of a record that is kept. This goes the way of skipped ones, as no worker's log is shown."""
+        self.skipped = self.skipped or Skipped(0, number, reason)
 
     @contextmanager
     def explain_damage(self, number: Callable[[], int]) -> Iterator[None]:

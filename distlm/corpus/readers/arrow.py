@@ -1,0 +1,42 @@
+"""Read Arrow's IPC formats: the stream that Hugging Face's `save_to_disk` writes, and the file (Feather)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import pyarrow as pa
+
+from distlm.corpus.readers import spans
+from distlm.corpus.readers.columns import empty_rows, rows_of, seekable
+from distlm.corpus.readers.spans import Reading, Rows, Span
+
+_FILE_MARK = b"ARROW1"
+
+
+def read(reading: Reading) -> Iterator[Rows]:
+    number = 1
+    with reading.explain_damage(lambda: number), _opened(reading.span) as (schema, batches):
+        empty = empty_rows(reading, schema)
+        if reading.keeps_columns:
+            yield empty
+        for batch in batches:
+            batch.validate(full=True)  # Arrow trusts the offsets in a file, and would crash on damaged ones.
+            size = len(batch) * spans.BATCH_BYTES // (batch.nbytes + 1) + 1
+            for start in range(0, len(batch), size):
+                yield rows_of(reading, number + start, batch.slice(start, size))
+            number += len(batch)
+
+
+@contextmanager
+def _opened(span: Span) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+    retry = span.file.place.with_retries
+    with seekable(span) as source:
+        if retry(lambda: source.read_at(len(_FILE_MARK), 0)) == _FILE_MARK:
+            file = retry(lambda: pa.ipc.open_file(source))
+            yield file.schema, (retry(partial(file.get_batch, at)) for at in range(file.num_record_batches))
+        elif span.file.size is None or span.compression:
+            source.seek(0)
+            yield (stream := pa.ipc.open_stream(source)).schema, stream
+        else:
+            with span.bytes() as content:  # Unlike `source`, this goes on after a passing fault.
+                yield (stream := pa.ipc.open_stream(content)).schema, stream

@@ -1,0 +1,66 @@
+"""Take the text from batches of Arrow columns, for the readers of Parquet and of Arrow's own formats."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distlm.corpus.readers import spans
+from distlm.corpus.readers.fields import MISSING, column_of, no_such_field, paths_in, value_of
+from distlm.corpus.readers.spans import Reading, Rows, Span
+
+
+@contextmanager
+def seekable(span: Span) -> Iterator[pa.NativeFile]:
+    """Open the file for seeking, through a copy if need be. A `.parquet.gz` may be plain Parquet."""
+    if span.file.size is not None:
+        with span.file.place.open() as source:
+            if not span.compression or span.file.place.with_retries(lambda: source.read_at(4, 0)) == b"PAR1":
+                yield source
+                return
+    with tempfile.TemporaryFile() as copy, span.bytes() as stream:
+        shutil.copyfileobj(stream, copy)
+        yield pa.PythonFile(copy, mode="r")
+
+
+def empty_rows(reading: Reading, schema: pa.Schema) -> Rows:
+    """Check that the text field is there, and return no rows, so that even an empty span has its columns."""
+    field, batch = reading.config.text_field, pa.RecordBatch.from_pylist([], schema)
+    if (cells := value_of(batch, field)) is MISSING:
+        reading.refuse(1, no_such_field(field, paths_in(pa.struct(schema))))
+    if schema.names.count(column_of(schema.names, field)) > 1:
+        reading.refuse(1, f"two columns are named {field!r}; rename one")
+    if pa.types.is_nested(cells.type):
+        example = "".join(f", such as {field}.{path}" for path in paths_in(cells.type)[:1])
+        reading.refuse(1, f"{field!r} holds {cells.type}, not text; set text_field to a text{example}")
+    reading.columns.update(schema.names)
+    return Rows(pa.array([], pa.large_string()), batch)
+
+
+def rows_of(reading: Reading, first: int, batch: pa.RecordBatch) -> Rows:
+    return Rows(_checked(reading, first, value_of(batch, reading.config.text_field)), batch)
+
+
+def _checked(reading: Reading, first: int, cells: pa.Array) -> pa.Array:
+    records = pc.cast(cells, options=pc.CastOptions(pa.large_string(), allow_invalid_utf8=True))
+    with suppress(pa.ArrowInvalid):
+        records.validate(full=True)
+        if (pc.max(pc.binary_length(records)).as_py() or 0) <= spans.MAX_RECORD_CHARACTERS:
+            return records
+    contents = enumerate(records.cast(pa.large_binary()).to_pylist(), first)
+    return pa.array([_text(reading, *each) for each in contents], pa.large_string())
+
+
+def _text(reading: Reading, number: int, content: bytes | None) -> str | None:
+    try:
+        record = (content or b"").decode()
+    except UnicodeDecodeError:
+        reading.reject(number, "not valid UTF-8; mend the file")
+        return None
+    if len(record) > spans.MAX_RECORD_CHARACTERS:
+        reading.reject_as_long(number)
+        return None
+    return record
