@@ -101,7 +101,8 @@ class S3(Server):
         self.running = Running(["weed", "server", "-dir=.", *options.split()], cwd=self._folder)
         self.put("corpora/ready", b"ready")
 
-    def stop(self):
+    def shut_down(self):
+        """Unlike `stop`, this keeps what is stored, and takes half a minute."""
         self.running.process.terminate()
         self.running.process.wait()
 

@@ -39,7 +39,7 @@ def test_a_run_outlasts_an_outage_and_equals_one_on_disk(s3, remote_data, data, 
     drill.trap("step", 15)  # so the outage meets the first checkpoint
     drill.start("train.max_steps=100")
     drill.caught()
-    s3.stop()
+    s3.shut_down()
     drill.release()
     drill.driver.says("does not answer; trying again")
     time.sleep(15)  # longer than a lease lasts, and than a worker may be silent
