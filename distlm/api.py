@@ -43,7 +43,7 @@ def prepare(
 
     config = Settings(PrepareConfig, settings).load()
     held_out = {name: os.fspath(path) for name, path in (("valid", valid), ("test", test)) if path}
-    manifest = command.prepare(_paths(inputs), held_out, os.fspath(out), config).manifests[0]
+    manifest = command.prepare(_paths(inputs), held_out, os.fspath(out), config).data.manifests[0]
     splits = {
         name: {key: split[key] for key in ("records", "tokens", "oov")}
         for name, split in manifest["splits"].items()

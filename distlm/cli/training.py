@@ -1,5 +1,8 @@
 """The commands that lead from text to a trained network: `demo`, `prepare` and `train`."""
 
+import itertools
+import logging
+import posixpath
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,9 +12,15 @@ from distlm.cli.runs import print_headline, print_mlflow, print_report
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import PrepareConfig, TrainConfig
 from distlm.errors import DistlmError, UserError
+from distlm.tables import printable
 
 if TYPE_CHECKING:
     from distlm.config.compose import Settings
+    from distlm.preparation.samples import Preview
+
+_PREVIEW_CHARACTERS = 100
+
+log = logging.getLogger(__name__)
 
 
 @takes_settings("", "Settings, as for train.")
@@ -88,12 +97,23 @@ def prepare(
     if not out or not (line.paths or corpus):
         raise UserError("give text files and a folder to write: distlm prepare INPUT... --out DATA")
 
-    data = prepare(line.paths, held_out, out, config, standard)
+    data, previews = prepare(line.paths, held_out, out, config, standard)
     print(f"{data}: a vocabulary of {data.vocab_size:,}")
     print(f"{'':6}{'records':>14}{'tokens':>16}{'unknown':>10}")
     for name, split in data.manifests[0]["splits"].items():
         unknown = split["oov"] / max(split["tokens"], 1)
-        print(f"{name:6}{split['records']:>14,}{split['tokens']:>16,}{unknown:>10.2%}")
+        print(f"{name:6}{split['records']:>14,}{split['tokens']:>16,}{unknown:>10.2%}", flush=True)
+    _show_previews(previews)
+
+
+def _show_previews(previews: list["Preview"]) -> None:
+    """Log each record above its tokens. Standard output keeps to the table, which programs may read."""
+    for file, group in itertools.groupby(previews, lambda each: each.file):
+        log.info("\n%s begins", printable(posixpath.basename(file)))
+        for preview in group:
+            for label, text in ("read", preview.text), ("tokens", " | ".join([*preview.tokens, "</s>"])):
+                more = "..." * (len(text) > _PREVIEW_CHARACTERS)
+                log.info("  %-8s%s%s", label, printable(text[:_PREVIEW_CHARACTERS]), more)
 
 
 @takes_settings("DATA...", "Prepared data, and settings.")

@@ -51,9 +51,8 @@ def reproduce(
     if source and not is_address(source) and Folder(source).is_folder():
         data = Dataset(Folder(source))
     else:
-        data = prepare_standard(
-            BROWN, source, folder / "data", Settings(PrepareConfig, BROWN.settings).load()
-        )
+        config = Settings(PrepareConfig, BROWN.settings).load()
+        data = prepare_standard(BROWN, source, folder / "data", config).data
     if (rows := table.rows(data)) is not None:
         folder.put("table.csv", as_csv(rows))
     return folder, rows

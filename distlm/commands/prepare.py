@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from distlm.config.schema import PrepareConfig, SplitConfig
-from distlm.corpus.dataset import Dataset
 from distlm.corpus.standard import Corpus
 from distlm.errors import UserError
-from distlm.preparation.driver import Preparation
+from distlm.preparation.driver import Preparation, Prepared
 from distlm.runtime.runner import runner
 from distlm.store.folder import Folder
 
@@ -19,7 +18,7 @@ def prepare(
     out: str,
     config: PrepareConfig,
     corpus: Corpus | None = None,
-) -> Dataset:
+) -> Prepared:
     """Prepare `inputs`, or a standard corpus from a copy, which is downloaded if there is no input.
 
     `held_out` maps "valid" and "test" to paths. A split that it leaves out is drawn from `inputs` by hash.
@@ -36,16 +35,16 @@ def prepare(
 
 def prepare_text(
     inputs: Sequence[str], held_out: Mapping[str, str], out: Folder, config: PrepareConfig
-) -> Dataset:
+) -> Prepared:
     preparation = Preparation(inputs, held_out, out, config)
-    if data := preparation.finished():
-        return data
+    if prepared := preparation.finished():
+        return prepared
     in_process = preparation.sources.has_pipe or (preparation.is_small and config.workers is None)
     with preparation.tidied(), runner(config.ray, 1 if in_process else config.workers) as run:
         return preparation.execute(run)
 
 
-def prepare_standard(corpus: Corpus, source: str | None, out: Folder, config: PrepareConfig) -> Dataset:
+def prepare_standard(corpus: Corpus, source: str | None, out: Folder, config: PrepareConfig) -> Prepared:
     with tempfile.TemporaryDirectory() as scratch:
         files = {name: text.encode() for name, text in corpus.splits(source).items()}
         Folder(scratch).put_all(files)

@@ -47,14 +47,15 @@ class ReadingConfig:
     text_field: str = "text"
     split_lines: bool = False
     record: str = one_of("line", "paragraph", "file")
+    wrap: int | None = limited(None, lambda value: 16 <= value <= 2**20, "from 16 to 1048576")
     keep_blank: bool = False
     quoting: bool = True
     skip_bad: bool = False
 
     def check(self) -> None:
-        if self.record != "line" and (self.keep_blank or self.split_lines):
-            other = "keep_blank" if self.keep_blank else "split_lines"
-            raise UserError(f"record={self.record} joins lines, and {other}=true keeps them apart; drop one")
+        for other in ("keep_blank", "split_lines", "wrap"):
+            if self.record != "line" and getattr(self, other):
+                raise UserError(f"record={self.record} joins lines, and {other} keeps them apart; drop one")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError as error:

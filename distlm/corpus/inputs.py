@@ -9,9 +9,16 @@ from distlm.errors import UserError
 from distlm.store.folder import Entry, Folder
 
 _HIDDEN = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
-_DOCUMENTATION = re.compile(
-    r"(README|LICEN[CS]E)(\.(md|txt))?|dataset_infos?\.json|.*\.bak|.*~", re.IGNORECASE
+_LEFT_OUT = re.compile(
+    r"(README|LICEN[CS]E)(\.(md|txt))?|dataset_(infos?|dict)\.json|.*\.bak|.*~", re.IGNORECASE
 )
+_DOCUMENTATION = re.compile(
+    r"(.*[-_. ])?(?i:READ[-_ ]?ME)([-_. ].*)?"
+    r"|(LICEN[CS]ES?|COPYING|COPYRIGHT|NOTICE|CITATION|CHANGELOG|AUTHORS|(MD5|SHA\d+)SUMS)([-_. ].*)?"
+    r"|(?i:(licen[cs]e|copying|copyright|citation)(\.\w+){0,2}|dataset_(infos?|dict)\.json|.*\.(bak|md5|sha256))"
+)
+"""Such a file is read if a user's glob matches it or if it may be text, but not without a warning."""
+_NAMED_FILES = 5
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +27,7 @@ class Finder:
     """A finder expands folders and globs in order of name."""
 
     def __init__(self) -> None:
-        self.left_out: list[Folder] = []
-        """These files, such as a README, were skipped although a user might expect them to be read."""
+        self._left_out: list[Folder] = []
 
     def files(self, path: str) -> list[Entry]:
         entry = Folder(path).entry()
@@ -40,11 +46,28 @@ class Finder:
                     raise UserError(f"{entry.place} is a link to nothing; mend it, or remove it")
                 yield entry
                 continue
-            for inner in _visible(entry.place):
-                if _DOCUMENTATION.fullmatch(inner.place.name):
-                    self.left_out.append(inner.place)
+            inside = _visible(entry.place)
+            is_saved_dataset = any(each.place.name == "dataset_info.json" for each in inside)
+            for inner in inside:
+                name = inner.place.name
+                if _LEFT_OUT.fullmatch(name) or (is_saved_dataset and name == "state.json"):
+                    self._left_out.append(inner.place)
                 elif inner.is_folder or inner.size is not None:
                     yield from self._files_in([inner])
+
+    def report(self, files: Sequence[Entry]) -> None:
+        """Say which files were left out, and which of those that are read seem only to describe the rest."""
+        if self._left_out:
+            log.info("left out as no part of the corpus: %s", first_few(self._left_out))
+        doubtful = [file.place for file in files if _DOCUMENTATION.fullmatch(file.place.name)]
+        if 0 < len(doubtful) < len(files):
+            cure = "to leave such a file out, name the others with a glob such as 'DIR/part*'"
+            log.warning("the text includes what looks like documentation (%s); %s", first_few(doubtful), cure)
+
+
+def first_few(places: Sequence[Folder]) -> str:
+    more = f" and {len(places) - _NAMED_FILES:,} more" * (len(places) > _NAMED_FILES)
+    return ", ".join(map(str, places[:_NAMED_FILES])) + more
 
 
 def _visible(folder: Folder) -> list[Entry]:
@@ -76,6 +99,5 @@ def _matches(folder: Folder, patterns: list[str]) -> Iterator[Entry]:
 def input_files(inputs: Sequence[str]) -> list[Entry]:
     finder = Finder()
     files = [file for path in inputs for file in finder.files(path)]
-    if left_out := finder.left_out:
-        log.info("left out %d files that describe the data, such as %s", len(left_out), left_out[0])
+    finder.report(files)
     return files

@@ -7,9 +7,11 @@ _AROUND = r"^\s*<s>\s*|\s*</s>\s*$"
 
 
 def is_marked(records: pa.Array) -> pa.Array:
-    trimmed = pc.ascii_trim_whitespace(records)
-    return pc.or_(pc.starts_with(trimmed, "<s>"), pc.ends_with(trimmed, "</s>"))
+    """Say which records end with an end mark. Some toolkits write no start mark."""
+    return pc.ends_with(pc.ascii_rtrim_whitespace(records), "</s>")
 
 
 def without_marks(records: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(records, _AROUND, "") if is_marked(records).true_count else records
+    if not (marked := is_marked(records)).true_count:
+        return records
+    return pc.if_else(marked, pc.replace_substring_regex(records, _AROUND, ""), records)

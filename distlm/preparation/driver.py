@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -13,8 +13,7 @@ from distlm.config.compose import without_credentials
 from distlm.config.schema import PrepareConfig, ReadingConfig
 from distlm.corpus import shards, trees
 from distlm.corpus.dataset import SPLITS, WORKSPACE, Dataset, describe_dataset, fingerprint
-from distlm.corpus.readers import describe_skipped
-from distlm.corpus.readers.spans import TREES, Skipped, Span
+from distlm.corpus.readers.spans import TREES, USUAL_WRAP
 from distlm.corpus.tables import as_parquet
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import Vocabulary
@@ -22,6 +21,8 @@ from distlm.errors import UserError
 from distlm.preparation import choosing, merge, scan
 from distlm.preparation.encode import Encode, shard_ranges
 from distlm.preparation.parts import Part
+from distlm.preparation.report import report
+from distlm.preparation.samples import Preview, previews
 from distlm.preparation.sources import OUTPUT, SHARD, Sources
 from distlm.runs.workspace import Runner, Workspace, results
 from distlm.store.folder import MANIFEST, Folder
@@ -30,6 +31,12 @@ SMALL_BYTES = 128 * 2**20
 """One process prepares this much text in about the time that Ray takes to start."""
 
 log = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    data: Dataset
+    previews: list[Preview]
+    """There are none if the data had been prepared already."""
 
 
 class Preparation:
@@ -76,13 +83,12 @@ class Preparation:
         once = uuid.uuid4().hex if self.sources.has_pipe else None
         origin = [[piece.key for piece in self._pieces], asdict(config.vocab), words, config.skip_bad, once]
         self._work = Workspace(out, fingerprint(origin))
-        self._tokenised: Folder | None = None
 
-    def finished(self) -> Dataset | None:
+    def finished(self) -> Prepared | None:
         """Return the data if exactly these inputs and settings have already produced it."""
         if self._earlier and self._earlier.manifests[0].get("origin") == self._work.origin:
             self._out.delete(WORKSPACE)
-            return self._earlier
+            return Prepared(self._earlier, [])
         return None
 
     @contextmanager
@@ -96,12 +102,13 @@ class Preparation:
                 self._out.delete(WORKSPACE if self._out_existed else "")
             raise
 
-    def execute(self, run: Runner) -> Dataset:
+    def execute(self, run: Runner) -> Prepared:
         if self.sources.has_pipe:  # A pipe's name says nothing of its content, so nothing is reused.
             self._work.pieces.delete("")
         self._work.claim()
-        parts, skipped = self._scan(run)
-        self._check_splits(parts, skipped)
+        found = self._scan(run)
+        self._check_splits(found)
+        parts = found.parts
         chosen = self._merge(run, parts)
         if self._tokenizer.name == trees.TOKENIZER and trees.CLOSE not in chosen.ids:
             raise UserError(
@@ -113,26 +120,17 @@ class Preparation:
             raise self._holds_other_data()
         self._work.own.put_all(vocabulary.files)
         notes = {"vocab": without_credentials(asdict(self._config.vocab))}
-        notes |= {"skipped": sum(each.records for _, each in skipped)}
+        notes |= {"skipped": found.skipped_records}
         notes |= {} if self.is_small else {"origin": self._work.origin}
         self._commit(describe_dataset(vocabulary, self._encode(run, parts), **notes), vocabulary.files)
 
-        if skipped:
-            log.warning("%s", _describe(skipped))
-        if self._tokenised:
-            cure = "to keep its tokens, prepare it into a new --out with tokenizer=whitespace"
-            log.warning(
-                "%s looks already tokenised, and some of its tokens were split again; %s",
-                self._tokenised,
-                cure,
-            )
-        if left := self.sources.left_out:
-            log.info("left out as no part of the corpus: %s", ", ".join(map(str, left[:5])))
+        self.sources.report()
+        report(found, may_change_tokenizer=not self._given)
         for name in self._drawn.keys() - {part.split for part in parts}:
             log.warning("no record fell in the %s split; raise split.%s, or give --%s", name, name, name)
-        return Dataset(self._out)
+        return Prepared(Dataset(self._out), previews(found.samples, chosen))
 
-    def _scan(self, run: Runner) -> tuple[list[Part], list[tuple[Span, Skipped]]]:
+    def _scan(self, run: Runner) -> scan.Findings:
         self._work.own.put_all(self._tokenizer.files())
         tasks = [scan.Scan(self._work, piece) for piece in self._pieces]
         if not self._config.skip_bad:  # Rescan any piece in which an earlier attempt skipped records.
@@ -142,24 +140,20 @@ class Preparation:
                 if any(result["skipped"]):
                     task.result.delete("")
         self._work.run_stage(run, "reading", tasks)
-        parts, skipped = [], []
+        found = scan.Findings()
         for piece, result in zip(self._pieces, results(tasks), strict=True):
-            parts += [Part(*each) for each in result["parts"]]
-            if result.get("is_tokenised") and not self._given:
-                self._tokenised = self._tokenised or piece.spans[0].file.place
-            skipped += [
-                (span, Skipped(*bad)) for span, bad in zip(piece.spans, result["skipped"], strict=True) if bad
-            ]
-        return parts, skipped
+            found.add(piece, result)
+        return found
 
-    def _check_splits(self, parts: list[Part], skipped: list[tuple[Span, Skipped]]) -> None:
-        filled = {part.split for part in parts}
+    def _check_splits(self, found: scan.Findings) -> None:
+        filled = {part.split for part in found.parts}
         if "train" not in filled and filled & self._drawn.keys():
-            raise UserError("every record was held out; add more lines, or set split.valid=0 split.test=0")
+            cure = f"add more lines, cut long ones with wrap={USUAL_WRAP}, or set split.valid=0 split.test=0"
+            raise UserError(f"every record was held out; {cure}")
         for split in reversed(self.sources.spans):
             if split not in filled:
                 what = "the corpus" if split == "train" else f"the {split} split"
-                why = f" ({_describe(skipped)})" if skipped else ""
+                why = f" ({found.describe_skipped()})" if found.skipped else ""
                 raise UserError(f"{what} is empty: no text in {self.sources.named(split)}{why}")
 
     def _merge(self, run: Runner, parts: list[Part]) -> Vocabulary:
@@ -211,8 +205,3 @@ def _for_trees(reading: ReadingConfig, config: PrepareConfig) -> tuple[ReadingCo
     return replace(reading, format=TREES), replace(
         config, tokenizer=replace(config.tokenizer, name=trees.TOKENIZER)
     )
-
-
-def _describe(skipped: list[tuple[Span, Skipped]]) -> str:
-    span, first = skipped[0]
-    return describe_skipped(span, first._replace(records=sum(each.records for _, each in skipped)))

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distlm.corpus.dataset import WORKSPACE
 from distlm.corpus.tables import as_parquet, read_table
 from distlm.corpus.tokens import with_end_marks
-from distlm.corpus.vocabulary import END, ids_of
+from distlm.corpus.vocabulary import END, MARKS, ids_of
 from distlm.store.folder import Folder
 
 BUCKETS = 2**16
@@ -27,6 +28,8 @@ class Part(NamedTuple):
     records: int
     tokens: int
     words: int
+    reserved: dict[str, int]
+    """This counts each of the tokens, such as `<s>`, that are read as the unknown word."""
 
     def counts(self, folder: Folder, buckets: range) -> pa.Table:
         """Read the counts of the words in `buckets`. Words are sorted by bucket, so the rest is skipped."""
@@ -70,4 +73,5 @@ def store_part(
     stream = with_end_marks(rows.take(indices), lengths, _END_ROW, keep_blank=True)
     folder.put(f"{name}.words", as_parquet(table, _WORD_GROUP, "lz4"))
     folder.put(f"{name}.tokens", as_parquet(pa.table({"row": stream}), _TOKEN_GROUP, "lz4"))
-    return Part(name, split, len(stream) - len(indices), len(stream), len(used))
+    reserved = {mark: int(counts[np.asarray(pc.equal(words, mark))].sum()) for mark in MARKS}
+    return Part(name, split, len(stream) - len(indices), len(stream), len(used), reserved)

@@ -1,30 +1,28 @@
 """The first stage reads each piece of the input once, and tokenises it into parts."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from distlm import __version__
 from distlm.config.schema import ReadingConfig
 from distlm.corpus.dataset import fingerprint
-from distlm.corpus.readers import read_records
-from distlm.corpus.readers.spans import Reading, Span
+from distlm.corpus.readers import describe_skipped, read_records
+from distlm.corpus.readers.spans import Reading, Skipped, Span
 from distlm.corpus.tokenizers import Tokenizer
-from distlm.corpus.words import is_split_again
 from distlm.errors import UserError
 from distlm.preparation.hashing import record_hashes, word_hashes
 from distlm.preparation.parts import Part, store_part
+from distlm.preparation.samples import Sample, Sampler
 from distlm.runs.workspace import Workspace
 from distlm.store.folder import Folder
 
 PIECE_BYTES = 16 * 2**20
 _PIECE_FILES = 500
-_SAMPLED_RECORDS, _SAMPLED_CHARACTERS = 300, 1000
 _RECORD_BYTES = 16  # Even a blank record takes this much memory.
 
 
@@ -61,9 +59,36 @@ class Piece:
         return fingerprint([__version__, spans, reading, self.tokenizer, self.shares, self.part_bytes])
 
 
+@dataclass
+class Findings:
+    """This is what the scans of all pieces found."""
+
+    parts: list[Part] = field(default_factory=list)
+    skipped: list[tuple[Span, Skipped]] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    marked_records: int = 0
+
+    def add(self, piece: Piece, result: dict[str, Any]) -> None:
+        self.parts += [Part(*each) for each in result["parts"]]
+        self.skipped += [
+            (span, Skipped(*bad)) for span, bad in zip(piece.spans, result["skipped"], strict=True) if bad
+        ]
+        samples = [Sample(*each) for each in result["samples"]]
+        self.samples += samples if "train" in piece.shares else [each._replace(shown=[]) for each in samples]
+        self.marked_records += result["marked_records"]
+
+    def describe_skipped(self) -> str:
+        span, first = self.skipped[0]
+        return describe_skipped(span, first._replace(records=self.skipped_records))
+
+    @property
+    def skipped_records(self) -> int:
+        return sum(each.records for _, each in self.skipped)
+
+
 @dataclass(frozen=True)
 class Scan:
-    """This task scans one piece. Its result lists the `parts`, and what was `skipped` in each span."""
+    """This task scans one piece. Its result is for `Findings.add`."""
 
     work: Workspace
     piece: Piece
@@ -75,13 +100,9 @@ class Scan:
     def __call__(self) -> Iterator[int]:
         tokenizer, folder = Tokenizer.load(self.work.own, self.piece.tokenizer), self.work.pieces
         readings, parts = [Reading(span, self.piece.reading) for span in self.piece.spans], []
-        is_tokenised = False
-        for number, records in enumerate(self._gather_records(readings)):
+        sampler = Sampler()
+        for number, records in enumerate(self._gather_records(readings, sampler)):
             name = f"{self.piece.key}-{number}"
-            if number == 0 and tokenizer.name == "words":
-                is_tokenised = is_split_again(
-                    pc.utf8_slice_codeunits(records[:_SAMPLED_RECORDS], 0, _SAMPLED_CHARACTERS)
-                )
             # A retry must read a stream from its start, but need not tokenise the stored parts again.
             if folder.is_file(f"{name}.json"):
                 stored = [Part(*each) for each in folder.get_json(f"{name}.json")]
@@ -90,14 +111,20 @@ class Scan:
                 folder.put_json(f"{name}.json", stored)
             parts += stored
             yield sum(part.tokens for part in stored)
-        skipped = [each.skipped for each in readings]
-        self.result.put_json("", {"parts": parts, "skipped": skipped, "is_tokenised": is_tokenised})
+        result = {
+            "parts": parts,
+            "skipped": [each.skipped for each in readings],
+            "samples": sampler.samples(self.piece.reading, tokenizer.name),
+            "marked_records": sum(each.marked_records for each in readings),
+        }
+        self.result.put_json("", result)
 
-    def _gather_records(self, readings: list[Reading]) -> Iterator[pa.Array]:
+    def _gather_records(self, readings: list[Reading], sampler: Sampler) -> Iterator[pa.Array]:
         batches, size = list[pa.Array](), 0
         for reading in readings:
             _check_unchanged(reading.span)
             for batch in read_records(reading):
+                sampler.add(reading.span, batch)
                 if size > self.piece.part_bytes:
                     records, batches, size = pa.concat_arrays(batches), [], 0
                     yield records

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from distlm.config.schema import ReadingConfig
 from distlm.corpus.examples import CHUNK_EXAMPLES, Examples
+from distlm.corpus.marks import without_marks
 from distlm.corpus.readers import lines_of
 from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import END, UNKNOWN
@@ -97,9 +98,9 @@ class Scorer:
         """Score rows as `eval` does: by default a blank one has no token. Lines may be separate sequences."""
         texts, marks = texts.fill_null(""), Marks(when_blank=config.keep_blank)
         if not config.split_lines:
-            return self.scores(texts, marks)
+            return self.scores(without_marks(texts), marks)
         lines = lines_of(texts)
-        sequences = lines.flatten()
+        sequences = without_marks(lines.flatten())
         return self.for_one_pass(sequences)._runs(sequences, lines.offsets.to_numpy(), marks, CHUNK_EXAMPLES)
 
     def examples(self, ids: np.ndarray, marks: Marks) -> Iterator[Examples]:

@@ -1,6 +1,12 @@
+import random
+import textwrap
+
 import pytest
 
-from distlm.corpus.readers import spans
+from distlm.config.schema import ReadingConfig
+from distlm.corpus.readers import read_records, spans
+from distlm.corpus.readers.spans import Reading, Span
+from distlm.store.folder import Folder
 
 from support import distlm, records
 
@@ -63,3 +69,47 @@ def test_a_bad_line_takes_its_whole_record_and_blanks_need_given_splits(tmp_path
         distlm("prepare", file, "--out", tmp_path / name[:4], name, "skip_bad=true", *WHOLE).ok()
         assert records(tmp_path / name[:4], "train") == expected
     distlm("prepare", file, "--out", tmp_path / "no", "keep_blank=true").refused("--valid")
+
+
+def test_marks_around_a_record_change_nothing(models, tmp_path):
+    (plain := tmp_path / "plain").write_text("w1 w2\nw3\n\nw2 w2\n")
+    (marked := tmp_path / "marked").write_text("<s> w1 w2 </s> \r\nw3 </s>\n<s> </s>\n <s>w2 w2</s>")
+    distlm("prepare", marked, "--out", tmp_path / "data", *WHOLE).ok()
+    assert records(tmp_path / "data", "train") == ["w1 w2", "w3", "w2 w2"]
+    for command in ("eval", "score"):
+        assert distlm(command, models["ngram"], marked).ok().out.replace("marked", "plain") == (
+            distlm(command, models["ngram"], plain).out
+        )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_wrapping_agrees_with_textwrap_however_the_file_is_read(tmp_path, monkeypatch, seed):
+    draw = random.Random(seed)
+    width = draw.randint(16, 40)
+    monkeypatch.setattr(spans, "BATCH_BYTES", draw.choice([7, 50, 300, 2**20]))
+    monkeypatch.setattr(spans, "MAX_RECORD_CHARACTERS", 100)
+
+    def line():
+        return " ".join("é" * draw.randint(1, width) for _ in range(draw.choice([1, 2, 5, 200])))
+
+    lines = [line() for _ in range(6)]
+    (file := tmp_path / "text").write_bytes((draw.choice(["\n", "\r\n"]).join(lines)).encode())
+    config = ReadingConfig(wrap=width)
+    pieces = Span.of(Folder(file).entry(), config).cut(draw.choice([400, 2**20]), config)
+    found = [
+        each for span in pieces for batch in read_records(Reading(span, config)) for each in batch.to_pylist()
+    ]
+    assert found == [each for line in lines for each in textwrap.wrap(line, width)]
+
+
+def test_one_long_line_is_refused_with_a_cure_that_works(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(spans, "MAX_RECORD_CHARACTERS", 100)
+    (file := tmp_path / "text8").write_bytes(b" w1 w2" * 50 + b" " + b"x" * 40)
+    out = ["--out", tmp_path / "data", *WHOLE]
+    distlm("prepare", file, *out).refused("line 1", "wrap=")
+    distlm("prepare", file, *out, "wrap=30").ok()
+    assert records(tmp_path / "data", "train") == [" ".join(["w1 w2"] * 5)] * 10 + ["x" * 30, "x" * 10]
+    assert distlm("eval", models["ngram"], file, "wrap=30", "--json").json()["tokens"] == 114
+    assert len(distlm("score", models["ngram"], file, "wrap=30").lines()) == 12
+    file.write_bytes(b"fine\n" + b"w1 " * 200 + b"\xff")
+    distlm("prepare", file, "--out", tmp_path / "bad", "wrap=30").refused("line 2", "encoding=")

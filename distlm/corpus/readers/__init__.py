@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distlm.corpus.marks import is_marked, without_marks
 from distlm.corpus.readers import arrow, conllu, delimited, jsonl, kaldi, parquet, text
 from distlm.corpus.readers.spans import TREES, Reading, Rows, Skipped, Span
 from distlm.errors import UserError
@@ -33,12 +34,12 @@ log = logging.getLogger(__name__)
 
 def read_rows(reading: Reading) -> Iterator[Rows]:
     """Yield every row, about a mebibyte of text at a time."""
-    if reading.config.record != "line" and reading.span.format != "text":
+    config = reading.config
+    if (config.record != "line" or config.wrap) and reading.span.format != "text":
+        setting = f"wrap={config.wrap}" if config.wrap else f"record={config.record}"
         cure = "drop it, or read the file with format=text"
-        raise UserError(
-            f"record={reading.config.record} is for plain text, and {reading.span.file.place} is not; {cure}"
-        )
-    if (reading.span.format, reading.config.format, reading.config.record) == ("text", "auto", "line"):
+        raise UserError(f"{setting} is for plain text, and {reading.span.file.place} is not; {cure}")
+    if (reading.span.format, config.format, config.record) == ("text", "auto", "line"):
         return _text_or_json_lines(reading)
     return _FORMATS[reading.span.format](reading)
 
@@ -70,12 +71,13 @@ def read_cells(reading: Reading) -> Iterator[tuple[str | None, dict[str, Any]]]:
 
 
 def read_records(reading: Reading) -> Iterator[pa.Array]:
-    """Yield only the text of the rows. A record may be blank, but is never null."""
+    """Yield only the text of the rows, without marks around it. A record may be blank, but is never null."""
     for rows in read_rows(reading):
         records = rows.texts.drop_null()
         if reading.config.split_lines and reading.span.format != "text":
             records = lines_of(records).flatten()
-        yield records
+        reading.marked_records += is_marked(records).true_count
+        yield without_marks(records)
 
 
 def lines_of(records: pa.Array) -> pa.Array:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from distlm.corpus.readers import spans
 from distlm.corpus.readers.pipes import PipeText
 from distlm.corpus.readers.spans import Reading
+from distlm.corpus.readers.wrapping import split_off_unfinished
 
 _START_CHARACTERS = 4096
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -16,17 +17,26 @@ _UNDECODABLE = "\udfff"
 codecs.register_error("distlm.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
 
-def blocks(reading: Reading) -> Iterator[tuple[int, str]]:
-    """Yield (first line's number, lines joined by LF). The caller must check them with `is_text`."""
+def blocks(reading: Reading, width: int | None = None) -> Iterator[tuple[int, str]]:
+    """Yield (first line's number, lines joined by LF). The caller must check them with `is_text`.
+
+    If lines are to be wrapped to a `width`, then a long one comes in parts, and may have any length.
+    """
     number, encoding, limit = 1, reading.config.encoding, spans.MAX_RECORD_CHARACTERS
+    unfinished = ""
     with reading.explain_damage(lambda: number), reading.span.bytes() as stream:
         is_followed = reading.follows_pipe and reading.span.file.size is None and not reading.span.compression
         text = (PipeText if is_followed else io.TextIOWrapper)(stream, encoding, errors="distlm.mark")
         try:
-            while block := text.read(min(spans.BATCH_BYTES, limit)):
-                if number == 1 and not reading.span.start:
+            while block := unfinished + text.read(min(spans.BATCH_BYTES, limit)):
+                if number == 1 and not reading.span.start and not unfinished:
                     _check_start(reading, block[:_START_CHARACTERS])
-                if not block.endswith("\n"):
+                unfinished = ""
+                if width and not block.endswith("\n"):
+                    block += (rest := text.readline(width + 1))
+                    if len(rest) > width and not rest.endswith("\n"):
+                        block, unfinished = split_off_unfinished(block, width)
+                elif not block.endswith("\n"):
                     whole = block.rfind("\n") + 1
                     block += text.readline(limit + 1 - (len(block) - whole))
                     if len(block) - whole > limit and not block.endswith("\n"):

@@ -18,6 +18,7 @@ from distlm.errors import UserError
 from distlm.store.folder import Entry
 
 MAX_RECORD_CHARACTERS = 2**24
+USUAL_WRAP = 5000
 BATCH_BYTES = 2**20
 TREES = "trees"
 """`prepare` reads CoNLL-U in this format under `contexts=tree`."""
@@ -153,6 +154,7 @@ class Reading:
     awaited_line: int | None = None
     """If the last block of lines ended at such a pause, this is the number of the line that comes next."""
     skipped: Skipped | None = None
+    marked_records: int = 0
     columns: set[str] = field(default_factory=set)
 
     def is_binary(self) -> bool:
@@ -174,7 +176,9 @@ class Reading:
         self.skip(number, reason.partition("; ")[0])
 
     def reject_as_long(self, number: int) -> None:
-        self.reject(number, f"longer than the limit of {MAX_RECORD_CHARACTERS:,} characters; break it up")
+        can_wrap = self.span.format == "text" and self.config.record == "line"
+        cure = f"cut long lines into records with wrap={USUAL_WRAP}" if can_wrap else "break it up"
+        self.reject(number, f"longer than the limit of {MAX_RECORD_CHARACTERS:,} characters; {cure}")
 
     def skip(self, number: int, reason: str) -> None:
         before = self.skipped if self.skipped and self.skipped.records else Skipped(0, number, reason)

@@ -8,6 +8,7 @@ import pyarrow as pa
 from distlm.corpus.readers import spans
 from distlm.corpus.readers.lines import blocks, is_clean, is_text
 from distlm.corpus.readers.spans import Reading, Rows
+from distlm.corpus.readers.wrapping import wrapped
 from distlm.corpus.tokens import from_buffers
 
 Group = tuple[int, list[str] | None]
@@ -16,7 +17,7 @@ Group = tuple[int, list[str] | None]
 
 def read(reading: Reading) -> Iterator[Rows]:
     if reading.config.record == "line":
-        return (Rows(_lines(reading, *each)) for each in blocks(reading))
+        return (Rows(_lines(reading, *each)) for each in blocks(reading, reading.config.wrap))
     found = groups_of_lines(reading, ends_at_blank=reading.config.record == "paragraph")
     return (
         Rows(pa.array([" ".join(lines or ()) for _, lines in batch], pa.large_string())) for batch in found
@@ -24,11 +25,14 @@ def read(reading: Reading) -> Iterator[Rows]:
 
 
 def _lines(reading: Reading, first: int, block: str) -> pa.Array:
-    if not is_clean(block):
-        lines, skipped = enumerate(block.split("\n"), first), None if reading.config.keep_blank else ""
-        return pa.array(
-            [line if is_text(reading, at, line) else skipped for at, line in lines], pa.large_string()
-        )
+    width, skipped = reading.config.wrap, None if reading.config.keep_blank else ""
+    if width or not is_clean(block):
+        records = [
+            record if is_text(reading, number, record) else skipped
+            for number, line in enumerate(block.split("\n"), first)
+            for record in (wrapped(line, width) if width else [line])
+        ]
+        return pa.array(records, pa.large_string())
     content = f"\n{block}\n".encode()
     breaks = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n"))
     return from_buffers(content.replace(b"\n", b""), breaks - np.arange(len(breaks)))

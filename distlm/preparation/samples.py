@@ -1,0 +1,84 @@
+"""Keep the first records of each kind of file, so that `prepare` can show how it read them."""
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distlm.config.schema import ReadingConfig
+from distlm.corpus.readers.spans import Span
+from distlm.corpus.tokens import as_records
+from distlm.corpus.vocabulary import Vocabulary, ids_of
+from distlm.preparation import hints
+
+_RECORDS, _CHARACTERS = 300, 1000
+_SHOWN_RECORDS, _SHOWN_CHARACTERS = 3, 200
+_MOST_KINDS = 16
+
+
+class Sample(NamedTuple):
+    """A sample stands for a piece's files of one kind. `file` is the first of them."""
+
+    kind: str
+    file: str
+    shown: list[str]
+    form_hints: list[str]
+    token_hints: list[str]
+
+
+class Preview(NamedTuple):
+    """This is the start of a record, as it was read and as the vocabulary's words."""
+
+    file: str
+    text: str
+    tokens: list[str]
+
+
+@dataclass
+class _Kept:
+    span: Span
+    records: list[str] = field(default_factory=list)
+    size: int = 0
+
+
+class Sampler:
+    """Files are of one kind if they have the same format and the same suffixes, apart from numbers."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, _Kept] = {}
+
+    def add(self, span: Span, records: pa.Array) -> None:
+        kind = span.format + re.sub(r"^[^.]*|\d", "", span.file.place.name)
+        if kind not in self._kinds and len(self._kinds) == _MOST_KINDS:
+            return
+        kept = self._kinds.setdefault(kind, _Kept(span))
+        if len(taken := records[: _RECORDS - len(kept.records)]):
+            kept.records += pc.utf8_slice_codeunits(taken, 0, _CHARACTERS).to_pylist()
+            kept.size += taken.nbytes
+
+    def samples(self, config: ReadingConfig, tokenizer: str) -> list[Sample]:
+        found = []
+        for kind, kept in self._kinds.items():
+            shown = [each[:_SHOWN_CHARACTERS] for each in kept.records if each.strip()][:_SHOWN_RECORDS]
+            form = hints.of_plain_text(kept.records, kept.size / max(len(kept.records), 1), config)
+            form_hints = list(form) if kept.span.format == "text" else []
+            token_hints = list(hints.of_tokens(kept.records, tokenizer))
+            found.append(Sample(kind, str(kept.span.file.place), shown, form_hints, token_hints))
+        return found
+
+
+def previews(samples: list[Sample], vocabulary: Vocabulary) -> list[Preview]:
+    """Return the first few records, taking them from different kinds of file as far as possible."""
+    firsts: dict[str, Sample] = {}
+    for sample in samples:
+        if sample.shown:
+            firsts.setdefault(sample.kind, sample)
+    chosen, found = list(firsts.values())[:_SHOWN_RECORDS], []
+    for sample in chosen:
+        for text in sample.shown[: _SHOWN_RECORDS // len(chosen)]:
+            tokens = vocabulary.tokenizer(as_records([text]))
+            ids = ids_of(tokens.words, vocabulary.words).take(tokens.indices)
+            found.append(Preview(sample.file, text, vocabulary.words.take(ids).to_pylist()))
+    return found

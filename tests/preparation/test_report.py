@@ -1,0 +1,122 @@
+"""`prepare` says what it met in the text, and shows how it read it."""
+
+import pytest
+
+from support import distlm, records
+
+WHOLE = ["vocab.min_count=1", "split.valid=0", "split.test=0"]
+PLAIN = "An owl sat here.\nIt flew, at 9.\n\nNo owl came back.\n"
+
+
+@pytest.fixture
+def prepare(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def prepare(files, *arguments, out="data"):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return distlm("prepare", *arguments, "--out", out, *WHOLE).ok().err
+
+    return prepare
+
+
+def warnings(err):
+    return [line for line in err.splitlines() if line.startswith("warning: ")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cure", "expected"),
+    [
+        ("an owl\nsat\n\nit then\nflew\n", "record=paragraph", ["an owl sat", "it then flew"]),
+        ("a-01 an owl\na-02 it flew\n", "format=kaldi", ["an owl", "it flew"]),
+        (
+            "# a comment\n1\towl\t_\t_\t_\t_\t0\t_\t_\t_\n2\tsat\t_\t_\t_\t_\t1\t_\t_\t_\n",
+            "format=conllu",
+            ["owl sat"],
+        ),
+        ("good\tan owl\nbad\tit flew\n", "format=tsv text_field=NUMBER", ["an owl", "it flew"]),
+        ("owl sat " * 20_000, "wrap=5000", ["owl sat " * 624 + "owl sat"] * 32),
+    ],
+    ids=lambda each: each[:20] if isinstance(each, str) else "",
+)
+def test_a_misreading_gets_a_cure_that_works(prepare, tmp_path, text, cure, expected):
+    (hint,) = warnings(prepare({"text": text}, "text"))
+    assert cure in hint
+    assert not warnings(prepare({}, "text", *cure.replace("NUMBER", "2").split(), out="cured"))
+    assert records(tmp_path / "cured", "train") == expected
+    assert not warnings(prepare({}, "text", "format=text", out="meant"))
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        (PLAIN, None),
+        ("an owl sat\nit flew\nno owl came\n", None),
+        ("Owls\nAn owl sat.\n\nHens\nA hen ran.\n", None),
+        ("1 owl sat\n1 hen ran\n", None),
+        ("\tAn owl sat.\n\tIt flew.\n", None),
+        ("猫头鹰坐在树上。\n它飞走了，没有回来。\n", "tokenizer=hf"),
+        ("นกฮูกนั่งอยู่บนต้นไม้ แล้วมันก็บินไป\n", "tokenizer=hf"),
+        ("猫头鹰 坐 在 树 上 。\n它 飞 走 了 。\n", None),
+        ('<doc id="1">\nAn owl.\n</doc>\n<doc id="2">\nA hen.\n</doc>\n', "XML"),
+    ],
+)
+def test_only_doubtful_text_gets_a_hint(prepare, text, hint):
+    found = warnings(prepare({"text": text}, "text"))
+    assert [hint in each for each in found] == [True] if hint else not found
+
+
+@pytest.mark.parametrize(
+    ("names", "held_out"),
+    [
+        (["c.train.txt", "c.valid.txt", "c.test.txt"], ["c.test.txt", "c.valid.txt"]),
+        (["Train/1.txt", "Dev/1.txt"], ["Dev/1.txt"]),
+        (["train-00000-of-00001", "validation-00000-of-00001"], ["validation-00000-of-00001"]),
+        (["books.txt", "test.txt"], ["test.txt"]),
+        (["the-test-match.txt", "latest.txt", "owls.txt"], []),
+        (["test/1.txt", "test/2.txt"], []),
+    ],
+)
+@pytest.mark.parametrize("path", ["in", "in/*"])
+def test_held_out_files_among_the_training_text_are_named(prepare, names, held_out, path):
+    found = warnings(prepare({f"in/{name}": PLAIN for name in names}, path))
+    assert len(found) == bool(held_out)
+    assert [name for name in sorted(names) if f"in/{name}" in "".join(found)] == held_out
+
+
+def test_held_out_files_that_are_given_as_such_need_no_warning(prepare, tmp_path):
+    files = {"in/train.txt": "an owl\n", "in/dev.txt": "a hen\n", "in/test.txt": "a fox\n"}
+    err = prepare(files, "in", "--valid", "in/dev.txt", "--test", "in/test.txt")
+    assert not warnings(err) and "train.txt begins" in err and "hen" not in err
+    assert records(tmp_path / "data", "train") == ["an owl"]
+
+
+@pytest.mark.parametrize(
+    "name", ["README", "readme.rst", "00_README.txt", "LICENSE-MIT", "Licence.md", "COPYING"]
+)
+@pytest.mark.parametrize("path", ["in", "in/*"])
+def test_documentation_is_never_taken_in_silently(prepare, tmp_path, name, path):
+    err = prepare({"in/notice of owls.txt": "an owl\n", f"in/{name}": "about\n"}, path)
+    is_read = "about" in records(tmp_path / "data", "train")
+    (line,) = [line for line in err.splitlines() if f"in/{name}" in line]
+    assert line.startswith("warning: the text includes" if is_read else "left out") and "owls" not in line
+
+
+def test_a_corpus_of_documentation_needs_no_warning(prepare):
+    assert not warnings(prepare({"a/README.md": PLAIN, "b/README.md": PLAIN}, "*/README.md"))
+
+
+def test_reserved_tokens_are_counted(prepare):
+    err = prepare({"text": "<s> a <unk> </s> <s> b <unk> <unk> </s>\nc </s>\nd\n"}, "text")
+    assert "from around 2 records" in err
+    assert warnings(err)[0].endswith(": 3 <unk>, 1 <s>, 1 </s>")
+
+
+def test_the_first_records_are_shown_as_read_and_as_tokens(tmp_path):
+    (tmp_path / "text").write_text("\nOwl, owl!\nowl\x1b[2J\n" + "owl " * 99 + "\nnot shown\n")
+    settings = ["split.valid=0", "split.test=0", "tokenizer.lowercase=true"]
+    err = distlm("prepare", tmp_path / "text", "--out", tmp_path / "data", *settings).ok().err
+    lines = [line.split(maxsplit=1)[1] for line in err.splitlines()[-6:]]
+    assert lines[:3] == ["Owl, owl!", "owl | <unk> | owl | <unk> | </s>", r"owl\x1b[2J"]
+    assert lines[4] == "owl " * 25 + "..." and "not shown" not in err
