@@ -35,7 +35,7 @@ def warnings(err):
             "format=conllu",
             ["owl sat"],
         ),
-        ("good\tan owl\nbad\tit flew\n", "format=tsv text_field=NUMBER", ["an owl", "it flew"]),
+        ("0\tan owl sat here\n1\tit flew\n", "format=tsv text_field=NUMBER", ["an owl sat here", "it flew"]),
         ("owl sat " * 20_000, "wrap=5000", ["owl sat " * 624 + "owl sat"] * 32),
     ],
     ids=lambda each: each[:20] if isinstance(each, str) else "",
