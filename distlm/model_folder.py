@@ -24,6 +24,8 @@ BEST, CHECKPOINTS = "best", "checkpoints"
 NEURAL, NGRAM, MIXTURE = "neural", "ngram", "mixture"
 COUNTING = ".counting"
 """`ngram` keeps its finished pieces in this subfolder until it has written the manifest."""
+IN_MLFLOW = "data/model"
+"""An MLflow model holds its model folder here."""
 
 _TRAINING = "training"
 
@@ -45,6 +47,8 @@ class StoredModel:
         if not folder.exists():
             raise UserError(f"{folder} does not exist; check the path")
         if not folder.is_file(MANIFEST):
+            if folder.is_file(f"{IN_MLFLOW}/{MANIFEST}") and folder.is_file("MLmodel"):
+                return cls(folder / IN_MLFLOW)
             if folder.exists(COUNTING):
                 raise UserError(f"{folder} is not finished; let `distlm ngram` end, or run it again")
             raise UserError(f"{folder} is neither a model folder nor a run folder: it has no {MANIFEST}")

@@ -106,7 +106,10 @@ def complete(
     from distlm.commands.paths import find_model
 
     choices, accuracy = complete(
-        find_model(line.paths[0], fast, share_unknown, infer_unknown), line.paths[1], answers, config
+        find_model(line.paths[0], fast, share_unknown, infer_unknown, config.encoding),
+        line.paths[1],
+        answers,
+        config,
     )
     if as_json:
         return print(json.dumps({**(accuracy._asdict() if accuracy else {}), "choices": choices}))

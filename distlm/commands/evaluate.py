@@ -11,7 +11,7 @@ from distlm.corpus.dataset import WORKSPACE, Dataset
 from distlm.corpus.examples import Reach
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import UserError
-from distlm.model_folder import KIND, StoredModel
+from distlm.model_folder import IN_MLFLOW, KIND, StoredModel
 from distlm.ngram.arpa_reader import is_arpa
 from distlm.ngram.model import NgramModel
 from distlm.runs import run_folder
@@ -40,7 +40,7 @@ def evaluate_models(paths: Sequence[str], split: str | None, config: EvalConfig)
     Every path is checked before the first result. A run's results are also kept in its folder and in MLflow.
     """
     first, *between, last = map(Folder, paths)
-    places = [first, *itertools.takewhile(_is_model, between)]
+    places = [first, *itertools.takewhile(lambda place: _is_model(place, config.encoding), between)]
     # The models are found first, in case the arguments are swapped.
     found = [None if place.is_file() else StoredModel.find(place) for place in places]
     texts = [_text(source, split, first) for source in (*between[len(places) - 1 :], last)]
@@ -52,7 +52,7 @@ def evaluate_models(paths: Sequence[str], split: str | None, config: EvalConfig)
     for place in places:
         is_run, recorded = place.is_folder() and place.kind() == run_folder.KIND, False
         with _runner(config) as run:
-            model, stored = read_model(place, lambda *found: found, run=run)
+            model, stored = read_model(place, lambda *found: found, run=run, encoding=config.encoding)
             require_left_to_right(model, place)
             reach = model.reach._replace(crosses=model.reach.crosses and config.cross_records)
             for text in texts:
@@ -66,10 +66,12 @@ def evaluate_models(paths: Sequence[str], split: str | None, config: EvalConfig)
             send_results(place)
 
 
-def _is_model(place: Folder) -> bool:
+def _is_model(place: Folder, encoding: str = "utf-8") -> bool:
     if (entry := place.entry()) and not entry.is_folder:
-        return is_arpa(entry)
-    return place.is_folder() and place.kind() in (KIND, run_folder.KIND)
+        return is_arpa(entry, encoding)
+    return place.is_folder() and (
+        place.kind() in (KIND, run_folder.KIND) or (place.is_file("MLmodel") and place.is_folder(IN_MLFLOW))
+    )
 
 
 def _text(source: Folder, split: str | None, model: Folder) -> Dataset | Entry:

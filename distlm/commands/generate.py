@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from distlm.commands.paths import find_model
-from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import UNKNOWN, Vocabulary
 from distlm.scoring.generation import Sampler
 from distlm.scoring.interface import Model
@@ -21,7 +20,7 @@ def generate(
     handle = find_model(model, share_unknown=False)
     sampler = Sampler(handle.open(), temperature, top_k, max_words)
     vocabulary, tokens = sampler.scorer.model.vocabulary, Model(handle).tokenize(prompt)
-    ids = _encode_prompt(prompt, tokens, vocabulary)
+    ids = _encode_prompt(tokens, vocabulary)
     for number in range(count):
         drawn = sampler.continuation(ids, (seed, "generate", number))
         words = tokens + [vocabulary.words[each].as_py() for each in drawn]
@@ -32,13 +31,13 @@ def next_words(model: str, prompt: str, count: int) -> dict[str, float]:
     """Return the `count` likeliest next words, with their log10 probabilities."""
     handle = find_model(model, share_unknown=False)
     opened = Model(handle)
-    _encode_prompt(prompt, opened.tokenize(prompt), handle.open().model.vocabulary)
+    _encode_prompt(opened.tokenize(prompt), handle.open().model.vocabulary)
     return opened.next_words(prompt, top=count)
 
 
-def _encode_prompt(prompt: str, tokens: list[str], vocabulary: Vocabulary) -> np.ndarray:
+def _encode_prompt(tokens: list[str], vocabulary: Vocabulary) -> np.ndarray:
     """Return the prompt's ids, and warn of those of its tokens that the model does not know."""
-    ids = vocabulary.ids_and_lengths(as_records([prompt]))[0]
+    ids = np.array(list(map(vocabulary.id_of, tokens)), np.int32)
     if unknown := [token for token, index in zip(tokens, ids, strict=True) if index == UNKNOWN]:
         log.warning("the model does not know %s", ", ".join(map(repr, dict.fromkeys(unknown))))
     return ids

@@ -8,9 +8,13 @@ from distlm.store.folder import Entry, Folder
 
 
 def find_model(
-    path: str | os.PathLike[str], fast: bool = False, share_unknown: bool = True, infer_unknown: bool = False
+    path: str | os.PathLike[str],
+    fast: bool = False,
+    share_unknown: bool = True,
+    infer_unknown: bool = False,
+    encoding: str = "utf-8",
 ) -> Handle:
-    return Handle.to(Folder(path), fast, share_unknown, infer_unknown)
+    return Handle.to(Folder(path), fast, share_unknown, infer_unknown, encoding)
 
 
 def expand_stdin(path: str) -> str:

@@ -19,6 +19,9 @@ from distlm.corpus.words import split_at_whitespace, split_into_words, words_in
 from distlm.errors import DamagedError
 from distlm.store.folder import Folder
 
+ARPA = "arpa"
+"""A model from an ARPA file has this tokenizer, which splits at ASCII white space alone, as KenLM does."""
+
 _PIECE_BYTES = 3 * 2**19  # This exceeds a reader's batch, unless a record is very long.
 _DIGIT = re.compile(r"\d")
 
@@ -61,13 +64,15 @@ class Tokenizer:
     def __call__(self, records: pa.Array) -> Tokens:
         if self.definition:
             return subwords.split_into_subwords(self._fold(records), self.definition)
-        return (split_into_words if self.name == "words" else split_at_whitespace)(records, self._fold)
+        if self.name == "words":
+            return split_into_words(records, self._fold)
+        return split_at_whitespace(records, self._fold, only_ascii=self.name == ARPA)
 
     def split(self, text: str) -> list[str]:
         """Return one text's tokens. A call to Arrow takes a millisecond, so plain chunks stay in Python."""
         is_plain = text.isprintable() and " " not in text and "Σ" not in text and "İ" not in text
         if self.definition or not is_plain:  # Python and Arrow lower those two letters differently.
-            tokens = self(as_records([text], keeps_mark=True))
+            tokens = self(as_records([text]))
             return list(tokens.words.take(tokens.indices).to_pylist())
         if self.name == "words":
             return words_in(text, self._fold_chunk)

@@ -17,12 +17,9 @@ class Tokens(NamedTuple):
     """Each record has this many tokens, which is 0 for a blank one."""
 
 
-def as_records(texts: list[str], keeps_mark: bool = False) -> pa.Array:
-    """Unless `keeps_mark` is set, a byte-order mark is dropped from the start of each text."""
+def as_records(texts: list[str]) -> pa.Array:
     try:
-        return pa.array(
-            texts if keeps_mark else [text.removeprefix("\ufeff") for text in texts], pa.large_string()
-        )
+        return pa.array(texts, pa.large_string())
     except UnicodeError as error:
         raise UserError(f"the text is not valid Unicode ({error}); check how it was decoded") from error
 

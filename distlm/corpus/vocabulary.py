@@ -72,9 +72,8 @@ class Vocabulary:
 
     def ids_in(self, text: str, end: bool = False) -> np.ndarray:
         """Return the ids of one text, and perhaps an end mark. For a short text this is the quickest way."""
-        text = text.removeprefix("\ufeff")
         if self.tokenizer.definition or len(text) > _SHORT_CHARACTERS:
-            return np.append(self.ids_and_lengths(as_records([text], True))[0], np.full(int(end), END))
+            return np.append(self.ids_and_lengths(as_records([text]))[0], np.full(int(end), END))
         return np.frombuffer(
             b"".join(map(self._chunks.__getitem__, _chunks_of(text))) + _PACKED_END * end, np.int64
         )

@@ -32,13 +32,16 @@ _FEWEST_SIGNS = 3
 Transform = Callable[[pa.Array], pa.Array]
 
 
-def split_at_whitespace(records: pa.Array, change: Transform) -> Tokens:
+def split_at_whitespace(records: pa.Array, change: Transform, only_ascii: bool = False) -> Tokens:
     """Split at white space, after applying `change`, which may insert more, to each distinct chunk."""
     chunks, firsts = chunks_of(records)
     coded = pc.dictionary_encode(chunks)
     changed = change(pc.ascii_ltrim_whitespace(coded.dictionary))
     # Arrow's split looks past the end of a string that ends in white space, and may then keep that space.
-    pieces = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(changed))
+    if only_ascii:
+        pieces = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(changed))
+    else:
+        pieces = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(changed))
     is_token = pc.binary_length(pieces.values).to_numpy() > 0
     if len(is_token) == len(changed) and is_token.all():  # Each chunk is one token, as in tokenised text.
         distinct = pc.dictionary_encode(pieces.values)

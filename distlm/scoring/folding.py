@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from distlm.corpus.tokenizers import ARPA
 from distlm.corpus.vocabulary import MARKS, SPECIAL_WORDS, Vocabulary
 
 _COMMONEST = 5000  # This many of a model's words are enough to show how its text is written.
@@ -70,7 +71,8 @@ def folded(texts: Sequence[str], vocabulary: Vocabulary, folding: Folding) -> Se
             pieces = [spellings.get(each.lower(), usual_case(each)) for each in pieces]
         return " ".join(filter(is_kept, pieces)) if folding.punctuation else "".join(pieces)
 
-    return [" ".join(filter(None, map(fold, text.split()))) for text in texts]
+    words_of = re.compile(r"\S+", re.ASCII if vocabulary.tokenizer.name == ARPA else 0).findall
+    return [" ".join(filter(None, map(fold, words_of(text)))) for text in texts]
 
 
 def warn_of_model_mismatch(texts: pa.Array, vocabulary: Vocabulary, folding: Folding) -> None:

@@ -18,6 +18,7 @@ from distlm.store.folder import redact
 
 _BATCH_CHARACTERS, _TEXTS_TOGETHER = 2**20, 64
 _SAMPLED_WORDS = 1024
+_MARK = "\ufeff"
 
 
 class Model:
@@ -43,7 +44,7 @@ class Model:
 
     def __contains__(self, word: str | bytes) -> bool:
         """Say whether the model knows the word, as it is written or as its tokenizer reads it."""
-        word = _text(word)
+        word = word if isinstance(word, str) else _text(word)
         if word in ("<s>", "</s>") or self._scorer.model.vocabulary.id_of(word) != UNKNOWN:
             return True
         ids = self._ids(word)
@@ -80,7 +81,7 @@ class Model:
 
     def tokenize(self, sentence: str | bytes) -> list[str]:
         """Return the tokens that `full_scores` scores, without the end mark."""
-        return self._scorer.model.vocabulary.tokenizer.split(_text(sentence).removeprefix("\ufeff"))
+        return self._scorer.model.vocabulary.tokenizer.split(_text(sentence))
 
     def next_words(
         self, sentence: str | bytes = "", bos: bool = True, top: int | None = None
@@ -167,7 +168,7 @@ class Model:
             raise TypeError("a batch is a list of texts, not one text")
         batch, size, rest = [], 0, iter(sentences)
         while texts := list(itertools.islice(rest, _TEXTS_TOGETHER)):
-            batch += [each if type(each) is str else _text(each) for each in texts]
+            batch += [each.removeprefix(_MARK) if type(each) is str else _text(each) for each in texts]
             if (size := size + sum(map(len, texts)) + len(texts)) >= _BATCH_CHARACTERS:
                 yield from self._scorer.scores(as_records(batch), marks)
                 batch, size = [], 0
@@ -184,6 +185,7 @@ def _largest(values: np.ndarray, count: int | None) -> np.ndarray:
 
 
 def _text(sentence: str | bytes) -> str:
+    """Return a caller's text without a leading byte-order mark, as the readers of files do."""
     if not isinstance(sentence, str | bytes):
         raise TypeError(f"a text is a str or bytes, not {type(sentence).__name__}")
-    return sentence.decode() if isinstance(sentence, bytes) else sentence
+    return (sentence.decode() if isinstance(sentence, bytes) else sentence).removeprefix(_MARK)

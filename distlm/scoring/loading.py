@@ -65,6 +65,7 @@ def read_model(
     cure: str = "",
     run: Runner = exactly,
     checks_large: bool = True,
+    encoding: str = "utf-8",
 ) -> Result:
     """Open a model folder, a run folder or an ARPA file, over the vocabulary of `data` if given.
 
@@ -73,9 +74,10 @@ def read_model(
 
     Only an ARPA file is converted to the vocabulary. Any other mismatch is refused, with `cure` as advice.
     Without `checks_large`, the large files of an n-gram model are not read to compare their checksums.
+    `encoding` is for an ARPA file that is not UTF-8.
     """
     if (entry := place.entry()) and not entry.is_folder:
-        model = read_arpa(entry)
+        model = read_arpa(entry, encoding)
         return use(model.over(data.vocabulary()) if data else model, None)
 
     def read(stored: StoredModel) -> Result:

@@ -96,14 +96,14 @@ def test_the_shortcuts_for_short_and_for_long_text_change_nothing(tokenizer, mon
     assert sum(each.lengths for each in pieces).tolist() == list(map(len, alone))
 
 
-@pytest.mark.parametrize("name", ["words", "whitespace"])
+@pytest.mark.parametrize("name", ["words", "whitespace", "arpa"])
 @pytest.mark.parametrize("folds", [False, True])
 def test_the_shortcuts_of_scoring_split_text_as_arrow_does(name, folds):
     tokenizer, draw = Tokenizer(name, folds, folds), random.Random(1)
     alphabet = [*"aB  .,'’_1<>/s\t\n\r\x0c", "<unk>", *"ΑΣİẞǅé\u0301\u00a0\u00ad\ufeff我のテ²٣😀\u200d"]
     texts = ["".join(draw.choices(alphabet, k=draw.randrange(9))) for _ in range(600)]
     texts += [f"a{chr(code)}1{chr(code)}" for code in (*range(0x600), *range(0x1E00, 0x2200))]
-    expected = tokenize_all([text.removeprefix("\ufeff") for text in texts], tokenizer)
+    expected = tokenize_all(texts, tokenizer)
     words = ["</s>", "<unk>", *sorted({word for each in expected for word in each} - {*MARKS})]
     vocabulary = Vocabulary(pa.array(words, pa.large_string()), np.ones(len(words)), tokenizer)
     for text, tokens in zip(texts, expected, strict=True):

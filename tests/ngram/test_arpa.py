@@ -1,13 +1,17 @@
+import bz2
 import gzip
+import lzma
 import math
+import re
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples
 from distlm.corpus.readers import spans
-from distlm.ngram import arpa_reader, arpa_writer
+from distlm.ngram import arpa_parser, arpa_writer
 from distlm.scoring.loading import open_model
 from distlm.store.folder import Folder
 
@@ -41,6 +45,10 @@ ngram 3=2
 
 \\end\\
 """
+
+SPHINX_PREAMBLE = (
+    "The data start at \\data\\\nngram 1=nr\n\n\\1-grams:\np_1 wd_1 bo_wt_1\n\nand stop at \\end\\\n"
+)
 
 
 def exported(model, file):
@@ -78,6 +86,13 @@ def test_compressed_and_of_any_order(data, tmp_path, suffix, order):
         lambda text: text.replace("<unk>", "<UNK>").encode(),
         lambda text: text.replace("\n", " \r\n").encode("utf-8-sig"),
         lambda text: ("made by hand\n" + text.replace("\t", "  ").replace("1=", "1 =  ")).strip().encode(),
+        lambda text: (SPHINX_PREAMBLE + re.sub(r"(\d)\t", r"\1 ", text)).encode(),
+        lambda text: text.replace(" a", "\ta").replace("\n", "\r").encode(),
+        lambda text: b"caf\xe9 corpus\n" + text.replace("-99", "-inf").replace("\t0.1", "\t+1E-1").encode(),
+        lambda text: gzip.compress(text.encode()),
+        lambda text: bz2.compress(text.encode()),
+        lambda text: lzma.compress(text.encode()),
+        lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
     ],
 )
 def test_a_pruned_file_scores_text_as_kenlm_does(tmp_path, saved):
@@ -126,10 +141,17 @@ def test_another_vocabulary_is_pooled_and_shared_out(data, unbroken, tmp_path):
         ("ngram 2=6", "ngram 2=7", ["declares 7 2-grams and has 6"]),
         ("-0.3\ta a\t0.1", "-0.3\ta", ["line 16", "not a 2-gram"]),
         ("-0.3\ta a", "nan\ta a", ["line 16", "probability"]),
-        ("-0.3\ta a", "-0,3\ta a", ["2-gram", "-0,3"]),
-        ("a a a", "a q a", ["'q'", "unigram"]),
-        ("<unk> a", "a a", ["2-gram twice"]),
-        ("a a a", "é a a", ["context"]),
+        ("-0.3\ta a", "-0,3\ta a", ["line 16", "-0,3"]),
+        ("-0.3\ta a", "0.3\ta a", ["line 16", "probability"]),
+        ("-0.6\té\t-0.1", "-0.6\té 12", ["line 12", "é 12"]),
+        ("-0.6\té\t-0.1", "-0.6\té x", ["line 12", "é x"]),
+        ("ngram 2=6", "ngram 2=5", ["line 20", "<unk> a", "ngram 2=5"]),
+        ("ngram 3=2", "ngram 3=2\nngram 999999999999=0", ["orders go from 1 to 256"]),
+        ("\n\\data", "iARPA\n\n\\data", ["iARPA", "compile-lm"]),
+        ("\n\\data", "qARPA 3 256 256 256\n\n\\data", ["qARPA", "compile-lm"]),
+        ("\n\\data", "SRILM_BINARY_NGRAM_002\n", ["SRILM's binary"]),
+        ("a a a", "a q a", ["line 24", "'q'", "unigram"]),
+        ("a a a", "é a a", ["line 24", "context 'é a'"]),
         ("-0.7\t</s>", "-0.7\tend", ["no </s>"]),
         ("\n\\data", "mmap lm http\0", ["KenLM's binary"]),
     ],
@@ -144,7 +166,7 @@ def test_other_mistakes(data, unbroken, tmp_path, monkeypatch):
     distlm("eval", tmp_path / "cut.gz", data).refused("cut short")
     (tmp_path / "closed").write_text(PRUNED.replace("<unk>", "c"))
     assert "no <unk>" in distlm("eval", tmp_path / "closed", tmp_path / "closed").ok().err
-    monkeypatch.setattr(arpa_reader, "available_bytes", lambda: 100)
+    monkeypatch.setattr(arpa_parser, "available_bytes", lambda: 100)
     distlm("eval", tmp_path / "closed", data).refused("13 n-grams", "prune")
 
     options = ["--format", "arpa", "--out", tmp_path / "out"]

@@ -32,6 +32,7 @@ def by_gensim(path, binary=False):
     ("name", "write"),
     [
         ("word2vec.txt", by_gensim),
+        ("word2vec.bin", lambda path: by_gensim(path, binary=True)),
         (
             "cut.txt",
             lambda path: path.write_bytes(
@@ -86,11 +87,11 @@ def test_tied_features_start_from_the_file_and_move(data, tmp_path):
         ("\n".join([*LINES, "w4" + " 1" * 9]), ["line 6", "8 numbers"]),
         ("\n".join([*LINES, "w4" + " 0,5" * 8]), ["line 6", "0,5"]),
         ("\n".join([*LINES, "w4" + " 1e99" * 8]), ["line 6", "finite"]),
-        (None, ["not in binary"]),
+        ("\0\1\2", ["word2vec's binary format", ".vec"]),
     ],
 )
 def test_a_bad_file_gets_one_line(data, tmp_path, content, words):
-    by_gensim(tmp_path / "v", binary=True) if content is None else (tmp_path / "v").write_text(content)
+    (tmp_path / "v").write_text(content)
     train(data, tmp_path / "run", f"train.init_features={tmp_path / 'v'}").refused(*words)
     assert not (tmp_path / "run").exists()
 
