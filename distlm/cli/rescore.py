@@ -20,7 +20,8 @@ _COLUMNS = [
 
 
 @takes_settings(
-    "MODEL [NBEST]", "A model, then n-best lists in Moses format or as TSV. Without NBEST, standard input."
+    "MODEL [NBEST]",
+    "A model, then n-best lists in Moses format or as a table. Without NBEST, standard input.",
 )
 def rescore(
     line: CommandLine,
@@ -60,10 +61,14 @@ def rescore(
 
     Each hypothesis gets its score + weight x log10 probability + penalty x words.
 
+    A table's columns are named by id_field, text_field and score_field. References are matched by their ids
+    (Kaldi's text, sclite's trn or a table), or by their order if they have none.
+
     \b
     Example:
       distlm rescore runs/first dev.nbest --references dev.txt --tune --save-weights weights.json
       distlm rescore runs/first test.nbest --load-weights weights.json --best
+      distlm rescore runs/first beams.tsv text_field=1 score_field=2 list_size=8
     """
     config = line.settings(RescoreConfig).load()
     if len(line.paths) not in (1, 2):

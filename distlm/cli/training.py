@@ -56,7 +56,7 @@ def demo(
 
 
 @takes_settings(
-    "INPUT...", "Files, folders, globs or URIs of text, JSON Lines, Parquet, CSV or TSV, and settings."
+    "INPUT...", "Files, folders, globs or URIs of text, JSON, Parquet, Arrow, CSV or TSV, and settings."
 )
 def prepare(
     line: CommandLine,

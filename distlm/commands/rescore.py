@@ -11,7 +11,8 @@ from distlm.corpus.dataset import fingerprint
 from distlm.errors import UserError
 from distlm.scoring.folding import Folding, folded, warn_of_model_mismatch, warn_of_reference_mismatch
 from distlm.scoring.handle import Handle
-from distlm.scoring.nbest import Lists, read_lists, read_references
+from distlm.scoring.nbest import Lists, read_lists, words_of
+from distlm.scoring.references import read_references
 from distlm.scoring.rescoring import Rescoring, Weights
 from distlm.scoring.saved_weights import SavedWeights, holds_weights, probe_of
 from distlm.scoring.scorer import Marks, Scorer, join_scores
@@ -53,10 +54,12 @@ class Reranking(NamedTuple):
 
     def best(self) -> list[str]:
         """Return the text of each list's best hypothesis."""
-        return [" ".join(self.scored.hypotheses[at].text.split()) for at in self.scored.winners(self.weights)]
+        return [
+            " ".join(words_of(self.scored.hypotheses[at].text)) for at in self.scored.winners(self.weights)
+        ]
 
     def write(self, out: TextIO) -> None:
-        """Write the lists in their new order, in the format in which they were read."""
+        """Write the lists in their new order: in Moses format, as TSV or as JSON Lines."""
         scored, totals, order = self.scored, self.scored.totals(self.weights), self.scored.order(self.weights)
         self.lists.write(((scored.hypotheses[at], scored.log10_probs[at], totals[at]) for at in order), out)
 
@@ -73,8 +76,8 @@ def error_rates(
     """Return what `rescore --json` prints. With `tunes`, it finds the weights that make the fewest errors."""
     out = None if save_to is None else new_file(save_to, "--save-weights", holds_weights(Folder(save_to)))
     saved, lists = _read(request)
-    texts = read_references(input_file(references), list(lists.by_id), request.config)
-    if not (words := sum(len(text.split()) for text in texts)):
+    texts = read_references(input_file(references), lists)
+    if not (words := sum(len(words_of(text)) for text in texts)):
         raise UserError(f"there is no word in {Folder(references)}")
     scorer = request.model.open()
     scored, oov_rate = _score(request, scorer, lists, saved)

@@ -100,6 +100,7 @@ class PrepareConfig(ReadingConfig):
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     vocab: VocabConfig = field(default_factory=VocabConfig)
     split: SplitConfig = field(default_factory=SplitConfig)
+    word_field: str | None = None
     contexts: str = one_of("neighbors", "tree")
     workers: int | None = at_least(1, None)
     ray: RayConfig = field(default_factory=RayConfig)
@@ -127,7 +128,11 @@ class ScoreConfig(ReadingConfig):
 
 @dataclass
 class RescoreConfig(ReadingConfig):
-    pass
+    id_field: str = "id"
+    score_field: str = "score"
+    list_size: int | None = at_least(1, None)
+    reference_format: str = one_of("auto", "lines", "jsonl", "parquet", "arrow", "csv", "tsv")
+    reference_field: str | None = None
 
 
 @dataclass

@@ -5,12 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from distlm.config.schema import PrepareConfig, ReadingConfig, TokenizerConfig, VocabConfig
+from distlm.config.schema import PrepareConfig, TokenizerConfig, VocabConfig
 from distlm.corpus.dataset import Dataset
-from distlm.corpus.readers import read_records
-from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tables import read_table
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import SPECIAL_WORDS, Vocabulary, ids_of, is_word
@@ -18,10 +15,10 @@ from distlm.errors import UserError
 from distlm.model_folder import StoredModel
 from distlm.preparation.merge import commonest, count_table, order_by_count, sum_counts
 from distlm.preparation.parts import CURE, Part
-from distlm.store.folder import MANIFEST, Entry, Folder
+from distlm.preparation.word_lists import read_word_list
+from distlm.store.folder import MANIFEST, Folder
 
 _SPECIALS = pa.array(SPECIAL_WORDS, pa.large_string())
-_LISTED = r"^\S+(\s+[-+.\deE]+)?$"
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +29,7 @@ def given_vocabulary(config: PrepareConfig) -> Vocabulary | None:
     source = Folder(config.vocab.source)
     if (entry := source.entry()) is None or (entry.is_folder and not source.is_file(MANIFEST)):
         raise UserError(f"vocab.source={source} is not prepared data, a model, a run or a word list")
-    found = (
-        _stored_vocabulary(source, config.tokenizer) if entry.is_folder else _read_word_list(entry, config)
-    )
+    found = _stored_vocabulary(source, config.tokenizer) if entry.is_folder else read_word_list(entry, config)
     if config.vocab.min_count not in (0, VocabConfig.min_count) or config.vocab.max_size is not None:
         log.warning("vocab.source gives every word, so vocab.min_count and vocab.max_size have no effect")
     return found
@@ -50,30 +45,6 @@ def _stored_vocabulary(source: Folder, asked: TokenizerConfig) -> Vocabulary:
             f"{source} has another tokenizer, which vocab.source keeps; drop the tokenizer settings"
         )
     return found
-
-
-def _read_word_list(file: Entry, config: PrepareConfig) -> Vocabulary:
-    """Read a word list and keep its order, so that all data prepared from it shares its ids."""
-    reading, tokenizer = ReadingConfig(format="text"), Tokenizer.configured(config.tokenizer)
-    lines = pa.chunked_array(read_records(Reading(Span.of(file, reading), reading)), pa.large_string())
-    lines = pc.utf8_trim_whitespace(lines.combine_chunks())
-    if (wrong := pc.index(pc.match_substring_regex(lines, f"^$|{_LISTED}"), False).as_py()) >= 0:
-        raise UserError(
-            f"{file.place}, line {wrong + 1}: a word list has a word a line, with a count at most"
-        )
-    words = pc.replace_substring_regex(lines.filter(pc.not_equal(lines, "")), r"\s.*", "")
-    if not tokenizer.definition:
-        tokens = tokenizer(words)
-        if len(broken := np.flatnonzero(tokens.lengths != 1)):
-            log.warning(
-                "left out %d words of %s that are not one token to this tokenizer, such as %r",
-                *(len(broken), file.place, words[broken[0]].as_py()),
-            )
-        words = tokens.words.take(tokens.indices[np.repeat(tokens.lengths == 1, tokens.lengths)])
-    if not len(words := pc.unique(words.filter(is_word(words)))):
-        raise UserError(f"{file.place} has no words; give vocab.source a word a line")
-    words = pa.concat_arrays([_SPECIALS, words])
-    return Vocabulary(words, np.zeros(len(words), np.int64), tokenizer)
 
 
 def recount_vocabulary(given: Vocabulary, members: list[Folder], parts: list[Part]) -> Vocabulary:

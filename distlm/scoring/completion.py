@@ -8,8 +8,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.readers import TABLES, read_cells
-from distlm.corpus.readers.fields import MISSING, column_of, value_of
+from distlm.corpus.readers import TABLES, cells_in, read_rows
+from distlm.corpus.readers.fields import as_text, column_of, value_of
+from distlm.corpus.readers.headers import NoHeaderError
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tokens import as_records
 from distlm.errors import UserError
@@ -66,7 +67,8 @@ def read_key(file: Entry, questions: Sequence[Question], config: ReadingConfig) 
         key = {name: answer for name, answer, _ in _rows(file, replace(config, text_field=_ANSWER))}
     except UserError as error:  # `text_field` is for the questions, so that cure would not work.
         cure = f"give the name {_ANSWER!r} to"
-        raise UserError(str(error).replace("set text_field to", cure).partition("; if the")[0]) from error
+        message = error.cause if isinstance(error, NoHeaderError) else str(error)
+        raise UserError(message.replace("set text_field to", cure)) from error
     if missing := [each.id for each in questions if each.id not in key]:
         raise UserError(
             f"{file.place} has no answer for {len(missing):,} of the ids, such as {missing[0]}; add them"
@@ -138,7 +140,7 @@ def _rows(file: Entry, config: ReadingConfig) -> Iterator[tuple[str, str, dict[s
         raise UserError(
             f"{file.place} is not a table; give CSV, TSV, JSON, Parquet or Arrow, or set format=csv"
         )
-    for text, cells in read_cells(reading):
+    for text, cells in (each for rows in read_rows(reading) for each in cells_in(rows)):
         if text and text.strip():
             name, own = _cell(cells, _ID) or str(len(seen) + 1), column_of(cells, config.text_field)
             if name in seen:
@@ -148,11 +150,11 @@ def _rows(file: Entry, config: ReadingConfig) -> Iterator[tuple[str, str, dict[s
 
 
 def _text(value: Any) -> str:
-    return "" if value is None else str(value).strip()
+    return as_text(value).strip()
 
 
 def _cell(cells: dict[str, Any], name: str) -> str:
-    return "" if (value := value_of(cells, name)) is MISSING else _text(value)
+    return _text(value_of(cells, name))
 
 
 def _bare(name: str) -> str:

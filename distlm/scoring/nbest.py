@@ -1,17 +1,24 @@
-"""Read and write n-best lists, and read their references."""
+"""Read n-best lists in Moses format or from a table, and write them again with their new scores."""
 
 import csv
 import itertools
+import json
 import logging
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TextIO
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TextIO
 
-from distlm.config.schema import ReadingConfig
-from distlm.corpus.readers import describe_skipped, read_rows
-from distlm.corpus.readers.spans import Reading, Span
+import pyarrow as pa
+
+from distlm.config.schema import RescoreConfig
+from distlm.corpus.marks import without_marks
+from distlm.corpus.readers import TABLES, cells_in, describe_skipped, read_rows
+from distlm.corpus.readers.fields import MISSING, as_text, no_such_field, paths_in, value_of
+from distlm.corpus.readers.headers import NoHeaderError
+from distlm.corpus.readers.spans import Reading, Rows, Span
 from distlm.errors import UserError
 from distlm.store.folder import Entry
 from distlm.tables import as_cell, from_cell
@@ -19,6 +26,14 @@ from distlm.tables import as_cell, from_cell
 _BAR = "|||"
 _MOSES_LINE = "ID ||| TEXT ||| FEATURES ||| SCORE"
 _ADDED = ("distlm", "distlm_total")
+_WORD = re.compile(r"[^ \t\r\n]+")
+_PHRASE_MARK = re.compile(r"(?:^| )\|\d+-\d+(?:,[^|]*)?\|(?= |$)")
+_ALIGNMENT = re.compile(r"[-+.,\de ]*")
+_NO_IDS = "if the rows have no ids, set list_size to the number of hypotheses in each list"
+_NO_HEADER = (
+    "if the file has no header, number its columns, as in id_field=1 text_field=2 score_field=3, "
+    "or for NeMo's beams text_field=1 score_field=2 list_size=BEAM_WIDTH"
+)
 
 log = logging.getLogger(__name__)
 
@@ -27,117 +42,144 @@ class Hypothesis(NamedTuple):
     id: str
     text: str
     score: float
-    cells: list[str]
-    """These are the row's cells as the file has them."""
+    cells: Any
+    """This is the row as the file has it: a list of cells in Moses format, and otherwise cells by name."""
 
 
 @dataclass
 class Lists:
-    """This holds n-best lists in the file's order. `header` is a table's, and None in Moses format."""
+    """This holds n-best lists in the file's order. `format` is the file's, and `text` for Moses format."""
 
     by_id: dict[str, list[Hypothesis]]
-    header: list[str] | None
-    config: ReadingConfig
+    format: str
+    config: RescoreConfig
 
     @property
     def hypotheses(self) -> list[Hypothesis]:
         return list(itertools.chain.from_iterable(self.by_id.values()))
 
-    def write(self, ranked: Iterator[tuple[Hypothesis, float, float]], out: TextIO) -> None:
-        """Write each hypothesis in the input's format, with its log10 probability and its new total."""
-        if self.header is None:
+    def write(self, ranked: Iterable[tuple[Hypothesis, float, float]], out: TextIO) -> None:
+        """Write each hypothesis's row again, with its log10 probability and its new total."""
+        if self.format == "text":
             for each, log10_prob, total in ranked:
-                name, text, features, _, *rest = each.cells
-                features = f"{features} distlm= {log10_prob:.6f}".lstrip()
-                out.write(f" {_BAR} ".join([name, text, features, f"{total:.6f}", *rest]) + "\n")
-            return
+                cells, at = list(each.cells), _score_cell(each.cells)
+                cells[at - 1 : at + 1] = f"{cells[at - 1]} distlm= {log10_prob:.6f}".lstrip(), f"{total:.6f}"
+                out.write(f" {_BAR} ".join(cells) + "\n")
+        elif self.format in ("csv", "tsv"):
+            self._write_tsv(ranked, out)
+        else:
+            for each, *numbers in ranked:
+                added = {name: round(number, 6) for name, number in zip(_ADDED, numbers, strict=True)}
+                line = json.dumps(each.cells | added, ensure_ascii=False, default=as_text)
+                out.write(line.encode(errors="backslashreplace").decode() + "\n")
+
+    def _write_tsv(self, ranked: Iterable[tuple[Hypothesis, float, float]], out: TextIO) -> None:
         literal = {} if self.config.quoting else {"quoting": csv.QUOTE_NONE, "quotechar": None}
         table = csv.writer(out, "excel-tab", lineterminator="\n", **literal)  # type: ignore[arg-type]
-        table.writerow([*map(as_cell, self.header), *_ADDED])
+
+        def written(cells: Iterable[str]) -> list[str]:
+            return [as_cell(cell.replace("\t", " ") if literal else cell) for cell in cells]
+
+        table.writerow([*written(self.hypotheses[0].cells), *_ADDED])
         for each, log10_prob, total in ranked:
-            table.writerow([*map(as_cell, each.cells), f"{log10_prob:.6f}", f"{total:.6f}"])
+            table.writerow([*written(each.cells.values()), f"{log10_prob:.6f}", f"{total:.6f}"])
 
 
-def read_lists(file: Entry, config: ReadingConfig) -> Lists:
-    span = Span.of(file, config)
-    if span.format not in ("text", "tsv", "csv"):
-        raise UserError(f"{file.place} is {span.format}; give n-best lists in Moses format, or as TSV")
-    lists, reading = Lists({}, None, config), Reading(span, config, keeps_columns=True)
-    for hypothesis in _moses(reading) if span.format == "text" else _table(reading, lists):
-        lists.by_id.setdefault(hypothesis.id, []).append(hypothesis)
+def words_of(text: str) -> list[str]:
+    """Split at spaces, tabs and line breaks. Other white space, such as U+00A0, can be a model's token."""
+    return text.split() if text.isprintable() else _WORD.findall(text)
+
+
+def unmarked(texts: Iterable[str]) -> list[str]:
+    """Drop the `<s>` and `</s>` that a decoder or a transcript has around each text."""
+    return list(without_marks(pa.array(texts, pa.large_string())).to_pylist())
+
+
+def read_lists(file: Entry, config: RescoreConfig) -> Lists:
+    reading = Reading(Span.of(file, config), config, keeps_columns=True)
+    if reading.span.format not in ("text", *TABLES):
+        raise UserError(
+            f"{file.place} is {reading.span.format}; give n-best lists in Moses format, or a table"
+        )
+    try:
+        batches = list(read_rows(reading))  # Only now is it known if a file with no suffix is JSON Lines.
+    except NoHeaderError as error:
+        raise UserError(f"{error.cause}; {_NO_HEADER}") from error
+    lists = Lists({}, reading.span.format, config)
+    found = list((_moses if lists.format == "text" else _table)(reading, batches))
+    if size := config.list_size:
+        if reading.skipped and reading.skipped.records:
+            raise UserError(f"list_size needs every row; {describe_skipped(reading.span, reading.skipped)}")
+        if len(found) % size:
+            raise UserError(
+                f"{file.place} has {len(found):,} rows, which list_size={size} does not divide; check it"
+            )
+        found = [each._replace(id=str(at // size)) for at, each in enumerate(found)]
+    for each, text in zip(found, unmarked(each.text for each in found), strict=True):
+        lists.by_id.setdefault(each.id, []).append(each if text == each.text else each._replace(text=text))
     if reading.skipped:
-        log.warning("%s; a list that had no other is left out", describe_skipped(span, reading.skipped))
+        loss = "; a list that had no other is left out" * bool(reading.skipped.records)
+        log.warning("%s%s", describe_skipped(reading.span, reading.skipped), loss)
     if not lists.by_id:
         raise UserError(f"there is no hypothesis in {file.place}")
     return lists
 
 
-def _lines(reading: Reading) -> Iterator[str]:
-    for rows in read_rows(reading):
-        yield from rows.texts.to_pylist()
-
-
-def _moses(reading: Reading) -> Iterator[Hypothesis]:
-    span = reading.span
-    for number, line in enumerate(_lines(reading), 1):
-        if not line.strip():
+def _moses(reading: Reading, batches: list[Rows]) -> Iterator[Hypothesis]:
+    for number, line in enumerate((line for rows in batches for line in rows.texts.to_pylist()), 1):
+        if not line or line.isspace():
             continue
-        cells = [cell.strip() for cell in line.split(_BAR)]
+        cells = [cell.strip(" \t") for cell in line.split(_BAR)]
         if len(cells) < 4:
-            raise UserError(
-                f"{span.place_of(number)} is not `{_MOSES_LINE}`; mend it, or set format=tsv for a table"
-            )
-        yield Hypothesis(cells[0], cells[1], _number(cells[3], f"{span.file.place}, line {number}"), cells)
+            cure = "mend it, or name a table's format, as in format=tsv or format=jsonl"
+            raise UserError(f"{reading.span.place_of(number)} is not `{_MOSES_LINE}`; {cure}")
+        score = _score(cells[_score_cell(cells)], reading, f"line {number}")
+        # Moses can follow each phrase, and so the last one, with the positions of its source words.
+        text = _PHRASE_MARK.sub("", cells[1]) if cells[1].endswith("|") else cells[1]
+        yield Hypothesis(cells[0].strip(), text, score, cells)
 
 
-def _table(reading: Reading, lists: Lists) -> Iterator[Hypothesis]:
-    span = reading.span
-    rows = (cells for batch in read_rows(reading) for cells in batch.sources if cells is not None)
-    for number, cells in enumerate(rows, 1):
-        if not "".join(cells.values()).strip():
+def _score_cell(cells: list[str]) -> int:
+    """Return the score's index. Marian puts alignments and the words' scores before the features."""
+    at = 3
+    while at + 1 < len(cells) and "=" in cells[at]:
+        if "=" not in cells[at - 1] and not _ALIGNMENT.fullmatch(cells[at - 1]):
+            break  # This is the rest of a text that holds the separator.
+        at += 1
+    return at
+
+
+def _table(reading: Reading, batches: list[Rows]) -> Iterator[Hypothesis]:
+    config, place = reading.config, reading.span.file.place
+    assert isinstance(config, RescoreConfig)
+    is_delimited = reading.span.format in ("csv", "tsv")
+    own = reading.columns.difference(_ADDED)  # An earlier rescoring's columns are dropped.
+    is_own_output = is_delimited and reading.columns.issuperset(_ADDED)
+
+    def cell(row: dict[str, Any], setting: str, cure: str = "") -> str:
+        if (value := value_of(row, field := getattr(config, setting))) is MISSING:
+            raise UserError(f"{place}, row {number}: {no_such_field(field, paths_in(row), setting)}{cure}")
+        return as_text(value)
+
+    for number, (text, row) in enumerate((each for rows in batches for each in cells_in(rows)), 1):
+        if is_delimited and not "".join(row.values()).strip():
             continue
-        if "id" not in cells or "score" not in cells:
-            raise UserError(
-                f"the header of {span.file.place} must name id, {lists.config.text_field} and score"
-            )
-        own = reading.columns.difference(_ADDED)  # An earlier rescoring's columns are dropped.
-        kept = {name: cell for name, cell in cells.items() if name in own}
-        lists.header, score = list(kept), _number(cells["score"], f"{span.file.place}, row {number}")
-        text = cells[lists.config.text_field]
-        if reading.columns.issuperset(_ADDED):  # A subword tokenizer would count a space from `write`.
-            text = from_cell(text)
-        yield Hypothesis(cells["id"].strip(), text, score, list(kept.values()))
+        if text is None and value_of(row, config.text_field) is not None:
+            continue  # The reader has counted this row as skipped.
+        name = "" if config.list_size else cell(row, "id_field", f"; {_NO_IDS}").strip()
+        if not name and not config.list_size:
+            raise UserError(f"{place}, row {number}: the id is empty; give every hypothesis its list's id")
+        score = _score(cell(row, "score_field"), reading, f"row {number}")
+        text = from_cell(text or "") if is_own_output else text or ""  # A tokenizer could count that space.
+        yield Hypothesis(name, text, score, {key: value for key, value in row.items() if key in own})
 
 
-def _number(text: str, where: str) -> float:
+def _score(text: str, reading: Reading, where: str) -> float:
+    """Read a score. A decoder gives minus infinity to a hypothesis that it rules out."""
     with suppress(ValueError):
-        if math.isfinite(number := float(text)):
+        if (number := float(text)) < math.inf:
             return number
-    raise UserError(f"{where}: the score {text[:40]!r} is not a finite number such as -12.5; mend it")
-
-
-def read_references(file: Entry, ids: Sequence[str], config: ReadingConfig) -> list[str]:
-    """Return each id's reference. Either lines start with an id, or line k belongs to the k-th list."""
-    config = replace(config, format="text", skip_bad=False)
-    lines = list(_lines(Reading(Span.of(file, config), config)))
-    filled = [line for line in lines if line.strip()]
-    has_tabs = any("\t" in line.strip() for line in filled)
-    if has_tabs or set(ids) <= {line.split()[0] for line in filled}:
-        parts = (line.partition("\t") if has_tabs else line.strip().partition(" ") for line in filled)
-        by_id = {name.strip(): text for name, _, text in parts}
-        if len(by_id) < len(filled):
-            raise UserError(f"{file.place} has an id twice; give one reference for each")
-        if missing := [name for name in ids if name not in by_id]:
-            raise UserError(
-                f"{file.place} has no reference for the id {missing[0]!r}; add ID, a tab and the text"
-            )
-        return [by_id[name] for name in ids]
-    if len(filled) == len(ids):
-        lines = filled
-    if len(lines) < len(ids) or "".join(lines[len(ids) :]).strip():
-        raise UserError(
-            f"{file.place} has {len(filled):,} references for {len(ids):,} lists; "
-            "give a line for each, or start each line with its id and a tab"
-        )
-    is_numbered = set(ids) == set(map(str, range(len(ids))))
-    return [lines[int(name) if is_numbered else at] for at, name in enumerate(ids)]
+    place = reading.span.file.place
+    raise UserError(
+        f"{place}, {where}: the score {text[:40]!r} is not a number such as -12.5 or -inf; mend it"
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distlm.scoring.nbest import Lists
+from distlm.scoring.nbest import Lists, words_of
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +23,16 @@ class Rescoring:
         sizes = np.array([len(each) for each in lists.by_id.values()])
         self.firsts, self.list_of = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
         self.scores = np.array([each.score for each in self.hypotheses])
-        self.words = np.array([len(each.text.split()) for each in self.hypotheses], float)
+        self.words = np.array([len(words_of(each.text)) for each in self.hypotheses], float)
 
     def totals(self, weights: Weights) -> np.ndarray:
         return self.scores + weights.weight * self.log10_probs + weights.penalty * self.words
 
     def order(self, weights: Weights) -> np.ndarray:
         """Sort each list, best first. Ties keep their order, as does everything if both weights are 0."""
-        return np.lexsort((-self.totals(weights) * any(weights), self.list_of))
+        return (
+            np.lexsort((-self.totals(weights), self.list_of)) if any(weights) else np.arange(len(self.scores))
+        )
 
     def winners(self, weights: Weights) -> np.ndarray:
         """Return the hypothesis that `order` puts first in each list, without sorting."""
@@ -42,8 +44,9 @@ class Rescoring:
 
     def warn_if_unsorted(self) -> None:
         """Warn if the scores alone change the decoder's choices, which would pass for the model's work."""
-        steps = np.diff(self.scores)[np.diff(self.list_of) == 0]
-        if (steps > 0).any() and not (steps < 0).any():
+        has_next = np.flatnonzero(np.diff(self.list_of) == 0)
+        above, below = self.scores[has_next], self.scores[has_next + 1]
+        if (below > above).any() and not (below < above).any():
             log.warning("the scores rise down every list, but a higher one is taken as better; negate costs")
         elif count := (np.maximum.reduceat(self.scores, self.firsts) > self.scores[self.firsts]).sum():
             log.warning(

@@ -61,6 +61,9 @@ def tune(scored: Rescoring, errors: np.ndarray) -> Tuned:
 
 
 def _spread(values: np.ndarray, list_of: np.ndarray) -> float:
-    means = np.bincount(list_of, values) / np.bincount(list_of)
+    values, list_of = values[np.isfinite(values)], list_of[np.isfinite(values)]
+    if not len(values):
+        return 1.0
+    means = np.bincount(list_of, values) / np.maximum(np.bincount(list_of), 1)
     spread = float(np.std(values - means[list_of]))
     return spread if spread > 1e-9 * np.abs(values).max() else 1.0

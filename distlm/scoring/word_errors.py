@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from distlm.randomness import generator
+from distlm.scoring.nbest import words_of
 from distlm.scoring.rescoring import Rescoring
 
 KINDS = ("substitutions", "insertions", "deletions")
@@ -18,11 +19,11 @@ class WordErrors:
     """This compares hypotheses with their references. A choice has one hypothesis from each list."""
 
     def __init__(self, scored: Rescoring, references: Sequence[str]) -> None:
-        words = [each.split() for each in references]
+        words = [words_of(each) for each in references]
         self._firsts, self._lengths = scored.firsts, np.array([len(each) for each in words])
 
         def pair(at: int) -> tuple[list[str], list[str]]:
-            return words[scored.list_of[at]], scored.hypotheses[at].text.split()
+            return words[scored.list_of[at]], words_of(scored.hypotheses[at].text)
 
         self.counts = np.array([edit_distance(*pair(at)) for at in range(len(scored.hypotheses))])
         self.oracle = np.lexsort((self.counts, scored.list_of))[scored.firsts]

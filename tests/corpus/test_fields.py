@@ -126,6 +126,8 @@ def test_a_doubtful_header_is_never_passed_over(read):
         read("a.csv", "id,body\n1,a\n2,text\n3,b\n")
     with pytest.raises(UserError, match="text_field=2"):
         read("a.tsv", "1\ta b\n")
+    with pytest.raises(UserError, match="set format=csv"):
+        read("a.tsv", "id;text\n1;a b\n")
     with pytest.raises(UserError, match="no column 3 in this row of 2"):
         read("a.tsv", "1\ta b\n", text_field="3")
 

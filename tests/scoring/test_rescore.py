@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import distlm as package
-from distlm.config.schema import ReadingConfig
+from distlm.config.schema import RescoreConfig
 from distlm.network.softmax.exact import ExactSoftmax
 from distlm.scoring.nbest import read_lists
 from distlm.scoring.word_errors import edit_distance
@@ -260,5 +260,5 @@ def test_a_table_holds_no_formula_and_reads_back_the_same(models, tmp_path, quot
     assert {row[2] for row in read[1:]} == {"-2.5"}
     (tmp_path / "out.tsv").write_text(first.out)
     assert distlm(*command, tmp_path / "out.tsv").ok().out == first.out
-    lists = read_lists(Folder(tmp_path / "out.tsv").entry(), ReadingConfig(quoting=quoting == "true"))
+    lists = read_lists(Folder(tmp_path / "out.tsv").entry(), RescoreConfig(quoting=quoting == "true"))
     assert [(each.id, each.text) for each in lists.hypotheses] == [("=id", text) for text in texts]

@@ -20,7 +20,7 @@ def rescoring(lists):
         for at, each in enumerate(lists)
     }
     log10_probs = np.array([log10_prob for each in lists for _, _, log10_prob in each], float)
-    return Rescoring(Lists(by_id, None, RescoreConfig()), log10_probs)
+    return Rescoring(Lists(by_id, "text", RescoreConfig()), log10_probs)
 
 
 def noise(lists, seed):

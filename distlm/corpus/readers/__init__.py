@@ -1,7 +1,6 @@
 """Read records from files. Each format is a module whose `read` yields the rows of a span."""
 
 import itertools
-import json
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -61,13 +60,12 @@ def _text_or_json_lines(reading: Reading) -> Iterator[Rows]:
     yield from batches
 
 
-def read_cells(reading: Reading) -> Iterator[tuple[str | None, dict[str, Any]]]:
+def cells_in(rows: Rows) -> Iterator[tuple[str | None, dict[str, Any]]]:
     """Yield each good row of a table: its text, and all its cells by name. The reading must keep columns."""
-    for rows in read_rows(reading):
-        sources = rows.sources.to_pylist() if isinstance(rows.sources, pa.RecordBatch) else rows.sources
-        for record, source in zip(rows.texts.to_pylist(), sources or (), strict=False):
-            if source is not None:
-                yield record, json.loads(source, strict=False) if isinstance(source, str) else source
+    sources = rows.sources.to_pylist() if isinstance(rows.sources, pa.RecordBatch) else rows.sources
+    for record, source in zip(rows.texts.to_pylist(), sources or (), strict=False):
+        if source is not None:
+            yield record, jsonl.values_in(source) if isinstance(source, str) else source
 
 
 def read_records(reading: Reading) -> Iterator[pa.Array]:

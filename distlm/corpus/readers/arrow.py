@@ -1,8 +1,9 @@
 """Read Arrow's IPC formats: the stream that Hugging Face's `save_to_disk` writes, and the file (Feather)."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pyarrow as pa
 
@@ -34,9 +35,11 @@ def _opened(span: Span) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
         if retry(lambda: source.read_at(len(_FILE_MARK), 0)) == _FILE_MARK:
             file = retry(lambda: pa.ipc.open_file(source))
             yield file.schema, (retry(partial(file.get_batch, at)) for at in range(file.num_record_batches))
-        elif span.file.size is None or span.compression:
-            source.seek(0)
-            yield (stream := pa.ipc.open_stream(source)).schema, stream
-        else:
-            with span.bytes() as content:  # Unlike `source`, this goes on after a passing fault.
-                yield (stream := pa.ipc.open_stream(content)).schema, stream
+            return
+        size, is_copy = source.size(), span.file.size is None or span.compression
+        source.seek(0)
+        # Unlike `source`, a span's stream goes on after a passing fault.
+        with nullcontext(source) if is_copy else span.bytes() as content:
+            # A damaged length could ask for more memory than there is.
+            bounded = SimpleNamespace(read=lambda count: content.read(min(count, size)), closed=False)
+            yield (stream := pa.ipc.open_stream(pa.PythonFile(bounded, "r"))).schema, stream

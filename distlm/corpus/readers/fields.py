@@ -43,6 +43,13 @@ def value_of(node: Any, field: str) -> Any:
     return MISSING
 
 
+def as_text(value: Any) -> str:
+    """Return a field's value as valid text, which is empty if the field is null or missing."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "" if value is None or value is MISSING else str(value).encode(errors="replace").decode()
+
+
 def paths_in(node: Any, depth: int = 4) -> list[str]:
     """List the fields that a user could name in a JSON value or in an Arrow type."""
     if isinstance(node, pa.DataType):

@@ -8,12 +8,23 @@ from typing import Any, NamedTuple
 
 from distlm.corpus.readers.fields import name_among, no_such_field, position
 from distlm.corpus.readers.spans import Reading
+from distlm.errors import UserError
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
 _FIRST_LINES = 20
+_NUMBER_IT = "if the file has no header, give the column's number, as in text_field=2"
 _NUMBER = re.compile(r"[-+]?\d[-+.,\deE]*")
 
 Dialect = dict[str, Any]
+
+
+class NoHeaderError(UserError):
+    """No line at the top of the file names the text field."""
+
+    @property
+    def cause(self) -> str:
+        """Return the message without its cure for a file that has no header."""
+        return str(self).removesuffix(f"; {_NUMBER_IT}")
 
 
 class Layout(NamedTuple):
@@ -49,8 +60,8 @@ def find_layout(reading: Reading, lines: Iterator[str]) -> Layout | None:
         if reading.awaited_line == number + 1:
             break
     if above:
-        cure = "if the file has no header, give the column's number, as in text_field=2"
-        reading.refuse(above[0][0], f"{_not_in_header(field, above[0][1], dialects)}; {cure}")
+        place, cause = reading.span.place_of(above[0][0]), _not_in_header(field, above[0][1], dialects)
+        raise NoHeaderError(f"{place}: {cause}; {_NUMBER_IT}")
     return None
 
 
@@ -110,4 +121,6 @@ def _filled(cells: list[str]) -> int:
 
 def _not_in_header(field: str, line: str, dialects: list[Dialect]) -> str:
     names = max((_cells(line, dialect) for dialect in dialects), key=len)
-    return f"taking this line as the header, {no_such_field(field, names)}"
+    is_csv = len(names) == len(dialects) == 1 and re.search("[,;]", line)
+    cure = "; if commas or semicolons separate the cells, set format=csv" if is_csv else ""
+    return f"taking this line as the header, {no_such_field(field, names)}{cure}"

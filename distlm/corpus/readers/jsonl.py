@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -33,6 +34,11 @@ def is_json_lines(lines: pa.Array) -> bool:
     """Say whether a file's first lines are JSON objects. Those after the very first may be damaged ones."""
     filled = [line for line in lines[:_JUDGED_LINES].to_pylist() if line and line.strip()]
     return bool(filled and _OBJECT.fullmatch(filled[0])) and all(line.lstrip()[0] == "{" for line in filled)
+
+
+def values_in(line: str) -> Any:
+    """Parse a row that the reader has passed. Python refuses to make an integer of thousands of digits."""
+    return json.loads(line, strict=False, parse_int=lambda text: int(text) if len(text) < 600 else text)
 
 
 def read(reading: Reading) -> Iterator[Rows]:

@@ -39,6 +39,10 @@ _CURES = {
 _SHARD_NUMBER = re.compile(r"[-.]\d+(-of-\d+)?(?=$|\.)")  # An example is rows.jsonl-00001-of-00008.gz.
 _TYPICAL_COMPRESSION = 4
 _START_BYTES = 4096
+_DAMAGE = (
+    *(OSError, EOFError, UnicodeDecodeError, lzma.LZMAError, zlib.error),
+    *(pa.ArrowInvalid, pa.ArrowKeyError, pa.ArrowNotImplementedError),
+)
 
 
 @dataclass(frozen=True)
@@ -194,7 +198,7 @@ class Reading:
             yield
         except (FileNotFoundError, PermissionError):
             raise
-        except (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowInvalid) as error:
+        except _DAMAGE as error:
             cure = "is the file cut short, or misnamed?"
             if "Frame requires too much memory" in str(error):
                 cure = "read it through a pipe from `zstd -dc --long=31`, and name its format="
