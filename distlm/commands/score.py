@@ -17,6 +17,7 @@ from distlm.runtime.runner import runner
 from distlm.scoring import resume
 from distlm.scoring.files import Job, Piece, passing, plan
 from distlm.scoring.handle import Handle
+from distlm.scoring.mixture import networks_in
 from distlm.scoring.report import Report, summarise
 from distlm.scoring.results import Columns
 from distlm.scoring.selection import Bounds, Selection
@@ -24,7 +25,8 @@ from distlm.scoring.tasks import ScoreTask, WriteTask, bundles
 from distlm.store.folder import Folder
 from distlm.store.threads import in_threads
 
-_SMALL_BYTES = 2**19
+_SMALL_BYTES, _SMALL_BYTES_IF_EXACT = 2**25, 2**19
+"""One process scores this much text in the time that Ray takes to start. An exact network is far slower."""
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ def score_files(
 ) -> Report:
     """Copy the selected records to `out` with their scores, and return the report."""
     folder = Folder.for_output(out)
-    with model.held_in(folder) as held, closing(_Workers(config)) as workers:
+    with model.held_in(folder) as held, closing(_Workers(config, held)) as workers:
         job = Job(held, config, Columns(prefix, approximate=model.fast), selection, folder)
         pieces = plan(job, inputs)
         bounds = (_write_by_rank if selection.shares else _write_within_bounds)(job, pieces, workers)
@@ -61,8 +63,10 @@ def score_files(
 class _Workers:
     """This runs stages of tasks. It starts Ray once at most, and only if there is enough work for it."""
 
-    def __init__(self, config: ScoreConfig) -> None:
+    def __init__(self, config: ScoreConfig, model: Handle) -> None:
         self._config, self._stack = config, ExitStack()
+        is_exact = not model.fast and any(networks_in(model.open().model))
+        self._small_bytes = _SMALL_BYTES_IF_EXACT if is_exact else _SMALL_BYTES
         self._run: Runner | None = None
 
     def run(self, tasks: Sequence[ScoreTask | WriteTask], verb: str, ahead: Sequence[Piece]) -> None:
@@ -70,7 +74,7 @@ class _Workers:
         if not tasks:
             return
         if not self._run:
-            is_small = len(ahead) < 2 or sum(piece.span.text_bytes for piece in ahead) < _SMALL_BYTES
+            is_small = len(ahead) < 2 or sum(piece.span.text_bytes for piece in ahead) < self._small_bytes
             workers = self._config.workers or (1 if is_small and not self._config.ray.address else None)
             self._run = self._stack.enter_context(runner(self._config.ray, workers))
         with closing(Meter()) as meter:

@@ -164,16 +164,15 @@ class _NetworkPredictor(_WindowPredictor):
         if len(known := self._states) > _MOST_STATES:
             known = self._states = {}  # Another thread may still be using the old one.
         if new := [each for each in dict.fromkeys(contexts) if each not in known]:
-            mark = self.start[0]
+            mark = self.start[0]  # The model's own `matched` would add half to the time of a step.
             lengths = (
                 1 + len(each) - each.count(END) - each.count(mark) + (each[-1] == mark) for each in new
             )
             found = zip(*self._model.normalised_states(np.array(new)), lengths, strict=True)
             known.update(zip(new, found, strict=True))
         states, normalisers, matched = zip(*map(known.__getitem__, contexts), strict=True)
-        return self._model.log_probs_after(np.array(states), np.array(normalisers), words).tolist(), list(
-            matched
-        )
+        logs = self._model.log_probs_after(np.array(states), np.array(normalisers), words)
+        return logs.tolist(), list(matched)
 
 
 class _MixturePredictor(Predictor):
