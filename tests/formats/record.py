@@ -36,6 +36,16 @@ RUNS = {
         *("softmax=tree", "optimizer=sgd", "model.tied=true", "model.layers=2", "model.nonnegative=true"),
         *("model.subwords=true", "model.buckets=1024"),
     ],
+    "long": [
+        *("model.encoder=long", "model.order=12", "model.window=2", "model.cross_records=true"),
+        *(
+            "model.tied=true",
+            "train.span=4",
+            "softmax=sampled",
+            "softmax.samples=8",
+            "softmax.context_words=4",
+        ),
+    ],
 }
 
 
@@ -96,6 +106,8 @@ def record_models():
     ):
         distlm("mix", *parts, "--fit", "words", "--out", f"trained/{name}", "--weights", weights).ok()
     os.remove("subwords.arpa")
+    cached = ["training/long", "trained/additive", "--cache", 20]
+    distlm("mix", *cached, "--fit", "words", "--out", "trained/cached").ok()
     distlm("export", "trained/network", "--format", "mlflow", "--out", "served").ok()
     return {
         str(model): {
@@ -107,6 +119,21 @@ def record_models():
     }
 
 
+def record_rescoring():
+    """Tuned weights, and the error rates that they give."""
+    lists, references = [], []
+    for number, line in enumerate(TEXT.read_text().splitlines()[:20]):
+        lists += [
+            f"{number} ||| {' '.join(line.split()[::-1])} ||| ||| -1",
+            f"{number} ||| {line} ||| ||| -2",
+        ]
+        references.append(line)
+    Path("lists.nbest").write_text("\n".join(lists) + "\n")
+    Path("references.txt").write_text("\n".join(references) + "\n")
+    command = ["rescore", "trained/kneser_ney", "lists.nbest", "--references", "references.txt"]
+    return distlm(*command, "--tune", "--save-weights", "weights.json", "--json").json()
+
+
 def main():
     folder = HERE / package.__version__
     folder.mkdir()
@@ -114,9 +141,9 @@ def main():
         record_data()
         recorded = {"sentences": SENTENCES, "runs": record_training(), "models": record_models()}
         recorded |= {"sweep": record_sweep(), "tokens": tokens(), "order": batch_order()}
-    for file in folder.rglob(
-        "*.json"
-    ):  # Runs note where their data was, and those manifests have no checksum.
+        recorded["rescoring"] = record_rescoring()
+    # Runs note where their data was, and those manifests have no checksum.
+    for file in folder.rglob("*.json"):
         file.write_text(file.read_text().replace(f"{folder}/", ""))
     (folder / "recorded.json").write_text(json.dumps(recorded, indent=1, ensure_ascii=False) + "\n")
 

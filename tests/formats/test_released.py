@@ -78,6 +78,19 @@ def test_mlflow_models_load(release):
     )
 
 
+@pytest.mark.parametrize(
+    "release", [each for each in RECORDED if "rescoring" in RECORDED[each]], ids=lambda path: path.name
+)
+def test_saved_weights_rerank_as_they_did(release):
+    files = [release / "lists.nbest", "--references", release / "references.txt"]
+    result = distlm(
+        "rescore", release / "trained/kneser_ney", *files, "--weights", release / "weights.json", "--json"
+    )
+    for key in ("weight", "penalty", "wer", "wer_before"):
+        assert result.json()[key] == RECORDED[release]["rescoring"][key]
+    assert "another model" not in result.err and result.json()["wer"] < result.json()["wer_before"]
+
+
 @each_release
 def test_text_is_tokenised_and_batches_are_ordered_as_they_were(release):
     assert (tokens(), batch_order()) == (RECORDED[release]["tokens"], RECORDED[release]["order"])
