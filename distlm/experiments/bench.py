@@ -130,11 +130,9 @@ def _measure(
     train_for(_WARM_UP_SHARE * seconds)
     first, started, before = position.step, position.train_seconds, group.call(lambda probe: probe.totals())
     train_for(seconds)
-    steps, wall, after = (
-        position.step - first,
-        position.train_seconds - started,
-        group.call(lambda probe: probe.totals()),
-    )
+    steps = position.step - first
+    wall = position.train_seconds - started
+    after = group.call(lambda probe: probe.totals())
 
     def mean_growth(column: int) -> float | None:
         if after[0][column] is None:

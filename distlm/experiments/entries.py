@@ -70,10 +70,8 @@ class RunEntry:
             del self.settings["train.tokens"]
         self._config = with_values(TrainConfig(), {key: asked[key] for key in known})
         self.state, self.vocab_size = status["state"], manifest["vocab_size"]
-        self.data_name, self.data_fingerprint = (
-            " with ".join(self._config.data_paths),
-            manifest["data_fingerprint"],
-        )
+        self.data_name = " with ".join(self._config.data_paths)
+        self.data_fingerprint = manifest["data_fingerprint"]
         self.corpus_tokens = manifest.get("derived", {}).get("data.tokens")
         self.data = _find_data(manifest, self._config.data_paths, given)
         self.task: str = (

@@ -220,10 +220,8 @@ def summarise_backward(
                 grad_own[at, span] = 0
         for example in loop(run.example, run.example + run.size):
             for age in loop(0, window):
-                part, word = (
-                    grad_x.part(example, 1, age * width),
-                    maximum(runs[1, example] - age, runs[0, example]),
-                )
+                part = grad_x.part(example, 1, age * width)
+                word = maximum(runs[1, example] - age, runs[0, example])
                 for span in spans(width):
                     grad_words[word, span] += part[span]
 

@@ -337,10 +337,8 @@ class Array:
         local, size = object.__new__(cls), np.dtype(cls.dtype).itemsize
         local.address = Value(code.entry.alloca(ir.ArrayType(cls.element, most)))
         local.address.llvm.type = local.address.type = POINTER
-        local.columns, local.column_stride = (
-            as_type(most if columns is None else columns, INT),
-            as_type(size, INT),
-        )
+        local.columns = as_type(most if columns is None else columns, INT)
+        local.column_stride = as_type(size, INT)
         local.row_stride = local.columns * size
         return local
 
@@ -353,12 +351,10 @@ class Array:
 
     def transposed(self) -> Self:
         view = copy.copy(self)
-        view.rows, view.columns, view.row_stride, view.column_stride = (
-            self.columns,
-            self.rows,
-            self.column_stride,
-            self.row_stride,
-        )
+        view.rows = self.columns
+        view.columns = self.rows
+        view.row_stride = self.column_stride
+        view.column_stride = self.row_stride
         return view
 
     def _locate(self, index: Any) -> tuple[Value, Span | None]:

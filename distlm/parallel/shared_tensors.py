@@ -44,10 +44,8 @@ class SharedTensors:
     def __init__(self, context: WorkerContext, tensors: Sequence[Tensor]) -> None:
         """`self.tensors` are the shared ones. They start as the first worker's `tensors`."""
         assert context.rendezvous is not None
-        store, member = (
-            RendezvousStore(context.rendezvous, "shared/"),
-            (context.rank, context.layout.workers),
-        )
+        store = RendezvousStore(context.rendezvous, "shared/")
+        member = context.rank, context.layout.workers
         sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
         edges = list(itertools.accumulate(sizes, initial=_ALIGNMENT))
         if context.rank == 0:

@@ -144,11 +144,9 @@ class Job:
         multiplied = output.multiplied / layout.vocab * (1 + recomputed / 3) + _GATHER_COST * output.gathered
         each = self._encoder_products + _PASS_COST * (self._inputs + self._width) + multiplied * self._width
 
-        planned, rows, copied = (
-            examples * (1 + self._inputs / self.config.model.features + output.gathered),
-            0.0,
-            self._partial_sums(layout),
-        )
+        planned = examples * (1 + self._inputs / self.config.model.features + output.gathered)
+        rows = 0.0
+        copied = self._partial_sums(layout)
         for table in tables:
             owners = 1 if table.is_dense else layout.data
             planned += table.used * (owners > 1) * 2

@@ -8,11 +8,9 @@ from distlm.network.softmax import OUTPUT_LAYERS
 
 
 def parameter_count(config: TrainConfig, vocab_size: int) -> int:
-    model, layer, (width, encoder) = (
-        config.model,
-        OUTPUT_LAYERS[config.softmax.name],
-        encoder_size(config.model),
-    )
+    model = config.model
+    layer = OUTPUT_LAYERS[config.softmax.name]
+    width, encoder = encoder_size(config.model)
     output_rows = vocab_size + layer.is_sparse * layer.workload(config, np.ones(vocab_size)).dense
     feature_rows = 1 + vocab_size * (not model.tied) + model.buckets * model.subwords
     return encoder + output_rows * (width + 1) + feature_rows * model.features

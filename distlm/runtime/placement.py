@@ -176,10 +176,8 @@ def _most_on_a_node(layout: Layout) -> int:
 
 def _need_and_supply(layout: Layout, workers: int, absent: Collection[str]) -> str:
     kinds = ["CPU", "GPU"] if layout.device == "cuda" else ["CPU"]
-    free, nodes = (
-        ray.available_resources(),
-        [node for node in working_nodes() if node["NodeID"] not in absent],
-    )
+    free = ray.available_resources()
+    nodes = [node for node in working_nodes() if node["NodeID"] not in absent]
     need = f"{workers} workers of {layout.threads} CPUs{' and a GPU' if 'GPU' in kinds else ''} each"
     totals = {kind: sum(node["Resources"].get(kind, 0) for node in nodes) for kind in kinds}
     supply = " and ".join(

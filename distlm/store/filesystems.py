@@ -48,11 +48,9 @@ class Volume:
 
     def __init__(self, uri: str) -> None:
         self._uri, self.has_answered, self._gave_up_at = uri, False, -math.inf
-        self.is_local, self._is_s3, self._is_gcs = (
-            not uri,
-            uri.startswith("s3:"),
-            uri.startswith(("gs:", "gcs:")),
-        )
+        self.is_local = not uri
+        self._is_s3 = uri.startswith("s3:")
+        self._is_gcs = uri.startswith(("gs:", "gcs:"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _volume, (self._uri,)

@@ -115,10 +115,8 @@ def measurement_in(run: Folder, config: TrainConfig, data: Dataset) -> Measured 
     manifest = run.manifest(run_folder.KIND) if run.exists(MANIFEST) else {}
     if not manifest.get("measured"):
         return None
-    measured, now = (
-        Measured(**manifest["measured"]),
-        (fixed_settings(config), data.fingerprint, config.train.budget),
-    )
+    measured = Measured(**manifest["measured"])
+    now = fixed_settings(config), data.fingerprint, config.train.budget
     before = as_of_today(manifest["settings"]), manifest["data_fingerprint"], measured.seconds
     return measured if now == before or has_saved(run) else None
 

@@ -29,10 +29,8 @@ class Updater:
     def set_rate(self, rate: Rate) -> None:
         first = self._parameters[0]  # All parameters have decayed alike.
         before, after = first.applied_decay(), first.applied_decay(rate.shrink)
-        self._step, self._lr = (
-            scalar_like(rate.step, first.value, torch.float32),
-            scalar_like(rate.lr, first.value),
-        )
+        self._step = scalar_like(rate.step, first.value, torch.float32)
+        self._lr = scalar_like(rate.lr, first.value)
         self._shrink = scalar_like(math.exp(after - before), first.value)
         self._log_decay = scalar_like(after, first.value, torch.float64)
 

@@ -27,10 +27,8 @@ class ValidationSchedule:
     def __init__(self, config: TrainConfig, counts: np.ndarray, train_tokens: int, valid_tokens: int) -> None:
         schedule = Schedule(config, train_tokens)
         self._epoch_steps, self._last_step = schedule.epoch_steps, schedule.total_steps
-        self._skipped, work = (
-            schedule.skipped_steps,
-            OUTPUT_LAYERS[config.softmax.name].workload(config, counts),
-        )
+        self._skipped = schedule.skipped_steps
+        work = OUTPUT_LAYERS[config.softmax.name].workload(config, counts)
         width, encoder = encoder_size(config.model)[0], encoder_cost(config.model)[1]
         # Training takes three products for each weight, and validation one.
         cost = (encoder + (work.dense or len(counts)) * width) / (3 * (encoder + work.multiplied * width))

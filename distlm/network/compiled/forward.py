@@ -92,11 +92,9 @@ class _LongStates:
     def __call__(self, contexts: np.ndarray, look_up: LookUp) -> Tensor:
         words, *rows = runs_of(contexts, self._start_mark, slice(None, None, _AVERAGED_TOGETHER))
         averages, scratch = CompiledAverages(self._encoder, contexts.shape[1]), Scratch()
-        features, runs, x = (
-            look_up(words[:, None]).numpy(),
-            np.stack(rows),
-            padded(len(contexts), averages.inputs),
-        )
+        features = look_up(words[:, None]).numpy()
+        runs = np.stack(rows)
+        x = padded(len(contexts), averages.inputs)
         for start in range(0, len(contexts), _AVERAGED_TOGETHER):
             block = slice(start, start + _AVERAGED_TOGETHER)
             averages.forward(x[block], features, runs[:, block], scratch.rewind())
@@ -162,10 +160,8 @@ class CompiledSums(_Replayed):
         table, stored = self._table, self._table.value.numpy()[tile]
         if table.marker is None:
             return stored
-        rows, anchor = (
-            scratch.take(*stored.shape),
-            None if table.anchor is None else table.anchor.numpy()[tile],
-        )
+        rows = scratch.take(*stored.shape)
+        anchor = None if table.anchor is None else table.anchor.numpy()[tile]
         read_rows(
             rows, stored, None, stored.shape[1] - 1, self._log_decay, table.marker.numpy()[tile], anchor
         )

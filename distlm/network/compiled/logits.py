@@ -21,10 +21,8 @@ class CompiledLogits:
     """The encoder must read a plain window of words, and `table` must have a flat output layer's rows."""
 
     def __init__(self, features: np.ndarray, encoder: Encoder, table: np.ndarray, context_words: int) -> None:
-        self._contexts, self._rows = (
-            np.zeros((_MOST_EXAMPLES, context_words), int),
-            np.zeros(_MOST_EXAMPLES, int),
-        )
+        self._contexts = np.zeros((_MOST_EXAMPLES, context_words), int)
+        self._rows = np.zeros(_MOST_EXAMPLES, int)
         self._logits, self._count = np.zeros(_MOST_EXAMPLES, np.float32), np.zeros(1, int)
         self._tape, self._lock = Tape(), threading.Lock()
         layers, packing, width = CompiledEncoder(encoder), Tape(), features.shape[1]

@@ -17,10 +17,8 @@ _ONE = np.ones((1, 1), np.float32)
 class CompiledAverages:
     def __init__(self, encoder: LongEncoder, context: int) -> None:
         self._encoder, self._context = encoder, context
-        self._gates, self._log_rates = (
-            encoder.word_gates.weight.detach().numpy(),
-            encoder.log_rates.detach().numpy(),
-        )
+        self._gates = encoder.word_gates.weight.detach().numpy()
+        self._log_rates = encoder.log_rates.detach().numpy()
         self.inputs = (encoder.window + len(self._gates)) * encoder.width
 
     def forward(

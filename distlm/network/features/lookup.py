@@ -42,10 +42,8 @@ class Features:
         """Look up x, (examples, (order - 1) * features)."""
         words, inverse = np.unique(contexts, return_inverse=True)
         words, context = fixed_size(words, contexts.size), contexts.shape[1]
-        found, positions = (
-            self.of_words(words),
-            to_device(inverse.ravel(), self.sources[0].table.value.device),
-        )
+        found = self.of_words(words)
+        positions = to_device(inverse.ravel(), self.sources[0].table.value.device)
 
         def read() -> Tensor:
             rows = found.read()

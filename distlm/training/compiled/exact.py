@@ -126,11 +126,9 @@ class CompiledExact:
         widest, width = self._columns[0].stop, self._table.shape[1]
         buffers = scratch.take(1, widest)[0], scratch.take(widest, width), scratch.take(len(gradient), widest)
         for columns in self._columns:
-            size, shift, grad_total = (
-                columns.stop - columns.start,
-                self._sums[-1, columns],
-                self._grad_total[columns],
-            )
+            size = columns.stop - columns.start
+            shift = self._sums[-1, columns]
+            grad_total = self._grad_total[columns]
             scale, z, powers = buffers[0][:size], buffers[1][:size], buffers[2][:, :size]
             if (kept := self._kept.get((tile.start, columns.start))) is None:
                 z = self._examples.z[columns]

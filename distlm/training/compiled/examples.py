@@ -91,11 +91,9 @@ class Examples:
         target_is_apart: bool = False,
     ) -> np.ndarray:
         """Write the losses and the gradients on s and on the targets' logits. Return that on the states."""
-        losses, grad_target, penalty = (
-            self.losses[block],
-            self.grad_target[block],
-            self._config.softmax.normalizer_penalty,
-        )
+        losses = self.losses[block]
+        grad_target = self.grad_target[block]
+        penalty = self._config.softmax.normalizer_penalty
         inputs = sums[-2], sums[-1], target_logits, self.weights[block], penalty, float(target_is_apart)
         cross_entropy(losses, grad_total, grad_target, *inputs)
         grad_states = scratch.take(len(losses), len(sums) - 2)

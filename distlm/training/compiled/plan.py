@@ -49,10 +49,8 @@ class Scatter:
 
     def plan(self, plan: Plan, keys: np.ndarray, bound: int | None = None) -> None:
         """Plan for these keys. With a `bound`, the gradient is summed for the rows below it only."""
-        starts, order = (
-            np.empty_like(self._starts[: None if bound is None else bound + 1]),
-            np.empty_like(keys),
-        )
+        starts = np.empty_like(self._starts[: None if bound is None else bound + 1])
+        order = np.empty_like(keys)
         invert(starts, order, keys)
         plan.put(self._starts, starts)
         plan.put(self._order, order[: starts[-1]])

@@ -31,11 +31,9 @@ class _Pairs:
 
     def __init__(self, examples: Examples, rows: WorkingSet, most_each: int) -> None:
         self._examples, self._rows, most = examples, rows, examples.size * most_each
-        self.logits, self._example_of, self.starts = (
-            np.zeros(most, np.float32),
-            integers(most),
-            integers(examples.size + 1),
-        )
+        self.logits = np.zeros(most, np.float32)
+        self._example_of = integers(most)
+        self.starts = integers(examples.size + 1)
         self.use = rows.new_use(examples.z, self.logits, self._example_of)
 
     def plan(self, plan: Plan, pairs: Ragged) -> None:
@@ -81,11 +79,9 @@ class _CompiledSparse:
         z, is_sampled = self._examples.z[block], log_weights is not None
         size, width = z.shape
         candidates = table if log_weights is None else table[: len(log_weights)]
-        columns, sums, target_rows = (
-            scratch.take(width, size),
-            scratch.take(width + 1, size),
-            scratch.take(size, width),
-        )
+        columns = scratch.take(width, size)
+        sums = scratch.take(width + 1, size)
+        target_rows = scratch.take(size, width)
         target_logits, grad_total = scratch.take(2, size)
         transpose(columns, z)
         gather_rows(target_rows, table, targets)
@@ -159,10 +155,8 @@ class CompiledTree(_CompiledSparse):
         self._order, self._class_rows, size = layer.order, layer.classes.table.value.numpy(), examples.size
         dense = tables.dense(layer.classes.table)
         self._partial_sums = dense.new_partial_sums(len(self.waves[0]))
-        self._classes, self._class_scatter = (
-            integers(size),
-            dense.new_scatter(examples.z, examples.grad_target),
-        )
+        self._classes = integers(size)
+        self._class_scatter = dense.new_scatter(examples.z, examples.grad_target)
 
         self._targets, self._rows = integers(size), tables.working_set(layer.table)
         self._pairs = _Pairs(examples, self._rows, int(layer.order.sizes.max()))
@@ -176,12 +170,10 @@ class CompiledTree(_CompiledSparse):
 
     def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
         grad_states = self._softmax(task, block, scratch, self._class_rows, self._classes[block])
-        examples, rows, logits, slots = (
-            self._examples,
-            self._rows.values,
-            self._pairs.logits,
-            self._pairs.use.slots,
-        )
+        examples = self._examples
+        rows = self._rows.values
+        logits = self._pairs.logits
+        slots = self._pairs.use.slots
         starts = self._pairs.starts[block.start : block.stop + 1]
         dot_rows(logits, examples.z[block], rows, slots, starts)
         ragged_cross_entropy(
