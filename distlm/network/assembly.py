@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from distlm.config.schema import ModelConfig, SoftmaxConfig
+from distlm.network.compiled.forward import LookUp, without_gradients
 from distlm.network.encoders import Encoder, new_encoder
 from distlm.network.features import features_of
 from distlm.network.features.lookup import Features
+from distlm.network.lead_in import LeadIn
 from distlm.network.parameter import Parameter, WeightSource
 from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.softmax.layer import OutputLayer
@@ -23,12 +26,22 @@ class Network(NamedTuple):
     encoder_parameters: list[Parameter]
     """These share their memory with `encoder.parameters()`, and are in the same order."""
     output: OutputLayer
+    lead_in: Callable[[np.ndarray], np.ndarray]
+    """Outside training, contexts pass through this. It changes them only if the network crosses records."""
 
     @property
     def parameters(self) -> list[Parameter]:
         """List every parameter once, from the bottom up. Dense gradients arrive in the reverse order."""
         tables = [source.table for source in self.features.sources if not source.table.tied]
         return [*tables, *self.encoder_parameters, *self.output.parameters]
+
+    def encoding(self) -> Callable[[np.ndarray, LookUp], Tensor]:
+        """Return a function from contexts to their states, for validation and scoring.
+
+        It is valid until the encoder's weights change, and does not keep the tables of features alive.
+        """
+        encode, lead_in = without_gradients(self.encoder, self.output.order.size), self.lead_in
+        return lambda contexts, look_up: encode(lead_in(contexts), look_up)
 
 
 def assemble(
@@ -48,4 +61,5 @@ def assemble(
     output = OUTPUT_LAYERS[softmax.name].of(softmax, weights.table, encoder.width, mesh, counts)
     holders = mesh if shard_features else Mesh(Axis(), mesh.data)
     features = features_of(model, weights.table, holders, output, words)
-    return Network(features, encoder, adopted, output)
+    lead_in = LeadIn(counts, model.order - 1).applied if model.cross_records else np.asarray
+    return Network(features, encoder, adopted, output, lead_in)

@@ -17,13 +17,11 @@ from distlm.corpus.vocabulary import END, Vocabulary
 from distlm.errors import UserError
 from distlm.network.assembly import assemble
 from distlm.network.compiled.encoder import is_compiled
-from distlm.network.compiled.forward import without_gradients
 from distlm.network.compiled.logits import CompiledLogits
 from distlm.network.devices import denormals_flushed
 from distlm.network.encoders.long import LongEncoder
 from distlm.network.features.lookup import Features
 from distlm.network.features.spelling import Spelling
-from distlm.network.lead_in import LeadIn
 from distlm.network.stored import StoredNetwork
 from distlm.parallel.mesh import Axis, Mesh
 from distlm.store.folder import Folder
@@ -79,7 +77,7 @@ class NeuralModel(NeuralModelBase):
         mesh = Mesh(axis, Axis())
         network = assemble(config, softmax, stored, counts, lambda: self.vocabulary.words, mesh, True)
         features, self._encoder, self._output = network.features, network.encoder, network.output
-        self._encode = without_gradients(network.encoder, size)
+        self._encode, self._lead_in = network.encoding(), network.lead_in
         for parameter in network.parameters:
             parameter.marker = None  # Stored rows have no deferred weight decay.
         self._rows = np.argsort(stored.read("output.words", size, dtype=torch.int64).numpy())
@@ -87,7 +85,6 @@ class NeuralModel(NeuralModelBase):
         self.spelling = next((each for each in features.sources if isinstance(each, Spelling)), None)
         self._tabulate = partial(tabulated, features, size + 1, self._own, config.features)
         self._extra = np.empty(0)
-        self._lead_in = LeadIn(counts, config.order - 1) if config.cross_records else None
         if axis.size == 1:  # Training never reads the end mark's features, so they are set to the average.
             shares = np.where(np.arange(size) == END, 0, counts) / max(counts[END + 1 :].sum(), 1)
             self._features[END] = torch.from_numpy(np.einsum("w,wf", shares, self.input_vectors()))
@@ -172,7 +169,7 @@ class NeuralModel(NeuralModelBase):
             return np.concatenate([self._states(contexts[batch]).numpy() for batch in batches])
 
     def _states(self, contexts: np.ndarray) -> Tensor:
-        return self._encode(self._lead_in.applied(contexts) if self._lead_in else contexts, self._look_up)
+        return self._encode(contexts, self._look_up)
 
     def _look_up(self, words: np.ndarray) -> Tensor:
         rows, held = words.ravel() - self._own.start, len(self._own)
@@ -206,7 +203,7 @@ class FastNeuralModel(NeuralModel):
             return super().log_probs(examples)
         contexts, rows = examples.contexts, self._rows[examples.targets]
         if not len(self._extra) and self._compiled:
-            found = self._compiled(self._lead_in.applied(contexts) if self._lead_in else contexts, rows)
+            found = self._compiled(self._lead_in(contexts), rows)
         else:
             found = np.empty(examples.size)
             for batch in _batches(0, examples.size, _FAST_BATCH):

@@ -7,6 +7,7 @@ expect those again so strongly that it could do worse than a unigram model.
 import numpy as np
 
 from distlm.corpus.vocabulary import END
+from distlm.network.runs import padding_of
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -22,7 +23,5 @@ class LeadIn:
 
     def applied(self, contexts: np.ndarray) -> np.ndarray:
         """Keep the nearest word of each context's padding, and put the lead-in beyond it."""
-        is_padding = (contexts == self._start_mark) | (contexts == END)
-        padded = np.logical_and.accumulate(is_padding[:, ::-1], axis=1).sum(1, keepdims=True)
-        places = np.arange(-contexts.shape[1], 0) + padded - 1
+        places = np.arange(-contexts.shape[1], 0) + padding_of(contexts, self._start_mark)[:, None] - 1
         return np.where(places >= 0, self._words.take(places, mode="clip"), contexts)

@@ -21,13 +21,17 @@ class Runs(NamedTuple):
     """The first example of each run has the run's number of examples here, and the others have 0."""
 
 
+def padding_of(contexts: np.ndarray, start_mark: int) -> np.ndarray:
+    """Return how many of each context's oldest places hold a mark and not a word."""
+    is_word = ((contexts != start_mark) & (contexts != END))[:, ::-1]
+    oldest = is_word.argmax(1)
+    return np.where(is_word[np.arange(len(contexts)), oldest], oldest, contexts.shape[1])
+
+
 def runs_of(contexts: np.ndarray, start_mark: int, cuts: np.ndarray | slice) -> Runs:
     """Find the runs among any examples. A new one also begins at each of `cuts`."""
     size, most = contexts.shape
-    is_word = (contexts != start_mark) & (contexts != END)
-    oldest = most - 1 - is_word[:, ::-1].argmax(1)
-    lengths = np.where(is_word[np.arange(size), oldest], np.minimum(oldest + 2, most), 1)
-
+    lengths = np.minimum(most - padding_of(contexts, start_mark) + 1, most)
     differs = np.ones((size, most), bool)  # The last column makes sure that every row has a difference.
     np.not_equal(contexts[1:, 1:], contexts[:-1, :-1], out=differs[1:, :-1])
     begins = differs.argmax(1) < lengths - 1

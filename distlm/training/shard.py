@@ -10,9 +10,7 @@ import torch
 from distlm.config.schema import TrainConfig
 from distlm.corpus.examples import Examples
 from distlm.network.assembly import assemble
-from distlm.network.compiled.forward import without_gradients
 from distlm.network.initial import SeededWeights
-from distlm.network.lead_in import LeadIn
 from distlm.parallel.mesh import Mesh
 from distlm.training.optimizers import OPTIMIZERS
 from distlm.training.schedule import Rate
@@ -30,10 +28,9 @@ class Shard:
         self.config, self.mesh = config, mesh
         weights, sharded = SeededWeights(config.seed, config.device, dtype), config.parallel.shard_features
         network = assemble(config.model, config.softmax, weights, counts, words, mesh, sharded)
-        self.features, self.encoder, self.encoder_parameters, self.output = network
+        self.features, self.encoder, self.encoder_parameters, self.output, _ = network
+        self._encoding = network.encoding
         self.order, self.parameters = self.output.order, network.parameters
-        self._lead_in = LeadIn(counts, config.model.order - 1) if config.model.cross_records else None
-
         tables = [source.table for source in self.features.sources]
         for table in tables if config.model.nonnegative else ():
             table.keep_nonnegative()
@@ -55,10 +52,9 @@ class Shard:
     @torch.no_grad()
     def losses(self, batches: Iterable[Examples]) -> list[float]:
         """Return the exact loss of this data shard's share of each batch, without changing any weight."""
-        encode, sums = without_gradients(self.encoder, self.order.size), []
+        encode, sums = self._encoding(), []
         for batch in batches:
             contexts, targets = batch.take(self.mesh.data.share(batch.size))
-            contexts = self._lead_in.applied(contexts) if self._lead_in else contexts
             states = encode(contexts, lambda words: self.features.of_contexts(words).read())
             sums.append(-self.output.log_probs(states, self.order.rows_of(targets)).sum(dtype=torch.float64))
         return torch.stack(sums).tolist() if sums else []
