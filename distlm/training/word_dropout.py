@@ -15,14 +15,12 @@ _COMMON_SHARE = 2e-4  # A word with this share of the text is hidden half as oft
 
 class WordDropout:
     def __init__(self, counts: np.ndarray, rate: float, seed: int) -> None:
-        self._seed, self._rate, common = seed, rate, _COMMON_SHARE * counts.sum()
+        self._seed, common = seed, _COMMON_SHARE * counts.sum()
         self._chances = np.append(rate * common / (common + counts), 0)  # The last is the start mark's.
         self._chances[END] = 0
 
     def applied(self, step: int, batch: Examples) -> Examples:
         """Hide the step's words in any part of its batch."""
-        if not self._rate:
-            return batch
         ids = range(len(self._chances))
         is_hidden = randomness.uniform_run((self._seed, "words", step), ids) < self._chances
         return Examples(np.where(is_hidden.take(batch.contexts), UNKNOWN, batch.contexts), batch.targets)

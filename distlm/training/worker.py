@@ -68,7 +68,8 @@ class Worker:
         self._schedule = Schedule(config, split.tokens)
         counts = data.counts()
         self._floor = CountFloor(counts, config.train.count_floor, config.seed)
-        self._word_dropout = WordDropout(counts, config.train.word_dropout, config.seed)
+        rate = config.train.word_dropout
+        self._word_dropout = WordDropout(counts, rate, config.seed) if rate else None
         self._shard = Shard(config, counts, self._mesh, words=lambda: data.vocabulary().words)
         self._is_compiled = can_compile(self._shard)
         if self._is_compiled:
@@ -135,7 +136,9 @@ class Worker:
         examples = self._floor.applied(
             step, self._batches.take(self._schedule.batch_number(step), mine), mine.start
         )
-        return self._step.plan(step, self._word_dropout.applied(step, examples), mine.start)
+        if self._word_dropout:
+            examples = self._word_dropout.applied(step, examples)
+        return self._step.plan(step, examples, mine.start)
 
     def _plan_now(self, step: int) -> Any:
         return self._planner.submit(self._plan, step).result()

@@ -19,7 +19,6 @@ def test_a_word_is_hidden_by_its_share_of_the_text_and_in_all_its_places():
     assert hidden.mean((0, 1)) == pytest.approx(expected, abs=0.03)
     assert (hidden == hidden[:, :1]).all()
     assert all((each.targets == batch.targets).all() for each in changed)
-    assert WordDropout(COUNTS, 0, seed=0).applied(1, batch) is batch
 
 
 @pytest.mark.slow
