@@ -332,14 +332,14 @@ class Array:
         )
 
     @classmethod
-    def on_stack(cls, most: int, columns: Any = None) -> Self:
-        """Return scratch space for `most` numbers, as a vector or as a matrix of so many columns."""
-        local, size = object.__new__(cls), np.dtype(cls.dtype).itemsize
-        local.address = Value(code.entry.alloca(ir.ArrayType(cls.element, most)))
+    def on_stack(cls, size: int) -> Self:
+        """Return a vector of so many numbers, as scratch space."""
+        local = object.__new__(cls)
+        local.address = Value(code.entry.alloca(ir.ArrayType(cls.element, size)))
         local.address.llvm.type = local.address.type = POINTER
-        local.columns = as_type(most if columns is None else columns, INT)
-        local.column_stride = as_type(size, INT)
-        local.row_stride = local.columns * size
+        local.columns = as_type(size, INT)
+        local.column_stride = as_type(np.dtype(cls.dtype).itemsize, INT)
+        local.row_stride = as_type(0, INT)
         return local
 
     def part(self, row: Any, rows: Any, column: Any = 0, columns: Any = None) -> Self:

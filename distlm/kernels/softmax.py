@@ -52,15 +52,15 @@ def exponentiate(logits: Floats, sums: Floats) -> None:
         sums[sums.rows - 2, span] += total.value
 
 
-def _exclude(logits: np.ndarray, rows: np.ndarray, first: int) -> None:
-    logits[np.arange(first, first + len(logits))[:, None] == rows] = NO_LOGIT
+def _exclude(logits: np.ndarray, rows: np.ndarray) -> None:
+    logits[np.arange(len(logits))[:, None] == rows] = NO_LOGIT
 
 
 @kernel(_exclude)
-def exclude(logits: Floats, rows: Integers, first: Integers) -> None:
-    """Remove one row's logit from each column, if the tile has it. Its rows are numbered from `first`."""
+def exclude(logits: Floats, rows: Integers) -> None:
+    """Remove one row's logit from each column, if there is such a row."""
     for column in loop(0, logits.columns):
-        row = rows[column] - first[0]
+        row = rows[column]
         with when((row >= 0) & (row < logits.rows)):
             logits[row, column] = NO_LOGIT
 

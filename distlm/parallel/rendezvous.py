@@ -46,7 +46,7 @@ class RendezvousStore(dist.Store):
     def clone(self) -> "RendezvousStore":
         return self
 
-    def exchange(self, key: str, value: str, rank: int, size: int) -> list[str]:
-        """Every member's value, once all have given theirs."""
-        self.set(f"{key}/{rank}", value)
-        return [self.get(f"{key}/{member}").decode() for member in range(size)]
+    def barrier(self, key: str, rank: int, size: int) -> None:
+        """Return once every member has called this with the same key."""
+        self.set(f"{key}/{rank}", "")
+        self.wait([f"{key}/{member}" for member in range(size)])

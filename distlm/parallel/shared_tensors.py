@@ -45,7 +45,6 @@ class SharedTensors:
         """`self.tensors` are the shared ones. They start as the first worker's `tensors`."""
         assert context.rendezvous is not None
         store = RendezvousStore(context.rendezvous, "shared/")
-        member = context.rank, context.layout.workers
         sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
         edges = list(itertools.accumulate(sizes, initial=_ALIGNMENT))
         if context.rank == 0:
@@ -65,7 +64,7 @@ class SharedTensors:
         if context.rank == 0:
             for shared, own in zip(self.tensors, tensors, strict=True):
                 shared.copy_(own)
-        store.exchange("ready", "", *member)
+        store.barrier("ready", context.rank, context.layout.workers)
 
     def forget_claims(self) -> None:
         """Let the numbers start again. No worker may be claiming one meanwhile."""

@@ -249,7 +249,7 @@ ARGUMENTS |= {
     "highway_backward": formula("highway_backward", 3),
     "transpose": lambda make: (make.floats(), make.floats(make.columns, make.rows)),
     "exponentiate": lambda make: (make.floats(scale=make.one_of(1, 1000)), make.floats(make.depth + 1)),
-    "exclude": lambda make: (make.floats(), make.integers(make.columns, -1, make.rows + 9), 4),
+    "exclude": lambda make: (make.floats(), make.integers(make.columns, -1, make.rows + 9)),
     "read_rows": lambda make: (make.floats(), make.floats(), *decay(make)),
     "dropout_mask": lambda make: (
         make.floats(),

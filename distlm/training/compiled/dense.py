@@ -25,12 +25,12 @@ class PartialSums:
 
     def __init__(self, tasks: int, rows: int, columns: int) -> None:
         self.stacked, self.tasks, self._rows = padded(tasks * rows, columns), tasks, rows
-        self._started: set[tuple[int, int]] = set()
+        self._started: set[int] = set()
 
-    def add_product(self, task: int, left: np.ndarray, right: np.ndarray, first_row: int = 0) -> None:
-        out = self.stacked[task * self._rows + first_row :][: len(left)]
-        multiply(out, left, right, out if (task, first_row) in self._started else None)
-        self._started.add((task, first_row))
+    def add_product(self, task: int, left: np.ndarray, right: np.ndarray) -> None:
+        out = self.stacked[task * self._rows :][: len(left)]
+        multiply(out, left, right, out if task in self._started else None)
+        self._started.add(task)
 
 
 class DenseTable:

@@ -94,7 +94,7 @@ class _CompiledSparse:
         powers = scratch.take(len(candidates), size)
         multiply(powers, candidates, columns, None if log_weights is None else log_weights[:, None])
         if is_sampled:
-            exclude(powers, targets, 0)
+            exclude(powers, targets)
         if own:
             starts = own.starts[block.start : block.stop + 1]
             dot_rows(own.logits, z, table, own.use.slots, starts)
