@@ -40,8 +40,11 @@ class _Loss(nn.Module):
         self.network, self._dropout = PlainNetwork(config.model, vocab_size), config.model.dropout
         self.chunk: int | None = None
 
+    def drop(self, name: str, values: Tensor) -> Tensor:
+        return functional.dropout(values, self._dropout)
+
     def forward(self, contexts: Tensor, targets: Tensor) -> Tensor:
-        states = self.network.states(contexts, lambda name, values: functional.dropout(values, self._dropout))
+        states = self.network.states(contexts, self.drop)
         output = self.network.output
         if self.chunk is None:
             return functional.cross_entropy(output(states), targets, reduction="sum")
@@ -195,9 +198,7 @@ class Sparse(CrossEntropy):
         features, output = (values.requires_grad_() for values, *_ in rows)
 
         x = features.index_select(0, contexts).view(batch.size, -1)
-        states = self.loss.network.hidden(
-            x, lambda name, values: functional.dropout(values, config.model.dropout)
-        )
+        states = self.loss.network.hidden(x, self.loss.drop)
         candidates, targets = output.index_select(0, outputs).split([len(drawn), batch.size])
         biases = candidates[:, -1] + to_device(np.log(weights, dtype=np.float32), self._device)
         logits = functional.linear(states, candidates[:, :-1], biases)

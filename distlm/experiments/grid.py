@@ -47,16 +47,12 @@ class Point:
         return OUTPUT_LAYERS[self.softmax].growth
 
     @property
-    def shape(self) -> str:
-        return f"{self.layout.vocab}x{self.layout.data}x{self.layout.threads}"
-
-    @property
     def name(self) -> str:
         scheme = " hogwild" if self.scheme == "hogwild" else ""
         return self.method if self.is_baseline else f"distlm {self.method}{scheme}"
 
     def __str__(self) -> str:
-        return f"{self.name} {self.shape}, V={self.vocab_size:,}, batch {self.batch_size:,}"
+        return f"{self.name} {self.layout.shape}, V={self.vocab_size:,}, batch {self.batch_size:,}"
 
     def config(self, base: BenchConfig) -> TrainConfig:
         settings = {name: getattr(base, name) for name in TrainConfig.__annotations__}

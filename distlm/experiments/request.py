@@ -22,7 +22,7 @@ from distlm.runs.mirror import PARENT_TAG
 from distlm.runtime.cluster import Cluster
 from distlm.store.folder import MANIFEST, Folder
 from distlm.training.identity import LENGTHS, asked_settings, has_saved
-from distlm.training.warm_start import shape_needed
+from distlm.training.warm_start import shape_needed, shape_of
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -112,6 +112,5 @@ def _inherited(config: TrainConfig, given: frozenset[str]) -> dict[str, Any]:
     if not config.train.init_from:
         return {}
     stored = StoredNetwork.find(Folder(config.train.init_from))
-    shape = {f"model.{key}": value for key, value in asdict(stored.config).items()}
-    del shape["model.dropout"], shape["model.nonnegative"]
-    return {key: value for key, value in (shape | shape_needed(stored, config)).items() if key not in given}
+    shape = shape_of(stored) | shape_needed(stored, config)
+    return {key: value for key, value in shape.items() if key not in given}

@@ -102,7 +102,7 @@ def _row(point: Point, repeats: list[Measurement]) -> Row:
     row: Row = {
         "series": point.series,
         "method": point.name,
-        "layout": point.shape,
+        "layout": point.layout.shape,
         "cores": point.layout.cores,
         "vocab_size": point.vocab_size,
         "batch_size": point.batch_size,

@@ -23,6 +23,11 @@ class Layout:
     def cores(self) -> int:
         return self.workers * self.threads
 
+    @property
+    def shape(self) -> str:
+        """Spell the layout as tables and `bench.layouts` do."""
+        return f"{self.vocab}x{self.data}x{self.threads}"
+
     def __str__(self) -> str:
         threads = f" x {self.threads} threads" if self.threads > 1 else ""
         return f"{self.vocab} vocabulary x {self.data} data shards{threads}"

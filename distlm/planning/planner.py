@@ -145,7 +145,7 @@ class Planner:
         return {
             "softmax": config.softmax.name,
             "batch_size": config.train.batch_size,
-            "layout": f"{layout.vocab}x{layout.data}x{layout.threads}",
+            "layout": layout.shape,
             "workers": layout.workers,
             "tokens_per_second": rate,
             "hours": hours,

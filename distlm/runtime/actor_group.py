@@ -31,7 +31,7 @@ class ActorGroup:
         self, layout: Layout, slots: Sequence[Slot], silence_seconds: float, standby: Standby | None
     ) -> None:
         self.layout, self._silence_seconds, self._standby = layout, silence_seconds, standby
-        self._nodes, self._started = [slot.node_id for slot in slots], math.inf
+        self._started = math.inf
         nodes = {node["NodeID"]: node for node in ray.nodes()}
         self.members: list[dict[str, Any]] = [
             {
@@ -43,6 +43,11 @@ class ActorGroup:
             for rank, slot in enumerate(slots)
         ]
         self._actors = [(standby and standby.take(slot.node_id)) or new_actor(slot.options) for slot in slots]
+
+    @property
+    def node_ids(self) -> list[str]:
+        """Return Ray's id of each worker's node, by rank."""
+        return [member["node_id"] for member in self.members]
 
     def start(self, signalled: Callable[[], bool]) -> None:
         calls = [actor.start.remote(_ORPHAN_TIMEOUTS * self._silence_seconds) for actor in self._actors]
@@ -69,14 +74,14 @@ class ActorGroup:
     def call(self, action: Callable[[Any], Result], seconds: float = math.inf) -> list[Result]:
         results = self._wait_for([actor.call.remote(action) for actor in self._actors], seconds)
         if self._standby:
-            self._standby.fill(self._nodes, self._started, _ORPHAN_TIMEOUTS * self._silence_seconds)
+            self._standby.fill(self.node_ids, self._started, _ORPHAN_TIMEOUTS * self._silence_seconds)
         return results
 
     def silent_nodes(self) -> set[str]:
         """Return the nodes on which no worker answers, and none is known to have died."""
         heartbeats = [actor.heartbeat.remote() for actor in self._actors]
         ready, _ = ray.wait(heartbeats, num_returns=len(heartbeats), timeout=_POLL_SECONDS / 4)
-        return set(self._nodes) - {self._nodes[heartbeats.index(each)] for each in ready}
+        return set(self.node_ids) - {self.node_ids[heartbeats.index(each)] for each in ready}
 
     def end(self) -> None:
         for actor in self._actors:
@@ -126,7 +131,7 @@ class ActorGroup:
                     raise WorkerLost(f"{self.describe(rank)} {silence}, and is not computing")
                 if rank not in watches and polls * _POLL_SECONDS >= _PATIENT_SHARE * self._silence_seconds:
                     watched = self.members[rank]["pid"], _WATCHED_SHARE * self._silence_seconds
-                    watches[rank] = probe_on(self._nodes[rank], probes.is_stalled, *watched)
+                    watches[rank] = probe_on(self.node_ids[rank], probes.is_stalled, *watched)
         if silent := _unfinished(heartbeats):
             raise WorkerLost(f"{self.describe(silent[0])} has not answered for {self._silence_seconds:g} s")
         return self._poll_heartbeats()
@@ -160,7 +165,7 @@ class ActorGroup:
         if found := _IMPORT_ERROR.search(str(error)):
             cure = "install the same distlm on every node, or use distlm submit"
             fault = f"{self.node_of(rank)} cannot run distlm ({found[0]}); {cure}"
-            return 0, ClusterError(fault, [self.members[rank]["node_id"]])
+            return 0, ClusterError(fault, [self.node_ids[rank]])
         if cause is error:
             return 1, WorkerLost(f"{worker} died")
         what = f"{type(cause).__name__}: {str(cause).strip()}".splitlines()[0]

@@ -41,7 +41,7 @@ def require(group: "ActorGroup", needs: Requirements) -> None:
             others = len(nodes) - 1
             note = f" (and {others} more; distlm doctor lists them)" if others else ""
             # Leaving nodes out cures neither a layout that is too large nor a fault that all of them have.
-            is_general = name == "memory" or nodes == {member["node_id"] for member in group.members}
+            is_general = name == "memory" or nodes == set(group.node_ids)
             raise ClusterError(faults[0].text + note, [] if is_general else sorted(nodes))
 
 
@@ -49,8 +49,7 @@ class Checks:
     """Runs the checks on a worker group. Iterating yields each check's name and the faults that it found."""
 
     def __init__(self, group: "ActorGroup", needs: Requirements) -> None:
-        self._group, self._needs = group, needs
-        self._nodes = [member["node_id"] for member in group.members]
+        self._group, self._needs, self._nodes = group, needs, group.node_ids
         self._first_ranks = sorted(self._nodes.index(node) for node in set(self._nodes))
 
     def __iter__(self) -> Iterator[tuple[str, list[Fault]]]:

@@ -78,20 +78,22 @@ class Cluster:
 
     def check(self, layout: Layout) -> None:
         """Check a layout against this machine. A cluster is not checked, because it may still grow."""
-        if self.is_local and layout.device == "cuda":
+        if not self.is_local:
+            return
+        if layout.device == "cuda":
             if fault := gpu_fault(self._precision):
                 raise UserError(f"device=cuda is set, but this machine {fault}")
             if layout.workers > self.gpus:
                 need = f"device=cuda needs a GPU for each of {layout.workers} workers"
                 raise UserError(f"{need}, and torch finds {self.gpus}; use a smaller layout")
-        if self.is_local and self._is_hogwild and layout.workers > 1:
+        if self._is_hogwild and layout.workers > 1:
             check_shared_memory()
         is_crowded = layout.workers > max(1, self.hardware.node_bytes / _LEAST_WORKER_BYTES)
-        if self.is_local and (is_crowded or layout.cores > max(_MOST_THREADS, 4 * self.cores)):
+        if is_crowded or layout.cores > max(_MOST_THREADS, 4 * self.cores):
             axes = ("vocab", "data") if is_crowded else ("vocab", "data", "threads")
             key = f"parallel.{max(axes, key=lambda axis: getattr(layout, axis))}"
             raise UserError(f"this machine cannot hold {layout}; lower {key}, or use a cluster")
-        if self.is_local and layout.cores > self.cores:
+        if layout.cores > self.cores:
             log.warning(
                 "the layout asks for %d cores and this machine has %d, so it will be slow",
                 layout.cores,

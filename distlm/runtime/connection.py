@@ -118,8 +118,10 @@ def joined(address: str) -> Iterator[tuple[int, int, int, float]]:
     with _process_restored(), nullcontext() if _host_address() else _connected(address):
         import ray
 
+        from distlm.runtime.placement import working_nodes
+
         free = ray.available_resources()
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+        nodes = [node["Resources"] for node in working_nodes()]
         yield len(nodes), int(free.get("CPU", 0)), int(free.get("GPU", 0)), least_memory(nodes)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distlm.config.schema import TrainConfig, as_typed
+from distlm.config.schema import TrainConfig, as_typed, dotted
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.vocabulary import SPECIAL_WORDS
 from distlm.errors import UserError
@@ -59,13 +59,16 @@ def _check_fit(place: Folder, config: TrainConfig, data: Dataset) -> None:
         raise UserError(f"train.init_from names a model of another shape; set {cure}")
 
 
+def shape_of(stored: StoredNetwork) -> dict[str, Any]:
+    """Return the settings of a model that its weights depend on, by dotted key."""
+    settings = asdict(stored.config).items()
+    return {f"model.{key}": value for key, value in settings if key not in _SHAPE_INDEPENDENT}
+
+
 def shape_needed(stored: StoredNetwork, config: TrainConfig) -> dict[str, Any]:
     """Return the settings that must change, by dotted key, before a run can start from stored weights."""
-    needed = {
-        f"model.{key}": theirs
-        for key, theirs in asdict(stored.config).items()
-        if key not in _SHAPE_INDEPENDENT and theirs != getattr(config.model, key)
-    }
+    ours = dotted(asdict(config))
+    needed = {key: theirs for key, theirs in shape_of(stored).items() if theirs != ours[key]}
     if not stored.config.subwords:
         needed.pop("model.buckets", None)
     if config.model.nonnegative and not stored.config.nonnegative:

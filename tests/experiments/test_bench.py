@@ -24,7 +24,7 @@ def table(out):
 
 
 def test_baselines_get_the_same_cores():
-    found = [(point.method, point.shape) for point in grid("bench.layouts=[2x2]")]
+    found = [(point.method, point.layout.shape) for point in grid("bench.layouts=[2x2]")]
     assert found == [
         ("exact", "2x2x1"),
         ("cross_entropy", "1x1x2"),  # all that a node has

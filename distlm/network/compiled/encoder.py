@@ -4,7 +4,7 @@ Every activation is a matrix with a row for each example of a block.
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from torch import Tensor, nn
@@ -89,6 +89,12 @@ class CompiledEncoder:
         """Record the tasks that must run after the weights change, and before `forward`."""
         for layer in self._layers.values():
             layer.record_packing(tape, training)
+
+    def packed(self) -> Self:
+        """Lay the weights out once, for forward passes during which they do not change."""
+        self.record_packing(tape := Tape(), training=False)
+        tape.run(1)
+        return self
 
     def forward(
         self, states: np.ndarray, x: np.ndarray, scratch: Scratch, masks: Masks = lambda name, width: None

@@ -68,9 +68,7 @@ class _Replayed:
 class _CompiledStates(_Replayed):
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        self._encoder, self._width, packing = compiled(encoder), encoder.width, Tape()
-        self._encoder.record_packing(packing, training=False)
-        packing.run(1)
+        self._encoder, self._width = compiled(encoder).packed(), encoder.width
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.from_numpy(self._replay(x.numpy()))

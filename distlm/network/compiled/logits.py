@@ -25,9 +25,7 @@ class CompiledLogits:
         self._rows = np.zeros(_MOST_EXAMPLES, int)
         self._logits, self._count = np.zeros(_MOST_EXAMPLES, np.float32), np.zeros(1, int)
         self._tape, self._lock = Tape(), threading.Lock()
-        layers, packing, width = CompiledEncoder(encoder), Tape(), features.shape[1]
-        layers.record_packing(packing, training=False)
-        packing.run(1)
+        layers, width = CompiledEncoder(encoder).packed(), features.shape[1]
         for block in blocks(_MOST_EXAMPLES, _BLOCK):
             x, states, biases = (padded(_BLOCK, size) for size in (context_words * width, encoder.width, 1))
             logits, rows = self._logits[block], self._rows[block]
