@@ -16,7 +16,8 @@ import numpy as np
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
 from distlm.errors import DamagedError, UserError
-from distlm.store.folder import FORMATS, MANIFEST, Folder
+from distlm.store.folder import MANIFEST, Folder
+from distlm.store.manifests import FORMATS
 from distlm.store.tensors import Piece, map_piece, verified_content, write_arrays
 
 KIND = "model"

@@ -13,7 +13,8 @@ from distlm.corpus.examples import Examples, Reach
 from distlm.corpus.shards import Shard, Split, TreeSplit
 from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
 from distlm.errors import DamagedError, UserError
-from distlm.store.folder import FORMATS, MANIFEST, Folder
+from distlm.store.folder import MANIFEST, Folder
+from distlm.store.manifests import FORMATS
 
 KIND = "data"
 SPLITS = ("train", "valid", "test")

@@ -21,7 +21,8 @@ from distlm.parallel.layout import Hardware, Layout
 from distlm.runs.mirror import PARENT_TAG, publish_group, tracking_uri
 from distlm.runs.run_folder import read_status
 from distlm.runtime.cluster import Cluster
-from distlm.store.folder import FORMATS, MANIFEST, Folder, redact
+from distlm.store.folder import MANIFEST, Folder, redact
+from distlm.store.manifests import FORMATS
 from distlm.training.identity import as_of_today, fixed_settings
 
 KIND = "sweep"

@@ -18,16 +18,11 @@ import pyarrow as pa
 from pyarrow import fs
 
 from distlm.errors import DamagedError, DistlmError, UserError
-from distlm.store import faults
+from distlm.store import faults, manifests
 from distlm.store.drafts import Draft
 from distlm.store.filesystems import Result, locate
-from distlm.store.manifests import SCHEMAS
+from distlm.store.manifests import MANIFEST as MANIFEST
 from distlm.store.reader import Reader
-from distlm.store.shapes import check_shape
-
-MANIFEST = "manifest.json"
-FORMATS = {"data": 1, "model": 2, "run": 1, "sweep": 1}
-"""Each kind of folder is written in this format. Every earlier format must remain readable."""
 
 _BLOCK_BYTES = 8 * 2**20
 _SMALL_BYTES = 2**16
@@ -298,24 +293,11 @@ class Folder:
 
     def kind(self) -> str | None:
         """Return the kind that the manifest names, or None without one. A newer format is refused."""
-        return self._kind_of(self.get_json(MANIFEST) if self.is_file(MANIFEST) else None)
+        return manifests.kind_of(self.get_json(MANIFEST), self) if self.is_file(MANIFEST) else None
 
     def manifest(self, kind: str) -> dict[str, Any]:
         """Return the folder's manifest, after checking its kind, its format and the type of every entry."""
-        manifest = self.get_json(MANIFEST)
-        if (found := self._kind_of(manifest)) != kind:
-            what = f"a {found} folder" if found else "something else"
-            raise DamagedError(f"{self} is not a distlm {kind} folder: its {MANIFEST} describes {what}")
-        check_shape(manifest, SCHEMAS[kind], self / MANIFEST)
-        return dict(manifest)
-
-    def _kind_of(self, manifest: Any) -> str | None:
-        match manifest:
-            case {"kind": str(kind), "format": int(number)} if kind in FORMATS:
-                if number > FORMATS[kind]:
-                    raise UserError(f"{self} has format {number}, from a newer distlm; upgrade distlm")
-                return kind
-        return None
+        return manifests.checked(self.get_json(MANIFEST), kind, self)
 
 
 def _in_blocks(chunks: Iterable[bytes]) -> Iterator[tuple[Any, bool]]:

@@ -1,11 +1,19 @@
-"""This is the schema of every manifest. `docs/formats.md` says what the keys mean.
+"""This is the schema of every manifest, and the check against it. `docs/formats.md` says what the keys mean.
 
 A key that any released format lacks is `NotRequired`. Keys that are not listed here are ignored.
 """
 
-from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NotRequired, TypedDict
 
-from distlm.store.shapes import Limit
+from distlm.errors import DamagedError, UserError
+from distlm.store.shapes import Limit, check_shape
+
+if TYPE_CHECKING:
+    from distlm.store.folder import Folder
+
+MANIFEST = "manifest.json"
+FORMATS = {"data": 1, "model": 2, "run": 1, "sweep": 1}
+"""Each kind of folder is written in this format. Every earlier format must remain readable."""
 
 Count = Annotated[int, Limit(lambda value: 0 <= value < 2**53, "from 0 to 2^53")]
 Size = Annotated[int, Limit(lambda value: 1 <= value < 2**53, "from 1 to 2^53")]
@@ -138,4 +146,23 @@ class _Sweep(TypedDict):
     share: NotRequired[Annotated[list[Size], Limit(lambda share: len(share) == 2, "nodes and cores")]]
 
 
-SCHEMAS = {"data": _Data, "model": _Model, "run": _Run, "sweep": _Sweep}
+_SCHEMAS = {"data": _Data, "model": _Model, "run": _Run, "sweep": _Sweep}
+
+
+def kind_of(manifest: Any, folder: "Folder") -> str | None:
+    """Return the kind that a folder's manifest names, if it is one of distlm's. A newer format is refused."""
+    match manifest:
+        case {"kind": str(kind), "format": int(number)} if kind in FORMATS:
+            if number > FORMATS[kind]:
+                raise UserError(f"{folder} has format {number}, from a newer distlm; upgrade distlm")
+            return kind
+    return None
+
+
+def checked(manifest: Any, kind: str, folder: "Folder") -> dict[str, Any]:
+    """Return a folder's manifest, unless its kind, its format or the type of any entry is wrong."""
+    if (found := kind_of(manifest, folder)) != kind:
+        what = f"a {found} folder" if found else "something else"
+        raise DamagedError(f"{folder} is not a distlm {kind} folder: its {MANIFEST} describes {what}")
+    check_shape(manifest, _SCHEMAS[kind], folder / MANIFEST)
+    return dict(manifest)

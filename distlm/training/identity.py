@@ -11,7 +11,8 @@ from distlm.errors import UserError
 from distlm.model_folder import BEST, CHECKPOINTS, committed_checkpoints
 from distlm.network.stored import StoredNetwork
 from distlm.runs import run_folder
-from distlm.store.folder import FORMATS, MANIFEST, Folder, redact
+from distlm.store.folder import MANIFEST, Folder, redact
+from distlm.store.manifests import FORMATS
 from distlm.store.shapes import check_shape
 from distlm.training.schedule import epochs_of
 from distlm.training.warm_start import shape_needed

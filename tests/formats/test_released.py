@@ -8,7 +8,7 @@ import mlflow.pyfunc
 import pytest
 
 import distlm as package
-from distlm.store.folder import FORMATS
+from distlm.store.manifests import FORMATS
 
 from rules import batch_order, tokens
 from support import distlm, manifest, perplexity, records, rows, status
