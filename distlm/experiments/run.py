@@ -31,10 +31,10 @@ from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
 from distlm.runtime.supervisor import Supervisor
 from distlm.store.folder import Folder, redact
-from distlm.training.budget import measure
+from distlm.training.budget import measure, measurement_in, with_measured_length
 from distlm.training.group import WorkerGroup
 from distlm.training.hogwild import worker_for
-from distlm.training.identity import check_run, describe_run, measurement_in, with_measured_length
+from distlm.training.identity import check_run, describe_run
 from distlm.training.loop import Ending, Limits, Loop
 from distlm.training.rare import CountFloor
 from distlm.training.schedule import Schedule

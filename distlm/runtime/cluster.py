@@ -18,7 +18,8 @@ from distlm.parallel.shared_tensors import check_shared_memory
 from distlm.runtime import connection
 from distlm.runtime.checks import Requirements, require
 from distlm.runtime.signals import StopSignal
-from distlm.training.group import LocalGroup, WorkerGroup
+from distlm.training.group import WorkerGroup
+from distlm.training.local_group import LocalGroup
 
 if TYPE_CHECKING:  # these import Ray, which is slow
     from distlm.runtime.actor_group import ActorGroup

@@ -18,7 +18,7 @@ from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
 from distlm.scoring.loading import Runner
 from distlm.training.group import WorkerGroup
-from distlm.training.worker import set_up_torch
+from distlm.training.local_group import set_up_torch
 
 
 @contextmanager

@@ -5,14 +5,16 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from distlm.config.schema import TrainConfig, with_values
 from distlm.config.units import as_time
 from distlm.corpus.dataset import Dataset
 from distlm.errors import Interrupted
+from distlm.runs import run_folder
+from distlm.store.folder import MANIFEST, Folder
 from distlm.training.group import Pacer, WorkerGroup
-from distlm.training.identity import Measured
+from distlm.training.identity import as_of_today, fixed_settings, has_saved
 from distlm.training.schedule import Rehearsal
 from distlm.training.validation import ValidationSchedule
 from distlm.training.worker import Worker
@@ -24,6 +26,36 @@ _SAVED_BYTES_A_SECOND = 4e8  # Copying and checksumming take this much of the wo
 _CLOSING_SECONDS, _MLFLOW_SECONDS = 0.5, 2.0  # The latter is what its process takes from the workers' cores.
 
 log = logging.getLogger(__name__)
+
+
+class Measured(NamedTuple):
+    """A budget of so many seconds was found to hold so many tokens."""
+
+    seconds: float
+    tokens: int
+    tokens_per_second: float
+    """Each further second holds this many more, with their validation."""
+
+
+def measurement_in(run: Folder, config: TrainConfig, data: Dataset) -> Measured | None:
+    """Return what the run has measured, unless it saved nothing and has since been given other settings."""
+    manifest = run.manifest(run_folder.KIND) if run.exists(MANIFEST) else {}
+    if not manifest.get("measured"):
+        return None
+    measured = Measured(**manifest["measured"])
+    now = fixed_settings(config), data.fingerprint, config.train.budget
+    before = as_of_today(manifest["settings"]), manifest["data_fingerprint"], measured.seconds
+    return measured if now == before or has_saved(run) else None
+
+
+def with_measured_length(config: TrainConfig, measured: Measured | None) -> TrainConfig:
+    """Turn `train.budget` into `train.tokens`, unless the latter is shorter. The budget may have risen."""
+    if not (config.train.budget and measured):
+        return config
+    tokens = max(
+        measured.tokens + round((config.train.budget - measured.seconds) * measured.tokens_per_second), 1
+    )
+    return with_values(config, {"train.tokens": min(tokens, config.train.tokens or tokens)})
 
 
 def measure(

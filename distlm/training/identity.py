@@ -2,10 +2,10 @@
 
 import posixpath
 from dataclasses import asdict
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from distlm.config.compose import to_yaml, without_credentials
-from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, dotted, with_values
+from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, dotted
 from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
 from distlm.model_folder import BEST, CHECKPOINTS, committed_checkpoints
@@ -39,7 +39,7 @@ _FREE_TO_CHANGE = (
 def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
     """Refuse a folder that holds anything but this run. Return whether the run has finished.
 
-    Under `train.budget`, `config` must have the length that `with_measured_length` gives it.
+    Under `train.budget`, `config` must have the length that `budget.with_measured_length` gives it.
     """
     if not run.exists(MANIFEST):
         for name in (BEST, CHECKPOINTS, run_folder.CONFIG, run_folder.METRICS):
@@ -100,36 +100,6 @@ def _new_run(run: Folder, config: TrainConfig, data: Dataset) -> str:
     cure = f"carry its weights over to a new --run with train.init_from={run}"
     is_same = stored.manifest["vocab_fingerprint"] == data.vocab_fingerprint
     return cure if is_same else f"prepare the text with vocab.source={run} and {cure}"
-
-
-class Measured(NamedTuple):
-    """A budget of so many seconds was found to hold so many tokens."""
-
-    seconds: float
-    tokens: int
-    tokens_per_second: float
-    """Each further second holds this many more, with their validation."""
-
-
-def measurement_in(run: Folder, config: TrainConfig, data: Dataset) -> Measured | None:
-    """Return what the run has measured, unless it saved nothing and has since been given other settings."""
-    manifest = run.manifest(run_folder.KIND) if run.exists(MANIFEST) else {}
-    if not manifest.get("measured"):
-        return None
-    measured = Measured(**manifest["measured"])
-    now = fixed_settings(config), data.fingerprint, config.train.budget
-    before = as_of_today(manifest["settings"]), manifest["data_fingerprint"], measured.seconds
-    return measured if now == before or has_saved(run) else None
-
-
-def with_measured_length(config: TrainConfig, measured: Measured | None) -> TrainConfig:
-    """Turn `train.budget` into `train.tokens`, unless the latter is shorter. The budget may have risen."""
-    if not (config.train.budget and measured):
-        return config
-    tokens = max(
-        measured.tokens + round((config.train.budget - measured.seconds) * measured.tokens_per_second), 1
-    )
-    return with_values(config, {"train.tokens": min(tokens, config.train.tokens or tokens)})
 
 
 def describe_run(run: Folder, config: TrainConfig, asked: TrainConfig, data: Dataset, **notes: Any) -> None:

@@ -1,7 +1,6 @@
 """A worker carries out the loop's calls. Every worker gets the same calls in the same order."""
 
 import math
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,12 +21,12 @@ from distlm.network.devices import denormals_flushed
 from distlm.network.features.rows import RowSource
 from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.network.stored import StoredNetwork
-from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.store.folder import Folder
 from distlm.store.tensors import Piece
 from distlm.training import state
 from distlm.training.compiled.step import can_compile
+from distlm.training.local_group import set_up_torch
 from distlm.training.rare import CountFloor
 from distlm.training.schedule import Schedule
 from distlm.training.shard import Shard
@@ -203,12 +202,3 @@ class Worker:
         own = self._shard.features.sources[0]
         assert isinstance(own, RowSource)
         own.assign(words, torch.tensor(values))
-
-
-def set_up_torch(layout: Layout) -> None:
-    torch.set_num_threads(layout.threads)
-    if layout.device == "cuda":
-        # Atomic additions would round differently from run to run, and between copies of the encoder.
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -12,8 +12,7 @@ from hydra.core.config_store import ConfigStore
 
 from distlm.parallel.layout import Layout
 from distlm.runtime.reaper import reaper
-from distlm.training.group import LocalGroup
-from distlm.training.worker import set_up_torch
+from distlm.training.local_group import LocalGroup, set_up_torch
 
 from support import SMALL, made_up_text, train_config
 
