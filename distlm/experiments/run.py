@@ -17,7 +17,7 @@ from distlm.experiments.request import Request
 from distlm.kernels import library
 from distlm.model_folder import committed_checkpoints
 from distlm.parallel.layout import Hardware, Layout
-from distlm.planning.advice import faster_settings
+from distlm.planning.advice import faster_settings, ignored_settings
 from distlm.planning.layouts import LayoutChooser, check_layout
 from distlm.planning.memory import check_memory
 from distlm.planning.recipe import explained
@@ -91,13 +91,9 @@ class TrainingRun:
     def limit(self) -> str:
         """Name the setting that ends the run."""
         asked, actual = self.config.train, with_measured_length(self.config, self._measured).train
-        return (
-            "train.budget"
-            if asked.tokens != actual.tokens
-            else "train.tokens"
-            if asked.tokens
-            else "train.epochs"
-        )
+        if asked.tokens != actual.tokens:
+            return "train.budget"
+        return "train.tokens" if asked.tokens else "train.epochs"
 
     def layout(self, hardware: Hardware, gpus: int) -> Layout:
         return self._chooser().default_layout(hardware, gpus)
@@ -134,12 +130,24 @@ class TrainingRun:
         )
         log.info("%s %s tokens, which is %.3g epochs", limit, f"{tokens:,}", schedule.epochs)
 
+    def _announce(self, layout: Layout) -> None:
+        """Say what was chosen for the user, and warn of settings that will not do what may be expected."""
+        config, floor = self.config, self.config.train.count_floor
+        if self._is_new and self._request.choices:
+            log.info("%s", explained(self._request.choices))
+        for text in ignored_settings(config) if self._is_new else ():
+            log.warning("%s", text)
+        if config.parallel.scheme == "hogwild" and layout.workers > 1:
+            log.warning("parallel=hogwild is not reproducible: its workers' updates race")
+        if floor > 1 and (met := CountFloor(self.data.counts(), floor, config.seed).share_met) < 1:
+            log.warning(
+                "this text can spare %d%% of what train.count_floor=%g needs; lower it", 100 * met, floor
+            )
+
     def execute(self, cluster: Cluster, layout: Layout, started: float) -> None:
         """Train until the run ends or pauses. Limits in time count from `started`, a monotonic time."""
         config = self.config if self.config.parallel.is_elastic else with_layout(self.config, layout)
         run, data, deadline = self.run, self.data, started + (config.train.max_time or math.inf)
-        if self._is_new and self._request.choices:
-            log.info("%s", explained(self._request.choices))
         advice = (
             faster_settings(self.config, data.counts(), layout, cluster.hardware) if self._is_new else None
         )
@@ -150,13 +158,7 @@ class TrainingRun:
         )
         mirror: Mirror | None = None
         state, error = "failed", None
-        if config.parallel.scheme == "hogwild" and layout.workers > 1:
-            log.warning("parallel=hogwild is not reproducible: its workers' updates race")
-        floor = config.train.count_floor
-        if floor > 1 and (met := CountFloor(data.counts(), floor, config.seed).share_met) < 1:
-            log.warning(
-                "this text can spare %d%% of what train.count_floor=%g needs; lower it", 100 * met, floor
-            )
+        self._announce(layout)
 
         def begin_tracking() -> None:
             nonlocal mirror

@@ -1,13 +1,38 @@
-"""This module tells the user of a slow run which settings would be several times as fast."""
+"""This module advises on a run: which settings do nothing, and which would be several times as fast."""
+
+from dataclasses import asdict
 
 import numpy as np
 
-from distlm.config.schema import TrainConfig, with_values
+from distlm.config.schema import TrainConfig, as_typed, dotted, with_values
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.costs import Job, Speeds
 
 _WORTH_SAYING = 3.0
 _SAMPLED_BATCH = 1024
+
+
+def ignored_settings(config: TrainConfig) -> list[str]:
+    """Describe each setting that has been changed from its default, but that the others leave unused.
+
+    These are not refused, because a sweep or a recipe may give one setting to runs of several kinds. An
+    encoder or an output layer that the user has added may read any of them.
+    """
+    model, values, defaults = config.model, dotted(asdict(config)), dotted(asdict(TrainConfig()))
+    needs: dict[str, str] = {}
+    if model.encoder in (None, "tanh", "highway"):
+        needs |= dict.fromkeys(("model.window", "model.averages"), "model.encoder=long")
+    if not model.subwords:
+        needs["model.buckets"] = "model.subwords=true"
+    if config.softmax.name in ("exact", "tree"):
+        needs |= dict.fromkeys(("softmax.samples", "softmax.context_words"), "softmax=sampled")
+    if config.optimizer.schedule != "inverse":
+        needs["optimizer.slowdown"] = "optimizer.schedule=inverse"
+    return [
+        f"{key}={as_typed(values[key])} has no effect without {needed}"
+        for key, needed in needs.items()
+        if values[key] != defaults[key]
+    ]
 
 
 def faster_settings(

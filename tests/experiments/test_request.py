@@ -209,3 +209,28 @@ def test_parameters_are_counted_as_the_network_has_them(settings):
     config = train_config(*settings.split())
     shard = Shard(config, np.ones(99), Mesh.alone(), words=lambda: pa.array(list(map(str, range(99)))))
     assert parameter_count(config, 99) == sum(each.value.numel() for each in shard.parameters)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "model.window=2",
+        "model.averages=1",
+        "model.buckets=1024",
+        "softmax.samples=5",
+        "softmax.context_words=4",
+        "optimizer.slowdown=0.01",
+    ],
+)
+def test_a_setting_is_called_unused_just_when_it_changes_no_loss(data, tmp_path, setting):
+    def run(name, *settings):
+        short = "model.order=9", "model.direct=false", "train.tokens=300"
+        return train(data, tmp_path / name, *short, *settings).ok().err, rows(tmp_path / name, "loss")
+
+    (said, losses), (usual, expected) = run("unused", setting), run("default")
+    (needed,) = re.findall(f"warning: {setting} has no effect without (.*)", said)
+    assert losses == expected and "no effect" not in usual
+    few = ["softmax.samples=20"] * (needed == "softmax=sampled")  # Only words that are seldom drawn are rare.
+    said, losses = run("used", needed, *few, setting)
+    assert losses != run("needed", needed, *few)[1] and "no effect" not in said
