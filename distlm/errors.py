@@ -46,9 +46,14 @@ class Unreachable(DistlmError):
 
 
 class OutOfMemory(DistlmError):
+    """A worker could not get memory. A caller that knows the settings can give a better cure."""
+
+    def cured_by(self, cure: str) -> "OutOfMemory":
+        return OutOfMemory(f"{str(self).rpartition('; ')[0]}; {cure}")
+
     @classmethod
     def behind(cls, error: BaseException, who: str) -> "OutOfMemory | None":
         """Translate an out-of-memory error of Python, NumPy, torch or Ray. Any other gives None."""
         if "MemoryError" not in type(error).__name__ and "can't allocate memory" not in str(error):
             return None
-        return cls(f"{who} ran out of memory; raise parallel.vocab, or set parallel.shard_features=true")
+        return cls(f"{who} ran out of memory; raise parallel.vocab")

@@ -12,14 +12,14 @@ from typing import Any
 from distlm.config.schema import TrainConfig
 from distlm.config.units import as_time
 from distlm.corpus.dataset import Dataset
-from distlm.errors import DistlmError, Interrupted, UserError
+from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
 from distlm.experiments.request import Request
 from distlm.kernels import library
 from distlm.model_folder import committed_checkpoints
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.advice import faster_settings, ignored_settings
 from distlm.planning.layouts import LayoutChooser, check_layout
-from distlm.planning.memory import check_memory
+from distlm.planning.memory import check_memory, shortage_cure
 from distlm.planning.recipe import explained
 from distlm.planning.size import parameter_count
 from distlm.runs.failures import keep_traceback
@@ -187,7 +187,11 @@ class TrainingRun:
             self._check()  # again, because the lease's last holder may have changed the run
             begin_tracking()
             needs = Requirements(data, run, self.config.softmax.precision)
-            ending = Supervisor(cluster, self._chooser(), layout, needs, lease).run(attempt)
+            try:
+                ending = Supervisor(cluster, self._chooser(), layout, needs, lease).run(attempt)
+            except OutOfMemory as shortage:
+                cure = shortage_cure(config, data.counts(), layout, cluster.is_local)
+                raise shortage.cured_by(cure) from shortage
             if ending == "interrupted":
                 step = lease.status["step"]
                 raise Interrupted(f"stopped at step {step:,}; run the same command again to go on")

@@ -147,3 +147,18 @@ def test_other_folders_are_not_taken_over(data, tmp_path):
     copy = shutil.copytree(data, tmp_path / "data")
     train(data, copy).refused("a data folder")
     assert files(copy) == files(data)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cure"),
+    [
+        ("", "vocab.max_size"),
+        ("train.batch_size=200000", "lower train.batch_size"),
+        ("model.subwords=true model.buckets=2000000", "lower model.buckets"),
+    ],
+)
+def test_a_shortage_of_memory_names_the_setting_at_fault(data, tmp_path, monkeypatch, settings, cure):
+    monkeypatch.setattr(Worker, "__init__", lambda *_: bytearray(2**60))
+    result = train(data, tmp_path, *settings.split())
+    assert (result.code, "the worker ran out of memory" in result.err) == (1, True)
+    assert cure in result.err.splitlines()[-1] and cure in status(tmp_path)["error"]
