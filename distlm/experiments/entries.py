@@ -15,7 +15,8 @@ from distlm.model_folder import KIND, StoredModel
 from distlm.planning.size import operations_a_token, parameter_count
 from distlm.runs import run_folder
 from distlm.runs.evaluations import read_evaluations, record_evaluation
-from distlm.scoring.loading import open_model
+from distlm.scoring.loading import read_model
+from distlm.scoring.models import StorableModel
 from distlm.scoring.perplexity import evaluate, examples_in_split
 from distlm.store.folder import Folder
 from distlm.tables import Row
@@ -34,8 +35,11 @@ def scored_tokens(data: Dataset, split: str) -> int:
     return min(data.tokens(split), max(min(_SCORED_ROWS // data.vocab_size, _MOST_TOKENS), _FEWEST_TOKENS))
 
 
-def _score(place: Folder, data: Dataset, split: str) -> dict[str, Any]:
-    model = open_model(place, data, "report it with other runs, or another --data")
+def _open(place: Folder, data: Dataset) -> tuple[StorableModel, StoredModel | None]:
+    return read_model(place, lambda *found: found, data, "report it with other runs, or another --data")
+
+
+def _score(model: StorableModel, data: Dataset, split: str) -> dict[str, Any]:
     result = evaluate(model, examples_in_split(model.reach, data, split, scored_tokens(data, split)))
     assert result
     return asdict(result)
@@ -54,8 +58,8 @@ class ModelEntry:
 
     def row(self, data: Dataset) -> Row:
         log.info("scoring %s", self.name)
-        splits = filter(data.tokens, HELD_OUT)
-        scores = {f"{split}_perplexity": _score(self.place, data, split)["perplexity"] for split in splits}
+        (model, _), splits = _open(self.place, data), filter(data.tokens, HELD_OUT)
+        scores = {f"{split}_perplexity": _score(model, data, split)["perplexity"] for split in splits}
         return {"model": self.name, "family": self.family, **scores, "folders": self.name}
 
 
@@ -107,19 +111,35 @@ class RunEntry:
             step = StoredModel.find(self._folder).manifest["step"]
         except UserError:  # The run has no weights.
             return found
-        known = [each for each in read_evaluations(self._folder) if each["step"] == step]
-        for split in filter(data.tokens, HELD_OUT) if data else ():
-            assert data
-            tokens = scored_tokens(data, split)
-            wanted = {"held_out_fingerprint": self.task, "split": split, "tokens": tokens}
-            if not (result := next((each for each in known if wanted.items() <= each.items()), None)):
-                log.info("scoring %s on the %s split", self.name, split)
-                result = _score(self._folder, data, split) | wanted
-                record_evaluation(
-                    self._folder, split + "_sample" * (tokens < data.tokens(split)), step, result
-                )
+        return found | self._held_out(data, step) if data else found
+
+    def _held_out(self, data: Dataset, step: int) -> dict[str, float]:
+        """Return each split's perplexity under one set of weights, which are those of `step` or later."""
+        splits, found = list(filter(data.tokens, HELD_OUT)), self._recorded(data, step)
+        if len(found) == len(splits):
+            return found
+        model, stored = _open(self._folder, data)
+        assert stored
+        step = stored.manifest["step"]  # A run that is still training may have saved again.
+        found = self._recorded(data, step)
+        for split in (each for each in splits if each not in found):
+            log.info("scoring %s on the %s split", self.name, split)
+            result = _score(model, data, split) | self._about(data, split)
+            is_sample = result["tokens"] < data.tokens(split)
+            record_evaluation(self._folder, split + "_sample" * is_sample, step, result)
             found[split] = result["perplexity"]
         return found
+
+    def _recorded(self, data: Dataset, step: int) -> dict[str, float]:
+        return {
+            split: each["perplexity"]
+            for each in read_evaluations(self._folder)
+            for split in filter(data.tokens, HELD_OUT)
+            if each["step"] == step and self._about(data, split).items() <= each.items()
+        }
+
+    def _about(self, data: Dataset, split: str) -> dict[str, Any]:
+        return {"held_out_fingerprint": self.task, "split": split, "tokens": scored_tokens(data, split)}
 
     def reached(self, step: int, column: int) -> float:
         """Estimate the tokens (column 1) or seconds (column 2) at a step, which need not have been logged."""

@@ -63,7 +63,13 @@ def warm(run, data, out):
     return rows(out, "loss")
 
 
+def reported(run, data, out):
+    distlm("report", run, "--out", out).ok()
+    return [(each["name"], each["step"], each["perplexity"]) for each in read_evaluations(Folder(run))]
+
+
 READERS = {
+    "report": reported,
     "eval": lambda run, data, out: perplexity(run, data),
     "score": lambda run, data, out: distlm("score", run, data.parent / "text.txt").lines(),
     "load": lambda run, data, out: package.load(run).score("w1 w2"),
@@ -75,7 +81,7 @@ READERS = {
     "mix": mixed,
     "warm start": warm,
 }
-SLOW = ("prior", "mlflow", "mix")
+SLOW = ("prior", "mlflow", "mix", "report")
 LAST_PIECE = "output-000000000.safetensors"
 
 
