@@ -58,7 +58,7 @@ class Sweep:
         self.trainings: dict[str, TrainingRun] = {}
         for (choices, request), own in zip(points, settings, strict=True):
             name = self._name(choices, own, [*fixed_settings(first), "data", *self._manifest["varied"]])
-            self._manifest["points"][name] = own
+            self._manifest["points"][name] = own | {"recipe": request.recipe}
             try:
                 placed = replace(request.config, run=(self.folder / name).location)
                 self.trainings[name] = TrainingRun(replace(request, config=placed))

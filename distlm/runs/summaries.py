@@ -37,7 +37,7 @@ def run_settings(run: Folder) -> dict[str, Any]:
 def sweep_settings(sweep: Folder) -> dict[str, Any]:
     """Return the settings of a sweep's points, with a list of values for each that varies."""
     points = list(sweep.manifest("sweep")["points"].values())
-    keys = [key for key in points[0] if not key.startswith(("tracking.", "run"))] if points else []
+    keys = {key for point in points for key in point if not key.startswith(("tracking.", "run"))}
     values = {key: dict.fromkeys(as_typed(point.get(key)) for point in points) for key in keys}
     found = {key: ",".join(each)[:_LONGEST_VALUE] for key, each in values.items()}
     return {"data.fingerprint" if key == "data" else key: each for key, each in found.items()} | {

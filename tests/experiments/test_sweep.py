@@ -6,7 +6,11 @@ import statistics
 import pytest
 from mlflow import MlflowClient
 
+from distlm.config.compose import Settings
+from distlm.config.schema import TrainConfig
+from distlm.experiments.sweep import Sweep
 from distlm.machine import local_cores
+from distlm.runs.mirror import publish_group
 
 from support import SMALL, distlm, files, perplexity, rows, status, train
 
@@ -91,3 +95,14 @@ def test_a_sweep_goes_past_a_failure_nests_its_runs_and_knows_them_again(data, f
 def test_every_point_is_checked_before_any_starts(data, tmp_path, overrides, words):
     sweep(data, tmp_path / "sweep", *overrides).refused(*words)
     assert not (tmp_path / "sweep").exists()
+
+
+@pytest.mark.slow
+def test_the_parent_run_lists_the_recipes(data, store, tmp_path):
+    overrides = ["recipe=demo,brown_mlp9", f"tracking.uri={store}", "tracking.experiment=recipes"]
+    found = Sweep.of(
+        Settings(TrainConfig, overrides, literals={"data": str(data), "run": str(tmp_path)}).sweep()
+    )
+    found.folder.put_json("manifest.json", found._manifest)
+    parent = publish_group(found.folder, found.tracking, "running", {})
+    assert MlflowClient(store).get_run(parent).data.params["recipe"] == "demo,brown_mlp9"
