@@ -24,7 +24,9 @@ def generate(
     for number in range(count):
         drawn = sampler.continuation(ids, (seed, "generate", number))
         words = tokens + [vocabulary.words[each].as_py() for each in drawn]
-        yield " ".join(vocabulary.tokenizer.joined(words).split())
+        text = vocabulary.tokenizer.joined(words)
+        # Subwords may hold line breaks. Any other token stays as it is, even a no-break space.
+        yield " ".join(text.split()) if vocabulary.tokenizer.definition else text
 
 
 def next_words(model: str, prompt: str, count: int) -> dict[str, float]:

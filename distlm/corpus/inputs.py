@@ -12,6 +12,8 @@ _HIDDEN = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|des
 _LEFT_OUT = re.compile(
     r"(README|LICEN[CS]E)(\.(md|txt))?|dataset_(infos?|dict)\.json|.*\.bak|.*~", re.IGNORECASE
 )
+_BESIDE_SAVED_DATA = re.compile(r"state\.json|cache-.*\.arrow")
+"""Hugging Face's `map`, `filter` and `shuffle` cache their results in the folder of a saved data set."""
 _DOCUMENTATION = re.compile(
     r"(.*[-_. ])?(?i:READ[-_ ]?ME)([-_. ].*)?"
     r"|(LICEN[CS]ES?|COPYING|COPYRIGHT|NOTICE|CITATION|CHANGELOG|AUTHORS|(MD5|SHA\d+)SUMS)([-_. ].*)?"
@@ -50,7 +52,7 @@ class Finder:
             is_saved_dataset = any(each.place.name == "dataset_info.json" for each in inside)
             for inner in inside:
                 name = inner.place.name
-                if _LEFT_OUT.fullmatch(name) or (is_saved_dataset and name == "state.json"):
+                if _LEFT_OUT.fullmatch(name) or (is_saved_dataset and _BESIDE_SAVED_DATA.fullmatch(name)):
                     self._left_out.append(inner.place)
                 elif inner.is_folder or inner.size is not None:
                     yield from self._files_in([inner])

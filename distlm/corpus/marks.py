@@ -7,8 +7,11 @@ _AROUND = r"^\s*<s>\s*|\s*</s>\s*$"
 
 
 def is_marked(records: pa.Array) -> pa.Array:
-    """Say which records end with an end mark. Some toolkits write no start mark."""
-    return pc.ends_with(pc.ascii_rtrim_whitespace(records), "</s>")
+    """Say which records end with an end mark, or have a start mark alone, as some toolkits write them."""
+    trimmed = pc.ascii_trim_whitespace(records)
+    if (is_started := pc.starts_with(trimmed, "<s>")).true_count:
+        is_started = pc.and_not(is_started, pc.match_substring(trimmed, "</s>"))
+    return pc.or_(is_started, pc.ends_with(trimmed, "</s>"))
 
 
 def without_marks(records: pa.Array) -> pa.Array:

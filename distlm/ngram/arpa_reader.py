@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from distlm.corpus.readers.lines import blocks, is_clean
-from distlm.corpus.readers.signatures import start_of, whole_file
+from distlm.corpus.readers.signatures import whole_file
 from distlm.corpus.readers.spans import Reading
 from distlm.corpus.tokenizers import ARPA, Tokenizer
 from distlm.corpus.vocabulary import END, SPECIAL_WORDS, UNKNOWN, Vocabulary
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 def is_arpa(file: Entry, encoding: str = "utf-8") -> bool:
     """Say whether a file has an ARPA heading near its start. A pipe cannot be read twice, and so has none."""
-    start = start_of(whole_file(file))
+    start = whole_file(file).first_bytes()
     lines = (line for each in ("utf-8", encoding) for line in start.decode(each, "replace").splitlines())
     return any(line.strip("\ufeff \t") == "\\data\\" for line in lines)
 
@@ -42,7 +42,7 @@ def is_arpa(file: Entry, encoding: str = "utf-8") -> bool:
 def read_arpa(file: Entry, encoding: str = "utf-8") -> NgramModel:
     """`encoding` is that of the text to score. The file is read in it only if the file is not UTF-8."""
     reading = whole_file(file)
-    start = start_of(reading)
+    start = reading.first_bytes()
     for mark, toolkit in _BINARY_FORMATS.items():
         if start.startswith(mark):
             cure = "give the ARPA file that it came from"

@@ -15,6 +15,8 @@ _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _UNSPACED_LETTERS = 5  # Words in those scripts are shorter than this on average, once they are spaced.
 _CLOSING_TAG = re.compile(r"</(?!s>)[A-Za-z][\w:]*>")
 _ID = re.compile(r"\S*\d\S*(?=\s|$)")
+_JSON_ARRAY = re.compile(r'\s*\[\s*\{\s*"[^"]*"\s*:')
+_CSV_HEADER = re.compile(r'[\w"]*([,;])"?[^\W\d][\w",;]*')
 _SENTENCE_END = re.compile(r"[.!?\u3002]\W*$")
 _WIDEST_WRAPPED_LINE = 120
 _CONLLU_TABS = 9
@@ -42,6 +44,8 @@ def of_plain_text(records: list[str], mean_bytes: float, config: ReadingConfig) 
         return
     if len(_CLOSING_TAG.findall(" ".join(records))) > 1 + len(records) // 100:
         yield "looks like HTML or XML, and its tags became words; extract its text first"
+    elif _JSON_ARRAY.match("".join(records[:3])):
+        yield "looks like a JSON array, and its keys became words; give it the suffix .json"
     elif config.record != "line" or config.wrap:
         return
     elif mean_bytes > _LONG_LINE_BYTES:
@@ -57,8 +61,11 @@ def _form_of_lines(lines: list[str]) -> str | None:
     tabs = {row.count("\t") for row in rows}
     if tabs == {_CONLLU_TABS}:
         return "looks like CoNLL-U, and its tags became words; read it with format=conllu"
-    if len(tabs) == 1 and tabs != {0}:
-        cure = "read one with format=tsv text_field=NUMBER, or its name if there is a header"
+    header = _CSV_HEADER.fullmatch(rows[0])
+    is_csv = header and all(header[1] in row for row in rows)
+    if is_csv or (len(tabs) == 1 and tabs != {0}):
+        kind = "csv" if is_csv else "tsv"
+        cure = f"read one with format={kind} text_field=NUMBER, or its name if there is a header"
         return f"looks like a table, and all its columns became words; {cure}"
     ids = {found[0] for row in rows if (found := _ID.match(row))}
     if len(ids) == len(rows) and any(" " in row for row in rows):

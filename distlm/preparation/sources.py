@@ -74,9 +74,10 @@ def _named_as_held_out(files: list[Folder]) -> list[Folder]:
     """
     paths = [f"/{file.path.lower().lstrip('/')}" for file in files]
     shared = len(posixpath.commonprefix(paths).rpartition("/")[0])
-    words = [set(re.findall(r"[^\W\d_]+", path[shared:])) for path in paths]
+    names = [re.sub(r"set|data", "", path[shared:]) for path in paths]  # An example is testset.txt.
+    words = [set(re.findall(r"[^\W\d_]+", name)) for name in names]
     if not any(each & _TRAINING for each in words):
-        words = [set(re.split(r"[/.]", path[shared:])) for path in paths]
+        words = [set(re.split(r"[/.]", name)) for name in names]
     found = [
         file for file, each in zip(files, words, strict=True) if each & _HELD_OUT and not each & _TRAINING
     ]

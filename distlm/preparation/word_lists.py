@@ -2,6 +2,7 @@
 
 import csv
 import logging
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from distlm.config.schema import PrepareConfig, ReadingConfig
 from distlm.corpus.readers import describe_skipped, read_rows
-from distlm.corpus.readers.headers import NoHeaderError
+from distlm.corpus.readers.headers import NoHeaderError, warn_of_total
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import SPECIAL_WORDS, Vocabulary, is_word
@@ -31,6 +32,7 @@ def read_word_list(file: Entry, config: PrepareConfig) -> Vocabulary:
     """Read a word list and keep its order, so that all data prepared from it shares its ids."""
     words, tokenizer = _listed(file, config), Tokenizer.configured(config.tokenizer)
     words = words.filter(pc.not_equal(words, ""))
+    warn_of_total(file.place, "".join(words[-1:].to_pylist()), "a word")
     if len(words) and words[0].as_py() == "<eps>":
         log.info("left out <eps> and any symbols such as #0 in %s, which only Kaldi's graphs use", file.place)
         words = words.filter(pc.invert(pc.match_substring_regex(words, _KALDI_SYMBOL)))
@@ -56,6 +58,8 @@ def _listed(file: Entry, config: PrepareConfig) -> pa.Array:
         table = replace(table, format="tsv", quoting=False) if kind == "text" else table
         return _texts(file, replace(table, quoting=config.quoting and table.quoting))
     lines = _texts(file, ReadingConfig(format="text"))
+    if _has_word2vec_header(lines):
+        lines = lines[1:]
     # A quotation mark may be a word, so only a file with commas or semicolons is read as CSV.
     for delimiter in ",;":
         sign = delimiter if kind == "csv" else rf"^[^ \t]*[^\d \t]{delimiter} ?{_NUMBER}$"
@@ -63,14 +67,13 @@ def _listed(file: Entry, config: PrepareConfig) -> pa.Array:
             lines = _without_delimiters(file, lines, delimiter)
             break
     if (words := _words_in(lines)).null_count and kind in ("csv", "tsv"):
-        try:
+        with suppress(NoHeaderError):
             return _texts(file, replace(table, quoting=kind == "csv"))
-        except NoHeaderError:
-            pass
-    elif kind == "csv" and pc.utf8_lower(lines[:1]).to_pylist() == ["word"]:
-        log.info("took the first line of %s for its header", file.place)
-        return words[1:]
-    if words.null_count == 1 and not words[0].is_valid and _share(lines[1:], "\t") == 1:
+    if words.null_count:
+        has_header = words.null_count == 1 and not words[0].is_valid and _share(lines[1:], "\t") == 1
+    else:
+        has_header = kind == "csv" and pc.utf8_lower(lines[:1]).to_pylist() == ["word"]
+    if has_header:
         log.info("took the first line of %s for its header", file.place)
         return words[1:]
     if words.null_count:
@@ -81,6 +84,13 @@ def _listed(file: Entry, config: PrepareConfig) -> pa.Array:
     return words
 
 
+def _has_word2vec_header(lines: pa.Array) -> bool:
+    """Say whether the first line gives the number of the others, and the width of the vectors in them."""
+    first, second = [*lines[:2].to_pylist(), "", ""][:2]
+    width = len(second.split()) - 1
+    return width > 1 and first.split() == [str(len(lines) - 1), str(width)]
+
+
 def _texts(file: Entry, config: ReadingConfig) -> pa.Array:
     reading = Reading(Span.of(file, config), config)
     try:
@@ -89,6 +99,8 @@ def _texts(file: Entry, config: ReadingConfig) -> pa.Array:
         message = str(error).replace(", or skip such records with skip_bad=true", "")
         if "encoding=" in message:
             message = f"{message.partition('; ')[0]}; save the word list as UTF-8 text"
+        elif reading.span.format == "jsonl":
+            message += "; if the words are the keys, list them with `jq -r 'keys_unsorted[]'`"
         raise type(error)(message.replace("text_field", "word_field")) from error
     if reading.skipped:
         log.warning("%s", describe_skipped(reading.span, reading.skipped).replace("text_field", "word_field"))

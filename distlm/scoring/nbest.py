@@ -17,7 +17,7 @@ from distlm.config.schema import RescoreConfig
 from distlm.corpus.marks import without_marks
 from distlm.corpus.readers import TABLES, cells_in, describe_skipped, read_rows
 from distlm.corpus.readers.fields import MISSING, as_text, no_such_field, paths_in, value_of
-from distlm.corpus.readers.headers import NoHeaderError
+from distlm.corpus.readers.headers import NoHeaderError, warn_of_total
 from distlm.corpus.readers.spans import Reading, Rows, Span
 from distlm.errors import UserError
 from distlm.store.folder import Entry
@@ -122,6 +122,7 @@ def read_lists(file: Entry, config: RescoreConfig) -> Lists:
         log.warning("%s%s", describe_skipped(reading.span, reading.skipped), loss)
     if not lists.by_id:
         raise UserError(f"there is no hypothesis in {file.place}")
+    warn_of_total(file.place, found[-1].id, "a list's id")
     return lists
 
 

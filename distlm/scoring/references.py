@@ -24,6 +24,7 @@ from distlm.store.folder import Entry
 
 _FEWEST_STRANGERS = 8
 """This many distinct first words that their lists lack are taken for ids, even if they hold no digit."""
+_STM_FIELDS = re.compile(r"\S+\s+\S+(\s+\d+\.\d+){2}")
 _LETTERS = re.compile(r"\w+")
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,10 @@ def read_references(file: Entry, lists: Lists) -> list[str]:
     except UserError as error:  # The readers' cures name the settings of the lists.
         message = str(error).replace(", or skip such records with skip_bad=true", "")
         raise UserError(re.sub(r"\b(?:text_(field)|(format)(?==))", r"reference_\1\2", message)) from error
+    if all(map(_STM_FIELDS.match, texts)):
+        cure = "leave only an id and a text on each line"
+        log.warning("%s looks like STM, and its speakers and times count as words; %s", file.place, cure)
+    log.info("the reference for %r is read as %r", next(iter(lists.by_id))[:80], texts[0][:80])
     # White space that no hypothesis has within its words is no token of the decoder's, so it separates words.
     spaces, used = (_other_spaces(each) for each in (texts, (each.text for each in lists.hypotheses)))
     if strange := used - spaces:
@@ -188,11 +193,10 @@ def _by_id(file: Entry, references: list[Reference], lists: Lists, other_cure: s
     ]
     if missing := [name for name in lists.by_id if name not in counts]:
         instead = "".join(f", and no list has its id {name[:80]!r}" for name in unused[:1])
+        cures = "; ".join(filter(None, ["write the ids alike in both files", other_cure]))
         raise UserError(
             f"{file.place} has no reference for {len(missing):,} of {len(lists.by_id):,} lists, "
-            f"such as the id {missing[0][:80]!r}{instead}; write the ids alike in both files"
-            + f"; {other_cure}"
-            * bool(other_cure)
+            f"such as the id {missing[0][:80]!r}{instead}; {cures}"
         )
     by_id = {each.id: each for each in references}
     if crowded := [name for name in lists.by_id if by_id[name].has_more_cells]:

@@ -175,3 +175,9 @@ def test_a_damaged_file_gives_a_model_or_a_users_error(tmp_path):
     assert models > 10
     assert len(errors) > 100
     assert all(len(each) < 1000 and b"\n" not in each for each in errors)
+
+
+def test_generated_text_keeps_a_no_break_space_that_is_a_token(tmp_path):
+    entries = "-99\t<s>\n-99\t</s>\n-99\t<unk>\n0\t\xa0\n"
+    (tmp_path / "a.arpa").write_text(f"\\data\\\nngram 1=4\n\n\\1-grams:\n{entries}\n\\end\\\n")
+    assert distlm("generate", tmp_path / "a.arpa", "--max-words", 2).lines()[0] == "\xa0 \xa0"

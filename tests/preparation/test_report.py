@@ -36,6 +36,7 @@ def warnings(err):
             ["owl sat"],
         ),
         ("0\tan owl sat here\n1\tit flew\n", "format=tsv text_field=NUMBER", ["an owl sat here", "it flew"]),
+        ("id;text\n0;an owl\n1;it flew\n", "format=csv", ["an owl", "it flew"]),
         ("owl sat " * 20_000, "wrap=5000", ["owl sat " * 624 + "owl sat"] * 32),
     ],
     ids=lambda each: each[:20] if isinstance(each, str) else "",
@@ -54,6 +55,8 @@ def test_a_misreading_gets_a_cure_that_works(prepare, tmp_path, text, cure, expe
         (PLAIN, None),
         ("an owl sat\nit flew\nno owl came\n", None),
         ("Owls\nAn owl sat.\n\nHens\nA hen ran.\n", None),
+        ("Owls, hens\nAn owl, a hen.\n", None),
+        ('[\n {\n  "text": "an owl"\n }\n]\n', "suffix .json"),
         ("1 owl sat\n1 hen ran\n", None),
         ("\tAn owl sat.\n\tIt flew.\n", None),
         ("猫头鹰坐在树上。\n它飞走了，没有回来。\n", "tokenizer=hf"),
@@ -73,6 +76,7 @@ def test_only_doubtful_text_gets_a_hint(prepare, text, hint):
         (["c.train.txt", "c.valid.txt", "c.test.txt"], ["c.test.txt", "c.valid.txt"]),
         (["Train/1.txt", "Dev/1.txt"], ["Dev/1.txt"]),
         (["train-00000-of-00001", "validation-00000-of-00001"], ["validation-00000-of-00001"]),
+        (["trainset.txt", "testset.txt"], ["testset.txt"]),
         (["books.txt", "test.txt"], ["test.txt"]),
         (["the-test-match.txt", "latest.txt", "owls.txt"], []),
         (["test/1.txt", "test/2.txt"], []),
@@ -120,3 +124,23 @@ def test_the_first_records_are_shown_as_read_and_as_tokens(tmp_path):
     lines = [line.split(maxsplit=1)[1] for line in err.splitlines()[-6:]]
     assert lines[:3] == ["Owl, owl!", "owl | <unk> | owl | <unk> | </s>", r"owl\x1b[2J"]
     assert lines[4] == "owl " * 25 + "..." and "not shown" not in err
+
+
+def test_either_mark_alone_is_dropped(prepare, tmp_path):
+    assert "from around 2 records" in prepare({"text": "<s> an owl\nit flew </s>\n"}, "text")
+    assert records(tmp_path / "data", "train") == ["an owl", "it flew"]
+
+
+def test_the_cache_beside_a_saved_data_set_is_left_out(prepare, tmp_path):
+    files = {"in/dataset_info.json": "{}", "in/cache-0b00bea6.arrow": "mapped rows", "in/a.txt": "an owl\n"}
+    assert "in/cache-0b00bea6.arrow" in prepare(files, "in")
+    assert records(tmp_path / "data", "train") == ["an owl"]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "cure"),
+    [("a.txt", '{"a": 1}', "format=text"), ("a.jsonl", '{"text": ["an", "owl"]}', "join its items")],
+)
+def test_json_without_a_text_gets_a_cure_that_loses_nothing(tmp_path, name, row, cure):
+    (tmp_path / name).write_text(row)
+    distlm("prepare", tmp_path / name, "--out", tmp_path / "data").refused(cure)

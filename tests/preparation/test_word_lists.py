@@ -31,6 +31,7 @@ def words(tmp_path):
         ("bare.csv", 'the,9\n",",8\n"""",7\n1990,1\n'),
         ("misnamed.txt", 'the,9\n",",8\n"""",7\n1990,1\n'),
         ("header.tsv", 'word\tcount\nthe\t9\n,\t8\n"\t7\n1990\t1\n'),
+        ("a.vec", '4 2\nthe 1 2\n, 0.1 -2\n" 3 4\n1990 5 6\n'),
         ("a.json", '["the", ",", "\\"", "1990"]'),
     ],
 )
@@ -55,10 +56,16 @@ def test_numbers_may_be_the_words(words):
         ("a.csv", "lemma,form\nbe,is\n", "word_field"),
         ("a.txt", "a 3\nb 2\n1 c\n", "line 3"),
         ("a.csv", "a,3\n,,2\n", "line 2: .*quotes"),
-        ("vocab.json", '{"a":0,"b":1}', "word_field"),
+        ("vocab.json", '{"a":0,"b":1}', "word_field.*keys_unsorted"),
         ("a.txt", "a\ncaf\udce9\n", "line 2: .*save the word list as UTF-8"),
     ],
 )
 def test_a_doubtful_list_is_refused(words, name, content, cause):
     with pytest.raises(UserError, match=cause):
         words(name, content)
+
+
+def test_a_row_of_totals_is_warned_of(words, caplog):
+    assert words("a.csv", "Total,3\ntotal,2\n") == ["Total", "total"] and not caplog.text
+    assert words("a.csv", "owl,3\nhen,2\nTotal,5\n") == ["owl", "hen", "Total"]
+    assert "ends with 'Total'" in caplog.text

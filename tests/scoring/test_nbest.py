@@ -44,6 +44,7 @@ LISTS = {
     "moses": (each_row("{} ||| {} ||| LM0= -4 -5 ||| {} ||| 0=0 1=1"), {}),
     "phrases": (each_row("{} ||| {} |0-2| ||| f= 1 ||| {}").replace("cat", "|3-3| cat"), {}),
     "marks": (each_row("{} ||| <s> {} </s> ||| f= 1 ||| {}"), {}),
+    "start-marks": (each_row("{} ||| <s> {} ||| f= 1 ||| {}"), {}),
     "aligned": (each_row("{} ||| {} ||| 0-0 1-1 ||| WordScores= -1 -2 ||| F0= 1 ||| {}"), {}),
     "soft-aligned": (each_row("{} ||| {} ||| 0.9,0.1 1e-05,1 ||| F0= 1 ||| {}"), {}),
     "a.tsv": ("Beams\nID\tText\tSCORE\n" + each_row("{}\t{}\t{}"), {}),
@@ -172,6 +173,17 @@ def test_what_is_left_out_or_doubtful_in_references_is_said(references, caplog):
         references("truth.tsv", "7\tanna\ta cat\n8\tbob\tit rains\n")
     with pytest.raises(UserError, match="set reference_field to one of"):
         references("truth.jsonl", '{"id": 7, "truth": "a"}')
+
+
+def test_a_row_of_totals_is_warned_of(saved, caplog):
+    read_lists(saved("a.csv", "id,text,score\n0,a,-1\n0,b,-2\nTotal,,-3\n"), RescoreConfig())
+    assert "ends with 'Total'" in caplog.text
+
+
+def test_a_misread_reference_shows(references, caplog):
+    caplog.set_level("INFO", "distlm")
+    references("truth", "7 A anna 0.00 1.50 a cat\n8 A bob 1.50 2.00 it rains\n")
+    assert "looks like STM" in caplog.text and "read as 'A anna 0.00 1.50 a cat'" in caplog.text
 
 
 @pytest.mark.filterwarnings("error")

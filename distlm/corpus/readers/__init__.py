@@ -53,6 +53,7 @@ def _text_or_json_lines(reading: Reading) -> Iterator[Rows]:
     if opening and jsonl.is_json_lines(opening[0].texts):
         if span.file.size is not None:
             reading.span, reading.skipped = replace(span, format="jsonl"), None
+            reading.is_format_guessed = True
             first, batches = [], jsonl.read(reading)
         else:  # A pipe cannot be read again.
             log.warning("%s looks like JSON Lines, but is read as text; set format=jsonl", span.file.place)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.corpus.readers import spans
-from distlm.corpus.readers.fields import MISSING, column_of, no_such_field, paths_in, value_of
+from distlm.corpus.readers.fields import MISSING, column_of, no_such_field, not_text, paths_in, value_of
 from distlm.corpus.readers.spans import Reading, Rows, Span
 
 
@@ -34,8 +34,7 @@ def empty_rows(reading: Reading, schema: pa.Schema) -> Rows:
     if schema.names.count(column_of(schema.names, field)) > 1:
         reading.refuse(1, f"two columns are named {field!r}; rename one")
     if pa.types.is_nested(cells.type):
-        example = "".join(f", such as {field}.{path}" for path in paths_in(cells.type)[:1])
-        reading.refuse(1, f"{field!r} holds {cells.type}, not text; set text_field to a text{example}")
+        reading.refuse(1, not_text(field, f"holds {cells.type}", cells.type))
     reading.columns.update(schema.names)
     return Rows(pa.array([], pa.large_string()), batch)
 

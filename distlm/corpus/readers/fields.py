@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 MISSING: Any = object()
 """This is the value of a field that is not there, as distinct from one that is null."""
 
-_MOST_SHOWN = 50
+MOST_SHOWN = 50
 
 
 def position(field: str) -> int | None:
@@ -57,7 +57,7 @@ def paths_in(node: Any, depth: int = 4) -> list[str]:
         node = {each.name: each.type for each in node} if pa.types.is_struct(node) else inner
     if not depth or not isinstance(node, dict | list):
         return []
-    children = list(node.items())[:_MOST_SHOWN] if isinstance(node, dict) else enumerate(node[:1], 1)
+    children = list(node.items())[:MOST_SHOWN] if isinstance(node, dict) else enumerate(node[:1], 1)
     return [
         path
         for name, child in children
@@ -66,8 +66,18 @@ def paths_in(node: Any, depth: int = 4) -> list[str]:
 
 
 def no_such_field(field: str, names: Collection[str], setting: str = "text_field") -> str:
-    shown = ", ".join(repr(name[:40]) for name in list(names)[:_MOST_SHOWN]) or "none"
+    shown = ", ".join(repr(name[:40]) for name in list(names)[:MOST_SHOWN]) or "none"
     return f"there is no field {field!r}; set {setting} to one of those it has: {shown}"
+
+
+def not_text(field: str, what: str, node: Any) -> str:
+    """Explain a field that is a nested value or type. One item of a list is seldom all that is wanted."""
+    first = "".join(paths_in(node)[:1])
+    if first.partition(".")[0].isdecimal():
+        cure = f"join its items, or give each a row, or take just the first with text_field={field}.{first}"
+    else:
+        cure = "set text_field to a text" + f", such as {field}.{first}" * bool(first)
+    return f"{field!r} {what}, not text; {cure}"
 
 
 def _splits(field: str) -> Iterator[tuple[str, str | None]]:
@@ -96,6 +106,5 @@ def _child(node: Any, name: str) -> Any:
 
 
 def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(
-        kind
-    )
+    lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType
+    return isinstance(kind, lists) and not pa.types.is_map(kind)

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,13 +10,18 @@ from typing import Any, NamedTuple
 from distlm.corpus.readers.fields import name_among, no_such_field, position
 from distlm.corpus.readers.spans import Reading
 from distlm.errors import UserError
+from distlm.store.folder import Folder
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
 _FIRST_LINES = 20
 _NUMBER_IT = "if the file has no header, give the column's number, as in text_field=2"
 _NUMBER = re.compile(r"[-+]?\d[-+.,\deE]*")
 
+_TOTAL = re.compile(r"(Grand )?Totals?|TOTALS?|Sum|SUM")
+
 Dialect = dict[str, Any]
+
+log = logging.getLogger(__name__)
 
 
 class NoHeaderError(UserError):
@@ -63,6 +69,14 @@ def find_layout(reading: Reading, lines: Iterator[str]) -> Layout | None:
         place, cause = reading.span.place_of(above[0][0]), _not_in_header(field, above[0][1], dialects)
         raise NoHeaderError(f"{place}: {cause}; {_NUMBER_IT}")
     return None
+
+
+def warn_of_total(place: Folder, last_label: str, meaning: str) -> None:
+    """Warn if a table's last row seems to be a spreadsheet's sum of the others."""
+    if _TOTAL.fullmatch(last_label):
+        log.warning(
+            "%s ends with %r, which is read as %s; delete the row if it is a sum", place, last_label, meaning
+        )
 
 
 def _without_header(reading: Reading, column: int, number: int, lines: Iterator[str]) -> Layout:

@@ -3,13 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from distlm.corpus.readers import spans
-from distlm.corpus.readers.fields import MISSING, no_such_field, paths_in, value_of
+from distlm.corpus.readers.fields import MISSING, MOST_SHOWN, no_such_field, not_text, paths_in, value_of
 from distlm.corpus.readers.lines import blocks, is_clean, is_text
 from distlm.corpus.readers.spans import Reading, Rows
 
@@ -52,7 +51,8 @@ def read(reading: Reading) -> Iterator[Rows]:
 
     def require_field() -> None:
         if others and not has_field:
-            reading.refuse(min(others.values()), no_such_field(field, others))
+            cure = "; if the lines are plain text, set format=text" * reading.is_format_guessed
+            reading.refuse(min(others.values()), no_such_field(field, others) + cure)
 
     for lines, clean in (_array_blocks if _is_array(reading) else _line_blocks)(reading):
         records, sources = list[bytes | None](), list[str | None]()
@@ -63,7 +63,8 @@ def read(reading: Reading) -> Iterator[Rows]:
             value = None if row is None else row[field] if field in row else value_of(row, field)
             if value is MISSING:
                 reading.skip(number, f"has no field {field!r}")
-                others = {**dict.fromkeys(paths_in(row), number), **others} if len(others) < 50 else others
+                if len(others) < MOST_SHOWN:
+                    others |= {path: number for path in paths_in(row) if path not in others}
             elif row is not None:
                 has_field = True
             records.append(_text(reading, number, value))
@@ -86,18 +87,12 @@ def _line_blocks(reading: Reading) -> Iterator[Block]:
 
 
 def _is_array(reading: Reading) -> bool:
-    span = reading.span
-    if span.file.size is None or "json" not in span.file.place.name.lower().split("."):
-        return False
-    return bool(_ARRAY.match(_file_start(reading, _START_BYTES)[0]))
+    is_json = "json" in reading.span.file.place.name.lower().split(".")
+    return is_json and bool(_ARRAY.match(_decoded(reading, reading.first_bytes(_START_BYTES))))
 
 
-def _file_start(reading: Reading, size: int) -> tuple[str, bool]:
-    """Decode up to `size` bytes from the start of the span's file, and say whether they are all of it."""
-    with reading.explain_damage(lambda: 1), replace(reading.span, start=0, stop=None).bytes() as stream:
-        content = stream.read(size)
-        is_whole = not stream.read(1)
-    return content.decode(reading.config.encoding, "distlm.mark").removeprefix("\ufeff"), is_whole
+def _decoded(reading: Reading, content: bytes) -> str:
+    return content.decode(reading.config.encoding, "distlm.mark").removeprefix("\ufeff")
 
 
 def _array_blocks(reading: Reading) -> Iterator[Block]:
@@ -118,9 +113,10 @@ def _array_blocks(reading: Reading) -> Iterator[Block]:
 
 def _items(reading: Reading) -> Iterator[tuple[int, str]]:
     """Yield the line number and the JSON text of each item of an array."""
-    text, is_whole = _file_start(reading, MAX_ARRAY_BYTES)
-    if not is_whole:
+    if len(content := reading.first_bytes(MAX_ARRAY_BYTES + 1)) > MAX_ARRAY_BYTES:
         reading.refuse(1, f"a JSON array is read only up to {MAX_ARRAY_BYTES // 2**20} MiB; {_CONVERT}")
+    text = _decoded(reading, content)
+    del content
 
     def after_space(at: int) -> int:
         return space.end() if (space := _SPACE.match(text, at)) else at
@@ -162,7 +158,5 @@ def _text(reading: Reading, number: int, value: object) -> bytes | None:
             reading.reject(number, "holds half of a surrogate pair; mend the escape")
     elif value is not None and value is not MISSING:
         kind = {"dict": "an object", "list": "a list"}.get(type(value).__name__, "true or false")
-        field = reading.config.text_field
-        example = "".join(f", such as {field}.{path}" for path in paths_in(value)[:1])
-        reading.reject(number, f"{field!r} is {kind}, not text; set text_field to a text{example}")
+        reading.reject(number, not_text(reading.config.text_field, f"is {kind}", value))
     return None

@@ -12,6 +12,7 @@ from distlm.corpus.readers.fields import column_of
 from distlm.corpus.readers.spans import Reading, Rows, Span
 
 _MAX_BATCH_ROWS = 4096
+_NARROW_ROW_BYTES = 4096
 _WIDEST_CHARACTER = 4
 
 
@@ -27,28 +28,45 @@ def read(reading: Reading) -> Iterator[Rows]:
         if reading.keeps_columns:
             yield empty
         first, fields = 1, None if reading.keeps_columns else [name]
-        leaves = [at for at, each in enumerate(file.schema) if f"{each.path}.".startswith(f"{name}.")]
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
-        total = sum(each.num_rows for each in groups)
+        if (total := sum(each.num_rows for each in groups)) != file.metadata.num_rows:
+            raise pa.ArrowInvalid("the footer's counts of rows disagree")
         for group, metadata in enumerate(groups):
             # A row group belongs to the span that is as far through the file as its first row is.
             offset = (first - 1) * (span.file.size or 0) // max(total, 1)
             number, first = first, first + metadata.num_rows
             if not metadata.num_rows or not span.start <= offset < (span.stop or offset + 1):
                 continue
-            row_bytes = (
-                sum(metadata.column(at).total_uncompressed_size for at in leaves) // metadata.num_rows + 1
-            )
+            row_bytes = _text_bytes(span, file, group, name)
             if row_bytes > 2 * _WIDEST_CHARACTER * spans.MAX_RECORD_CHARACTERS:
                 for row in range(number, first):
                     reading.reject_as_long(row)
                 yield Rows(pa.nulls(metadata.num_rows, pa.large_string()))
                 continue
-            row_bytes = row_bytes if fields else metadata.total_byte_size // metadata.num_rows + 1
+            row_bytes = row_bytes if fields else _row_bytes(metadata)
             size = min(_MAX_BATCH_ROWS, spans.BATCH_BYTES // row_bytes + 1)
             for batch in _batches(span, file, group, fields, size):
                 yield rows_of(reading, number, batch)
                 number += len(batch)
+            if number != first:
+                raise pa.ArrowInvalid("a row group does not have the rows that the footer declares")
+
+
+def _row_bytes(metadata: pq.RowGroupMetaData) -> int:
+    return int(max(metadata.total_byte_size // metadata.num_rows, 0) + 1)
+
+
+def _text_bytes(span: Span, file: pq.ParquetFile, group: int, name: str) -> int:
+    """Estimate the mean size of a row's text. In narrow rows, the whole row's size is near enough."""
+    metadata = file.metadata.row_group(group)
+    if (whole := _row_bytes(metadata)) <= _NARROW_ROW_BYTES:
+        return whole
+    if whole <= spans.MAX_RECORD_CHARACTERS:
+        # `metadata.column` aborts the process if the column's entry is damaged, but a read raises an error.
+        next(_batches(span, file, group, [name], 1), None)
+    leaves = [at for at, each in enumerate(file.schema) if f"{each.path}.".startswith(f"{name}.")]
+    size = sum(metadata.column(at).total_uncompressed_size for at in leaves)
+    return int(max(size // metadata.num_rows, 0) + 1)
 
 
 def _batches(

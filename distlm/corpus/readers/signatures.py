@@ -7,21 +7,12 @@ from distlm.corpus.readers.spans import Reading, Span
 from distlm.store.folder import Entry
 
 _SIGNATURES = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"BZh": "bz2", b"\xfd7zXZ\0": "xz"}
-_START_BYTES = 2**16
 
 
 def whole_file(file: Entry, encoding: str = "utf-8") -> Reading:
     """Return a reading of the file's lines, decompressed if it starts with a compressor's signature."""
     config = ReadingConfig(format="text", encoding=encoding)
     named = Span.of(file, config)
-    start = start_of(Reading(replace(named, compression=None), config))
+    start = Reading(replace(named, compression=None), config).first_bytes()
     found = next((name for mark, name in _SIGNATURES.items() if start.startswith(mark)), named.compression)
     return Reading(replace(named, compression=found), config)
-
-
-def start_of(reading: Reading) -> bytes:
-    """Return the first bytes after decompression. A pipe cannot be read twice, so it gives none."""
-    if reading.span.file.size is None:
-        return b""
-    with reading.explain_damage(lambda: 1), reading.span.bytes() as stream:
-        return stream.read(_START_BYTES)

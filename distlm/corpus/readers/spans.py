@@ -38,7 +38,7 @@ _CURES = {
 }
 _SHARD_NUMBER = re.compile(r"[-.]\d+(-of-\d+)?(?=$|\.)")  # An example is rows.jsonl-00001-of-00008.gz.
 _TYPICAL_COMPRESSION = 4
-_START_BYTES = 4096
+_START_BYTES, _JUDGED_BYTES = 2**16, 4096
 _DAMAGE = (
     *(OSError, EOFError, UnicodeDecodeError, lzma.LZMAError, zlib.error),
     *(pa.ArrowInvalid, pa.ArrowKeyError, pa.ArrowNotImplementedError),
@@ -158,15 +158,20 @@ class Reading:
     awaited_line: int | None = None
     """If the last block of lines ended at such a pause, this is the number of the line that comes next."""
     skipped: Skipped | None = None
+    is_format_guessed: bool = False
     marked_records: int = 0
     columns: set[str] = field(default_factory=set)
 
-    def is_binary(self) -> bool:
-        """Guess from the first bytes. A pipe cannot be read twice, so it is taken to be text."""
+    def first_bytes(self, size: int = _START_BYTES) -> bytes:
+        """Return the whole file's start, decompressed. A pipe cannot be read twice, so it gives nothing."""
         if self.span.file.size is None:
-            return False
-        with self.explain_damage(lambda: 1), self.span.bytes() as stream:
-            start = stream.read(_START_BYTES)
+            return b""
+        with self.explain_damage(lambda: 1), replace(self.span, start=0, stop=None).bytes() as stream:
+            return stream.read(size)
+
+    def is_binary(self) -> bool:
+        """Guess from the first bytes. A pipe is taken to be text."""
+        start = self.first_bytes(_JUDGED_BYTES)
         return b"\0" in start or start.decode(errors="replace").count("\ufffd") > len(start) // 10
 
     def refuse(self, number: int, reason: str) -> NoReturn:

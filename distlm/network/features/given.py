@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distlm.corpus.readers.lines import blocks, is_clean
-from distlm.corpus.readers.signatures import start_of, whole_file
+from distlm.corpus.readers.signatures import whole_file
 from distlm.corpus.readers.spans import Reading
 from distlm.corpus.vocabulary import SPECIAL_WORDS, Vocabulary
 from distlm.errors import UserError
@@ -73,7 +73,7 @@ def _entries(place: Folder, width: int) -> tuple[str, _Entries]:
             f"{place} is not a file; set train.init_features to lsi, or to a file of word vectors"
         )
     reading = whole_file(entry)
-    first, _, rest = start_of(reading).partition(b"\n")
+    first, _, rest = reading.first_bytes().partition(b"\n")
     header = _HEADER.fullmatch(first.decode("latin-1").removesuffix("\r"))
     if header and not _is_text(rest):
         _check_width(place, int(header[2]), width)
