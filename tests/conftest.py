@@ -1,4 +1,6 @@
+import compileall
 import copy
+import functools
 import gc
 import os
 import shutil
@@ -7,12 +9,13 @@ from datetime import timedelta
 
 import pytest
 import torch
+import typer
 
 from distlm.config.compose import Settings
 from distlm.parallel import mesh
 from distlm.runs import lease
 
-from support import distlm, made_up_text, ngram, train
+from support import ROOT, distlm, made_up_text, ngram, train
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,11 +46,13 @@ def quiet(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def without_repeated_waits():
-    """Spare the commands that run in this process two fixed costs, which the suite would pay many times.
+    """Spare the commands that run in this process some fixed costs, which the suite would pay many times.
 
-    Hydra takes a tenth of a second to compose the same overrides again, and a new lease waits as long for a
-    rival writer. Commands that run as subprocesses still do both.
+    Hydra takes a tenth of a second to compose the same overrides again, a new lease waits as long for a rival
+    writer, Typer builds its parser anew, and each file is flushed to the disk. Commands that run as
+    subprocesses still do all that. They are spared compiling the source, where Python writes no bytecode.
     """
+    compileall.compile_dir(ROOT / "distlm", quiet=2)
     run_hydra, composed = Settings._run_hydra, {}
 
     def remembered(settings, blank=None):
@@ -61,6 +66,8 @@ def without_repeated_waits():
     gc.freeze()  # so that collections skip the objects of torch and MLflow
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Settings, "_run_hydra", remembered)
+        patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
+        patch.setattr(os, "fsync", lambda descriptor: None)
         patch.setattr(lease, "_SETTLE_SECONDS", 0)
         yield
 

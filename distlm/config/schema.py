@@ -134,6 +134,11 @@ class RescoreConfig(ReadingConfig):
     reference_format: str = one_of("auto", "lines", "jsonl", "parquet", "arrow", "csv", "tsv")
     reference_field: str | None = None
 
+    def check(self) -> None:
+        super().check()
+        if self.wrap:
+            raise UserError(f"wrap={self.wrap} would cut hypotheses apart; drop it")
+
 
 @dataclass
 class CompleteConfig(ReadingConfig):

@@ -17,7 +17,7 @@ from distlm.training.local_group import LocalGroup, set_up_torch
 from support import SMALL, made_up_text, train_config
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_the_host_is_left_as_it_was(tmp_path, store):
     text, data, folder = str(tmp_path / "text.txt"), str(tmp_path / "data"), tmp_path / "cwd"
     Path(text).write_text(made_up_text(300))

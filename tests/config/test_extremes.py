@@ -46,6 +46,7 @@ COMMANDS = {
     "score": "{model} {text} --out {out}",
     "ngram": "{data} --out {out}",
     "rescore": "{model} {nbest}",
+    "complete": "{model} {questions}",
     "generate": "{model}",
     "neighbors": "{model} w1",
     "mix": "{model} --fit {data} --out {out}",
@@ -148,7 +149,10 @@ def options():
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory, quiet):
     folder = tmp_path_factory.mktemp("extremes")
-    paths = {name: folder / name for name in ("text", "nbest", "data", "model")}
+    paths = {name: folder / name for name in ("text", "nbest", "data", "model")} | {
+        "questions": folder / "questions.csv"
+    }
+    paths["questions"].write_text("id,question,a,b\n1,w1 ___ w3,w2,w4\n")
     paths["text"].write_text(made_up_text(60, words=20))
     paths["nbest"].write_text("0 ||| w1 w2 w3 w4 ||| f= 1 ||| -1\n0 ||| w2 w5 w1 ||| f= 1 ||| -2\n")
     distlm("prepare", paths["text"], "--out", paths["data"], "split.valid=0.2", "split.test=0.2").ok()

@@ -111,10 +111,8 @@ def test_spans_share_out_every_record_once(read, seed, monkeypatch):
         content = ALL_WRITERS[suffix](records)
         if suffix != "parquet":
             content = b"".join(line + draw.choice([b"\n", b"\r\n", b"\r"]) for line in content.splitlines())
-        assert (
-            read(f"text.{suffix}", content[: -1 if suffix != "parquet" else None], draw.randint(5, 200))
-            == records
-        )
+        span_bytes = draw.randint(5, 200) * (16 if suffix == "parquet" else 1)  # Each reads the footer.
+        assert read(f"text.{suffix}", content[: -1 if suffix != "parquet" else None], span_bytes) == records
         assert read.spans > 1
 
 

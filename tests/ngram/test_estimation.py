@@ -65,7 +65,7 @@ def test_nor_on_a_few_words_in_partitions_that_may_be_empty(tmp_path, monkeypatc
     assert files(ngram(data, tmp_path / "parts", *settings)) == files(whole)
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_ray_workers_make_the_same_model(corpus, tmp_path):
     alone = ngram(corpus, tmp_path / "alone")
     assert files(ngram(corpus, tmp_path / "on_ray", "workers=2", "memory_mib=8")) == files(alone)

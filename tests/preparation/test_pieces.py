@@ -93,7 +93,7 @@ def test_it_agrees_with_a_counter(text, tmp_path, small_pieces, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.cluster)])
 def test_any_files_pieces_and_workers_give_the_same_bytes(whole, mixed, tmp_path, small_pieces, workers):
     small_pieces()
     distlm("prepare", mixed, "--out", tmp_path / "data", f"workers={workers}").ok()
@@ -173,7 +173,7 @@ def test_work_on_other_input_is_not_taken_for_this(whole, text, tmp_path, monkey
     assert files(out) == whole
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_a_bad_line_in_a_large_input_costs_no_finished_piece(text, tmp_path, small_pieces, monkeypatch):
     small_pieces()
     monkeypatch.setattr(driver, "SMALL_BYTES", 1000)

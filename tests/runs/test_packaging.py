@@ -48,7 +48,7 @@ def test_a_compact_model_scores_the_same_without_the_optimisers_state(data, unbr
     distlm("export", checkpoint, "--out", tmp_path / "model").refused("already has")
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_mlflow_loads_and_serves_an_export(models, tmp_path):
     model, scores = tmp_path / "model", expected(models["mixture"], tmp_path)
     distlm("export", models["mixture"], "--format", "mlflow", "--out", model).ok()

@@ -31,7 +31,7 @@ from support import (
     wait_until,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.cluster
 
 _TWO_NODES = """
 import sys
@@ -102,7 +102,6 @@ def test_a_full_mesh_gives_the_same_run_as_one_worker(two_by_two, unbroken):
     wait_until(lambda: not any(psutil.pid_exists(worker["pid"]) for worker in found["workers"]))
 
 
-@pytest.mark.cluster
 def test_a_mesh_resumes_bit_for_bit(on_cluster, two_by_two, tmp_path):
     on_cluster(tmp_path / "run", 2, 2, "train.max_steps=45").ok()
     on_cluster(tmp_path / "run", 2, 2).ok()
@@ -175,7 +174,6 @@ assert ray.is_initialized()
 """
 
 
-@pytest.mark.cluster
 def test_a_program_that_has_joined_a_cluster_trains_there_and_stays_in_it(cluster, data, unbroken, tmp_path):
     with cluster() as address:
         subprocess.run([sys.executable, "-c", _OWN_RAY, address, data, tmp_path, *SMALL], check=True)
@@ -270,7 +268,6 @@ def test_a_signal_saves_and_a_dead_worker_is_named_and_nothing_is_left(data, tmp
     assert status(run)["state"] == "failed"
 
 
-@pytest.mark.cluster
 def test_a_killed_driver_takes_its_ray_and_its_shared_memory_with_it(data, tmp_path):
     layout = ["parallel=hogwild", "parallel.data=2"]
     with Command("train", data, "--run", tmp_path, *SMALL, *ENDLESS, *layout) as command:

@@ -71,6 +71,7 @@ def test_the_check_can_fail(traced, tmp_path):
     assert [_ADDRESS.search(line)[1] for line in found] == ["0.0.0.0", "192.0.2.2"]
 
 
+@pytest.mark.cluster
 def test_a_local_run_stays_on_loopback(traced, data, tmp_path):
     # The user's home keeps Ray's guard file as a safety net. The trace shows that it is not the one used.
     home = tmp_path / "home"

@@ -244,7 +244,7 @@ def test_mistakes_get_one_line_and_lose_nothing(models, score, tmp_path):
     assert files(tmp_path) == before
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_ray_tasks_write_what_one_process_does(models, tmp_path, monkeypatch):
     monkeypatch.setattr(tasks, "BUNDLE_BYTES", 6000)
     command = ["score", models["mixture"], corpus(tmp_path / "in", 12), "--buckets", "1,1,1"]

@@ -13,6 +13,7 @@ from distlm.errors import UserError
 from distlm.experiments.sweep import Sweep
 from distlm.store.folder import Folder
 
+from fuzzing import TIMES
 from support import checkpoints, distlm, manifest, train
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -53,7 +54,7 @@ def resealed(content):
 
 def assert_survives(folder, commands, count, seal=dict):
     refused = 0
-    for altered, change in mutants(manifest(folder), count):
+    for altered, change in mutants(manifest(folder), count * TIMES):
         for command in commands:
             (folder / "manifest.json").write_text(json.dumps(seal(altered)))
             try:
@@ -63,7 +64,7 @@ def assert_survives(folder, commands, count, seal=dict):
             errors = [line for line in result.err.splitlines() if line.startswith("error: ")]
             assert (result.code, len(errors)) in ((0, 0), (2, 1)), (change, result.err)
             refused += bool(result.code)
-    assert 0 < refused < count * len(commands)
+    assert 0 < refused < count * TIMES * len(commands)
 
 
 def test_every_released_manifest_fits_the_schema():
@@ -104,7 +105,7 @@ def test_altered_data(data, models, tmp_path):
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
         return train(copied, tmp_path / "run", "train.max_steps=1")
 
-    assert_survives(copied, [lambda: distlm("eval", models["ngram"], copied), trained], 127)
+    assert_survives(copied, [lambda: distlm("eval", models["ngram"], copied), trained], 40)
 
 
 @pytest.mark.slow
@@ -112,7 +113,7 @@ def test_altered_models(data, any_model, tmp_path):
     model = shutil.copytree(
         any_model / "best" if (any_model / "best").exists() else any_model, tmp_path / "model"
     )
-    assert_survives(model, [lambda: distlm("eval", model, data)], 60, resealed)
+    assert_survives(model, [lambda: distlm("eval", model, data)], 30, resealed)
 
 
 @pytest.mark.slow
@@ -131,13 +132,13 @@ def test_altered_runs_and_checkpoints(data, tmp_path, is_checkpoint):
         )
     ]
     if is_checkpoint:
-        assert_survives(checkpoints(run)[-1], commands, 40, resealed)
+        assert_survives(checkpoints(run)[-1], commands, 20, resealed)
     else:
         commands += [
             lambda: distlm("eval", run, data),
             lambda: on_a_copy("report", "--out", tmp_path / "report"),
         ]
-        assert_survives(run, commands, 40)
+        assert_survives(run, commands, 20)
 
 
 @pytest.mark.slow

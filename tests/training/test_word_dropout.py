@@ -21,7 +21,7 @@ def test_a_word_is_hidden_by_its_share_of_the_text_and_in_all_its_places():
     assert all((each.targets == batch.targets).all() for each in changed)
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_it_changes_the_run_alike_on_any_layout_and_after_a_resume(data, tmp_path):
     def losses(name, *calls):
         for settings in calls:
