@@ -137,10 +137,10 @@ def test_the_cache_beside_a_saved_data_set_is_left_out(prepare, tmp_path):
     assert records(tmp_path / "data", "train") == ["an owl"]
 
 
-@pytest.mark.parametrize(
-    ("name", "row", "cure"),
-    [("a.txt", '{"a": 1}', "format=text"), ("a.jsonl", '{"text": ["an", "owl"]}', "join its items")],
-)
-def test_json_without_a_text_gets_a_cure_that_loses_nothing(tmp_path, name, row, cure):
-    (tmp_path / name).write_text(row)
-    distlm("prepare", tmp_path / name, "--out", tmp_path / "data").refused(cure)
+def test_json_without_a_text_gets_a_cure_that_loses_nothing(prepare, tmp_path):
+    (hint,) = warnings(prepare({"a.txt": '{"body": "an owl"}'}, "a.txt"))
+    assert "read as text" in hint and hint.endswith("set text_field to one of those it has: 'body'")
+    assert not warnings(prepare({}, "a.txt", "text_field=body", out="cured"))
+    assert records(tmp_path / "cured", "train") == ["an owl"]
+    (tmp_path / "a.jsonl").write_text('{"text": ["an", "owl"]}')
+    distlm("prepare", "a.jsonl", "--out", "listed").refused("join its items")

@@ -9,8 +9,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distlm.config.schema import ReadingConfig
 from distlm.corpus.marks import is_marked, without_marks
 from distlm.corpus.readers import arrow, conllu, delimited, jsonl, kaldi, parquet, text
+from distlm.corpus.readers.fields import MISSING, no_such_field, paths_in, value_of
 from distlm.corpus.readers.spans import TREES, Reading, Rows, Skipped, Span
 from distlm.errors import UserError
 
@@ -50,13 +52,15 @@ def _text_or_json_lines(reading: Reading) -> Iterator[Rows]:
     if span.start:
         whole = Reading(replace(span, start=0, stop=None), replace(reading.config, skip_bad=True))
         opening = list(itertools.islice(text.read(whole), 1))
-    if opening and jsonl.is_json_lines(opening[0].texts):
-        if span.file.size is not None:
+    if objects := jsonl.first_objects(opening[0].texts) if opening else []:
+        field, doubt = reading.config.text_field, "looks like JSON Lines, but is read as text"
+        if field == ReadingConfig.text_field and all(value_of(each, field) is MISSING for each in objects):
+            reading.doubt(1, f"this {doubt}, as {no_such_field(field, paths_in(objects[0]))}")
+        elif span.file.size is None:  # A pipe cannot be read again.
+            log.warning("%s %s; set format=jsonl", span.file.place, doubt)
+        else:
             reading.span, reading.skipped = replace(span, format="jsonl"), None
-            reading.is_format_guessed = True
             first, batches = [], jsonl.read(reading)
-        else:  # A pipe cannot be read again.
-            log.warning("%s looks like JSON Lines, but is read as text; set format=jsonl", span.file.place)
     yield from first
     yield from batches
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -29,10 +30,14 @@ Block = tuple[Iterable[tuple[int, str]], bool]
 """A block has rows as numbered lines of JSON, and says whether they are all known to be valid text."""
 
 
-def is_json_lines(lines: pa.Array) -> bool:
-    """Say whether a file's first lines are JSON objects. Those after the very first may be damaged ones."""
-    filled = [line for line in lines[:_JUDGED_LINES].to_pylist() if line and line.strip()]
-    return bool(filled and _OBJECT.fullmatch(filled[0])) and all(line.lstrip()[0] == "{" for line in filled)
+def first_objects(lines: pa.Array) -> list[dict[str, Any]]:
+    """Return the objects on a file's first lines, if it is JSON Lines. Any but the first may be damaged."""
+    filled, found = [line for line in lines[:_JUDGED_LINES].to_pylist() if line and line.strip()], []
+    if filled and _OBJECT.fullmatch(filled[0]) and all(line.lstrip()[0] == "{" for line in filled):
+        for line in filled:
+            with suppress(ValueError, RecursionError):
+                found.append(_DECODER.decode(line))
+    return found
 
 
 def values_in(line: str) -> Any:
@@ -51,8 +56,7 @@ def read(reading: Reading) -> Iterator[Rows]:
 
     def require_field() -> None:
         if others and not has_field:
-            cure = "; if the lines are plain text, set format=text" * reading.is_format_guessed
-            reading.refuse(min(others.values()), no_such_field(field, others) + cure)
+            reading.refuse(min(others.values()), no_such_field(field, others))
 
     for lines, clean in (_array_blocks if _is_array(reading) else _line_blocks)(reading):
         records, sources = list[bytes | None](), list[str | None]()

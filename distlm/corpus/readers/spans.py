@@ -158,7 +158,6 @@ class Reading:
     awaited_line: int | None = None
     """If the last block of lines ended at such a pause, this is the number of the line that comes next."""
     skipped: Skipped | None = None
-    is_format_guessed: bool = False
     marked_records: int = 0
     columns: set[str] = field(default_factory=set)
 
