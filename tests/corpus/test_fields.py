@@ -75,7 +75,7 @@ def test_a_field_is_named_exactly_in_another_case_or_by_its_path(read, name):
     content = NESTING[name](ROWS)
     for field in ("Body", "body", "a.b", "pair.en", "PAIR.En", "turns.2.say"):
         assert read(name, content, text_field=field) == read(name, content, 50, text_field=field) == TEXTS
-    for field in ("text", "pair.fr", "turns.0.say"):
+    for field in ("title", "pair.fr", "turns.0.say"):
         with pytest.raises(UserError, match=r"no field .*'pair\.en', 'turns\.1\.say'"):
             read(name, content, text_field=field)
     with pytest.raises(UserError, match=r"not text; .* such as pair\.de"):
