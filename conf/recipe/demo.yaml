@@ -1,5 +1,5 @@
 # @package _global_
-# What `distlm demo` trains: small enough to finish in about a minute on two cores.
+# A small model under the exact softmax, divided between two workers as in the paper.
 model:
   order: 4
   features: 48

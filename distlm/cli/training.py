@@ -30,20 +30,24 @@ def demo(
 ) -> None:
     """Prepare, train and evaluate on Python's own documentation.
 
+    It trains with recipe=auto for 45 s, unless you give a recipe or a length.
+
     \b
     Example:
       distlm demo --out /tmp/demo train.epochs=2
     """
+    from distlm.config.compose import Settings
     from distlm.store.folder import Folder
 
     if line.paths:
         raise UserError(f"{line.paths[0]} is not a KEY=VALUE setting; name the demo's folder with --out")
     folder = Folder.for_output(out)
     data, run = folder / "data", folder / "run"
-    config = line.settings(TrainConfig, ["recipe=demo"], data=data.location, run=run.location).load()
-    from distlm.commands.demo import demo
+    given = Settings(TrainConfig, line.overrides, line.config_dir, line.config_name).given()
+    from distlm.commands.demo import default_settings, demo
 
-    result = demo(folder, config)
+    settings = line.settings(TrainConfig, default_settings(run, given), data=data.location, run=run.location)
+    result = demo(folder, settings)
     print("Test perplexity (lower is better)")
     for name, perplexity in result.perplexities.items():
         print(f"  {name:12}{perplexity:8.1f}")

@@ -5,17 +5,21 @@ from typing import NamedTuple
 
 from distlm.commands.prepare import prepare_text
 from distlm.commands.train import train
+from distlm.config.compose import AUTO, Given, Settings
+from distlm.config.limits import check
 from distlm.config.schema import PrepareConfig, TokenizerConfig, TrainConfig, VocabConfig
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.python_docs import paragraphs
-from distlm.experiments.request import Request
+from distlm.experiments.request import fill_in
 from distlm.lexical.vectors import WordVectors
 from distlm.scoring.loading import open_network
 from distlm.scoring.models import Unigram
 from distlm.scoring.perplexity import evaluate
 from distlm.store.folder import MANIFEST, Folder
+from distlm.training.identity import LENGTHS, has_saved
 
 _EXAMPLE_WORDS = ("file", "integer", "returns", "two", "should", "first")
+_BUDGET = "train.budget=45s"  # Preparing and evaluating take the rest of a minute.
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +30,23 @@ class DemoResult(NamedTuple):
     mlflow: str | None
 
 
-def demo(out: Folder, config: TrainConfig) -> DemoResult:
-    """Run the demo in `out`. `config` must name its subfolders `data` and `run`."""
+def default_settings(run: Folder, given: Given) -> list[str]:
+    """Return the demo's recipe and length, unless the user or a run that it resumes has its own."""
+    if given.recipe not in (None, AUTO) or has_saved(run):
+        return []
+    return [f"recipe={AUTO}"] + ([] if given.keys.intersection(LENGTHS) else [_BUDGET])
+
+
+def demo(out: Folder, settings: Settings[TrainConfig]) -> DemoResult:
+    """Run the demo in `out`. `settings` must name its subfolders `data` and `run`."""
+    check(settings.unchecked(), combinations=False)  # A mistake is refused before anything is written.
     text, prepared = out / "python-docs.txt", out / "data"
     if not (prepared.exists(MANIFEST) and text.exists()):
         log.info("preparing Python's documentation in %s", out)
         text.put("", "\n".join(paragraphs()).encode())
         tokenizer, vocab = TokenizerConfig(lowercase=True, fold_digits=True), VocabConfig(min_count=3)
         prepare_text([text.location], {}, prepared, PrepareConfig(tokenizer=tokenizer, vocab=vocab))
-    data, mlflow = Dataset(prepared), train(Request(config)).mlflow
+    data, mlflow = Dataset(prepared), train(fill_in(settings)).mlflow
     model = open_network(out / "run")
     perplexities = {
         name: result.perplexity

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
-from support import ROOT, Command, status
+from support import ROOT, Command, distlm, status, train
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--no-cache-dir"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
@@ -38,7 +39,7 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(site)}
     where = [sys.executable, "-c", "import distlm.conf; print(distlm.conf.__file__)"]
     assert Path(subprocess.check_output(where, env=env, cwd=tmp_path, text=True)).is_relative_to(site)
-    with Command("demo", "train.max_steps=150", env=env, cwd=tmp_path) as command:
+    with Command("demo", "train.tokens=100k", "train.batch_size=512", "parallel.data=2", env=env, cwd=tmp_path) as command:
         result = command.finish().ok()
         assert command.descendants() == []
     model, unigram = (
@@ -49,7 +50,27 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     assert "mlflow ui --backend-store-uri sqlite:///" in result.out
     assert re.search(r"step \d+/[\d,]+  loss [\d.]+  [\d,]+ tokens/s  [\d:]+ left", result.err)
     assert "\x1b" not in result.err
-    assert status(tmp_path / "distlm-demo/run")["layout"]["vocab"] == 2
+    assert status(tmp_path / "distlm-demo/run")["layout"]["data"] == 2
+    assert "softmax.name=sampled" in result.err
+
+
+def test_the_demo_has_a_budget_unless_something_else_gives_its_length(tmp_path):
+    def shown(*overrides):
+        config = yaml.safe_load(distlm("demo", "--out", tmp_path, "--cfg", "job", *overrides).ok().out)
+        return config["train"]["budget"], config["train"]["epochs"]
+
+    assert shown()[0] == "45s"
+    assert shown("train.epochs=2") == (None, 2)
+    assert shown("recipe=demo") == (None, 4)
+
+
+@pytest.mark.slow
+def test_the_demo_resumes_a_run_that_began_with_another_recipe(data, tmp_path):
+    shutil.copytree(data, tmp_path / "data")
+    (tmp_path / "python-docs.txt").touch()
+    train(tmp_path / "data", tmp_path / "run", "train.max_steps=2").ok()
+    assert "resuming from step 2" in distlm("demo", "--out", tmp_path).ok().err
+    assert status(tmp_path / "run")["state"] == "finished"
 
 
 def test_help_imports_nothing_heavy():
