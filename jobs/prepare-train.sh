@@ -11,7 +11,7 @@ for_both=(ray.wait_seconds=900) for_prepare=() for_train=()
 for setting in "$@"; do
     case ${setting%%[.=]*} in
         tokenizer | vocab | split | workers | format | encoding | text_field | split_lines | quoting | skip_bad | \
-            record | keep_blank | contexts)
+            record | wrap | keep_blank | word_field | contexts)
             for_prepare+=("$setting") ;;
         ray) for_both+=("$setting") ;;
         *) for_train+=("$setting") ;;

@@ -9,6 +9,7 @@ from distlm.cli.arguments import Json
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import SyncConfig
 from distlm.errors import UserError
+from distlm.parallel.layout import Layout
 from distlm.tables import as_text
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def status(run: Annotated[str, Argument(metavar="RUN", help="A run folder.")], a
         return print(json.dumps(status))
     print_headline(str(folder), status)
     if layout := status["layout"]:
-        print(f"layout: {layout['vocab']} vocabulary x {layout['data']} data shards")
+        print(f"layout: {Layout(layout['vocab'], layout['data'], layout['threads'])}")
     print(f"restarts: {status['restarts']}")
     for worker in status["workers"] if status["state"] == "running" else ():
         print(f"worker {worker['rank']}: process {worker['pid']} on {worker['node']}")

@@ -32,7 +32,7 @@ class DemoResult(NamedTuple):
 
 def default_settings(run: Folder, given: Given) -> list[str]:
     """Return the demo's recipe and length, unless the user or a run that it resumes has its own."""
-    if given.recipe not in (None, AUTO) or has_saved(run):
+    if given.recipe not in (None, AUTO) or (run.is_file(MANIFEST) and has_saved(run)):
         return []
     return [f"recipe={AUTO}"] + ([] if given.keys.intersection(LENGTHS) else [_BUDGET])
 
@@ -43,7 +43,8 @@ def demo(out: Folder, settings: Settings[TrainConfig]) -> DemoResult:
     text, prepared = out / "python-docs.txt", out / "data"
     if not (prepared.exists(MANIFEST) and text.exists()):
         log.info("preparing Python's documentation in %s", out)
-        text.put("", "\n".join(paragraphs()).encode())
+        prose = (each for each in paragraphs() if "<s>" not in each.lower())  # A start mark gets a warning.
+        text.put("", "\n".join(prose).encode())
         tokenizer, vocab = TokenizerConfig(lowercase=True, fold_digits=True), VocabConfig(min_count=3)
         prepare_text([text.location], {}, prepared, PrepareConfig(tokenizer=tokenizer, vocab=vocab))
     data, mlflow = Dataset(prepared), train(fill_in(settings)).mlflow

@@ -170,10 +170,8 @@ def _scale(axis: Axis, values: list[float], linear_ratio: float) -> None:
     least, most = min(values), max(values)
     if least > 0 and most > linear_ratio * least:
         axis.axes.set(**{f"{axis.axis_name}scale": "log"})  # type: ignore[attr-defined]
-        is_wide = most > 300 * least
-        axis.set_major_locator(
-            LogLocator(subs=(1,) if is_wide else (1, 2, 5)) if most > 4 * least else MaxNLocator(5)
-        )
+        subs = (1,) if most > 300 * least else (1, 2, 5) if most > 12 * least else (1, 1.5, 2, 3, 5, 7)
+        axis.set_major_locator(LogLocator(subs=subs) if most > 4 * least else MaxNLocator(5))
         axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(
         EngFormatter(sep="") if most >= 10**4 else FuncFormatter(lambda value, _: f"{value:g}")

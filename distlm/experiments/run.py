@@ -17,7 +17,7 @@ from distlm.experiments.request import Request
 from distlm.kernels import library
 from distlm.model_folder import committed_checkpoints
 from distlm.parallel.layout import Hardware, Layout
-from distlm.planning.advice import faster_settings, ignored_settings
+from distlm.planning.advice import faster_settings, ignored_settings, oversized_batch
 from distlm.planning.layouts import LayoutChooser, check_layout
 from distlm.planning.memory import check_memory, shortage_cure
 from distlm.planning.recipe import explained
@@ -137,6 +137,9 @@ class TrainingRun:
             log.info("%s", explained(self._request.choices))
         for text in ignored_settings(config) if self._is_new else ():
             log.warning("%s", text)
+        oversized = oversized_batch(config.train.batch_size, self._schedule().total_steps)
+        if oversized and self._is_new and not self._awaits_length:
+            log.warning("%s", oversized)
         if config.parallel.scheme == "hogwild" and layout.workers > 1:
             log.warning("parallel=hogwild is not reproducible: its workers' updates race")
         if floor > 1 and (met := CountFloor(self.data.counts(), floor, config.seed).share_met) < 1:

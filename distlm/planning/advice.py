@@ -1,4 +1,4 @@
-"""This module advises on a run: which settings do nothing, and which would be several times as fast."""
+"""This module advises on a run: which settings do nothing or do harm, and which would be much faster."""
 
 from dataclasses import asdict
 
@@ -10,6 +10,7 @@ from distlm.planning.costs import Job, Speeds
 
 _WORTH_SAYING = 3.0
 _SAMPLED_BATCH = 1024
+_TOO_FEW_STEPS = 1000
 
 
 def ignored_settings(config: TrainConfig) -> list[str]:
@@ -33,6 +34,16 @@ def ignored_settings(config: TrainConfig) -> list[str]:
         for key, needed in needs.items()
         if values[key] != defaults[key]
     ]
+
+
+def oversized_batch(batch_size: int, steps: int) -> str | None:
+    """Warn of a large batch that leaves a run too few steps, as `recipe=large` does on a small corpus."""
+    if batch_size <= _SAMPLED_BATCH or steps >= _TOO_FEW_STEPS:
+        return None
+    return (
+        f"train.batch_size={batch_size} leaves only {steps:,} step{'s' * (steps > 1)}, too few to "
+        "learn well; in a new --run, use the batch and rate that distlm plan recommends, or recipe=auto"
+    )
 
 
 def faster_settings(

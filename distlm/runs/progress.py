@@ -53,10 +53,15 @@ class Meter:
 class TrainingMeter(Meter):
     """This meter shows the loss, the speed and the time left, averaged over the last few seconds."""
 
-    def __init__(self, total_steps: int, last_step: int, overhead: float, advice: str | None) -> None:
-        """Validation takes `overhead` times as long as training. `advice` says how to be faster."""
+    def __init__(
+        self, total_steps: int, last_step: int, overhead: float, advice: str | None, forecasts: bool = True
+    ) -> None:
+        """Validation takes `overhead` times as long as training. `advice` says how to be faster.
+
+        With `forecasts`, the meter announces the run's duration after its first few seconds.
+        """
         super().__init__(total_steps)
-        self._overhead, self._advice = overhead, advice
+        self._overhead, self._advice, self._forecasts = overhead, advice, forecasts
         self._total_steps, self._last_step, self._announced = total_steps, last_step, False
         self._updates = 0
         self._recent: deque[tuple[int, float, int, float]] = deque(maxlen=_SMOOTHED_UPDATES)
@@ -74,7 +79,8 @@ class TrainingMeter(Meter):
         first = not self._announced and ((seconds > 2 and self._updates > 1) or step == self._last_step)
         self._announced |= first
         if first and step < self._last_step:
-            log.info("expect this run to take about %s more", as_time(left))
+            if self._forecasts:
+                log.info("expect this run to take about %s more", as_time(left))
             if self._advice and left > _WORTH_ADVICE_SECONDS:
                 log.info("%s", self._advice)
         self.show(step, text, now=first)

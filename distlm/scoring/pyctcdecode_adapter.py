@@ -1,14 +1,18 @@
 """Build pyctcdecode's decoder around a distlm model. Its own adapter works only with KenLM's states."""
 
+import logging
 import math
 from collections.abc import Collection
 from typing import Any
 
 from pyctcdecode import Alphabet, BeamSearchDecoderCTC, LanguageModel
-from pyctcdecode.alphabet import verify_alphabet_coverage
 
 from distlm.errors import UserError
 from distlm.scoring.states import State, Stepper
+
+_MOST_UNSPELLABLE = 0.2
+
+log = logging.getLogger(__name__)
 
 
 class _Known:
@@ -46,10 +50,26 @@ class _Decoder(BeamSearchDecoderCTC):
         raise UserError("pyctcdecode can save only KenLM's models; build the decoder again from distlm.load")
 
 
+def _check_spelling(labels: list[str], unigrams: Collection[str]) -> None:
+    """Warn if the labels cannot spell many of the words.
+
+    pyctcdecode's own check counts distinct characters, so a few numbers and punctuation marks set it off.
+    """
+    letters = set("".join(labels))
+    missed = [word for word in unigrams if not letters.issuperset(word)]
+    if (share := len(missed) / len(unigrams)) > _MOST_UNSPELLABLE:
+        log.warning(
+            "the labels cannot spell %d%% of the words, such as %r; train on text that is written as the "
+            "decoder writes it, which may need tokenizer.lowercase=true",
+            100 * share,
+            next((word for word in missed if word.isalpha()), missed[0]),
+        )
+
+
 def decoder(
     stepper: Stepper, order: int, labels: list[str], unigrams: Collection[str] | None, **weights: Any
 ) -> Any:
     alphabet = Alphabet.build_alphabet(labels)
     if unigrams:
-        verify_alphabet_coverage(alphabet, unigrams)
+        _check_spelling(alphabet.labels, unigrams)
     return _Decoder(alphabet, _LanguageModel(stepper, order, unigrams, **weights))

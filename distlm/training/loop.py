@@ -83,8 +83,10 @@ class Loop:
             log.info("validating on %s tokens (validation.max_tokens); distlm eval takes them all", sample)
         self._logger.begin(self.position.step, self.position.validated_step, self._schedule.total_steps)
         total, pause = self._schedule.total_steps, self._config.train.max_steps
+        # The first steps share the cores with MLflow's start, so their forecast would belie a budget.
+        forecasts = bool(restored) or not self._config.train.budget
         self._logger.show_progress(
-            TrainingMeter(total, min(total, pause or total), self._validations.share, advice)
+            TrainingMeter(total, min(total, pause or total), self._validations.share, advice, forecasts)
         )
         self._stepper.restart_clock()
         self._saved_at = time.monotonic()

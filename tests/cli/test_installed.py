@@ -39,7 +39,9 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(site)}
     where = [sys.executable, "-c", "import distlm.conf; print(distlm.conf.__file__)"]
     assert Path(subprocess.check_output(where, env=env, cwd=tmp_path, text=True)).is_relative_to(site)
-    with Command("demo", "train.tokens=100k", "train.batch_size=512", "parallel.data=2", env=env, cwd=tmp_path) as command:
+    with Command(
+        "demo", "train.tokens=100k", "train.batch_size=512", "parallel.data=2", env=env, cwd=tmp_path
+    ) as command:
         result = command.finish().ok()
         assert command.descendants() == []
     model, unigram = (

@@ -174,6 +174,13 @@ def test_auto_makes_valid_settings_around_any_override(overrides, budget):
     chosen(10**5, *overrides.split(), f"train.budget={budget}", words=3000)
 
 
+@pytest.mark.parametrize(("tokens", "warns"), [("20k", True), ("20M", False)])
+def test_a_large_batch_that_leaves_few_steps_gets_a_warning(data, tmp_path, tokens, warns):
+    settings = ["train.batch_size=2048", f"train.tokens={tokens}", "train.max_steps=1", *QUIET]
+    result = distlm("train", data, "--run", tmp_path / "run", *settings).ok()
+    assert ("train.batch_size=2048 leaves only" in result.err) == warns
+
+
 def test_a_slow_run_gives_its_duration_and_words_that_work(data, tmp_path, monkeypatch, caplog):
     counts = 10**5 // np.arange(1, 10_001)
     advice = faster_settings(train_config(), counts, Layout(threads=2), Hardware(1, 2))
@@ -195,6 +202,12 @@ def test_a_slow_run_gives_its_duration_and_words_that_work(data, tmp_path, monke
     for first in (1, 3, 5):
         meter.trained(range(first, first + 2), 1.0, 512, 1.5)
     assert said[:2] == ["expect this run to take about 15m more", advice]
+
+    said.clear()
+    meter = progress.TrainingMeter(1006, 1006, 0.2, advice, forecasts=False)
+    for first in (1, 3, 5):
+        meter.trained(range(first, first + 2), 1.0, 512, 1.5)
+    assert said[0] == advice
 
 
 @pytest.mark.parametrize(

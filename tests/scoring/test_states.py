@@ -218,6 +218,17 @@ def test_pyctcdecode_may_spell_in_capitals_for_a_model_that_lowers_them(data, tm
     assert capitals.decode(heard) == model.for_pyctcdecode(LABELS).decode(heard).upper()
 
 
+def test_pyctcdecode_warns_only_if_its_labels_miss_many_words(unbroken, monkeypatch):
+    pytest.importorskip("pyctcdecode")
+    model = package.load(unbroken)
+    said, words = [], [f"w{number}" for number in range(10)]
+    monkeypatch.setattr("logging.Logger.warning", lambda _, text, *values: said.append(text % values))
+    model.for_pyctcdecode(LABELS, [*words, "!?#$%&()*+,-./"])
+    assert not any("labels" in each for each in said)
+    model.for_pyctcdecode(LABELS, [*words, *"ÄÖÜßéèàçñø"])
+    assert any("cannot spell 50% of the words, such as 'Ä'" in each for each in said)
+
+
 def test_flashlight_gives_kenlms_transcripts(data, tmp_path):
     text = pytest.importorskip("flashlight.lib.text.decoder")
     kenlm = pytest.importorskip("flashlight.lib.text.decoder.kenlm")
