@@ -84,7 +84,12 @@ def test_mlflow_models_load(release):
 def test_saved_weights_rerank_as_they_did(release):
     files = [release / "lists.nbest", "--references", release / "references.txt"]
     result = distlm(
-        "rescore", release / "trained/kneser_ney", *files, "--weights", release / "weights.json", "--json"
+        "rescore",
+        release / "trained/kneser_ney",
+        *files,
+        "--load-weights",
+        release / "weights.json",
+        "--json",
     )
     for key in ("weight", "penalty", "wer", "wer_before"):
         assert result.json()[key] == RECORDED[release]["rescoring"][key]
