@@ -41,7 +41,7 @@ def read(folder, content, vocabulary, width=2):
         b"tea\xc2\xa0 3 4\ntea\x0c 3 4\n\xc2\x85 3 4\ntea 0.5 -2",
         b"1 2\ntea " + TEA,
         b"3 2\n 12345678\ncaf\xc3 \n\n\n\n    \ntea " + TEA + b"\n",
-        gzip.compress(b"1 2\r\ntea " + TEA + b"\n"),
+        gzip.compress(b"1 2\r\ntea " + TEA + b"\n", mtime=0),
     ],
 )
 def test_every_form_gives_the_vector(tmp_path, content):
