@@ -11,6 +11,7 @@ import pytest
 from distlm import model_folder
 from distlm.errors import UserError
 from distlm.experiments.sweep import Sweep
+from distlm.store import filesystems
 from distlm.store.folder import Folder
 
 from fuzzing import TIMES
@@ -98,14 +99,15 @@ def test_the_error_names_the_entry(data, tmp_path, change, words):
 
 
 @pytest.mark.slow
-def test_altered_data(data, models, tmp_path):
+def test_altered_data(data, models, tmp_path, monkeypatch):
+    monkeypatch.setattr(filesystems, "MISSING_SECONDS", 0.1)  # An altered name would be waited for.
     copied = shutil.copytree(data, tmp_path / "data")
 
     def trained():
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
         return train(copied, tmp_path / "run", "train.max_steps=1")
 
-    assert_survives(copied, [lambda: distlm("eval", models["ngram"], copied), trained], 40)
+    assert_survives(copied, [lambda: distlm("eval", models["ngram"], copied), trained], 127)
 
 
 @pytest.mark.slow
