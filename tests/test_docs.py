@@ -152,6 +152,7 @@ def test_the_python_examples(stock, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_decoders_examples(stock, tmp_path, monkeypatch):
     pytest.importorskip("pyctcdecode")
+    pytest.importorskip("flashlight")
     furnish(tmp_path, stock, "models/english")
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(ROOT / "docs/decoders.md", "python")), names := {})

@@ -32,8 +32,8 @@ def check_shared_memory() -> None:
     except (AttributeError, OSError) as error:
         if getattr(error, "errno", None) in _PASSING_FAULTS:
             raise
-        lack = f"parallel=hogwild needs Linux's memfd_create and /proc, which {socket.gethostname()} lacks"
-        raise UserError(f"{lack}; use parallel=mesh") from error
+        lack = f"Linux's memfd_create and /proc, which {socket.gethostname()} or its build of Python lacks"
+        raise UserError(f"parallel=hogwild needs {lack}; use parallel=mesh") from error
 
 
 def _path_of(file: int) -> str:

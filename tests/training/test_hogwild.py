@@ -13,6 +13,8 @@ from distlm.training.hogwild import worker_for
 
 from support import SMALL, DictRendezvous, train, train_config
 
+needs_memfd = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python has no memfd_create")
+
 
 def workers(data, count, *overrides):
     config, rendezvous = train_config(*SMALL, "parallel=hogwild", *overrides), DictRendezvous()
@@ -21,6 +23,7 @@ def workers(data, count, *overrides):
         return list(threads.map(lambda context: worker_for(context, config, Dataset(Folder(data))), slots))
 
 
+@needs_memfd
 @pytest.mark.parametrize("softmax", ["exact", "sampled"])
 def test_workers_that_take_turns_are_one_worker(data, softmax):
     (alone,), group = workers(data, 1, f"softmax={softmax}"), workers(data, 3, f"softmax={softmax}")
@@ -32,6 +35,7 @@ def test_workers_that_take_turns_are_one_worker(data, softmax):
     assert [loss for each in group for loss in each.validate(range(2))] == alone.validate(range(2))
 
 
+@needs_memfd
 def test_racing_workers_take_each_step_once(data):
     with ThreadPoolExecutor(3) as threads:
         stretches = list(threads.map(lambda each: each.train(range(1, 61)).losses, workers(data, 3)))
