@@ -18,6 +18,7 @@ from support import SMALL, made_up_text, train_config
 
 
 @pytest.mark.cluster
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="the host's @hydra.main fails on this Python")
 def test_the_host_is_left_as_it_was(tmp_path, store):
     text, data, folder = str(tmp_path / "text.txt"), str(tmp_path / "data"), tmp_path / "cwd"
     Path(text).write_text(made_up_text(300))
