@@ -78,6 +78,7 @@ def previews(samples: list[Sample], vocabulary: Vocabulary) -> list[Preview]:
     chosen, found = list(firsts.values())[:_SHOWN_RECORDS], []
     for sample in chosen:
         for text in sample.shown[: _SHOWN_RECORDS // len(chosen)]:
+            # `ids_in` would put the whole vocabulary, perhaps millions of words, in a dictionary.
             tokens = vocabulary.tokenizer(as_records([text]))
             ids = ids_of(tokens.words, vocabulary.words).take(tokens.indices)
             found.append(Preview(sample.file, text, vocabulary.words.take(ids).to_pylist()))

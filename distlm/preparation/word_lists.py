@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from distlm.config.schema import PrepareConfig, ReadingConfig
 from distlm.corpus.readers import describe_skipped, read_rows
 from distlm.corpus.readers.headers import NoHeaderError, warn_of_total
-from distlm.corpus.readers.spans import Reading, Span
+from distlm.corpus.readers.spans import SKIPPING_CURE, Reading, Span
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import SPECIAL_WORDS, Vocabulary, is_word
 from distlm.errors import UserError
@@ -96,7 +96,7 @@ def _texts(file: Entry, config: ReadingConfig) -> pa.Array:
     try:
         batches = [rows.texts.drop_null() for rows in read_rows(reading)]
     except UserError as error:  # The readers' cures name the settings of the corpus.
-        message = str(error).replace(", or skip such records with skip_bad=true", "")
+        message = str(error).replace(SKIPPING_CURE, "")
         if "encoding=" in message:
             message = f"{message.partition('; ')[0]}; save the word list as UTF-8 text"
         elif reading.span.format == "jsonl":

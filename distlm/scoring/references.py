@@ -17,7 +17,7 @@ from distlm.corpus.readers import TABLES, cells_in, describe_skipped, read_rows
 from distlm.corpus.readers.fields import MISSING, as_text, column_of, value_of
 from distlm.corpus.readers.headers import NoHeaderError
 from distlm.corpus.readers.kaldi import id_and_text
-from distlm.corpus.readers.spans import Reading, Span
+from distlm.corpus.readers.spans import SKIPPING_CURE, Reading, Span
 from distlm.errors import UserError
 from distlm.scoring.nbest import Lists, unmarked, words_of
 from distlm.store.folder import Entry
@@ -51,7 +51,7 @@ def read_references(file: Entry, lists: Lists) -> list[str]:
         else:
             texts = _from_delimited(reading, lists)
     except UserError as error:  # The readers' cures name the settings of the lists.
-        message = str(error).replace(", or skip such records with skip_bad=true", "")
+        message = str(error).replace(SKIPPING_CURE, "")
         raise UserError(re.sub(r"\b(?:text_(field)|(format)(?==))", r"reference_\1\2", message)) from error
     if all(map(_STM_FIELDS.match, texts)):
         cure = "leave only an id and a text on each line"

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.marks import is_marked, without_marks
+from distlm.corpus.marks import drop_marks
 from distlm.corpus.readers import arrow, conllu, delimited, jsonl, kaldi, parquet, text
 from distlm.corpus.readers.fields import MISSING, no_such_field, paths_in, value_of
 from distlm.corpus.readers.spans import TREES, Reading, Rows, Skipped, Span
@@ -79,8 +79,9 @@ def read_records(reading: Reading) -> Iterator[pa.Array]:
         records = rows.texts.drop_null()
         if reading.config.split_lines and reading.span.format != "text":
             records = lines_of(records).flatten()
-        reading.marked_records += is_marked(records).true_count
-        yield without_marks(records)
+        records, marked = drop_marks(records)
+        reading.marked_records += marked
+        yield records
 
 
 def lines_of(records: pa.Array) -> pa.Array:

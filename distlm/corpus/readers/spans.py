@@ -19,6 +19,7 @@ from distlm.store.folder import Entry
 
 MAX_RECORD_CHARACTERS = 2**24
 USUAL_WRAP = 5000
+SKIPPING_CURE = ", or skip such records with skip_bad=true"
 BATCH_BYTES = 2**20
 TREES = "trees"
 """`prepare` reads CoNLL-U in this format under `contexts=tree`."""
@@ -180,7 +181,7 @@ class Reading:
     def reject(self, number: int, reason: str) -> None:
         """Skip one bad record if `skip_bad` allows it, and otherwise raise an error."""
         if not self.config.skip_bad:
-            self.refuse(number, f"{reason}, or skip such records with skip_bad=true")
+            self.refuse(number, reason + SKIPPING_CURE)
         self.skip(number, reason.partition("; ")[0])
 
     def reject_as_long(self, number: int) -> None:
