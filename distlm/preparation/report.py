@@ -9,8 +9,8 @@ log = logging.getLogger(__name__)
 
 
 def report(found: Findings, may_change_tokenizer: bool) -> None:
-    if found.skipped:
-        log.warning("%s", found.describe_skipped())
+    for message in found.describe_skipped():
+        log.warning("%s", message)
     if marked := found.marked_records:
         log.info(
             f"dropped <s> and </s> from around {marked:,} record{'s' * (marked > 1)}; distlm adds its own"

@@ -77,9 +77,13 @@ class Findings:
         self.samples += samples if "train" in piece.shares else [each._replace(shown=[]) for each in samples]
         self.marked_records += result["marked_records"]
 
-    def describe_skipped(self) -> str:
-        span, first = self.skipped[0]
-        return describe_skipped(span, first._replace(records=self.skipped_records))
+    def describe_skipped(self) -> list[str]:
+        """Describe the first doubtful record that was read anyway, and then the records that were skipped."""
+        doubtful = [(span, each) for span, each in self.skipped if not each.records]
+        lost = [
+            (span, each._replace(records=self.skipped_records)) for span, each in self.skipped if each.records
+        ]
+        return [describe_skipped(*each) for each in doubtful[:1] + lost[:1]]
 
     @property
     def skipped_records(self) -> int:

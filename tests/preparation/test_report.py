@@ -111,6 +111,13 @@ def test_a_corpus_of_documentation_needs_no_warning(prepare):
     assert not warnings(prepare({"a/README.md": PLAIN, "b/README.md": PLAIN}, "*/README.md"))
 
 
+def test_a_doubt_in_one_file_is_not_taken_for_a_bad_record_in_another(prepare):
+    files = {"a.tsv": "id\tsentence\n1\tan owl\n", "b.tsv": "1\tit flew\n2\n3\tit sat\n"}
+    doubt, loss = warnings(prepare(files, *files, "text_field=2", "skip_bad=true"))[:2]
+    assert "a.tsv, line 1: 'sentence' is read as text" in doubt and "skipped" not in doubt
+    assert "skipped 1 bad record" in loss and "b.tsv, line 2" in loss
+
+
 def test_reserved_tokens_are_counted(prepare):
     err = prepare({"text": "<s> a <unk> </s> <s> b <unk> <unk> </s>\nc </s>\nd\n"}, "text")
     assert "from around 2 records" in err
