@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import statistics
 import time
 
@@ -31,6 +30,7 @@ PLAIN = {
     "tracking": {"enabled": False},
 }
 CHOICES = {
+    "exact": {"softmax": {"name": "exact"}},  # The slowest starts first.
     "seed0": {"seed": 0},
     "seed1": {"seed": 1},
     "seed2": {"seed": 2},
@@ -44,7 +44,6 @@ CHOICES = {
     "frozen": {"train": {"init_features": "lsi", "freeze_features": True}},
     "nonnegative": {"model": {"nonnegative": True}},
     "tree": {"softmax": {"name": "tree"}},
-    "exact": {"softmax": {"name": "exact"}},
 }
 RARE = 5
 
@@ -65,29 +64,27 @@ def perplexities(run, data):
     return [round(math.exp(-each.mean()), 1) for each in parts]
 
 
-@pytest.fixture
-def one_core():
-    """So that the sweep's runs take turns."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    yield
-    os.sched_setaffinity(0, cores)
+def speed(data, run, settings):
+    """Time a short run by itself, because the runs of a sweep share the machine."""
+    brief = ["train.max_steps=200", "train.log_every=10", "validation.max_tokens=1000"]
+    distlm("train", data, "--run", run, *settings, *brief).ok()
+    return statistics.median(rate for _, rate in rows(run, "tokens_per_second"))
 
 
-def test_each_extension_on_brown(one_core, tmp_path):
+def test_each_extension_on_brown(tmp_path):
     archive, data, sweep = shared_data("brown-nltk.zip"), tmp_path / "data", tmp_path / "sweep"
     distlm("prepare", "--corpus", "brown", archive, "--out", data).ok()
     (tmp_path / "choice").mkdir()
     for name, settings in CHOICES.items():
         (tmp_path / f"choice/{name}.yaml").write_text(f"# @package _global_\n{yaml.dump(settings)}")
     (tmp_path / "plain.yaml").write_text(yaml.dump(PLAIN))
-    configs = ["--config-dir", tmp_path, "--config-name", "plain", f"choice={','.join(CHOICES)}"]
-    distlm("train", "-m", data, "--run", sweep, *configs).ok()
+    configs = ["--config-dir", tmp_path, "--config-name", "plain"]
+    distlm("train", "-m", data, "--run", sweep, *configs, f"choice={','.join(CHOICES)}").ok()
 
     print("\nchoice, perplexities (valid, test, rare words, after them), tokens/s, parameters")
     runs = {name: sweep / f"choice={name}" for name in CHOICES}
     for name, run in runs.items():
-        rate = statistics.median(rate for _, rate in rows(run, "tokens_per_second"))
+        rate = speed(data, tmp_path / "timed" / name, [*configs, f"choice={name}"])
         print(name, perplexities(run, Dataset(Folder(data))), f"{rate:,.0f}", f"{parameters(run):,}")
     for name in ("context2", "seed0", "context8"):
         near = distlm(
