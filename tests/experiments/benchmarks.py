@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shutil
 import statistics
 import time
 
@@ -45,7 +46,7 @@ CHOICES = {
     "nonnegative": {"model": {"nonnegative": True}},
     "tree": {"softmax": {"name": "tree"}},
 }
-RARE = 5
+RARE, ROUNDS = 5, 5
 
 
 def parameters(run):
@@ -64,28 +65,43 @@ def perplexities(run, data):
     return [round(math.exp(-each.mean()), 1) for each in parts]
 
 
-def speed(data, run, settings):
-    """Time a short run by itself, because the runs of a sweep share the machine."""
-    brief = ["train.max_steps=200", "train.log_every=10", "validation.max_tokens=1000"]
-    distlm("train", data, "--run", run, *settings, *brief).ok()
-    return statistics.median(rate for _, rate in rows(run, "tokens_per_second"))
+@pytest.fixture
+def data(tmp_path):
+    distlm("prepare", "--corpus", "brown", shared_data("brown-nltk.zip"), "--out", tmp_path / "data").ok()
+    return tmp_path / "data"
 
 
-def test_each_extension_on_brown(tmp_path):
-    archive, data, sweep = shared_data("brown-nltk.zip"), tmp_path / "data", tmp_path / "sweep"
-    distlm("prepare", "--corpus", "brown", archive, "--out", data).ok()
+@pytest.fixture
+def configs(tmp_path):
     (tmp_path / "choice").mkdir()
     for name, settings in CHOICES.items():
         (tmp_path / f"choice/{name}.yaml").write_text(f"# @package _global_\n{yaml.dump(settings)}")
     (tmp_path / "plain.yaml").write_text(yaml.dump(PLAIN))
-    configs = ["--config-dir", tmp_path, "--config-name", "plain"]
+    return ["--config-dir", tmp_path, "--config-name", "plain"]
+
+
+def test_the_speed_of_each_extension(data, configs, tmp_path):
+    """Short runs take turns, so that they all meet the same noise."""
+    rates = {name: [] for name in CHOICES}
+    for turn, name in itertools.product(range(ROUNDS), CHOICES):
+        run, steps = tmp_path / f"{name}-{turn}", 12 if name == "exact" else 120
+        brief = [f"train.max_steps={steps}", f"train.log_every={steps // 6}", "validation.max_tokens=1000"]
+        distlm("train", data, "--run", run, *configs, f"choice={name}", *brief).ok()
+        rates[name].append(statistics.median(rate for _, rate in rows(run, "tokens_per_second")))
+        shutil.rmtree(run)
+    print("\nchoice, tokens/s (median, slowest, fastest)")
+    for name, own in rates.items():
+        print(name, *(f"{each(own):,.0f}" for each in (statistics.median, min, max)))
+
+
+def test_each_extension_on_brown(data, configs, tmp_path):
+    sweep = tmp_path / "sweep"
     distlm("train", "-m", data, "--run", sweep, *configs, f"choice={','.join(CHOICES)}").ok()
 
-    print("\nchoice, perplexities (valid, test, rare words, after them), tokens/s, parameters")
+    print("\nchoice, perplexities (valid, test, rare words, after them), parameters")
     runs = {name: sweep / f"choice={name}" for name in CHOICES}
     for name, run in runs.items():
-        rate = speed(data, tmp_path / "timed" / name, [*configs, f"choice={name}"])
-        print(name, perplexities(run, Dataset(Folder(data))), f"{rate:,.0f}", f"{parameters(run):,}")
+        print(name, perplexities(run, Dataset(Folder(data))), f"{parameters(run):,}")
     for name in ("context2", "seed0", "context8"):
         near = distlm(
             "neighbors",
@@ -101,7 +117,7 @@ def test_each_extension_on_brown(tmp_path):
             "--json",
         )
         print(name, {word: list(its) for word, its in near.json().items()})
-    splits = BROWN.splits(str(archive))
+    splits = BROWN.splits(str(shared_data("brown-nltk.zip")))
     for name, split, infers in itertools.product(("seed0", "subwords"), ("valid", "test"), (False, True)):
         texts, model = (
             splits[split].split("\n"),
