@@ -118,6 +118,13 @@ def test_a_doubt_in_one_file_is_not_taken_for_a_bad_record_in_another(prepare):
     assert "skipped 1 bad record" in loss and "b.tsv, line 2" in loss
 
 
+def test_a_bad_record_does_not_hide_a_doubt_in_the_same_file(prepare):
+    files = {"a.tsv": "id\tsentence\n1\tan owl\n2\n3\tit sat\n"}
+    said = warnings(prepare(files, "a.tsv", "text_field=2", "skip_bad=true"))[0]
+    assert "skipped 1 bad record" in said and "a.tsv, line 3" in said
+    assert "a.tsv, line 1: 'sentence' is read as text" in said
+
+
 def test_reserved_tokens_are_counted(prepare):
     err = prepare({"text": "<s> a <unk> </s> <s> b <unk> <unk> </s>\nc </s>\nd\n"}, "text")
     assert "from around 2 records" in err

@@ -190,7 +190,11 @@ class Reading:
         self.reject(number, f"longer than the limit of {MAX_RECORD_CHARACTERS:,} characters; {cure}")
 
     def skip(self, number: int, reason: str) -> None:
-        before = self.skipped if self.skipped and self.skipped.records else Skipped(0, number, reason)
+        before = self.skipped or Skipped(0, number, reason)
+        if self.skipped and not before.records:  # The warning must still tell of a doubt that came earlier.
+            before = Skipped(
+                0, number, f"{reason}. Also, {self.span.place_of(before.number)}: {before.reason}"
+            )
         self.skipped = before._replace(records=before.records + 1)
 
     def doubt(self, number: int, reason: str) -> None:
