@@ -6,7 +6,7 @@
 set -euo pipefail
 usage="usage: $0 DASHBOARD DATA FOLDER [KEY=VALUE]..."
 address=${1:?$usage} data=${2:?$usage} folder=${3:?$usage}
-[[ " ${*:4}" == *" train.tokens="* ]] || exec "$(dirname "$0")/bench.sh" "$@"
+[[ " ${*:4}" == *[\ +]train.tokens=* ]] || exec "$(dirname "$0")/bench.sh" "$@"
 for_ngram=(ray.wait_seconds=900)
 for setting in "${@:4}"; do
     [[ $setting != ray.* ]] || for_ngram+=("$setting")

@@ -1,8 +1,8 @@
 """`make bench-cluster`: prints the cluster's figures for docs/performance.md. Run it on an idle machine."""
 
-import json
 import os
 import signal
+import statistics
 import time
 
 import pytest
@@ -47,8 +47,9 @@ def test_checkpoints(tmp_path):
     clock, half = dict(rows(tmp_path / "run", "train_seconds")), every // 2
     starts = range(every, every * saves + 1, every)
     costs = [2 * clock[start + half] - clock[start] - clock[start + every] for start in starts]
-    mean = sum(costs) / len(costs)
-    print(f"\ncheckpoints cost {json.dumps([round(each, 2) for each in costs])} s: {mean / 300:.2%} of 300 s")
+    usual = statistics.median(costs)
+    print(f"\ncheckpoints cost {[round(each, 2) for each in costs]} s")
+    print(f"the median is {usual:.1f} s, or {usual / 300:.2%} of 300 s")
 
 
 def test_two_hosts(gigabit, brown, tmp_path):

@@ -49,7 +49,9 @@ def draw(counts, speeds, measured_speed_up):
             va="top" if "recipe" in label else "baseline",
         )
         print(f"{label}: {rates[0]:,.0f} tokens/s on one core; speed-ups {np.round(rates / rates[0], 1)}")
-    axes.plot([1, 2], [1, measured_speed_up], "o-", color="black", label="measured, batch 32,768")
+    axes.plot(
+        [1, 2], [1, measured_speed_up], "o-", color="black", label="measured: two threads, batch 32,768"
+    )
     axes.set(xscale="log", yscale="log", xlabel="cores", ylabel="speed-up over one core", xlim=(0.9, 180))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_ticks(CORES)
