@@ -80,10 +80,9 @@ class Findings:
     def describe_skipped(self) -> list[str]:
         """Describe the first doubtful record that was read anyway, and then the records that were skipped."""
         doubtful = [(span, each) for span, each in self.skipped if not each.records]
-        lost = [
-            (span, each._replace(records=self.skipped_records)) for span, each in self.skipped if each.records
-        ]
-        return [describe_skipped(*each) for each in doubtful[:1] + lost[:1]]
+        lost = [(span, each) for span, each in self.skipped if each.records]
+        total = [(span, first._replace(records=self.skipped_records)) for span, first in lost[:1]]
+        return [describe_skipped(*each) for each in doubtful[:1] + total]
 
     @property
     def skipped_records(self) -> int:
