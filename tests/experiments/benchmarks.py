@@ -46,7 +46,8 @@ CHOICES = {
     "nonnegative": {"model": {"nonnegative": True}},
     "tree": {"softmax": {"name": "tree"}},
 }
-RARE, ROUNDS = 5, 5
+RARE = 5
+ROUNDS = 5
 
 
 def parameters(run):
