@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from distlm.commands.paths import expand_stdin
 from distlm.config.schema import ScoreConfig
 from distlm.corpus.inputs import input_files
-from distlm.corpus.readers import describe_skipped, read_rows
+from distlm.corpus.readers import read_rows
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import DistlmError
 from distlm.runs.progress import Meter
@@ -39,8 +39,8 @@ def score(model: Handle, inputs: Sequence[str], config: ScoreConfig, prefix: str
         for rows in read_rows(reading):
             for scores in scorer.of_rows(rows.texts, config):
                 yield "".join(f"{{{members}}}\n" for members in columns.members(scores))
-        if reading.skipped:
-            log.warning("%s", describe_skipped(reading.span, reading.skipped))
+        for warning in reading.warnings():
+            log.warning("%s", warning)
 
 
 def score_files(
@@ -55,8 +55,8 @@ def score_files(
     tallies = resume.tallies(job, pieces, bounds)
     _require_all(job, len(tallies), pieces)
     for tally in tallies.values():
-        if tally.skipped:
-            log.warning("%s", tally.skipped)
+        for warning in tally.warnings:
+            log.warning("%s", warning)
     return summarise(str(job.out), selection.parts, bounds, list(tallies.values()))
 
 

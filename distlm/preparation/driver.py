@@ -153,7 +153,7 @@ class Preparation:
         for split in reversed(self.sources.spans):
             if split not in filled:
                 what = "the corpus" if split == "train" else f"the {split} split"
-                why = f" ({found.describe_skipped()[-1]})" if found.skipped else ""
+                why = "".join(f" ({message})" for message in found.warnings()[-1:])
                 raise UserError(f"{what} is empty: no text in {self.sources.named(split)}{why}")
 
     def _merge(self, run: Runner, parts: list[Part]) -> Vocabulary:

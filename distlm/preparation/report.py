@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 
 def report(found: Findings, may_change_tokenizer: bool) -> None:
-    for message in found.describe_skipped():
+    for message in found.warnings():
         log.warning("%s", message)
     if marked := found.marked_records:
         log.info(

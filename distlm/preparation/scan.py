@@ -11,7 +11,7 @@ import pyarrow as pa
 from distlm import __version__
 from distlm.config.schema import ReadingConfig
 from distlm.corpus.dataset import fingerprint
-from distlm.corpus.readers import describe_skipped, read_records
+from distlm.corpus.readers import read_records
 from distlm.corpus.readers.spans import Reading, Skipped, Span
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.errors import UserError
@@ -65,6 +65,7 @@ class Findings:
 
     parts: list[Part] = field(default_factory=list)
     skipped: list[tuple[Span, Skipped]] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     marked_records: int = 0
 
@@ -73,16 +74,16 @@ class Findings:
         self.skipped += [
             (span, Skipped(*bad)) for span, bad in zip(piece.spans, result["skipped"], strict=True) if bad
         ]
+        self.doubts += result["doubts"]
         samples = [Sample(*each) for each in result["samples"]]
         self.samples += samples if "train" in piece.shares else [each._replace(shown=[]) for each in samples]
         self.marked_records += result["marked_records"]
 
-    def describe_skipped(self) -> list[str]:
-        """Describe the first doubtful record that was read anyway, and then the records that were skipped."""
-        doubtful = [(span, each) for span, each in self.skipped if not each.records]
-        lost = [(span, each) for span, each in self.skipped if each.records]
-        total = [(span, first._replace(records=self.skipped_records)) for span, first in lost[:1]]
-        return [describe_skipped(*each) for each in doubtful[:1] + total]
+    def warnings(self) -> list[str]:
+        """Describe the first doubt, and then all the skipped records together."""
+        total = self.skipped_records
+        skipped = [first._replace(records=total).describe(span) for span, first in self.skipped[:1]]
+        return self.doubts[:1] + skipped
 
     @property
     def skipped_records(self) -> int:
@@ -117,6 +118,7 @@ class Scan:
         result = {
             "parts": parts,
             "skipped": [each.skipped for each in readings],
+            "doubts": [each.doubt for each in readings if each.doubt],
             "samples": sampler.samples(self.piece.reading, tokenizer.name),
             "marked_records": sum(each.marked_records for each in readings),
         }

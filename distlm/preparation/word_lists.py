@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.config.schema import PrepareConfig, ReadingConfig
-from distlm.corpus.readers import describe_skipped, read_rows
+from distlm.corpus.readers import read_rows
 from distlm.corpus.readers.headers import NoHeaderError, warn_of_total
 from distlm.corpus.readers.spans import SKIPPING_CURE, Reading, Span
 from distlm.corpus.tokenizers import Tokenizer
@@ -102,8 +102,8 @@ def _texts(file: Entry, config: ReadingConfig) -> pa.Array:
         elif reading.span.format == "jsonl":
             message += "; if the words are the keys, list them with `jq -r 'keys_unsorted[]'`"
         raise type(error)(message.replace("text_field", "word_field")) from error
-    if reading.skipped:
-        log.warning("%s", describe_skipped(reading.span, reading.skipped).replace("text_field", "word_field"))
+    for warning in reading.warnings():
+        log.warning("%s", warning.replace("text_field", "word_field"))
     return pa.chunked_array(batches, pa.large_string()).combine_chunks()
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from distlm.config.schema import RescoreConfig
 from distlm.corpus.marks import without_marks
-from distlm.corpus.readers import TABLES, cells_in, describe_skipped, read_rows
+from distlm.corpus.readers import TABLES, cells_in, read_rows
 from distlm.corpus.readers.fields import MISSING, as_text, no_such_field, paths_in, value_of
 from distlm.corpus.readers.headers import NoHeaderError, warn_of_total
 from distlm.corpus.readers.spans import Reading, Rows, Span
@@ -108,8 +108,8 @@ def read_lists(file: Entry, config: RescoreConfig) -> Lists:
     lists = Lists({}, reading.span.format, config)
     found = list((_moses if lists.format == "text" else _table)(reading, batches))
     if size := config.list_size:
-        if reading.skipped and reading.skipped.records:
-            raise UserError(f"list_size needs every row; {describe_skipped(reading.span, reading.skipped)}")
+        if reading.skipped:
+            raise UserError(f"list_size needs every row; {reading.skipped.describe(reading.span)}")
         if len(found) % size:
             raise UserError(
                 f"{file.place} has {len(found):,} rows, which list_size={size} does not divide; check it"
@@ -117,9 +117,10 @@ def read_lists(file: Entry, config: RescoreConfig) -> Lists:
         found = [each._replace(id=str(at // size)) for at, each in enumerate(found)]
     for each, text in zip(found, unmarked(each.text for each in found), strict=True):
         lists.by_id.setdefault(each.id, []).append(each if text == each.text else each._replace(text=text))
+    if reading.doubt:
+        log.warning("%s", reading.doubt)
     if reading.skipped:
-        loss = "; a list that had no other is left out" * bool(reading.skipped.records)
-        log.warning("%s%s", describe_skipped(reading.span, reading.skipped), loss)
+        log.warning("%s; a list that had no other is left out", reading.skipped.describe(reading.span))
     if not lists.by_id:
         raise UserError(f"there is no hypothesis in {file.place}")
     warn_of_total(file.place, found[-1].id, "a list's id")

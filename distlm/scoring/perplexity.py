@@ -10,7 +10,7 @@ import numpy as np
 
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import Examples, Reach, chunks_of_records
-from distlm.corpus.readers import describe_skipped, read_records
+from distlm.corpus.readers import read_records
 from distlm.corpus.readers.spans import Reading
 from distlm.corpus.vocabulary import UNKNOWN, Vocabulary
 from distlm.runs.progress import Meter
@@ -69,8 +69,8 @@ def examples_in_file(reach: Reach, vocabulary: Vocabulary, reading: Reading) -> 
         ids = vocabulary.encode(records, reading.config.keep_blank)
         yield from chunks_of_records(ids, len(vocabulary), reach, before=before)
         before = np.concatenate([before, ids])[-reach.history :]
-    if reading.skipped:
-        log.warning("%s", describe_skipped(reading.span, reading.skipped))
+    for warning in reading.warnings():
+        log.warning("%s", warning)
 
 
 def metered(chunks: Iterable[Examples], total: int | None) -> Iterator[Examples]:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.readers import TABLES, cells_in, describe_skipped, read_rows
+from distlm.corpus.readers import TABLES, cells_in, read_rows
 from distlm.corpus.readers.fields import MISSING, as_text, column_of, value_of
 from distlm.corpus.readers.headers import NoHeaderError
 from distlm.corpus.readers.kaldi import id_and_text
@@ -88,8 +88,8 @@ def _from_rows(reading: Reading, lists: Lists) -> list[str]:
         if lists.config.reference_field:
             raise UserError(f"reference_field names a column, and {file.place} is no table; set format=tsv")
         return _from_lines(file, [line for rows in batches for line in rows.texts.to_pylist()], lists)
-    if reading.skipped and reading.skipped.records:
-        raise UserError(f"{describe_skipped(reading.span, reading.skipped)}; give every reference its text")
+    if reading.skipped:
+        raise UserError(f"{reading.skipped.describe(reading.span)}; give every reference its text")
     rows = [
         (text or "", cells)
         for batch in batches

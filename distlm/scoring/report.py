@@ -29,7 +29,7 @@ class Tally:
     kept_tokens: list[int]
     records: int = 0
     tokens: int = 0
-    skipped: str | None = None
+    warnings: list[str] = field(default_factory=list)
     bins: dict[str, int] = field(default_factory=dict)
     """This counts the records in each bin, whose number is a string because JSON wants that of a key."""
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distlm.corpus.dataset import fingerprint
-from distlm.corpus.readers import describe_skipped, read_rows
+from distlm.corpus.readers import read_rows
 from distlm.corpus.readers.spans import Reading, Rows
 from distlm.errors import UserError
 from distlm.scoring import results
@@ -113,7 +113,7 @@ class WriteTask:
             if take_stored:
                 _require_unchanged(self.pieces)
         for tally, reading in zip(tallies, readings, strict=True):
-            tally.skipped = reading.skipped and describe_skipped(reading.span, reading.skipped)
+            tally.warnings = reading.warnings()
         job.written.put(
             {
                 piece.name: {"origin": piece.origin, "bounds": self.bounds, "tally": vars(tally)}

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.readers import describe_skipped, jsonl, read_records
+from distlm.corpus.readers import jsonl, read_records
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import UserError
 from distlm.store.folder import Folder
@@ -64,7 +64,7 @@ def read(tmp_path):
         spans = Span.of(Folder(tmp_path / name).entry(), config).cut(span_bytes, config)
         readings = [Reading(span, config) for span in spans]
         batches = [batch for reading in readings for batch in read_records(reading)]
-        read.warning = readings[0].skipped and describe_skipped(spans[0], readings[0].skipped)
+        read.warning = " ".join(readings[0].warnings())
         return [record for batch in batches for record in batch.to_pylist() if record]
 
     return read

@@ -118,11 +118,14 @@ def test_a_doubt_in_one_file_is_not_taken_for_a_bad_record_in_another(prepare):
     assert "skipped 1 bad record" in loss and "b.tsv, line 2" in loss
 
 
-def test_a_bad_record_does_not_hide_a_doubt_in_the_same_file(prepare):
-    files = {"a.tsv": "id\tsentence\n1\tan owl\n2\n3\tit sat\n"}
-    said = warnings(prepare(files, "a.tsv", "text_field=2", "skip_bad=true"))[0]
-    assert "skipped 1 bad record" in said and "a.tsv, line 3" in said
-    assert "a.tsv, line 1: 'sentence' is read as text" in said
+@pytest.mark.parametrize(
+    ("before", "count"), [({}, "1 bad record;"), ({"a.tsv": "1\tit flew\n2\n3\tit sat\n"}, "2 bad")]
+)
+def test_a_bad_record_does_not_hide_a_doubt_in_the_same_file(prepare, before, count):
+    files = before | {"b.tsv": "id\tsentence\n1\tan owl\n2\n3\tit sat\n"}
+    doubt, loss = warnings(prepare(files, *files, "text_field=2", "skip_bad=true"))[:2]
+    assert "b.tsv, line 1: 'sentence' is read as text" in doubt
+    assert f"skipped {count}" in loss
 
 
 def test_reserved_tokens_are_counted(prepare):

@@ -13,7 +13,7 @@ from distlm.config.schema import ReadingConfig
 from distlm.corpus.marks import drop_marks
 from distlm.corpus.readers import arrow, conllu, delimited, jsonl, kaldi, parquet, text
 from distlm.corpus.readers.fields import MISSING, no_such_field, paths_in, value_of
-from distlm.corpus.readers.spans import TREES, Reading, Rows, Skipped, Span
+from distlm.corpus.readers.spans import TREES, Reading, Rows
 from distlm.errors import UserError
 
 _FORMATS: dict[str, Callable[[Reading], Iterator[Rows]]] = {
@@ -55,7 +55,7 @@ def _text_or_json_lines(reading: Reading) -> Iterator[Rows]:
     if objects := jsonl.first_objects(opening[0].texts) if opening else []:
         field, doubt = reading.config.text_field, "looks like JSON Lines, but is read as text"
         if field == ReadingConfig.text_field and all(value_of(each, field) is MISSING for each in objects):
-            reading.doubt(1, f"this {doubt}, as {no_such_field(field, paths_in(objects[0]))}")
+            reading.note_doubt(1, f"this {doubt}, as {no_such_field(field, paths_in(objects[0]))}")
         elif span.file.size is None:  # A pipe cannot be read again.
             log.warning("%s %s; set format=jsonl", span.file.place, doubt)
         else:
@@ -86,10 +86,3 @@ def read_records(reading: Reading) -> Iterator[pa.Array]:
 
 def lines_of(records: pa.Array) -> pa.Array:
     return pc.split_pattern_regex(records, r"[\r\n]+")
-
-
-def describe_skipped(span: Span, skipped: Skipped) -> str:
-    first = f"{span.place_of(skipped.number)}: {skipped.reason}"
-    if not skipped.records:
-        return first
-    return f"skipped {skipped.records:,} bad record{'s' * (skipped.records > 1)}; the first is {first}"

@@ -101,7 +101,7 @@ def _without_header(reading: Reading, column: int, number: int, lines: Iterator[
     is_short = 0 < len(cells[column].split()) <= 2
     if is_short and not any(_NUMBER.fullmatch(cell.strip()) for cell in cells):
         reason = f"{cells[column][:40]!r} is read as text, because a column's number means there is no header"
-        reading.doubt(number, f"{reason}; if it is the column's name, set text_field to it")
+        reading.note_doubt(number, f"{reason}; if it is the column's name, set text_field to it")
     names = [str(at + 1) for at in range(len(cells))]
     return Layout(dialect, names, column, number - 1, itertools.chain(first, lines))
 

@@ -137,6 +137,10 @@ class Skipped(NamedTuple):
     number: int
     reason: str
 
+    def describe(self, span: Span) -> str:
+        first = f"{span.place_of(self.number)}: {self.reason}"
+        return f"skipped {self.records:,} bad record{'s' * (self.records > 1)}; the first is {first}"
+
 
 class Rows(NamedTuple):
     """This is a batch of a span's records. A text is null if its row has none, or was skipped as bad."""
@@ -159,6 +163,8 @@ class Reading:
     awaited_line: int | None = None
     """If the last block of lines ended at such a pause, this is the number of the line that comes next."""
     skipped: Skipped | None = None
+    doubt: str | None = None
+    """This warns that the file's start may have been misread. It is kept, as no worker's log is shown."""
     marked_records: int = 0
     columns: set[str] = field(default_factory=set)
 
@@ -191,15 +197,17 @@ class Reading:
 
     def skip(self, number: int, reason: str) -> None:
         before = self.skipped or Skipped(0, number, reason)
-        if self.skipped and not before.records:  # The warning must still tell of a doubt that came earlier.
-            before = Skipped(
-                0, number, f"{reason}. Also, {self.span.place_of(before.number)}: {before.reason}"
-            )
         self.skipped = before._replace(records=before.records + 1)
 
-    def doubt(self, number: int, reason: str) -> None:
-        """Warn of a record that is kept. This goes the way of skipped ones, as no worker's log is shown."""
-        self.skipped = self.skipped or Skipped(0, number, reason)
+    def note_doubt(self, number: int, reason: str) -> None:
+        """Every span of a file has the same doubt, so only the first one keeps it."""
+        if not self.span.start:
+            self.doubt = f"{self.span.place_of(number)}: {reason}"
+
+    def warnings(self) -> list[str]:
+        """Describe the doubt and the skipped records, if there are any."""
+        skipped = self.skipped.describe(self.span) if self.skipped else None
+        return [message for message in (self.doubt, skipped) if message]
 
     @contextmanager
     def explain_damage(self, number: Callable[[], int]) -> Iterator[None]:
