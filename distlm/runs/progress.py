@@ -15,6 +15,8 @@ from distlm.config.units import as_time
 _LINE_SECONDS = 10.0
 _SMOOTHED_UPDATES = 10
 _WORTH_ADVICE_SECONDS = 60.0
+_SETTLING_SECONDS = 15.0  # Until about then, MLflow's start can halve the speed.
+_SETTLING_SHARE = 0.2  # A short run's forecast waits only for this share of the time left.
 
 log = logging.getLogger(__name__)
 
@@ -58,16 +60,17 @@ class TrainingMeter(Meter):
     ) -> None:
         """Validation takes `overhead` times as long as training. `advice` says how to be faster.
 
-        With `forecasts`, the meter announces the run's duration after its first few seconds.
+        With `forecasts`, the meter announces the run's duration once the speed has settled.
         """
         super().__init__(total_steps)
         self._overhead, self._advice, self._forecasts = overhead, advice, forecasts
         self._total_steps, self._last_step, self._announced = total_steps, last_step, False
-        self._updates = 0
+        self._updates, self._seconds = 0, 0.0
         self._recent: deque[tuple[int, float, int, float]] = deque(maxlen=_SMOOTHED_UPDATES)
 
     def trained(self, steps: range, loss: float, tokens: int, seconds: float) -> None:
         self._updates += 1
+        self._seconds += seconds
         if self._updates == 2:
             self._recent.clear()  # The first step loads code and data, so it would distort the speed.
         self._recent.append((len(steps), loss, tokens, seconds))
@@ -78,11 +81,12 @@ class TrainingMeter(Meter):
         text += f"  {tokens / seconds:,.0f} tokens/s  {duration(left)} left"
         first = not self._announced and ((seconds > 2 and self._updates > 1) or step == self._last_step)
         self._announced |= first
-        if first and step < self._last_step:
-            if self._forecasts:
-                log.info("expect this run to take about %s more", as_time(left))
-            if self._advice and left > _WORTH_ADVICE_SECONDS:
-                log.info("%s", self._advice)
+        if first and self._advice and left > _WORTH_ADVICE_SECONDS:
+            log.info("%s", self._advice)
+        is_settled = self._announced and self._seconds >= min(_SETTLING_SECONDS, _SETTLING_SHARE * left)
+        if self._forecasts and is_settled and step < self._last_step:
+            self._forecasts = False
+            log.info("expect this run to take about %s more", as_time(left))
         self.show(step, text, now=first)
 
 

@@ -83,7 +83,7 @@ class Loop:
             log.info("validating on %s tokens (validation.max_tokens); distlm eval takes them all", sample)
         self._logger.begin(self.position.step, self.position.validated_step, self._schedule.total_steps)
         total, pause = self._schedule.total_steps, self._config.train.max_steps
-        # The first steps share the cores with MLflow's start, so their forecast would belie a budget.
+        # A budget has already said how long a new run will take.
         forecasts = bool(restored) or not self._config.train.budget
         self._logger.show_progress(
             TrainingMeter(total, min(total, pause or total), self._validations.share, advice, forecasts)

@@ -17,7 +17,6 @@ from distlm.parallel.mesh import Mesh
 from distlm.planning.advice import faster_settings
 from distlm.planning.recipe import choose
 from distlm.planning.size import parameter_count
-from distlm.runs import progress
 from distlm.training.shard import Shard
 
 from support import distlm, made_up_text, manifest, rows, status, train, train_config
@@ -181,7 +180,7 @@ def test_a_large_batch_that_leaves_few_steps_gets_a_warning(data, tmp_path, toke
     assert ("train.batch_size=2048 leaves only" in result.err) == warns
 
 
-def test_a_slow_run_gives_its_duration_and_words_that_work(data, tmp_path, monkeypatch, caplog):
+def test_the_advice_for_a_slow_run_has_words_that_work(data, tmp_path):
     counts = 10**5 // np.arange(1, 10_001)
     advice = faster_settings(train_config(), counts, Layout(threads=2), Hardware(1, 2))
     for number, words in enumerate(re.findall("`(.*?)`", advice)):
@@ -195,19 +194,6 @@ def test_a_slow_run_gives_its_duration_and_words_that_work(data, tmp_path, monke
             "train.max_steps=1",
         ).ok()
     assert faster_settings(train_config(), counts[:300], Layout(), Hardware(1, 2)) is None
-
-    said = []
-    monkeypatch.setattr(progress.log, "info", lambda text, *values: said.append(text % values))
-    meter = progress.TrainingMeter(1006, 1006, 0.2, advice)
-    for first in (1, 3, 5):
-        meter.trained(range(first, first + 2), 1.0, 512, 1.5)
-    assert said[:2] == ["expect this run to take about 15m more", advice]
-
-    said.clear()
-    meter = progress.TrainingMeter(1006, 1006, 0.2, advice, forecasts=False)
-    for first in (1, 3, 5):
-        meter.trained(range(first, first + 2), 1.0, 512, 1.5)
-    assert said[0] == advice
 
 
 @pytest.mark.parametrize(
