@@ -1,5 +1,5 @@
 # @package _global_
-# The long encoder for WikiText-2, within 30 minutes on two cores.
+# The long encoder for WikiText-2, in about half an hour on two cores.
 defaults:
   - override /softmax: sampled
 model:
