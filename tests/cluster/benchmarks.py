@@ -77,6 +77,7 @@ def test_from_raw_files_to_a_score(gigabit, tmp_path):
         os.environ["NOVELS"],
         tmp_path,
         "recipe=large",
+        "validation.max_tokens=100000",
     ]
     command, run = [*script, *reading.split(), "checkpoint.every_seconds=60"], tmp_path / "run"
 
