@@ -153,7 +153,9 @@ class Preparation:
         for split in reversed(self.sources.spans):
             if split not in filled:
                 what = "the corpus" if split == "train" else f"the {split} split"
-                why = "".join(f" ({message})" for message in found.warnings()[-1:])
+                files = [span.file for span in self.sources.spans[split]]
+                skipped = [(span, bad) for span, bad in found.skipped if span.file in files]
+                why = "".join(f" ({message})" for message in scan.Findings(skipped=skipped).warnings())
                 raise UserError(f"{what} is empty: no text in {self.sources.named(split)}{why}")
 
     def _merge(self, run: Runner, parts: list[Part]) -> Vocabulary:

@@ -24,6 +24,7 @@ from distlm.store.folder import Folder
 PIECE_BYTES = 16 * 2**20
 _PIECE_FILES = 500
 _RECORD_BYTES = 16  # Even a blank record takes this much memory.
+_SHOWN_DOUBTS = 5
 
 
 def pieces(spans: list[Span], reading: ReadingConfig) -> Iterator[tuple[Span, ...]]:
@@ -80,10 +81,12 @@ class Findings:
         self.marked_records += result["marked_records"]
 
     def warnings(self) -> list[str]:
-        """Describe the first doubt, and then all the skipped records together."""
-        total = self.skipped_records
+        """Describe the first few doubts, and then all the skipped records together."""
+        doubts, total = self.doubts[:_SHOWN_DOUBTS], self.skipped_records
+        if len(self.doubts) > len(doubts):
+            doubts.append(f"in all, {len(self.doubts):,} files may have been misread in such ways")
         skipped = [first._replace(records=total).describe(span) for span, first in self.skipped[:1]]
-        return self.doubts[:1] + skipped
+        return doubts + skipped
 
     @property
     def skipped_records(self) -> int:

@@ -53,6 +53,8 @@ def read_references(file: Entry, lists: Lists) -> list[str]:
     except UserError as error:  # The readers' cures name the settings of the lists.
         message = str(error).replace(SKIPPING_CURE, "")
         raise UserError(re.sub(r"\b(?:text_(field)|(format)(?==))", r"reference_\1\2", message)) from error
+    if reading.doubt:
+        log.warning("%s", reading.doubt.replace("text_field", "reference_field"))
     if all(map(_STM_FIELDS.match, texts)):
         cure = "leave only an id and a text on each line"
         log.warning("%s looks like STM, and its speakers and times count as words; %s", file.place, cure)

@@ -1,6 +1,7 @@
 """Find the work that `score --out` has finished, by holding its receipts against the files of today."""
 
 from collections import defaultdict
+from dataclasses import fields
 
 from distlm.scoring.files import Job, Piece
 from distlm.scoring.notes import Receipt, StoredScores
@@ -11,10 +12,12 @@ from distlm.scoring.selection import Bounds
 def tallies(job: Job, pieces: list[Piece], bounds: list[Bounds]) -> dict[str, Tally]:
     """Return by name the totals of the pieces whose outputs exist, from this input and these bounds."""
     named, stored_bounds = {piece.name: piece for piece in pieces}, [list(each) for each in bounds]
+    totals = {each.name for each in fields(Tally)}  # Another release may have kept other totals.
 
     def is_stale(name: str, receipt: Receipt) -> bool:
         return (piece := named.get(name)) is not None and not (
             (receipt["origin"], receipt["bounds"]) == (piece.origin, stored_bounds)
+            and receipt["tally"].keys() == totals
             and all(map(job.out.is_file, piece.outputs))
         )
 

@@ -123,9 +123,30 @@ def test_a_doubt_in_one_file_is_not_taken_for_a_bad_record_in_another(prepare):
 )
 def test_a_bad_record_does_not_hide_a_doubt_in_the_same_file(prepare, before, count):
     files = before | {"b.tsv": "id\tsentence\n1\tan owl\n2\n3\tit sat\n"}
-    doubt, loss = warnings(prepare(files, *files, "text_field=2", "skip_bad=true"))[:2]
-    assert "b.tsv, line 1: 'sentence' is read as text" in doubt
-    assert f"skipped {count}" in loss
+    found = warnings(prepare(files, *files, "text_field=2", "skip_bad=true"))
+    assert ["b.tsv, line 1: 'sentence' is read as text" in each for each in found].count(True) == 1
+    (loss,) = [each for each in found if "skipped" in each]
+    assert f"skipped {count}" in loss and ("a.tsv, line 2" if before else "b.tsv, line 3") in loss
+
+
+def test_the_first_doubtful_files_are_named_and_all_are_counted(prepare):
+    files = {f"{number}.tsv": "id\tsentence\n1\tan owl\n" for number in range(7)}
+    err = prepare(files, *files, "text_field=2")
+    assert [f"{name}, line 1: 'sentence'" in err for name in files] == [True] * 5 + [False] * 2
+    assert "in all, 7 files may have been misread" in err
+
+
+def test_an_empty_split_is_blamed_only_on_its_own_bad_records(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "an owl"}\n{\n')
+    (tmp_path / "b.jsonl").write_text("")
+    (tmp_path / "c.jsonl").write_text("{\n")
+
+    def error(name):
+        command = ["prepare", tmp_path / "a.jsonl", "--valid", tmp_path / name, "--out", tmp_path / name[0]]
+        return distlm(*command, "split.test=0", "skip_bad=true").err.splitlines()[-1]
+
+    assert "the valid split is empty" in error("b.jsonl") and "skipped" not in error("b.jsonl")
+    assert "skipped 1 bad record; the first is " in error("c.jsonl") and "c.jsonl, line 1" in error("c.jsonl")
 
 
 def test_reserved_tokens_are_counted(prepare):

@@ -69,7 +69,7 @@ def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]
                 continue
         elif "".join(row).strip():
             cure = f"quote the cells that hold {dialect['delimiter']!r} or a line break"
-            reject(f"has {len(row)} cells, and the first row {len(names)}; {cure}")
+            reject(f"has {len(row)} cell{'s' * (len(row) != 1)}, but the first row has {len(names)}; {cure}")
         else:
             continue  # A blank line is not a row.
         yield None, None

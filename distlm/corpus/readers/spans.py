@@ -200,7 +200,7 @@ class Reading:
         self.skipped = before._replace(records=before.records + 1)
 
     def note_doubt(self, number: int, reason: str) -> None:
-        """Every span of a file has the same doubt, so only the first one keeps it."""
+        """Every span of a file has the same doubt, so only the first span keeps it."""
         if not self.span.start:
             self.doubt = f"{self.span.place_of(number)}: {reason}"
 
