@@ -155,7 +155,7 @@ class Preparation:
                 what = "the corpus" if split == "train" else f"the {split} split"
                 files = [span.file for span in self.sources.spans[split]]
                 skipped = [(span, bad) for span, bad in found.skipped if span.file in files]
-                why = "".join(f" ({message})" for message in scan.Findings(skipped=skipped).warnings())
+                why = f" ({scan.describe_skipped(skipped)})" if skipped else ""
                 raise UserError(f"{what} is empty: no text in {self.sources.named(split)}{why}")
 
     def _merge(self, run: Runner, parts: list[Part]) -> Vocabulary:

@@ -60,6 +60,12 @@ class Piece:
         return fingerprint([__version__, spans, reading, self.tokenizer, self.shares, self.part_bytes])
 
 
+def describe_skipped(skipped: list[tuple[Span, Skipped]]) -> str:
+    """Count the bad records of all these spans, and name the first."""
+    span, first = skipped[0]
+    return first._replace(records=sum(each.records for _, each in skipped)).describe(span)
+
+
 @dataclass
 class Findings:
     """This is what the scans of all pieces found."""
@@ -82,11 +88,10 @@ class Findings:
 
     def warnings(self) -> list[str]:
         """Describe the first few doubts, and then all the skipped records together."""
-        doubts, total = self.doubts[:_SHOWN_DOUBTS], self.skipped_records
+        doubts = self.doubts[:_SHOWN_DOUBTS]
         if len(self.doubts) > len(doubts):
             doubts.append(f"in all, {len(self.doubts):,} files may have been misread in such ways")
-        skipped = [first._replace(records=total).describe(span) for span, first in self.skipped[:1]]
-        return doubts + skipped
+        return [*doubts, describe_skipped(self.skipped)] if self.skipped else doubts
 
     @property
     def skipped_records(self) -> int:
