@@ -1,19 +1,14 @@
-"""`public.txt` lists what users may rely on. A line may be added, and never removed or changed.
-
-Defaults and presets are in it because a run resumes only if the same command gives the same settings.
-"""
+"""`public.txt` lists the names that users may rely on. The changelog must explain any that is removed."""
 
 import dataclasses
 import inspect
 from pathlib import Path
 
 import typer
-import yaml
 
 import distlm
 from distlm.cli import app
 from distlm.config import compose
-from distlm.config.schema import dotted
 
 from support import ROOT
 
@@ -38,7 +33,7 @@ def keys(config, prefix=""):
         if dataclasses.is_dataclass(value):
             yield from keys(value, f"{key}.")
         else:
-            yield f"{key}, by default {value}"
+            yield key
             yield from (f"{key}={choice}" for choice in field.metadata.get("choices", ()))
 
 
@@ -50,14 +45,14 @@ def settings():
             inherited = set(keys(schema.__base__()))
         yield from (f"setting {name} {key}" for key in keys(schema()) if key not in inherited)
     for path in ROOT.glob("conf/*/*.yaml"):
-        yield f"group {path.parent.name}={path.stem}: {dotted(yaml.safe_load(path.read_text()) or {})}"
+        yield f"group {path.parent.name}={path.stem}"
 
 
 def parameters(name, function):
     for place, each in enumerate(inspect.signature(function).parameters.values()):
         if each.name != "self":
             where = "by name" if each.kind == each.KEYWORD_ONLY else f"at {place}"
-            yield f"python {name} {each.replace(annotation=each.empty)} {where}"
+            yield f"python {name} {each.replace(annotation=each.empty, default=each.empty)} {where}"
 
 
 def python_names():

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from distlm.config.schema import EvalConfig, MeshConfig
 from distlm.corpus.dataset import WORKSPACE, Dataset
 from distlm.corpus.examples import Reach
+from distlm.corpus.readers.forms import as_trained
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import UserError
 from distlm.model_folder import IN_MLFLOW, KIND, StoredModel
@@ -99,6 +100,7 @@ def _evaluate(
         result = evaluate(model, examples_in_split(reach, text, split))
         empty = f"the {split} split of {text} is empty; choose another with --split"
     else:
+        config = as_trained(config, model.vocabulary.reading)
         result = evaluate(
             model,
             metered(examples_in_file(reach, model.vocabulary, Reading(Span.of(text, config), config)), None),

@@ -26,7 +26,7 @@ def prepare(
     folder = Folder.for_output(out)
     if not corpus:
         return prepare_text(inputs, held_out, folder, config)
-    if len(inputs) > 1 or held_out or config.split != SplitConfig() or config.record != "line":
+    if len(inputs) > 1 or held_out or config.split != SplitConfig() or config.joins_lines:
         raise UserError(
             f"--corpus {corpus.name} has its own splits and records; give it one copy, and no other text"
         )

@@ -9,6 +9,7 @@ from distlm.commands.paths import expand_stdin
 from distlm.config.schema import ScoreConfig
 from distlm.corpus.inputs import input_files
 from distlm.corpus.readers import read_rows
+from distlm.corpus.readers.forms import as_trained
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.errors import DistlmError
 from distlm.runs.progress import Meter
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 def score(model: Handle, inputs: Sequence[str], config: ScoreConfig, prefix: str = "") -> Iterator[str]:
     """Yield a line of JSON for each record, a batch at a time, so that a pipe is answered as it is read."""
     scorer, columns = model.open(), Columns(prefix, approximate=model.fast)
+    config = as_trained(config, scorer.model.vocabulary.reading)
     files = input_files([expand_stdin(path) for path in inputs or ["-"]])
     for reading in [Reading(Span.of(file, config), config, follows_pipe=True) for file in files]:
         for rows in read_rows(reading):
@@ -47,7 +49,7 @@ def score_files(
     model: Handle, inputs: Sequence[str], out: str, config: ScoreConfig, prefix: str, selection: Selection
 ) -> Report:
     """Copy the selected records to `out` with their scores, and return the report."""
-    folder = Folder.for_output(out)
+    folder, config = Folder.for_output(out), as_trained(config, model.open().model.vocabulary.reading)
     with model.held_in(folder) as held, closing(_Workers(config, held)) as workers:
         job = Job(held, config, Columns(prefix, approximate=model.fast), selection, folder)
         pieces = plan(job, inputs)

@@ -46,15 +46,19 @@ class ReadingConfig:
     encoding: str = "utf-8"
     text_field: str = "text"
     split_lines: bool = False
-    record: str = one_of("line", "paragraph", "file")
+    record: str = one_of("auto", "line", "paragraph", "file")
     wrap: int | None = limited(None, lambda value: 16 <= value <= 2**20, "from 16 to 1048576")
     keep_blank: bool = False
     quoting: bool = True
     skip_bad: bool = False
 
+    @property
+    def joins_lines(self) -> bool:
+        return self.record in ("paragraph", "file")
+
     def check(self) -> None:
         for other in ("keep_blank", "split_lines", "wrap"):
-            if self.record != "line" and getattr(self, other):
+            if self.joins_lines and getattr(self, other):
                 raise UserError(f"record={self.record} joins lines, and {other} keeps them apart; drop one")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
@@ -89,6 +93,7 @@ class VocabConfig:
 class SplitConfig:
     valid: float = fraction(0.05)
     test: float = fraction(0.05)
+    keep_copies: bool = False
 
     def check(self) -> None:
         if self.valid + self.test >= 1:
@@ -143,6 +148,7 @@ class RescoreConfig(ReadingConfig):
 @dataclass
 class CompleteConfig(ReadingConfig):
     text_field: str = "question"
+    candidates: list[str] = list_of(bool, "column names")
 
 
 @dataclass

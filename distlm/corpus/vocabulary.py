@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -45,6 +45,8 @@ class Vocabulary:
     words: pa.Array
     counts: np.ndarray
     tokenizer: Tokenizer
+    reading: dict[str, Any] = field(default_factory=dict)
+    """The training text was read with these settings, where that is known."""
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -65,6 +67,7 @@ class Vocabulary:
             "vocab_size": len(self),
             "vocab_fingerprint": digest.hexdigest()[:16],
             "tokenizer": self.tokenizer.description,
+            "reading": self.reading,
         }
 
     def id_of(self, token: str) -> int:
@@ -118,7 +121,8 @@ class Vocabulary:
     def load(cls, folder: Folder, manifest: dict[str, Any]) -> "Vocabulary":
         """Load the vocabulary of prepared data or of a model, and check it against the manifest."""
         words = read_table(folder / FILE, _CURE, ["word"])["word"].combine_chunks()
-        found = cls(words, load_counts(folder), Tokenizer.load(folder, manifest["tokenizer"]))
+        tokenizer = Tokenizer.load(folder, manifest["tokenizer"])
+        found = cls(words, load_counts(folder), tokenizer, manifest.get("reading", {}))
         if found.description["vocab_fingerprint"] != manifest["vocab_fingerprint"]:
             raise DamagedError(f"{folder / FILE} is not this {manifest['kind']}'s; {_CURE}")
         return found

@@ -53,7 +53,7 @@ class Preparation:
         reading = ReadingConfig(**{each.name: getattr(config, each.name) for each in fields(ReadingConfig)})
         if config.contexts == "tree":
             reading, config = _for_trees(reading, config)
-        self.sources = Sources(inputs, held_out, out, reading)
+        self._reading, self.sources = reading, Sources(inputs, held_out, out, reading)
         self.is_small = self.sources.text_bytes < SMALL_BYTES
         self._given = choosing.given_vocabulary(config)
         self._tokenizer = self._given.tokenizer if self._given else Tokenizer.configured(config.tokenizer)
@@ -115,7 +115,7 @@ class Preparation:
                 f"the vocabulary lacks the trees' closing token {trees.CLOSE}; "
                 "add it to vocab.source, or lower vocab.min_count"
             )
-        vocabulary = chosen.stored()
+        vocabulary = replace(chosen, reading=asdict(self._reading)).stored()
         if self._earlier and self._earlier.vocab_fingerprint != vocabulary.description["vocab_fingerprint"]:
             raise self._holds_other_data()
         self._work.own.put_all(vocabulary.files)
@@ -200,7 +200,7 @@ class Preparation:
 
 def _for_trees(reading: ReadingConfig, config: PrepareConfig) -> tuple[ReadingConfig, PrepareConfig]:
     """Read every file as parse trees. The tokenizer's name marks the data and its models as such."""
-    if reading.format not in ("auto", "conllu") or config.tokenizer.path or reading.record != "line":
+    if reading.format not in ("auto", "conllu") or config.tokenizer.path or reading.joins_lines:
         raise UserError(
             "contexts=tree reads the words of CoNLL-U as they are; drop format, record and tokenizer"
         )

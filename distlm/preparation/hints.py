@@ -46,7 +46,7 @@ def of_plain_text(records: list[str], mean_bytes: float, config: ReadingConfig) 
         yield "looks like HTML or XML, and its tags became words; extract its text first"
     elif _JSON_ARRAY.match("".join(records[:3])):
         yield "looks like a JSON array, and its keys became words; give it the suffix .json"
-    elif config.record != "line" or config.wrap:
+    elif config.joins_lines or config.wrap:
         return
     elif mean_bytes > _LONG_LINE_BYTES:
         yield f"has very long lines, each of which falls in one split; cut them up with wrap={USUAL_WRAP}"

@@ -36,11 +36,11 @@ log = logging.getLogger(__name__)
 def read_rows(reading: Reading) -> Iterator[Rows]:
     """Yield every row, about a mebibyte of text at a time."""
     config = reading.config
-    if (config.record != "line" or config.wrap) and reading.span.format != "text":
+    if (config.joins_lines or config.wrap) and reading.span.format != "text":
         setting = f"wrap={config.wrap}" if config.wrap else f"record={config.record}"
         cure = "drop it, or read the file with format=text"
         raise UserError(f"{setting} is for plain text, and {reading.span.file.place} is not; {cure}")
-    if (reading.span.format, config.format, config.record) == ("text", "auto", "line"):
+    if (reading.span.format, config.format) == ("text", "auto") and not config.joins_lines:
         return _text_or_json_lines(reading)
     return _FORMATS[reading.span.format](reading)
 

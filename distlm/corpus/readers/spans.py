@@ -80,7 +80,7 @@ class Span:
     def cut(self, text_bytes: int, config: ReadingConfig) -> list["Span"]:
         """Cut the span into even ones of at most `text_bytes`, if a reader can start in mid-file."""
         is_utf_8 = codecs.lookup(config.encoding).name.startswith("utf-8")
-        by_line = self.format in ("text", "jsonl") and config.record == "line" and is_utf_8
+        by_line = self.format in ("text", "jsonl") and not config.joins_lines and is_utf_8
         count, size = -(-self.text_bytes // text_bytes), self.file.size or 0
         if count < 2 or self.compression or not (by_line or self.format == "parquet"):
             return [self]
@@ -191,7 +191,7 @@ class Reading:
         self.skip(number, reason.partition("; ")[0])
 
     def reject_as_long(self, number: int) -> None:
-        can_wrap = self.span.format == "text" and self.config.record == "line"
+        can_wrap = self.span.format == "text" and not self.config.joins_lines
         cure = f"cut long lines into records with wrap={USUAL_WRAP}" if can_wrap else "break it up"
         self.reject(number, f"longer than the limit of {MAX_RECORD_CHARACTERS:,} characters; {cure}")
 

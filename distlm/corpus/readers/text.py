@@ -16,7 +16,7 @@ Group = tuple[int, list[str] | None]
 
 
 def read(reading: Reading) -> Iterator[Rows]:
-    if reading.config.record == "line":
+    if not reading.config.joins_lines:
         return (Rows(_lines(reading, *each)) for each in blocks(reading, reading.config.wrap))
     found = groups_of_lines(reading, ends_at_blank=reading.config.record == "paragraph")
     return (
