@@ -122,7 +122,13 @@ class Preparation:
         notes = {"vocab": without_credentials(asdict(self._config.vocab))}
         notes |= {"skipped": found.skipped_records}
         notes |= {} if self.is_small else {"origin": self._work.origin}
-        self._commit(describe_dataset(vocabulary, self._encode(run, parts), **notes), vocabulary.files)
+        manifest = describe_dataset(vocabulary, self._encode(run, parts), **notes)
+        for name, split in manifest["splits"].items():
+            own = [part for part in parts if part.split == name]
+            split["bytes"] = sum(part.text_bytes for part in own)
+            split["unknown_bytes"] = sum(shard.pop("unknown_bytes") for shard in split["shards"])
+            split["text_fingerprint"] = f"{sum(part.text_hash for part in own) % 2**64:016x}"
+        self._commit(manifest, vocabulary.files)
 
         self.sources.report()
         report(found, may_change_tokenizer=not self._given)

@@ -48,9 +48,11 @@ class Encode:
 
     def __call__(self) -> Iterator[int]:
         words = read_table(self.work.own / vocabulary.FILE, CURE, ["word"])["word"]
-        ids = np.concatenate([part.ids(self.work.pieces, at, to, words) for part, at, to in self.ranges])
+        found = (part.ids(self.work.pieces, start, stop, words) for part, start, stop in self.ranges)
+        runs, unknown_bytes = zip(*found, strict=True)
+        ids = np.concatenate(runs)
         if self.store:
             self.work.check()
             write_shard(self.work.out, self.name, ids, self.block_tokens)
-        self.result.put_json("", describe_shard(self.name, ids))
+        self.result.put_json("", describe_shard(self.name, ids) | {"unknown_bytes": sum(unknown_bytes)})
         yield len(ids)

@@ -1,9 +1,11 @@
 """Hash many words or records at once. Stored splits depend on these hashes, so they must not change."""
 
 import itertools
+import zlib
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from distlm.corpus.tokens import Tokens, string_buffers
 
@@ -14,6 +16,14 @@ _AT_ONCE = 2**15  # This many elements fit in the cache.
 def word_hashes(words: pa.Array) -> np.ndarray:
     content, edges = string_buffers(words)
     return _hash_runs(_mix(np.arange(1, 257, dtype=np.uint64)), content, np.diff(edges))
+
+
+def measure_text(records: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return each record's size in bytes and its hash. Its end is one byte, and space around it is none."""
+    texts = pc.utf8_trim_whitespace(records).cast(pa.large_binary())
+    sizes = pc.binary_length(texts).to_numpy() + 1
+    checksums = np.fromiter(map(zlib.crc32, texts.to_numpy(zero_copy_only=False)), np.int64, len(texts))
+    return sizes, _mix((sizes << 32 | checksums).view(np.uint64))
 
 
 def record_hashes(tokens: Tokens, hashes_of_words: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from distlm.corpus.dataset import WORKSPACE
 from distlm.corpus.tables import as_parquet, read_table
 from distlm.corpus.tokens import with_end_marks
-from distlm.corpus.vocabulary import END, MARKS, ids_of
+from distlm.corpus.vocabulary import END, MARKS, UNKNOWN, ids_of
 from distlm.store.folder import Folder
 
 BUCKETS = 2**16
@@ -30,6 +30,9 @@ class Part(NamedTuple):
     words: int
     reserved: dict[str, int]
     """This counts each of the tokens, such as `<s>`, that are read as the unknown word."""
+    text_bytes: int
+    text_hash: int
+    """This is the sum of the hashes of the records' text."""
 
     def counts(self, folder: Folder, buckets: range) -> pa.Table:
         """Read the counts of the words in `buckets`. Words are sorted by bucket, so the rest is skipped."""
@@ -44,13 +47,16 @@ class Part(NamedTuple):
         start, stop = table["bucket"].to_numpy().astype(int).searchsorted([buckets.start, buckets.stop])
         return table[start:stop]
 
-    def ids(self, folder: Folder, start: int, stop: int, vocabulary: pa.ChunkedArray) -> np.ndarray:
-        """Read a range of the part's tokens, as ids in the vocabulary."""
+    def ids(
+        self, folder: Folder, start: int, stop: int, vocabulary: pa.ChunkedArray
+    ) -> tuple[np.ndarray, int]:
+        """Read a range of the part's tokens, as ids in the vocabulary. Also count unknown words' bytes."""
         words = read_table(folder / f"{self.name}.words", CURE, ["word"])["word"].combine_chunks()
         groups = range(start // _TOKEN_GROUP, -(-stop // _TOKEN_GROUP))
         rows = read_table(folder / f"{self.name}.tokens", CURE, groups=lambda _: groups)["row"]
-        ids = np.append(ids_of(words, vocabulary), np.int32(END))
-        return ids.take(rows.slice(start % _TOKEN_GROUP, stop - start).to_numpy())
+        rows = rows.slice(start % _TOKEN_GROUP, stop - start).to_numpy()
+        ids = np.append(ids_of(words, vocabulary), np.int32(END)).take(rows)
+        return ids, int(pc.binary_length(words).to_numpy()[rows[ids == UNKNOWN]].sum())
 
 
 def store_part(
@@ -61,6 +67,7 @@ def store_part(
     hashes: np.ndarray,
     indices: np.ndarray,
     lengths: np.ndarray,
+    text: tuple[int, int],
 ) -> Part:
     """Store records of the given `lengths`, whose tokens are `indices` into `words` and `hashes`."""
     counts = np.bincount(indices, minlength=len(words))
@@ -74,4 +81,4 @@ def store_part(
     folder.put(f"{name}.words", as_parquet(table, _WORD_GROUP, "lz4"))
     folder.put(f"{name}.tokens", as_parquet(pa.table({"row": stream}), _TOKEN_GROUP, "lz4"))
     reserved = {mark: int(counts[np.asarray(pc.equal(words, mark))].sum()) for mark in MARKS}
-    return Part(name, split, len(stream) - len(indices), len(stream), len(used), reserved)
+    return Part(name, split, len(stream) - len(indices), len(stream), len(used), reserved, *text)

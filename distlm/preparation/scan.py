@@ -15,7 +15,7 @@ from distlm.corpus.readers import read_records
 from distlm.corpus.readers.spans import Reading, Skipped, Span
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.errors import UserError
-from distlm.preparation.hashing import record_hashes, word_hashes
+from distlm.preparation.hashing import measure_text, record_hashes, word_hashes
 from distlm.preparation.parts import Part, store_part
 from distlm.preparation.samples import Sample, Sampler
 from distlm.runs.workspace import Workspace
@@ -155,12 +155,12 @@ class Scan:
             chosen = np.cumsum(list(shares.values()))[:-1].searchsorted(points, "right")
         for number, split in enumerate(shares):
             indices = tokens.indices[np.repeat(chosen == number, tokens.lengths)]
-            lengths = tokens.lengths[
-                (chosen == number) & ((tokens.lengths > 0) | self.piece.reading.keep_blank)
-            ]
-            if len(lengths):
+            is_kept = (chosen == number) & ((tokens.lengths > 0) | self.piece.reading.keep_blank)
+            if len(lengths := tokens.lengths[is_kept]):
+                sizes, text_hashes = measure_text(records.filter(is_kept))
+                text = int(sizes.sum()), int(text_hashes.sum())
                 yield store_part(
-                    self.work.pieces, f"{name}-{split}", split, tokens.words, hashes, indices, lengths
+                    self.work.pieces, f"{name}-{split}", split, tokens.words, hashes, indices, lengths, text
                 )
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from distlm.corpus import shards
 
-from support import distlm, files, made_up_text, records, rows, train, vocabulary
+from support import distlm, files, made_up_text, manifest, records, rows, train, vocabulary
 
 
 def prepared(folder, text, *overrides, **held_out):
@@ -54,6 +54,18 @@ def test_one_held_out_file_leaves_the_other_split_to_the_hash(tmp_path):
     data = prepared(tmp_path, made_up_text(300), valid="w0 w1\n")
     assert records(data, "valid") == ["w0 w1"]
     assert 0 < len(records(data, "test")) == 300 - len(records(data, "train"))
+
+
+def test_held_out_text_is_measured_apart_from_its_tokens(tmp_path):
+    def measured(name, test, *settings):
+        data = prepared(tmp_path / name, "an owl sat\n" * 2, "split.valid=0", *settings, test=test)
+        split = manifest(data)["splits"]["test"]
+        return split["bytes"], split["unknown_bytes"], split["text_fingerprint"]
+
+    size, unknown, text = measured("words", "  an owl, naïve\n\nsat \n")
+    assert (size, unknown) == (len("an owl, naïve\nsat\n".encode()), len(",naïve".encode()))
+    assert measured("spaces", "an owl, naïve\r\nsat", "tokenizer=whitespace") == (size, unknown + 3, text)
+    assert measured("other", "an owl, naïve\nsit\n")[2] != text
 
 
 def test_cut_offs_and_marks(tmp_path):
