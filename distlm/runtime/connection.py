@@ -23,7 +23,7 @@ from distlm.runtime.reaper import reaper
 from distlm.store.folder import redact
 
 _REAL_HOME = "DISTLM_REAL_HOME"
-_LONGEST_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path has 107 bytes
+_LONGEST_TEMP_BYTES = 20  # The paths of Ray's sockets add up to 80 bytes to it, and may have 107 in all.
 _CONNECT_SECONDS = 10
 _SET_BY_RAY = "PYTHONBREAKPOINT", "RAY_AUTH_MODE", "RAY_CLIENT_MODE"
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -50,9 +50,8 @@ def restore_home() -> None:
 def private_ray(cpus: int, gpus: int) -> Iterator[None]:
     """Start a Ray that listens only on loopback, talks to nobody, and leaves no process or file behind."""
     parent = tempfile.gettempdir()
-    scratch = Path(
-        tempfile.mkdtemp(prefix="dlm", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp")
-    )
+    is_short = len(os.fsencode(parent)) <= _LONGEST_TEMP_BYTES
+    scratch = Path(tempfile.mkdtemp(prefix="dlm", dir=parent if is_short else "/tmp"))
     # A head asks cloud metadata addresses where it is, unless its home folder holds this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     private_home = {"HOME": str(scratch), _REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
@@ -83,7 +82,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
                         num_gpus=gpus,
                         include_dashboard=False,
                         object_store_memory=100 * 2**20,  # tensors do not pass through it
-                        _temp_dir=str(scratch),
+                        _temp_dir=str(scratch / "ray"),  # Ray makes its own folder world-writable.
                         **_QUIET,
                     )
                 adopt(started)

@@ -8,11 +8,15 @@ import ipaddress
 import os
 import re
 import shutil
+import stat
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
+
+from distlm.runtime.connection import private_ray
 
 from support import SMALL, Command, rows
 
@@ -107,3 +111,19 @@ def test_a_local_run_stays_on_loopback(traced, data, tmp_path):
     assert Path(opened) != home
     assert sorted(path.name for path in home.iterdir()) == [".cache", ".local", "ray_bootstrap_config.yaml"]
     assert [path.name for path in (home / ".cache").iterdir()] == ["distlm"]
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("prefix", ["a" * 7, "\N{SNOWMAN}" * 7], ids=["the longest", "too long in bytes"])
+def test_no_other_user_can_enter_a_private_rays_folder(prefix, monkeypatch):
+    import ray
+
+    with tempfile.TemporaryDirectory(prefix=prefix, dir="/tmp") as parent:
+        monkeypatch.setattr(tempfile, "tempdir", parent)
+        with private_ray(1, 0):
+            socket = Path(ray.nodes()[0]["ObjectStoreSocketName"])
+            home = Path(ray.get(ray.remote(lambda: os.environ["HOME"]).remote()))
+            assert socket.is_socket() and socket.is_relative_to(home)
+            assert stat.S_IMODE(home.stat().st_mode) == 0o700
+            assert home.parent == Path(parent if prefix.isascii() else "/tmp")
+        assert not home.exists()
