@@ -8,7 +8,6 @@ import logging
 import os
 import pkgutil
 import tempfile
-import threading
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,6 +21,7 @@ import llvmlite
 import numpy as np
 from llvmlite import binding, ir
 
+from distlm.forks import shared_state
 from distlm.kernels import language
 from distlm.kernels.language import Array, Target
 
@@ -33,7 +33,6 @@ recording: ContextVar[Callable[[array, list[Any]], None] | None] = ContextVar("r
 
 _FOLDER = Path(__file__).parent
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # ctypes releases the interpreter's lock during such a call.
-_compiling = threading.Lock()
 
 
 class Kernel:
@@ -147,7 +146,7 @@ def load() -> Library:
     """Return the library for this processor, which is compiled only if no process has done so before."""
     global _loaded
     if _loaded is None:
-        with _compiling:
+        with shared_state:
             _loaded = _loaded or Library(host())
     return _loaded
 

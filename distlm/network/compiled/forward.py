@@ -3,7 +3,6 @@
 An example's result depends neither on its batch nor on the number of threads.
 """
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distlm.forks import shared_state
 from distlm.kernels.elementwise import copy
 from distlm.kernels.products import multiply, transpose
 from distlm.kernels.scratch import LINE, Scratch, blocks, cut, padded
@@ -44,14 +44,13 @@ class _Replayed:
 
     def __init__(self) -> None:
         self._recordings: dict[int, _Recording] = {}
-        self._lock = threading.Lock()
 
     def _record(self, size: int, width: int) -> _Recording:
         raise NotImplementedError
 
     def _replay(self, inputs: np.ndarray) -> np.ndarray:
         results = []
-        with self._lock:
+        with shared_state:
             for start in range(0, max(len(inputs), 1), _MOST_EXAMPLES):
                 part = inputs[start : start + _MOST_EXAMPLES]
                 step = max(LINE, 2 ** (len(part).bit_length() - 2))

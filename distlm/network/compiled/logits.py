@@ -1,10 +1,9 @@
 """One tape takes contexts to their targets' logits, so that a short text costs a single compiled call."""
 
-import threading
-
 import numpy as np
 import torch
 
+from distlm.forks import shared_state
 from distlm.kernels.elementwise import plus_product
 from distlm.kernels.rows import dot_rows
 from distlm.kernels.scratch import Scratch, blocks, padded
@@ -24,7 +23,7 @@ class CompiledLogits:
         self._contexts = np.zeros((_MOST_EXAMPLES, context_words), int)
         self._rows = np.zeros(_MOST_EXAMPLES, int)
         self._logits, self._count = np.zeros(_MOST_EXAMPLES, np.float32), np.zeros(1, int)
-        self._tape, self._lock = Tape(), threading.Lock()
+        self._tape = Tape()
         layers, width = CompiledEncoder(encoder).packed(), features.shape[1]
         for block in blocks(_MOST_EXAMPLES, _BLOCK):
             x, states, biases = (padded(_BLOCK, size) for size in (context_words * width, encoder.width, 1))
@@ -39,7 +38,7 @@ class CompiledLogits:
 
     def __call__(self, contexts: np.ndarray, rows: np.ndarray) -> np.ndarray:
         found = np.empty(len(rows))
-        with self._lock:
+        with shared_state:
             for start in range(0, len(rows), _MOST_EXAMPLES):
                 part = slice(start, start + _MOST_EXAMPLES)
                 self._count[0] = size = min(len(rows) - start, _MOST_EXAMPLES)
