@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
@@ -96,7 +96,7 @@ def unmarked(texts: Iterable[str]) -> list[str]:
 
 
 def read_lists(file: Entry, config: RescoreConfig) -> Lists:
-    reading = Reading(Span.of(file, config), config, keeps_columns=True)
+    reading = Reading(Span.of(file, config), replace(config, record="line"), keeps_columns=True)
     if reading.span.format not in ("text", *TABLES):
         raise UserError(
             f"{file.place} is {reading.span.format}; give n-best lists in Moses format, or a table"

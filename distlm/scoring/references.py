@@ -42,7 +42,11 @@ def read_references(file: Entry, lists: Lists) -> list[str]:
     kind, field = config.reference_format, config.reference_field
     # `format` and `skip_bad` are for the lists: a skipped reference would shift those after it.
     settings = ReadingConfig(
-        "text" if kind == "lines" else kind, config.encoding, field or "text", quoting=config.quoting
+        "text" if kind == "lines" else kind,
+        config.encoding,
+        field or "text",
+        record="line",
+        quoting=config.quoting,
     )
     try:
         reading = Reading(Span.of(file, settings), settings, keeps_columns=True)
