@@ -22,7 +22,9 @@ def as_text(rows: Sequence[Row], columns: Sequence[Column]) -> str:
     """Align the rows under the titles, leaving out any column that is empty in every row."""
     table = []
     for key, title, number_format in columns:
-        cells = ["" if row.get(key) is None else format(row[key], number_format or "") for row in rows]
+        cells = [
+            "" if row.get(key) is None else printable(format(row[key], number_format or "")) for row in rows
+        ]
         if any(cells):
             width, align = max(map(len, (title, *cells))), str.rjust if number_format else str.ljust
             table.append([align(cell, width) for cell in (title, *cells)])
@@ -37,8 +39,16 @@ def as_csv(rows: Sequence[Row]) -> bytes:
     return text.getvalue().encode()
 
 
+def dotted(settings: dict[str, Any], prefix: str = "") -> Row:
+    """Flatten nested settings, with keys as they are typed on the command line."""
+    flat = {}
+    for key, value in settings.items():
+        flat.update(dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat
+
+
 def printable(text: str) -> str:
-    """Escape control characters, so that a word from a corpus cannot send commands to the terminal."""
+    """Escape control characters, so that a word or a file's name cannot send commands to the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 

@@ -15,6 +15,7 @@ from distlm import __version__
 from distlm.cli import cluster, experiments, models, rescore, runs, score, scoring, training, words
 from distlm.cli.help import Command, explain
 from distlm.errors import DistlmError, Interrupted, UserError
+from distlm.tables import printable
 
 app = typer.Typer(
     help="Train and evaluate the neural probabilistic language model of Bengio et al. (2003).",
@@ -65,7 +66,9 @@ class _StderrHandler(logging.Handler):
 def _print_to_stderr(line: str) -> None:
     """Print a line, ignoring a closed stderr, which must not cost a run its checkpoint or its exit code."""
     try:
-        print(f"{line}\n", end="", file=sys.stderr, flush=True)
+        print(
+            "".join(f"{printable(part)}\n" for part in line.split("\n")), end="", file=sys.stderr, flush=True
+        )
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 

@@ -10,7 +10,7 @@ from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import SyncConfig
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
-from distlm.tables import as_text
+from distlm.tables import as_text, printable
 
 if TYPE_CHECKING:
     from distlm.commands.runs import Report
@@ -35,9 +35,9 @@ def status(run: Annotated[str, Argument(metavar="RUN", help="A run folder.")], a
     for worker in status["workers"] if status["state"] == "running" else ():
         print(f"worker {worker['rank']}: process {worker['pid']} on {worker['node']}")
     if failure := status.get("last_failure"):
-        print(f"last restarted because: {failure}")
+        print(f"last restarted because: {printable(failure)}")
     if error := status.get("error"):
-        print(f"cause: {error}")
+        print(f"cause: {printable(error)}")
 
 
 def report(
@@ -101,7 +101,7 @@ def print_report(report: "Report", explain_law: bool = False) -> None:
     )
     for each in report.comparisons:
         findings = each.study.lines() if each.study else [no_law] * explain_law
-        print(each.title, as_text(each.rows, each.columns), *each.notes, *findings, "", sep="\n")
+        print(printable(each.title), as_text(each.rows, each.columns), *each.notes, *findings, "", sep="\n")
     if len(report.comparisons) > 1:
         print("Perplexities on other vocabularies or held-out text cannot be compared, and are ranked apart.")
     print(f"In {report.folder}: {', '.join(report.files)}")

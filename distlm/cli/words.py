@@ -116,7 +116,7 @@ def neighbors(
     for each in [json.dumps(found)] if as_json else map(printable, lines):
         print(each)
     if picture and not as_json:
-        print(f"The map is in {redact(picture)}")
+        print(f"The map is in {printable(redact(picture))}")
 
 
 def _neighbor_lines(found: dict[str, dict[str, float]]) -> Iterator[str]:

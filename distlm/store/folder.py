@@ -23,6 +23,7 @@ from distlm.store.drafts import Draft
 from distlm.store.filesystems import Result, locate
 from distlm.store.manifests import MANIFEST as MANIFEST
 from distlm.store.reader import Reader
+from distlm.tables import printable
 
 _BLOCK_BYTES = 8 * 2**20
 _SMALL_BYTES = 2**16
@@ -73,7 +74,7 @@ class Folder:
         return folder
 
     def __str__(self) -> str:
-        return self._shown
+        return printable(self._shown)
 
     def __truediv__(self, name: str) -> "Folder":
         child = object.__new__(Folder)
