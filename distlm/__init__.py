@@ -11,7 +11,7 @@ from distlm.errors import DistlmError, UserError
 if TYPE_CHECKING:
     from distlm.api import Model, State, load, prepare, train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 __all__ = ["DistlmError", "Model", "State", "UserError", "load", "prepare", "train"]
 
 

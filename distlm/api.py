@@ -41,8 +41,8 @@ def prepare(
     from distlm.commands import prepare as command
     from distlm.config.compose import Settings
 
-    config = Settings(PrepareConfig, settings).load()
     held_out = {name: os.fspath(path) for name, path in (("valid", valid), ("test", test)) if path}
+    config = Settings(PrepareConfig, settings).load({f"split.{name}": f"with {name}=" for name in held_out})
     manifest = command.prepare(_paths(inputs), held_out, os.fspath(out), config).data.manifests[0]
     splits = {
         name: {key: split[key] for key in ("records", "tokens", "oov")}

@@ -41,6 +41,10 @@ class WorkerLost(DistlmError):
     """The worker group failed in a way that restarting it may fix."""
 
 
+class Diverged(DistlmError):
+    """Training has made the weights far worse, or not finite, so they must not be stored."""
+
+
 class Unreachable(DistlmError):
     """Storage has hung, or has kept failing in a way that may pass."""
 

@@ -3,8 +3,6 @@
 A checkpoint is a model folder with more tensors and a `training` section.
 """
 
-import hashlib
-import json
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,7 +15,7 @@ from distlm.corpus.dataset import Dataset
 from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
 from distlm.errors import DamagedError, UserError
 from distlm.store.folder import MANIFEST, Folder
-from distlm.store.manifests import FORMATS
+from distlm.store.manifests import FORMATS, checksum
 from distlm.store.tensors import Piece, map_piece, verified_content, write_arrays
 
 KIND = "model"
@@ -37,8 +35,6 @@ class StoredModel:
     def __init__(self, folder: Folder, manifest: dict[str, Any] | None = None) -> None:
         """`manifest` is that of another `StoredModel` of this folder, which may have changed since."""
         self.folder, self.manifest = folder, manifest or folder.manifest(KIND)
-        if not manifest and self.manifest.pop("sha256") != _checksum(self.manifest):
-            raise DamagedError(f"{folder / MANIFEST} is damaged: its checksum does not match")
         self.family: str = self.manifest["family"]
         self.vocab_size: int = self.manifest["vocab_size"]
 
@@ -119,7 +115,7 @@ def commit_model(folder: Folder, vocabulary: StoredVocabulary, pieces: list[Piec
     """Write the vocabulary and the manifest for stored pieces. `sections` needs `family` and `model`."""
     folder.put_all(vocabulary.files)
     manifest = {"kind": KIND, "format": FORMATS[KIND], **sections, **vocabulary.description, "pieces": pieces}
-    folder.put_json(MANIFEST, manifest | {"sha256": _checksum(manifest)})
+    folder.put_json(MANIFEST, manifest | {"sha256": checksum(manifest)})
 
 
 def new_model_folder(location: str) -> Folder:
@@ -133,7 +129,3 @@ def committed_checkpoints(run: Folder) -> list[str]:
     """Return the names of a run's complete checkpoints, newest first."""
     folder = run / CHECKPOINTS
     return [name for name in reversed(folder.names()) if folder.is_file(f"{name}/{MANIFEST}")]
-
-
-def _checksum(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -35,6 +35,7 @@ from distlm.store.folder import Folder
 ROOT = Path(__file__).parents[1]
 DISTLM = [sys.executable, "-m", "distlm"]
 SMALL = [
+    "model=default",
     "model.order=3",
     "model.features=8",
     "model.hidden=12",

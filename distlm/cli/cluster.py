@@ -7,7 +7,9 @@ from typer import Argument, Context, Exit, Option
 
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import TrainConfig
+from distlm.config.unused import warn_of_unused
 from distlm.errors import UserError
+from distlm.tables import printable
 
 
 @takes_settings("[DATA]...", "Prepared data, and settings as for train.")
@@ -29,10 +31,11 @@ def doctor(
     from distlm.store.folder import redact
 
     config, found = fill_in(settings).config, []
+    warn_of_unused(config, settings.typed)
     for name, where, faults in doctor(config):
         print(f"{'FAILED' if faults else 'ok':8}{name:13}{where}", flush=True)
         for fault in faults:
-            print(f"{'':8}{redact(fault)}", flush=True)
+            print(f"{'':8}{printable(redact(fault))}", flush=True)
         found += faults
     if not config.data or not config.run:
         print("Give DATA and --run to check storage too.")

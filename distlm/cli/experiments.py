@@ -63,10 +63,12 @@ def bench(
       distlm bench model=mlp9 'bench.layouts=[1x1,2x1]' 'bench.vocab_sizes=[20000,200000]'
       distlm bench data/corpus 'bench.softmaxes=[exact,sampled]' bench.repeats=5 bench.seconds=2
     """
-    config = line.settings(BenchConfig).load()
+    settings = line.settings(BenchConfig, data=line.paths)
+    settings.unchecked()  # A mistyped setting is refused before the slow imports.
     from distlm.commands.experiments import bench
+    from distlm.experiments.request import fill_in_bench
 
-    result = bench(line.paths, out, config)
+    result = bench(line.paths, out, fill_in_bench(settings))
     print(result.summary)
     print_mlflow(result.mlflow)
     if result.failed:

@@ -70,7 +70,7 @@ def rescore(
       distlm rescore runs/first test.nbest --load-weights weights.json --best
       distlm rescore runs/first beams.tsv text_field=1 score_field=2 list_size=8
     """
-    config = line.settings(RescoreConfig).load()
+    config = line.settings(RescoreConfig).load({} if references else {"reference_*": "without --references"})
     if len(line.paths) not in (1, 2):
         raise UserError("give a model and one file of n-best lists: distlm rescore MODEL NBEST")
     if (tune or as_json) and not references:

@@ -57,7 +57,7 @@ def score(
     from distlm.scoring.report import details, headline
     from distlm.scoring.selection import Bounds, Selection
 
-    config = line.settings(ScoreConfig).load()
+    config = line.settings(ScoreConfig).load({} if out else {"workers ray.*": "without --out"})
     if not line.paths:
         raise UserError("give a model: distlm score MODEL [INPUT...]")
     inputs, bounds = line.paths[1:], Bounds(min_perplexity, max_perplexity)

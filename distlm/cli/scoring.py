@@ -1,14 +1,14 @@
 """The commands that measure a model: `eval` and `complete`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from distlm.cli.arguments import Fast, InferUnknown, Json, ShareUnknown
 from distlm.cli.settings import CommandLine, takes_settings
-from distlm.config.schema import CompleteConfig, EvalConfig
+from distlm.config.schema import CompleteConfig, EvalConfig, ReadingConfig
 from distlm.errors import UserError
 from distlm.tables import Column, as_cell, as_text, printable
 
@@ -44,7 +44,11 @@ def evaluate(
       distlm eval runs/first models/kn5 article.txt test.txt
       distlm eval runs/huge data/corpus parallel.vocab=8 ray.address=auto
     """
-    config = line.settings(EvalConfig).load()
+    from distlm.store.folder import Folder
+
+    reading = " ".join(each.name for each in fields(ReadingConfig))
+    has_files = any(not Folder(path).is_folder() for path in line.paths[1:])
+    config = line.settings(EvalConfig).load({} if has_files else {reading: "on prepared data"})
     if len(line.paths) < 2:
         raise UserError("give a model and what to measure it on: distlm eval MODEL... DATA|FILE...")
     from distlm.commands.evaluate import evaluate_models

@@ -51,7 +51,9 @@ class CommandLine:
         """Return the user's overrides on top of `defaults`. With `--cfg`, print the settings and exit."""
         from distlm.config.compose import Settings
 
-        settings = Settings(schema, [*defaults, *self.overrides], self.config_dir, self.config_name, literals)
+        settings = Settings(
+            schema, [*defaults, *self.overrides], self.config_dir, self.config_name, literals, defaults
+        )
         if self.cfg:
             text = settings.as_yaml(self.resolve)
             if issubclass(schema, TrainConfig) and any(

@@ -97,7 +97,9 @@ def prepare(
             f"there is no --corpus {corpus}; choose from {', '.join(CORPORA)}, or give your files as INPUT"
         )
     standard = CORPORA[corpus] if corpus else None
-    config = line.settings(PrepareConfig, standard.settings if standard else ()).load()
+    config = line.settings(PrepareConfig, standard.settings if standard else ()).load(
+        {f"split.{name}": f"with --{name}" for name in held_out}
+    )
     if not out or not (line.paths or corpus):
         raise UserError("give text files and a folder to write: distlm prepare INPUT... --out DATA")
 
@@ -132,7 +134,7 @@ def train(
 
     \b
     Example:
-      distlm train data/corpus --run runs/auto recipe=auto train.budget=10m
+      distlm train data/corpus --run runs/auto train.budget=10m
       distlm train data/corpus --run runs/first model=mlp9 parallel.vocab=2
       distlm train -m data/corpus --run runs/sweep model.hidden=50,100 "seed=range(3)"
     """

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from distlm.config.compose import Settings
 from distlm.config.schema import PlanConfig
+from distlm.config.unused import warn_of_unused
 from distlm.corpus.dataset import Dataset
 from distlm.experiments.request import fill_in
 from distlm.machine import local_cores, total_bytes
@@ -31,6 +32,7 @@ def plan(settings: Settings[PlanConfig]) -> Plan:
     config, data = request.config, Dataset.at(request.config.data_paths)
     if request.choices:
         log.info("%s", explained(request.choices))
+    warn_of_unused(config, request.typed)
     check_layout(config, data.vocab_size)
     counts, hardware = data.counts(), _hardware(config)
     rows, best = Planner(config, counts, hardware, calibrate(config, counts)).plan()

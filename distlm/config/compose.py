@@ -24,7 +24,8 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from distlm.config import schema as schemas
 from distlm.config.isolation import private_hydra
 from distlm.config.limits import check
-from distlm.config.schema import dotted
+from distlm.config.schema import dotted, with_values
+from distlm.config.unused import Reasons, warn_of_unused
 from distlm.errors import UserError
 from distlm.store.folder import redact
 
@@ -62,6 +63,12 @@ class Given(NamedTuple):
     keys: frozenset[str]
     """An override, a preset or a file of the user's has set each of these."""
     recipe: str | None
+    has_model: bool
+    """Whether a `model=` preset has been chosen."""
+
+    @property
+    def recipe_or_default(self) -> str | None:
+        return self.recipe or (None if self.has_model else AUTO)
 
 
 @dataclass
@@ -74,14 +81,22 @@ class Settings(Generic[Config]):
     config_name: str | None = None
     literals: Mapping[str, str | list[str] | None] = field(default_factory=dict)
     """These keys came as plain arguments, and are not parsed or interpolated. A list of one is unwrapped."""
+    implied: Sequence[str] = ()
+    """The command has added these overrides itself."""
 
-    def load(self) -> Config:
+    def load(self, unused: Reasons | None = None) -> Config:
         """Return the checked settings, for a command that fills in none of them itself."""
         config = self.unchecked()
         check(config)
-        if any(each.endswith(f"={AUTO}") for each in self.overrides) and self.given().recipe == AUTO:
-            raise UserError(f"recipe={AUTO} works with train, plan and doctor; choose another recipe")
+        warn_of_unused(config, self.typed, unused)
         return config
+
+    @property
+    def typed(self) -> frozenset[str]:
+        """Return the keys that the user has written out, as opposed to those that a preset has set."""
+        own = dotted(self._primary()) if self.config_name else ()
+        typed = [override for override in self.overrides if override not in self.implied]
+        return frozenset([*own, *(override.lstrip("+").partition("=")[0] for override in typed)])
 
     def unchecked(self) -> Config:
         with self._composing():
@@ -100,7 +115,7 @@ class Settings(Generic[Config]):
         if choices.get("model") == "default":  # This preset stands for the schema's values.
             composed["model"] = dict.fromkeys(composed["model"])
         keys = frozenset(key for key, value in dotted(composed).items() if value != MISSING)
-        return Given(keys, choices.get("recipe"))
+        return Given(keys, choices.get("recipe"), bool(choices.get("model")))
 
     def sweep(self) -> list[tuple[list[str], Self]]:
         """Return the choices and the settings of every combination of the overrides with several values."""
@@ -119,7 +134,10 @@ class Settings(Generic[Config]):
         ]
 
     def as_yaml(self, resolve: bool) -> str:
-        check(self.unchecked(), combinations=f"recipe={AUTO}" not in self.overrides)
+        check(config := self.unchecked(), combinations=False)
+        is_auto = isinstance(config, schemas.TrainConfig) and self.given().recipe_or_default == AUTO
+        # The recipe has yet to choose the rest of the model, so its parts cannot be held against each other.
+        check(with_values(config, {"model": schemas.ModelConfig()}) if is_auto else config)
         with self._composing():
             return to_yaml(cast(dict[str, Any], OmegaConf.to_container(self._compose(), resolve=resolve)))
 

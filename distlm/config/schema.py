@@ -20,6 +20,7 @@ from distlm.config.limits import (
 )
 from distlm.config.units import Count, Seconds
 from distlm.errors import UserError
+from distlm.tables import dotted as dotted
 
 Config = TypeVar("Config")
 
@@ -439,14 +440,6 @@ class ClusterConfig:
 @dataclass
 class PlanConfig(TrainConfig):
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
-
-
-def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Flatten nested settings, with keys as they are typed on the command line."""
-    flat = {}
-    for key, value in settings.items():
-        flat.update(dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
-    return flat
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:

@@ -10,14 +10,22 @@ from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import END, SPECIAL_WORDS, Vocabulary
 from distlm.store.folder import MANIFEST, Folder
 
-TOKENS = 2**21
+TOKENS, VOCAB_SIZE = 2**21, 20_000
+
+
+def expected_counts(vocab_size: int) -> np.ndarray:
+    return np.ceil(TOKENS * _shares(vocab_size)).astype(np.int64)
+
+
+def _shares(vocab_size: int) -> np.ndarray:
+    mass = 1 / np.arange(1, vocab_size + 1)
+    return mass / mass.sum()
 
 
 def zipf_dataset(folder: Folder, vocab_size: int) -> Dataset:
     if folder.exists(MANIFEST):
         return Dataset(folder)
-    mass = 1 / np.arange(1, vocab_size + 1)
-    shares = mass / mass.sum()
+    shares = _shares(vocab_size)
     ids = np.searchsorted(np.cumsum(shares)[:-1], randomness.generator(("zipf",)).random_sample(TOKENS))
     ids[-1] = END
     words = pa.array([*SPECIAL_WORDS, *(f"w{rank}" for rank in range(2, vocab_size))], pa.large_string())

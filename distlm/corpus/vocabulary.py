@@ -122,7 +122,7 @@ class Vocabulary:
         """Load the vocabulary of prepared data or of a model, and check it against the manifest."""
         words = read_table(folder / FILE, _CURE, ["word"])["word"].combine_chunks()
         tokenizer = Tokenizer.load(folder, manifest["tokenizer"])
-        found = cls(words, load_counts(folder), tokenizer, manifest.get("reading", {}))
+        found = cls(words, load_counts(folder), tokenizer, manifest["reading"])
         if found.description["vocab_fingerprint"] != manifest["vocab_fingerprint"]:
             raise DamagedError(f"{folder / FILE} is not this {manifest['kind']}'s; {_CURE}")
         return found

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 
 from distlm.config.schema import BASELINES, BenchConfig, TrainConfig
 from distlm.corpus.dataset import Dataset
+from distlm.corpus.synthetic import VOCAB_SIZE
 from distlm.errors import UserError
 from distlm.experiments.run import with_layout
 from distlm.network.softmax import OUTPUT_LAYERS
@@ -16,7 +17,6 @@ from distlm.training.identity import fixed_settings
 
 ONE_PROCESS, DISTRIBUTED = ("cross_entropy", "chunked", "sparse"), ("ddp", "loss_parallel")
 
-_DEFAULT_VOCAB_SIZE = 20_000
 _ENDLESS_EPOCHS = 10**6
 
 
@@ -89,7 +89,7 @@ def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_co
             "the baselines use AdamW and plain features; to time others, set 'bench.baselines=[]'"
         )
     sources: list[tuple[str | None, int]] = [(data.folders[0].location, data.vocab_size) for data in datasets]
-    sources += [(None, size) for size in grid.vocab_sizes or ([] if datasets else [_DEFAULT_VOCAB_SIZE])]
+    sources += [(None, size) for size in grid.vocab_sizes or ([] if datasets else [VOCAB_SIZE])]
     fewest = min(layout.cores for layout in layouts)
 
     for (data, size), batch, layout in itertools.product(

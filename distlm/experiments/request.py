@@ -1,7 +1,7 @@
 """A request is the user's settings for a run, with those that they left out filled in.
 
-A run that exists supplies its own. A new one takes its shape from `train.init_from`, and the rest from
-`recipe=auto` if that was asked for.
+A run that exists supplies its own. A new one inherits those of `train.init_from`, and `recipe=auto` chooses
+the rest, unless another recipe or a `model=` preset is given.
 """
 
 import logging
@@ -9,20 +9,30 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Generic, TypeVar
 
-from distlm.config.compose import AUTO, Settings
+from distlm.config.compose import AUTO, Given, Settings
 from distlm.config.limits import check
-from distlm.config.schema import TrainConfig, as_typed, dotted, with_values
+from distlm.config.schema import BenchConfig, TrainConfig, as_typed, dotted, with_values
+from distlm.config.unused import warn_of_unused
 from distlm.corpus.dataset import Dataset
-from distlm.errors import DamagedError, UserError
+from distlm.corpus.synthetic import VOCAB_SIZE, expected_counts
+from distlm.errors import UserError
 from distlm.network.stored import StoredNetwork
 from distlm.parallel.layout import Hardware
-from distlm.planning.recipe import Choice, choose
+from distlm.planning.recipe import Choice, choose, explained
 from distlm.runs import run_folder
 from distlm.runs.mirror import PARENT_TAG
 from distlm.runtime.cluster import Cluster
-from distlm.store.folder import MANIFEST, Folder
-from distlm.training.identity import LENGTHS, asked_settings, has_saved
-from distlm.training.warm_start import shape_needed, shape_of
+from distlm.store.folder import Folder
+from distlm.training.identity import (
+    FREE_TO_CHANGE,
+    LENGTHS,
+    RATE,
+    asked_settings,
+    fixed_settings,
+    has_saved,
+    stored_config,
+)
+from distlm.training.warm_start import inheritable, shape_needed, shape_of
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -38,6 +48,7 @@ class Request(Generic[Config]):
     recipe: str | None = None
     choices: list[Choice] = field(default_factory=list)
     """These are what `recipe=auto` chose, now or when the run began."""
+    typed: frozenset[str] = frozenset()
 
 
 def hardware_for(config: TrainConfig) -> Hardware:
@@ -50,52 +61,83 @@ def hardware_for(config: TrainConfig) -> Hardware:
 def fill_in(
     settings: Settings[Config], hardware: Callable[[Config], Hardware] = hardware_for
 ) -> Request[Config]:
-    config, (given, recipe) = settings.unchecked(), settings.given()
+    config, given = settings.unchecked(), settings.given()
     check(config, combinations=False)
-    if config.run and _goes_on(run := Folder(config.run), given):
-        manifest, config = run.manifest(run_folder.KIND), _resumed(config, given, run, recipe)
-        if recipe == AUTO != manifest.get("recipe"):
-            raise UserError(f"{run} began without recipe={AUTO}; leave it out to resume, or use a new --run")
-        request = Request(
-            config, manifest.get("recipe"), [Choice(**each) for each in manifest.get("choices", ())]
-        )
+    run = Folder(config.run) if config.run else None
+    kind = run.kind() if run and run.is_folder() else None
+    if run and kind == run_folder.KIND and has_saved(run):
+        request = _resumed(config, given, run)
     else:
-        inherited = _inherited(config, given)
-        request = Request(with_values(config, inherited), recipe)
+        recipe, known = given.recipe_or_default, dict[str, Any]()
+        if run and kind == run_folder.KIND:
+            recipe, known = _restarted(config, given, run)
+        elif (
+            run
+            and kind == "sweep"
+            and not any(each.get("recipe") for each in run.manifest(kind)["points"].values())
+        ):
+            recipe = given.recipe  # The points that it has would not be found again under another.
+        known |= _inherited(with_values(config, known), given, known)
+        request = Request(config := with_values(config, known), recipe)
         if recipe == AUTO and config.data_paths:
             data = Dataset.at(config.data_paths)
             request.choices = choose(
-                request.config, given | inherited.keys(), data.counts(), hardware(config), data.has_trees
+                config, given.keys | known.keys(), data.counts(), hardware(config), data.has_trees
             )
-            request.config = with_values(request.config, {each.key: each.value for each in request.choices})
+            request.config = with_values(config, {each.key: each.value for each in request.choices})
     check(request.config)
+    request.typed = settings.typed
     return request
 
 
-def _goes_on(run: Folder, given: frozenset[str]) -> bool:
-    """Say whether to use a run's settings. One that saved nothing starts afresh if any are given."""
-    if not run.is_file(MANIFEST) or run.kind() != run_folder.KIND:
-        return False
-    is_bare = all(key.startswith(_OF_ONE_CALL) for key in given)
-    return has_saved(run) or (is_bare and run.is_file(run_folder.CONFIG) and not run_folder.has_failed(run))
+def fill_in_bench(settings: Settings[BenchConfig]) -> BenchConfig:
+    """A benchmark takes `recipe=auto` only when asked, and then times its choice for the first corpus."""
+    if (given := settings.given()).recipe != AUTO:
+        return settings.load()
+    check(config := settings.unchecked(), combinations=False)
+    data = Dataset.at(config.data_paths[:1]) if config.data_paths else None
+    counts = data.counts() if data else expected_counts([*config.bench.vocab_sizes, VOCAB_SIZE][0])
+    choices = choose(config, given.keys, counts, hardware_for(config), bool(data and data.has_trees))
+    if "bench.baselines" not in given.keys:
+        choices.append(Choice("bench.baselines", [], "plain PyTorch has only the paper's model"))
+    log.info("%s", explained(choices))
+    check(config := with_values(config, {each.key: each.value for each in choices}))
+    warn_of_unused(config, settings.typed)
+    return config
 
 
-def _resumed(config: Config, given: frozenset[str], run: Folder, recipe: str | None) -> Config:
-    now, defaults = dotted(asdict(config)), dotted(asdict(TrainConfig()))
-    try:
-        stored = asked_settings(run)
-    except DamagedError:  # The manifest holds every setting that decides the result, but for the length.
-        stored = defaults | run.manifest(run_folder.KIND)["settings"] | {"tracking.tags": {}}
-    place = {
-        key: value for key, value in stored.items() if key.startswith(_PLACE) and value != defaults.get(key)
-    }
-    if place and not any(key.startswith(_PLACE) for key in given):
+def _resumed(config: Config, given: Given, run: Folder) -> Request[Config]:
+    manifest = run.manifest(run_folder.KIND)
+    if given.recipe == AUTO != manifest["recipe"]:
+        raise UserError(f"{run} began without recipe={AUTO}; leave it out to resume, or use a new --run")
+    choices = [Choice(**each) for each in manifest["choices"]]
+    return Request(with_values(config, _remembered(config, given, run)), manifest["recipe"], choices)
+
+
+def _restarted(config: TrainConfig, given: Given, run: Folder) -> tuple[str | None, dict[str, Any]]:
+    """Return the recipe and the settings that a run keeps if it stopped before it had saved any weights.
+
+    It keeps all that a resume would, unless the call describes another run. Its recipe chooses again.
+    """
+    manifest, kept = run.manifest(run_folder.KIND), _remembered(config, given, run)
+    if given.recipe or not all(key.startswith((*FREE_TO_CHANGE, RATE)) for key in given.keys):
+        log.info("%s has saved no weights, so it starts afresh and keeps only its tracking settings", run)
+        return given.recipe_or_default, {key: kept[key] for key in kept if key.startswith("tracking.")}
+    chosen = {each["key"] for each in manifest["choices"]}
+    return manifest["recipe"], {key: value for key, value in kept.items() if key not in chosen}
+
+
+def _remembered(config: TrainConfig, given: Given, run: Folder) -> dict[str, Any]:
+    """Return those of a run's stored settings that this call leaves as they are."""
+    now, defaults, stored = dotted(asdict(config)), dotted(asdict(TrainConfig())), asked_settings(run)
+    place = {key: value for key, value in stored.items() if key.startswith(_PLACE) and value != defaults[key]}
+    if place and not any(key.startswith(_PLACE) for key in given.keys):
         words = " ".join(f"{key}={as_typed(value)}" for key, value in place.items())
         log.info("the last call had %s; give that again to train in the same place", words)
 
-    left_out = {*given, *(key for key in stored if key not in defaults or key.startswith(_OF_ONE_CALL))}
-    only_epochs = given.intersection(LENGTHS) == {"train.epochs"} and not recipe
-    if only_epochs or any(now[key] != stored[key] for key in given.intersection(LENGTHS)):
+    left_out = {*given.keys, *(key for key in stored if key.startswith(_OF_ONE_CALL))}
+    lengths = given.keys.intersection(LENGTHS)
+    if (lengths == {"train.epochs"} and not given.recipe) or any(now[key] != stored[key] for key in lengths):
         left_out.update(LENGTHS)  # A new length replaces the old one, whichever setting gave that.
     if "***" in (stored["tracking.uri"] or ""):
         left_out.add("tracking.uri")  # Its credentials were not stored.
@@ -103,14 +145,22 @@ def _resumed(config: Config, given: frozenset[str], run: Folder, recipe: str | N
         left_out.update(("tracking.log_model", "tracking.register_as"))
     tags = {key: value for key, value in stored["tracking.tags"].items() if key != PARENT_TAG}
     kept = {key: value for key, value in stored.items() if key not in left_out}
-    data = {} if config.data_paths else {"data": run.manifest(run_folder.KIND).get("data") or stored["data"]}
-    return with_values(config, kept | data | {"tracking.tags": tags | config.tracking.tags})
+    data = {} if config.data_paths else {"data": run.manifest(run_folder.KIND)["data"] or stored["data"]}
+    return kept | data | {"tracking.tags": tags | config.tracking.tags}
 
 
-def _inherited(config: TrainConfig, given: frozenset[str]) -> dict[str, Any]:
-    """Return the shape of the model that a run starts from, less what the user has set."""
+def _inherited(config: TrainConfig, given: Given, known: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of the model that a run starts from. Under a recipe, that is only its shape."""
     if not config.train.init_from:
         return {}
-    stored = StoredNetwork.find(Folder(config.train.init_from))
-    shape = shape_of(stored) | shape_needed(stored, config)
-    return {key: value for key, value in shape.items() if key not in given}
+    stored = StoredNetwork.find(source := Folder(config.train.init_from))
+    settings = shape_of(stored) | shape_needed(stored, config)
+    if not given.recipe:
+        is_run = source.kind() == run_folder.KIND
+        settings |= (
+            inheritable(fixed_settings(stored_config(source))) if is_run else stored.manifest["settings"]
+        )
+    if "optimizer.name" in given.keys and config.optimizer.name != settings.get("optimizer.name"):
+        settings = {key: value for key, value in settings.items() if not key.startswith("optimizer.")}
+    wanted = fixed_settings(config).keys() - given.keys - known.keys()
+    return {key: value for key, value in settings.items() if key in wanted}

@@ -11,13 +11,13 @@ from typing import Any
 
 from distlm.config.schema import TrainConfig
 from distlm.config.units import as_time
+from distlm.config.unused import warn_of_unused
 from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
 from distlm.experiments.request import Request
 from distlm.kernels import library
 from distlm.model_folder import committed_checkpoints
 from distlm.parallel.layout import Hardware, Layout
-from distlm.planning.advice import faster_settings, ignored_settings, oversized_batch
 from distlm.planning.layouts import LayoutChooser, check_layout
 from distlm.planning.memory import check_memory, shortage_cure
 from distlm.planning.recipe import explained
@@ -40,6 +40,8 @@ from distlm.training.rare import CountFloor
 from distlm.training.schedule import Schedule
 from distlm.training.warm_start import find_warm_start
 from distlm.training.worker import Worker
+
+_LARGE_BATCH, _TOO_FEW_STEPS = 1024, 1000
 
 log = logging.getLogger(__name__)
 
@@ -135,11 +137,13 @@ class TrainingRun:
         config, floor = self.config, self.config.train.count_floor
         if self._is_new and self._request.choices:
             log.info("%s", explained(self._request.choices))
-        for text in ignored_settings(config) if self._is_new else ():
-            log.warning("%s", text)
-        oversized = oversized_batch(config.train.batch_size, self._schedule().total_steps)
-        if oversized and self._is_new and not self._awaits_length:
-            log.warning("%s", oversized)
+        warn_of_unused(config, self._request.typed)
+        size, steps = config.train.batch_size, self._schedule().total_steps
+        if size > _LARGE_BATCH and steps < _TOO_FEW_STEPS and self._is_new and not self._awaits_length:
+            log.warning(
+                f"train.batch_size={size} leaves only {steps:,} step{'s' * (steps > 1)}, too few to "
+                "learn well; in a new --run, use recipe=auto, or the batch and rate from distlm plan"
+            )
         if config.parallel.scheme == "hogwild" and layout.workers > 1:
             log.warning("parallel=hogwild is not reproducible: its workers' updates race")
         if floor > 1 and (met := CountFloor(self.data.counts(), floor, config.seed).share_met) < 1:
@@ -151,9 +155,6 @@ class TrainingRun:
         """Train until the run ends or pauses. Limits in time count from `started`, a monotonic time."""
         config = self.config if self.config.parallel.is_elastic else with_layout(self.config, layout)
         run, data, deadline = self.run, self.data, started + (config.train.max_time or math.inf)
-        advice = (
-            faster_settings(self.config, data.counts(), layout, cluster.hardware) if self._is_new else None
-        )
         lease = Lease(
             run,
             layout=asdict(layout),
@@ -183,7 +184,7 @@ class TrainingRun:
             with closing(RunLogger(lease, mirror)) as logger:
                 limits = Limits(deadline, cluster.stop, outgrown)
                 loop = Loop(with_measured_length(config, self._measured), data, workers, logger, limits)
-                loop.start(self._warm_start, advice)
+                loop.start(self._warm_start)
                 return loop.run()
 
         try:

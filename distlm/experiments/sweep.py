@@ -23,7 +23,7 @@ from distlm.runs.run_folder import read_status
 from distlm.runtime.cluster import Cluster
 from distlm.store.folder import MANIFEST, Folder, redact
 from distlm.store.manifests import FORMATS
-from distlm.training.identity import as_of_today, fixed_settings
+from distlm.training.identity import fixed_settings
 
 KIND = "sweep"
 
@@ -109,7 +109,7 @@ class Sweep:
     def _name(self, choices: list[str], settings: dict[str, Any], keys: list[str]) -> str:
         """Name a point's folder: one whose settings agree on `keys`, or else a new one, after `choices`."""
         known = self._manifest["points"]
-        for name, stored in zip(known, map(as_of_today, known.values()), strict=True):
+        for name, stored in known.items():
             if all(stored[key] == settings[key] for key in keys if key in stored):
                 return str(name)
         stem = re.sub(r"[^\w.,=-]+", "_", redact(",".join(choices)))[:_LONGEST_NAME].lstrip("._-") or "point"

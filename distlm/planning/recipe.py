@@ -63,9 +63,9 @@ def choose(
     corpus = int(counts.sum())
     if config.device == "cuda":
         hardware = Hardware(1, _CORES_A_GPU)
-    cores = max(
-        each.cores for each in candidates(Job(TrainConfig(parallel=config.parallel), counts), hardware)
-    )
+    # Only a budget lets the layout change the choices, because it changes how much the budget holds.
+    layouts = candidates(Job(TrainConfig(parallel=config.parallel), counts), hardware)
+    cores = max(each.cores for each in layouts) if config.train.budget else hardware.nodes * hardware.cores
 
     def drafted(width: int) -> tuple[_Draft, float]:
         draft = _Draft(config, given)

@@ -1,6 +1,5 @@
 """Choose the vocabulary by the counts, or take it from `vocab.source`."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -20,8 +19,6 @@ from distlm.store.folder import MANIFEST, Folder
 
 _SPECIALS = pa.array(SPECIAL_WORDS, pa.large_string())
 
-log = logging.getLogger(__name__)
-
 
 def given_vocabulary(config: PrepareConfig) -> Vocabulary | None:
     if not config.vocab.source:
@@ -29,10 +26,7 @@ def given_vocabulary(config: PrepareConfig) -> Vocabulary | None:
     source = Folder(config.vocab.source)
     if (entry := source.entry()) is None or (entry.is_folder and not source.is_file(MANIFEST)):
         raise UserError(f"vocab.source={source} is not prepared data, a model, a run or a word list")
-    found = _stored_vocabulary(source, config.tokenizer) if entry.is_folder else read_word_list(entry, config)
-    if config.vocab.min_count not in (0, VocabConfig.min_count) or config.vocab.max_size is not None:
-        log.warning("vocab.source gives every word, so vocab.min_count and vocab.max_size have no effect")
-    return found
+    return _stored_vocabulary(source, config.tokenizer) if entry.is_folder else read_word_list(entry, config)
 
 
 def _stored_vocabulary(source: Folder, asked: TokenizerConfig) -> Vocabulary:

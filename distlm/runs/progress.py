@@ -14,7 +14,6 @@ from distlm.config.units import as_time
 
 _LINE_SECONDS = 10.0
 _SMOOTHED_UPDATES = 10
-_WORTH_ADVICE_SECONDS = 60.0
 _SETTLING_SECONDS = 15.0  # Until about then, MLflow's start can halve the speed.
 _SETTLING_SHARE = 0.2  # A short run's forecast waits only for this share of the time left.
 
@@ -55,15 +54,13 @@ class Meter:
 class TrainingMeter(Meter):
     """This meter shows the loss, the speed and the time left, averaged over the last few seconds."""
 
-    def __init__(
-        self, total_steps: int, last_step: int, overhead: float, advice: str | None, forecasts: bool = True
-    ) -> None:
-        """Validation takes `overhead` times as long as training. `advice` says how to be faster.
+    def __init__(self, total_steps: int, last_step: int, overhead: float, forecasts: bool = True) -> None:
+        """Validation takes `overhead` times as long as training.
 
         With `forecasts`, the meter announces the run's duration once the speed has settled.
         """
         super().__init__(total_steps)
-        self._overhead, self._advice, self._forecasts = overhead, advice, forecasts
+        self._overhead, self._forecasts = overhead, forecasts
         self._total_steps, self._last_step, self._announced = total_steps, last_step, False
         self._updates, self._seconds = 0, 0.0
         self._recent: deque[tuple[int, float, int, float]] = deque(maxlen=_SMOOTHED_UPDATES)
@@ -81,8 +78,6 @@ class TrainingMeter(Meter):
         text += f"  {tokens / seconds:,.0f} tokens/s  {duration(left)} left"
         first = not self._announced and ((seconds > 2 and self._updates > 1) or step == self._last_step)
         self._announced |= first
-        if first and self._advice and left > _WORTH_ADVICE_SECONDS:
-            log.info("%s", self._advice)
         is_settled = self._announced and self._seconds >= min(_SETTLING_SECONDS, _SETTLING_SHARE * left)
         if self._forecasts and is_settled and step < self._last_step:
             self._forecasts = False

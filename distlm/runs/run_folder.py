@@ -8,6 +8,8 @@ from typing import Any, NotRequired, TypedDict
 import yaml
 
 from distlm.errors import DamagedError, UserError
+from distlm.model_folder import BEST, CHECKPOINTS
+from distlm.runs.evaluations import EVALUATIONS
 from distlm.store.folder import Folder
 from distlm.store.log_file import LogFile
 from distlm.store.shapes import check_shape
@@ -57,11 +59,13 @@ def read_status(run: Folder) -> dict[str, Any]:
     return status
 
 
-def has_failed(run: Folder) -> bool:
-    """Say whether the run's last call ended with an error, which one that was killed did not."""
-    with suppress(FileNotFoundError, DamagedError):
-        return bool(stored_status(run)["state"] == "failed")
-    return False
+def taken_name(folder: Folder) -> str | None:
+    """Name anything in a folder without a manifest that a run would replace. A lease comes before that."""
+    names = {BEST, CHECKPOINTS, CONFIG, METRICS, MIRRORS, EVALUATIONS, STATUS}
+    with suppress(OSError, DamagedError):
+        if "writer" in stored_status(folder):
+            names.remove(STATUS)
+    return next(filter(folder.exists, sorted(names)), None)
 
 
 def read_config(run: Folder) -> dict[str, Any]:

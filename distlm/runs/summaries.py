@@ -25,7 +25,7 @@ def run_settings(run: Folder) -> dict[str, Any]:
     """Return a run's settings, with the values that it derived in place of those that were left out."""
     config, manifest = read_config(run), run.manifest(KIND)
     del config["tracking"]
-    about = {"recipe": manifest.get("recipe"), "data.fingerprint": manifest["data_fingerprint"]}
+    about = {"recipe": manifest["recipe"], "data.fingerprint": manifest["data_fingerprint"]}
     return (
         dotted(config)
         | about
@@ -47,7 +47,7 @@ def sweep_settings(sweep: Folder) -> dict[str, Any]:
 
 def log_data(client: MlflowClient, run_id: str, run: Folder) -> None:
     manifest = run.manifest(KIND)
-    if places := manifest.get("data"):
+    if places := manifest["data"]:
         name = "+".join(place.partition("?")[0].rstrip("/").rpartition("/")[2] for place in places)
         profile = {"tokens": manifest["derived"]["data.tokens"], "vocab_size": manifest["vocab_size"]}
         kind = places[0].partition("://")[0] if "://" in places[0] else "local"

@@ -101,5 +101,7 @@ def _read(
         raise UserError(f"{place} is an n-gram model, and fast scoring is for networks; score it exactly")
     if infer_unknown and not any(networks_in(model)):
         raise UserError(f"{place} is an n-gram model, which cannot infer a word's features; give a network")
-    version = fingerprint(stored.manifest if stored else entry and [entry.size, entry.modified])
+    version = (
+        stored.manifest["sha256"][:16] if stored else fingerprint(entry and [entry.size, entry.modified])
+    )
     return Scorer(model, share_unknown, infer_unknown), version

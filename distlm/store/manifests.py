@@ -1,18 +1,21 @@
 """This is the schema of every manifest, and the check against it. `docs/formats.md` says what the keys mean.
 
-A key that any released format lacks is `NotRequired`. Keys that are not listed here are ignored.
+An earlier format is upgraded before it is checked. Keys that are not listed here are ignored.
 """
 
+import hashlib
+import json
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NotRequired, TypedDict
 
 from distlm.errors import DamagedError, UserError
 from distlm.store.shapes import Limit, check_shape
+from distlm.store.upgrades import upgrade
 
 if TYPE_CHECKING:
     from distlm.store.folder import Folder
 
 MANIFEST = "manifest.json"
-FORMATS = {"data": 1, "model": 2, "run": 1, "sweep": 1}
+FORMATS = {"data": 2, "model": 3, "run": 2, "sweep": 2}
 """Each kind of folder is written in this format. Every earlier format must remain readable."""
 
 Count = Annotated[int, Limit(lambda value: 0 <= value < 2**53, "from 0 to 2^53")]
@@ -43,6 +46,7 @@ class _WithVocabulary(TypedDict):
     vocab_size: Size
     vocab_fingerprint: str
     tokenizer: _Tokenizer
+    reading: dict[str, Any]
 
 
 class _Totals(TypedDict):
@@ -94,6 +98,7 @@ class Network(TypedDict):
     step: Count
     softmax: str
     normalizer_penalty: Amount
+    settings: dict[str, Any]
 
 
 class _Cache(TypedDict):
@@ -126,17 +131,16 @@ _Derived = TypedDict("_Derived", {"data.tokens": Count})
 
 
 class _Run(TypedDict):
-    data: NotRequired[list[Name]]
+    data: list[Name]
     data_fingerprint: str
     held_out_fingerprint: NotRequired[str]
     vocab_size: Size
     epochs: Amount
-    tokens: NotRequired[Count | None]
-    parallel: dict[str, Any]  # This is a `ParallelConfig`.
     settings: dict[str, Any]
-    recipe: NotRequired[str | None]
-    choices: NotRequired[list[_Choice]]
-    measured: NotRequired[_Measured | None]
+    recipe: str | None
+    choices: list[_Choice]
+    measured: _Measured | None
+    changes: list[dict[str, Any]]
     derived: NotRequired[_Derived]
 
 
@@ -160,9 +164,16 @@ def kind_of(manifest: Any, folder: "Folder") -> str | None:
 
 
 def checked(manifest: Any, kind: str, folder: "Folder") -> dict[str, Any]:
-    """Return a folder's manifest, unless its kind, its format or the type of any entry is wrong."""
+    """Return a folder's manifest in today's format, unless its kind, its checksum or any entry is wrong."""
     if (found := kind_of(manifest, folder)) != kind:
         what = f"a {found} folder" if found else "something else"
         raise DamagedError(f"{folder} is not a distlm {kind} folder: its {MANIFEST} describes {what}")
-    check_shape(manifest, _SCHEMAS[kind], folder / MANIFEST)
-    return dict(manifest)
+    check_shape(upgraded := upgrade(manifest, folder), _SCHEMAS[kind], folder / MANIFEST)
+    if kind == "model" and manifest["sha256"] != checksum(manifest):
+        raise DamagedError(f"{folder / MANIFEST} is damaged: its checksum does not match")
+    return upgraded | {"format": FORMATS[kind]}
+
+
+def checksum(manifest: dict[str, Any]) -> str:
+    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

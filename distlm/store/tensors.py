@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import ArrayLike, DTypeLike
 
-from distlm.errors import DamagedError, DistlmError
+from distlm.errors import DamagedError
 from distlm.store.filesystems import Result
 from distlm.store.folder import Folder
 from distlm.store.manifests import Piece as Piece
@@ -20,10 +20,6 @@ PIECE_BYTES = 16 * 2**20
 
 _TYPES = {"I32": "<i4", "I64": "<i8", "F32": "<f4", "F64": "<f8"}
 _ALIGNMENT = 64
-
-
-class NotFiniteError(DistlmError):
-    """The weights have overflowed, so they must not be stored."""
 
 
 def cut_rows(rows: int, row_bytes: int) -> list[slice]:

@@ -14,7 +14,7 @@ from distlm.errors import Interrupted
 from distlm.runs import run_folder
 from distlm.store.folder import MANIFEST, Folder
 from distlm.training.group import Pacer, WorkerGroup
-from distlm.training.identity import as_of_today, fixed_settings, has_saved
+from distlm.training.identity import fixed_settings, has_saved, stored_config
 from distlm.training.schedule import Rehearsal
 from distlm.training.validation import ValidationSchedule
 from distlm.training.worker import Worker
@@ -44,7 +44,7 @@ def measurement_in(run: Folder, config: TrainConfig, data: Dataset) -> Measured 
         return None
     measured = Measured(**manifest["measured"])
     now = fixed_settings(config), data.fingerprint, config.train.budget
-    before = as_of_today(manifest["settings"]), manifest["data_fingerprint"], measured.seconds
+    before = fixed_settings(stored_config(run)), manifest["data_fingerprint"], measured.seconds
     return measured if now == before or has_saved(run) else None
 
 

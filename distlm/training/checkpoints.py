@@ -15,15 +15,17 @@ from typing import Any, NamedTuple
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
-from distlm.errors import DamagedError, DistlmError
+from distlm.errors import DamagedError, DistlmError, Diverged
 from distlm.model_folder import BEST, CHECKPOINTS, NEURAL, commit_model, committed_checkpoints
 from distlm.network.stored import StoredNetwork
 from distlm.runs.logger import RunLogger
 from distlm.store.folder import MANIFEST, Folder
 from distlm.store.shapes import check_shape
-from distlm.store.tensors import NotFiniteError, Piece
+from distlm.store.tensors import Piece
 from distlm.training.group import WorkerGroup
+from distlm.training.identity import fixed_settings
 from distlm.training.state import compare_copies
+from distlm.training.warm_start import inheritable
 from distlm.training.worker import Worker
 
 _SERIAL = itertools.count()
@@ -48,6 +50,10 @@ class Position:
     patient_since: int = 0  # Early stopping counts `train.patience` from this step.
     finished_epochs: float | None = None
     """This is the length that the run had when it finished, if it has finished."""
+    start_loss: float = 0.0
+    excess_loss: float = 0.0
+    """The loss of the last few steps has been this much above `start_loss`."""
+
     # These are sums over the steps since the last row of metrics.
     row_loss: float = 0.0
     row_tokens: int = 0
@@ -155,7 +161,7 @@ class Checkpoints:
         self._writing.append(save)
         try:
             self._group.call(lambda worker: worker.start_saving(folder, prefix, resumable, buffer_bytes))
-        except NotFiniteError:
+        except Diverged:
             self._writing.pop()
             raise
 
@@ -182,6 +188,7 @@ class Checkpoints:
         about = {"family": NEURAL, "model": asdict(self._config.model), "step": position.step}
         softmax = self._config.softmax
         about |= {"softmax": softmax.name, "normalizer_penalty": softmax.normalizer_penalty}
+        about |= {"settings": inheritable(fixed_settings(self._config))}
         commit_model(folder, self._vocabulary, pieces, **about, **sections)
 
     def _set_latest(self, name: str, position: Position) -> None:

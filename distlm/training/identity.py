@@ -1,25 +1,29 @@
 """A run's data and settings are recorded and checked, so that a resume cannot become another experiment."""
 
+import logging
 import posixpath
 from dataclasses import asdict
 from typing import Any, NoReturn
 
 from distlm.config.compose import to_yaml, without_credentials
-from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, dotted
+from distlm.config.limits import check
+from distlm.config.schema import TrainConfig, as_typed, dotted, with_values
 from distlm.corpus.dataset import Dataset
-from distlm.errors import UserError
-from distlm.model_folder import BEST, CHECKPOINTS, committed_checkpoints
+from distlm.errors import DamagedError, UserError
+from distlm.model_folder import BEST, committed_checkpoints
 from distlm.network.stored import StoredNetwork
 from distlm.runs import run_folder
 from distlm.store.folder import MANIFEST, Folder, redact
 from distlm.store.manifests import FORMATS
 from distlm.store.shapes import check_shape
-from distlm.training.schedule import epochs_of
+from distlm.training.schedule import Schedule, epochs_of
 from distlm.training.warm_start import shape_needed
 
 LENGTHS = "train.epochs", "train.tokens", "train.budget"
 
-_FREE_TO_CHANGE = (
+RATE = "optimizer.lr"
+"""A resume may lower this, to get past a divergence."""
+FREE_TO_CHANGE = (
     "data",  # The data may move, but its fingerprint may not change.
     "run",
     "device",
@@ -35,6 +39,8 @@ _FREE_TO_CHANGE = (
     "train.log_every",
 )
 
+log = logging.getLogger(__name__)
+
 
 def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
     """Refuse a folder that holds anything but this run. Return whether the run has finished.
@@ -42,9 +48,8 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
     Under `train.budget`, `config` must have the length that `budget.with_measured_length` gives it.
     """
     if not run.exists(MANIFEST):
-        for name in (BEST, CHECKPOINTS, run_folder.CONFIG, run_folder.METRICS):
-            if run.exists(name):
-                raise UserError(f"{run} is not a run folder, and already holds {name}; choose another --run")
+        if name := run_folder.taken_name(run):
+            raise UserError(f"{run} is not a run folder, and already holds {name}; choose another --run")
         return False
     if run.kind() == "sweep":
         raise UserError(f"{run} is a sweep; add -m and its settings, or name one of the runs in it")
@@ -61,14 +66,15 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
         refuse(f"{run} has lost its checkpoints; restore them")
     if manifest["data_fingerprint"] != data.fingerprint:
         refuse(f"data differs from what {run} was trained on; give that data to resume")
-    now = fixed_settings(config)
-    for key, before in as_of_today(manifest["settings"]).items():
-        if key not in now:
-            raise UserError(f"{run} has the setting {key}, from a newer distlm; upgrade distlm")
-        if now[key] != before:
-            was = f"{key} was {as_typed(before)} in {run} and cannot become {as_typed(now[key])}"
+    stored = asked_settings(run)
+    for key, now in fixed_settings(config).items():
+        is_lowered = (
+            key == RATE and not finished and rate_of(config, data) < rate_of(stored_config(run), data)
+        )
+        if now != stored[key] and not is_lowered:
+            was = f"{key} was {as_typed(stored[key])} in {run} and cannot become {as_typed(now)}"
             refuse(f"{was}; leave it out to resume")
-    if config.train.budget and not manifest.get("measured"):
+    if config.train.budget and not manifest["measured"]:
         refuse(
             f"{run} began without train.budget; leave it out to resume, lengthen the run with train.tokens"
         )
@@ -81,6 +87,10 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
         )
         refuse(f"train.{key} would shorten {run}, whose {length} can only rise; leave it out to resume")
     return finished
+
+
+def rate_of(config: TrainConfig, data: Dataset) -> float:
+    return Schedule(config, data.tokens("train")).lr
 
 
 def has_saved(run: Folder) -> bool:
@@ -111,31 +121,51 @@ def describe_run(run: Folder, config: TrainConfig, asked: TrainConfig, data: Dat
         "data_fingerprint": data.fingerprint,
         "vocab_size": data.vocab_size,
         "epochs": epochs_of(config, data.tokens("train")),
-        "parallel": asdict(asked.parallel),
-        "tokens": asked.train.tokens,
-        "settings": fixed_settings(config),
+        "settings": _all_settings(asked),
+        "changes": _changes(run, asked, data),
     }
     run.put_json(MANIFEST, manifest | notes)
     run.put(run_folder.CONFIG, to_yaml(asdict(config)).encode())
 
 
+def _changes(run: Folder, config: TrainConfig, data: Dataset) -> list[dict[str, Any]]:
+    """Return the run's record of lowered rates, with the one that `config` makes, if it makes one."""
+    if not (run.exists(MANIFEST) and has_saved(run)):
+        return []
+    changes = list(run.manifest(run_folder.KIND)["changes"])
+    if (now := rate_of(config, data)) != (before := rate_of(stored_config(run), data)):
+        step = (run_folder.read_status(run).get("checkpoint") or {"step": 0})["step"]
+        log.info("lowering %s from %g to %g after step %s", RATE, before, now, f"{step:,}")
+        changes.append({"step": step, "key": RATE, "from": before, "to": now})
+    return changes
+
+
+def stored_config(run: Folder) -> TrainConfig:
+    """Return the settings of a run's latest call, without the layout and length that it derived."""
+    stored, today = run.manifest(run_folder.KIND)["settings"], TrainConfig()
+    if unknown := stored.keys() - _all_settings(today).keys():
+        raise UserError(f"{run} has the setting {min(unknown)}, from a newer distlm; upgrade distlm")
+    if missing := fixed_settings(today).keys() - stored.keys():
+        raise DamagedError(f"{run / MANIFEST} is damaged: it lacks {min(missing)}; restore it")
+    config = with_values(today, stored)
+    check_shape(asdict(config), TrainConfig, run / MANIFEST, "settings")
+    check(config, f"{run / MANIFEST} is damaged: ", combinations=False)
+    return config
+
+
 def asked_settings(run: Folder) -> dict[str, Any]:
-    """Return the settings of a run's latest call by dotted key, without the layout and length it derived."""
-    manifest, stored = run.manifest(run_folder.KIND), run_folder.read_config(run)
-    check_shape(manifest["parallel"], ParallelConfig, run / MANIFEST, "parallel")
-    tags = stored["tracking"].pop("tags")
-    asked = dotted(stored | {"parallel": manifest["parallel"]}) | {"train.tokens": manifest.get("tokens")}
-    return dotted(asdict(TrainConfig())) | asked | {"tracking.tags": tags}
+    return _all_settings(stored_config(run))
 
 
 def fixed_settings(config: TrainConfig) -> dict[str, Any]:
     """Return the settings that decide the result, by dotted key."""
-    settings = dotted(without_credentials(asdict(config)))
+    return {key: value for key, value in _all_settings(config).items() if not key.startswith(FREE_TO_CHANGE)}
+
+
+def _all_settings(config: TrainConfig) -> dict[str, Any]:
+    """Return every setting by dotted key. The tags stay together, because their keys may hold dots."""
+    nested = without_credentials(asdict(config))
+    settings = {"tracking.tags": nested["tracking"].pop("tags")} | dotted(nested)
     for key in ("train.init_from", "train.init_features"):
         settings[key] = settings[key] and posixpath.normpath(settings[key])
-    return {key: value for key, value in settings.items() if not key.startswith(_FREE_TO_CHANGE)}
-
-
-def as_of_today(stored: dict[str, Any]) -> dict[str, Any]:
-    """Fill in the settings that an older run lacks. A new setting's default must keep the old behaviour."""
-    return fixed_settings(TrainConfig()) | stored
+    return settings

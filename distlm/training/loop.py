@@ -12,11 +12,11 @@ from typing import Literal, TypeVar
 
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
-from distlm.errors import DistlmError
+from distlm.errors import Diverged
 from distlm.runs.logger import RunLogger
 from distlm.runs.progress import TrainingMeter
-from distlm.store.tensors import NotFiniteError
 from distlm.training.checkpoints import Checkpoints, Position
+from distlm.training.divergence import Watch
 from distlm.training.group import STRETCH_SECONDS, Pacer, WorkerGroup
 from distlm.training.schedule import Schedule, next_multiple
 from distlm.training.stepper import Stepper
@@ -27,7 +27,6 @@ from distlm.training.worker import Worker
 Ending = Literal["finished", "paused", "interrupted", "outgrown"]
 Result = TypeVar("Result")
 
-_MAX_LOSS = 700  # The perplexity of a higher loss overflows.
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +57,7 @@ class Loop:
         self._validates = self._valid_tokens > 0
         self._checkpoints = Checkpoints(logger, group, config, data)
         self._stepper = Stepper(group, self._schedule, logger, config.train.log_every)
+        self._watch = Watch(config, data.counts())
         self._validations = ValidationSchedule(
             config, data.counts(), data.tokens("train"), self._valid_tokens
         )
@@ -65,8 +65,8 @@ class Loop:
         self.position = Position(validation_tokens=self._validations.tokens)
         self._saved_at, self._loaded_until = time.monotonic(), 0
 
-    def start(self, warm_start: WarmStart | None, advice: str | None = None) -> None:
-        """Restore the last checkpoint, or else apply the warm start. `advice` is shown if the run is long."""
+    def start(self, warm_start: WarmStart | None) -> None:
+        """Restore the last checkpoint, or else apply the warm start."""
         if restored := self._checkpoints.restore():
             self.position = restored
             restored.core_seconds = restored.core_seconds or restored.train_seconds * self._group.layout.cores
@@ -86,7 +86,7 @@ class Loop:
         # A budget has already said how long a new run will take.
         forecasts = bool(restored) or not self._config.train.budget
         self._logger.show_progress(
-            TrainingMeter(total, min(total, pause or total), self._validations.share, advice, forecasts)
+            TrainingMeter(total, min(total, pause or total), self._validations.share, forecasts)
         )
         self._stepper.restart_clock()
         self._saved_at = time.monotonic()
@@ -99,11 +99,12 @@ class Loop:
         try:
             ending = self._run()
             self._save_now()
-        except NotFiniteError as error:
+        except Diverged as error:
             self._checkpoints.collect(wait=True)
             saved = self._checkpoints.step
             kept = f"the checkpoint of step {saved} is kept" if saved else "nothing was saved"
-            raise DistlmError(f"{error}, and {kept}; start a new run with a lower optimizer.lr") from error
+            cure = f"run it again with a lower rate, such as optimizer.lr={self._schedule.lr / 4:.2g}"
+            raise Diverged(f"the run has diverged: {error}, and {kept}; {cure}") from error
         finally:
             self._checkpoints.close()
         return ending
@@ -141,14 +142,15 @@ class Loop:
             out_of_time = time.monotonic() >= self._limits.deadline and position.step > first_step
             if out_of_time or position.step >= (settings.max_steps or math.inf):
                 return "paused"
-            if position.step > first_step and (improved or self._checkpoint_is_due()):
+            is_due = improved or self._checkpoint_is_due()
+            if position.step > first_step and is_due and not self._watch.is_worrying(position):
                 if self._limits.outgrown():
                     return "outgrown"
                 self._checkpoints.save(position)
                 self._saved_at = time.monotonic()
             if self._has_next_batch():
                 position.epochs = self._schedule.epochs
-                self._stepper.advance(position, self._next_stop())
+                self._stepper.advance(position, self._next_stop(), self._watch)
             self._checkpoints.collect(wait=False)
 
     def _next_stop(self) -> int:
@@ -189,8 +191,7 @@ class Loop:
             losses += [loss for shard in sums for loss in shard]
             batches = batches[len(done) :]
             self._checkpoints.collect(wait=False)
-        if not sum(losses) / examples < _MAX_LOSS:
-            raise NotFiniteError(f"the validation perplexity at step {position.step} is not finite")
+        self._watch.check_validation(position, sum(losses) / examples)
         perplexity = math.exp(math.fsum(losses) / examples)
 
         position.validated_step = position.step

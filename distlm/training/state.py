@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from distlm.errors import DistlmError
+from distlm.errors import DistlmError, Diverged
 from distlm.network.parameter import Parameter
 from distlm.network.stored import StoredNetwork
 from distlm.store.folder import Folder
-from distlm.store.tensors import NotFiniteError, cut_rows, write_piece
+from distlm.store.tensors import cut_rows, write_piece
 from distlm.training.shard import Shard
 from distlm.training.writer import Part
 
@@ -24,7 +24,7 @@ def parts(shard: Shard, folder: Folder, prefix: str, resumable: bool) -> Iterato
         for block in cut_rows(len(rows), read(slice(1)).nbytes):
             values = read(block).detach()
             if not torch.isfinite(torch.stack(values.aminmax())).all():
-                raise NotFiniteError(f"the weights ({name}) are not finite")
+                raise Diverged(f"the weights ({name}) are not finite")
             yield values, partial(write_piece, folder, prefix, name, rows[block])
 
 

@@ -3,9 +3,10 @@
 import math
 import time
 
+from distlm.errors import Diverged
 from distlm.runs.logger import RunLogger
-from distlm.store.tensors import NotFiniteError
 from distlm.training.checkpoints import Position
+from distlm.training.divergence import Watch
 from distlm.training.group import Pacer, WorkerGroup
 from distlm.training.schedule import Schedule
 from distlm.training.worker import Trainer
@@ -25,7 +26,7 @@ class Stepper:
         """Leave the time since the last stretch out of the training time, which otherwise includes it."""
         self._clock = time.monotonic()
 
-    def advance(self, position: Position, stop: int) -> None:
+    def advance(self, position: Position, stop: int, watch: Watch | None = None) -> None:
         """Move `position` on by one stretch, to step `stop` at most."""
         steps, stretches = self._pacer.run(range(position.step + 1, stop + 1))
         started, self._clock = self._clock, time.monotonic()
@@ -35,7 +36,7 @@ class Stepper:
         try:
             for step, loss, seconds in zip(steps, losses, busy, strict=True):
                 if not math.isfinite(loss):
-                    raise NotFiniteError(f"the loss of step {step} is not finite")
+                    raise Diverged(f"the loss of step {step} is not finite")
                 position.step = step
                 position.train_seconds += seconds * scale
                 position.core_seconds += seconds * scale * self._cores
@@ -44,6 +45,8 @@ class Stepper:
                 position.row_seconds += seconds * scale
                 if step % self._log_every == 0 or step == self._schedule.total_steps:
                     rows.append(self._close_row(position))
+                if watch:
+                    watch.check_step(position, loss, self._schedule.tokens_at(step))
         finally:
             self._logger.add(rows)
         tokens = self._schedule.tokens_through(steps[-1]) - self._schedule.tokens_through(steps[0] - 1)

@@ -59,6 +59,11 @@ def _check_fit(place: Folder, config: TrainConfig, data: Dataset) -> None:
         raise UserError(f"train.init_from names a model of another shape; set {cure}")
 
 
+def inheritable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the settings that say where a run's first weights came from."""
+    return {key: value for key, value in settings.items() if not key.startswith("train.init_")}
+
+
 def shape_of(stored: StoredNetwork) -> dict[str, Any]:
     """Return the settings of a model that its weights depend on, by dotted key."""
     settings = asdict(stored.config).items()

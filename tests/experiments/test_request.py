@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import asdict, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +11,15 @@ import yaml
 
 from distlm.config.compose import Settings
 from distlm.config.limits import check
-from distlm.config.schema import TrainConfig, dotted, with_values
+from distlm.config.schema import BenchConfig, TrainConfig, dotted, with_values
+from distlm.experiments.request import fill_in, fill_in_bench
 from distlm.experiments.sweep import Sweep
-from distlm.parallel.layout import Hardware, Layout
+from distlm.parallel.layout import Hardware
 from distlm.parallel.mesh import Mesh
-from distlm.planning.advice import faster_settings
 from distlm.planning.recipe import choose
 from distlm.planning.size import parameter_count
+from distlm.store.folder import Folder
+from distlm.training.identity import fixed_settings, stored_config
 from distlm.training.shard import Shard
 
 from support import distlm, made_up_text, manifest, rows, status, train, train_config
@@ -65,10 +68,76 @@ def test_a_sweep_takes_the_last_of_a_key_and_auto_keeps_its_share(data, tmp_path
     assert second._manifest["share"] == [1, 4]
 
 
-def test_a_run_that_saved_nothing_does_not_pass_its_settings_on(data, tmp_path):
+def test_a_run_that_failed_before_its_first_checkpoint_keeps_its_settings(data, unbroken, tmp_path):
+    assert train(data, tmp_path, "optimizer.lr=1e18").code == 1
+    assert "diverged" in distlm("train", "--run", tmp_path, *ALONE).err
+    distlm("train", data, "--run", tmp_path, *ALONE, "optimizer.lr=0.01").ok()
+    assert rows(tmp_path, "loss") == rows(unbroken, "loss")
+    assert not stored(tmp_path)["tracking.enabled"] and not (tmp_path / "mlflow.json").exists()
+
+
+def test_a_run_that_saved_nothing_may_become_another_but_stays_untracked(data, tmp_path):
     assert train(data, tmp_path, "optimizer=sgd", "optimizer.lr=1e18", "optimizer.weight_decay=0").code == 1
-    distlm("train", data, "--run", tmp_path, *QUIET, "train.tokens=300").ok()
-    assert stored(tmp_path)["optimizer.name"] == "adamw"
+    said = distlm("train", data, "--run", tmp_path, *ALONE, "model=mlp7", "train.tokens=300").ok().err
+    assert "starts afresh" in said
+    assert (stored(tmp_path)["optimizer.name"], stored(tmp_path)["tracking.enabled"]) == ("adamw", False)
+
+
+def test_a_run_that_saved_nothing_is_sized_again_for_a_new_length(data, tmp_path):
+    assert distlm("train", data, "--run", tmp_path, *QUIET, "train.tokens=2k", "optimizer.lr=1e18").code == 1
+    small = stored(tmp_path)["model.features"]
+    longer = "train.tokens=20M", "optimizer.lr=0.001", "train.max_steps=1"
+    distlm("train", data, "--run", tmp_path, *ALONE, *longer).ok()
+    assert stored(tmp_path)["model.features"] > small
+
+
+def test_the_default_is_the_auto_recipe_unless_a_model_or_a_recipe_is_named(data):
+    def asked(*overrides):
+        return fill_in(Settings(TrainConfig, overrides, literals={"data": str(data)}))
+
+    assert (asked().recipe, asked().config) == ("auto", asked("recipe=auto").config)
+    assert asked("model=default").config == with_values(TrainConfig(), {"data": str(data)})
+    assert asked("model=mlp9").choices == asked("recipe=paper").choices == []
+    assert asked("model.hidden=20").config.model == replace(asked().config.model, hidden=20)
+
+
+def test_the_layout_does_not_change_what_the_default_recipe_chooses():
+    one, many = (
+        chosen(5 * 10**7, f"parallel.threads={count}", "parallel.data=1", cores=16) for count in (1, 16)
+    )
+    assert replace(one, parallel=many.parallel) == many
+
+
+def test_a_stored_run_does_not_follow_the_defaults(data, unbroken, tmp_path):
+    train(data, tmp_path, "train.max_steps=10").ok()
+    assert manifest(tmp_path)["settings"].keys() == {*dotted(asdict(TrainConfig())), "tracking.tags"}
+    (tmp_path / "config.yaml").unlink()
+    distlm("train", "--run", tmp_path, *ALONE).ok()
+    assert rows(tmp_path, "loss") == rows(unbroken, "loss") and not stored(tmp_path)["tracking.enabled"]
+
+
+@pytest.mark.parametrize("source", ["run", "run/best"])
+def test_init_from_inherits_the_settings_of_its_source(data, tmp_path, source):
+    own = "softmax=sampled", "softmax.samples=9", "softmax.normalizer_penalty=0.2", "train.span=4"
+    train(data, tmp_path / "run", *own, "train.epochs=1").ok()
+
+    def asked(*overrides):
+        overrides = f"train.init_from={tmp_path / source}", *overrides
+        return fill_in(Settings(TrainConfig, overrides, literals={"data": str(data)})).config
+
+    before = fixed_settings(stored_config(Folder(tmp_path / "run")))
+    changed = {"train.init_from": str(tmp_path / source), "model.dropout": 0.5}
+    assert fixed_settings(asked("model.dropout=0.5")) == before | changed
+    assert asked("optimizer.name=sgd").optimizer.lr is None
+    assert asked("recipe=auto").train.batch_size != 101 and asked("recipe=auto").model.hidden == 12
+
+
+@pytest.mark.parametrize("has_data", [True, False])
+def test_bench_takes_the_auto_recipe(data, has_data):
+    config = fill_in_bench(Settings(BenchConfig, ["recipe=auto"], literals={"data": has_data and str(data)}))
+    assert (config.model.tied, config.bench.baselines) == (True, [])
+    assert config.softmax.name == ("exact" if has_data else "sampled")
+    assert fill_in_bench(Settings(BenchConfig)) == BenchConfig()
 
 
 @pytest.mark.slow
@@ -128,7 +197,6 @@ def test_auto_explains_stores_and_yields(data, tmp_path):
     assert settings["model.hidden"] == 24 and "model.hidden" not in printed
     distlm("train", data, "--run", tmp_path, *auto).ok()
     assert (status(tmp_path)["state"], manifest(tmp_path)["choices"]) == ("finished", choices)
-    distlm("bench", data, "recipe=auto", "--out", tmp_path / "no").refused("recipe=auto")
 
 
 def chosen(tokens, *overrides, cores=2, words=30_000):
@@ -180,22 +248,6 @@ def test_a_large_batch_that_leaves_few_steps_gets_a_warning(data, tmp_path, toke
     assert ("train.batch_size=2048 leaves only" in result.err) == warns
 
 
-def test_the_advice_for_a_slow_run_has_words_that_work(data, tmp_path):
-    counts = 10**5 // np.arange(1, 10_001)
-    advice = faster_settings(train_config(), counts, Layout(threads=2), Hardware(1, 2))
-    for number, words in enumerate(re.findall("`(.*?)`", advice)):
-        distlm(
-            "train",
-            data,
-            "--run",
-            tmp_path / str(number),
-            *words.replace("10m", "1s").split(),
-            *QUIET,
-            "train.max_steps=1",
-        ).ok()
-    assert faster_settings(train_config(), counts[:300], Layout(), Hardware(1, 2)) is None
-
-
 @pytest.mark.parametrize(
     "settings",
     [
@@ -229,7 +281,7 @@ def test_a_setting_is_called_unused_just_when_it_changes_no_loss(data, tmp_path,
 
     (said, losses), (usual, expected) = run("unused", setting), run("default")
     (needed,) = re.findall(f"warning: {setting} has no effect without (.*)", said)
-    assert losses == expected and "no effect" not in usual
+    assert losses == expected and setting not in usual
     few = ["softmax.samples=20"] * (needed == "softmax=sampled")  # Only words that are seldom drawn are rare.
     said, losses = run("used", needed, *few, setting)
-    assert losses != run("needed", needed, *few)[1] and "no effect" not in said
+    assert losses != run("needed", needed, *few)[1] and f"{setting} has no effect" not in said

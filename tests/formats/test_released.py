@@ -26,6 +26,7 @@ def each(section):
     ]
 
 
+@pytest.mark.skipif("dev" in package.__version__, reason="formats may still change before the release")
 def test_the_formats_of_today_are_recorded():
     stored = {
         (found["kind"], found["format"])

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from distlm import model_folder
 from distlm.errors import UserError
 from distlm.experiments.sweep import Sweep
 from distlm.store import filesystems
 from distlm.store.folder import Folder
+from distlm.store.manifests import checksum
 
 from fuzzing import TIMES
 from support import checkpoints, distlm, manifest, train
@@ -49,8 +49,7 @@ def mutants(original, count, seed=0):
 
 def resealed(content):
     """A right checksum lets an alteration reach the checks behind it."""
-    content.pop("sha256", None)
-    return content | {"sha256": model_folder._checksum(content)}
+    return content | {"sha256": checksum(content)}
 
 
 def assert_survives(folder, commands, count, seal=dict):

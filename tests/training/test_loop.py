@@ -7,7 +7,7 @@ import yaml
 
 from distlm.training.worker import Worker
 
-from support import checkpoints, distlm, files, made_up_text, rows, status, tensors, train
+from support import checkpoints, distlm, files, made_up_text, manifest, rows, status, tensors, train
 
 
 def test_a_run_learns_and_records_it(data, unbroken):
@@ -93,9 +93,33 @@ def test_training_without_a_validation_split(tmp_path):
 def test_a_real_divergence_stops_the_run(data, tmp_path):
     result = train(data, tmp_path, "optimizer=sgd", "optimizer.lr=1e18", "optimizer.weight_decay=0")
     assert result.code == 1
-    assert "not finite" in result.err.splitlines()[-1]
+    assert "diverged" in result.err.splitlines()[-1]
     assert all(math.isfinite(loss) for _, loss in rows(tmp_path, "loss"))
     train(data, tmp_path).ok()  # Nothing was saved, so the folder accepts other settings.
+
+
+@pytest.mark.parametrize("length", ["train.epochs=2", "train.tokens=101"])
+def test_a_run_that_grows_far_worse_than_its_start_fails_at_once(data, tmp_path, length):
+    result = train(data, tmp_path, "optimizer.lr=5", "optimizer.warmup_steps=0", length)
+    assert (result.code, status(tmp_path)["state"], status(tmp_path)["best"]) == (1, "failed", None)
+    assert "diverged" in result.err and "optimizer.lr" in result.err.splitlines()[-1]
+    assert 0 < len(rows(tmp_path, "loss")) < 10 and not (tmp_path / "best").exists()
+
+
+@pytest.mark.slow
+def test_a_resume_lowers_the_rate_from_the_last_good_checkpoint(data, tmp_path):
+    rising = "optimizer.lr=8", "optimizer.warmup_steps=1000", "train.epochs=150", "checkpoint.every_steps=20"
+    failure = train(data, tmp_path, *rising).err.splitlines()[-1]
+    before, saved = rows(tmp_path, "loss"), status(tmp_path)["checkpoint"]["step"]
+    assert f"the checkpoint of step {saved} is kept" in failure and 0 < saved < len(before)
+
+    alone = "--run", tmp_path, "parallel.vocab=1", "parallel.data=1", f"train.max_steps={saved + 150}"
+    distlm("train", *alone, "optimizer.lr=9").refused("optimizer.lr was 8")
+    distlm("train", *alone, "optimizer.lr=0.2").ok()
+    distlm("train", *alone).ok()
+    after = rows(tmp_path, "loss")
+    assert after[:saved] == before[:saved] and sum(loss for _, loss in after[-20:]) / 20 < before[0][1]
+    assert manifest(tmp_path)["changes"] == [{"step": saved, "key": "optimizer.lr", "from": 8, "to": 0.2}]
 
 
 @pytest.mark.slow
@@ -139,6 +163,31 @@ def test_mistakes_leave_no_run_folder(data, tmp_path):
     distlm("train", data).refused("--run")
     distlm("status", run).refused("does not exist")
     assert not run.exists()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["status.json", "mlflow.json", "config.yaml", "metrics.jsonl", "manifest.json", "evaluations/test.json"],
+)
+def test_the_users_own_files_are_not_replaced(data, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"state": "mine", "heartbeat": 1}')
+    before = files(tmp_path)
+    train(data, tmp_path).refused(name.partition("/")[0])
+    assert files(tmp_path) == before
+
+
+def test_control_characters_in_names_do_not_reach_the_terminal(data, tmp_path):
+    run = tmp_path / "a\x1b[2J\rb"
+    results = [
+        train(shutil.copytree(data, tmp_path / "c\x1b]0;d\x07"), run, "train.max_steps=1").ok(),
+        distlm("status", run).ok(),
+        distlm("report", run, "--out", tmp_path / "e\x9b").ok(),
+        distlm("eval", run, run / "absent\x1b"),
+    ]
+    for result in results:
+        shown = result.out + result.err
+        assert r"a\x1b[2J\rb" in shown and shown.replace("\n", "").isprintable()
 
 
 def test_other_folders_are_not_taken_over(data, tmp_path):
