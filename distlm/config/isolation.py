@@ -1,6 +1,5 @@
 """Hydra keeps its state in globals, which a program that calls distlm may be using for its own settings."""
 
-import threading
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -15,8 +14,9 @@ from hydra.core.utils import JobRuntime
 from hydra.version import VersionBase
 from omegaconf.basecontainer import BaseContainer
 
+from distlm.forks import shared_state
+
 _HYDRAS_OWN_CONFIGS = "hydra", "_dummy_empty_config_.yaml"
-_turn = threading.RLock()
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def private_hydra(groups: Collection[str]) -> Iterator[None]:
 
     The program's own presets stay visible if they are in one of `groups`.
     """
-    with _turn, warnings.catch_warnings():
+    with shared_state, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         Plugins.instance()  # Plugins register their configs only once, so those must reach the real store.
         store, replaced = ConfigStore.instance(), (GlobalHydra, JobRuntime, VersionBase)

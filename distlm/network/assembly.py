@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distlm.config.schema import ModelConfig, SoftmaxConfig
+from distlm.forks import shared_state
 from distlm.network.compiled.forward import LookUp, without_gradients
 from distlm.network.encoders import Encoder, new_encoder
 from distlm.network.features import features_of
@@ -54,7 +55,7 @@ def assemble(
     shard_features: bool,
 ) -> Network:
     """Build one worker's part of the network. `words` reads the vocabulary, which only spelling needs."""
-    with torch.random.fork_rng(devices=[]):  # Every worker's encoder must start alike.
+    with shared_state, torch.random.fork_rng(devices=[]):  # Every worker's encoder must start alike.
         torch.default_generator.manual_seed(weights.seed % 2**63)
         encoder = new_encoder(model).to(weights.device, weights.dtype)
     adopted = [weights.adopt(f"hidden.{name}", each) for name, each in encoder.named_parameters()]

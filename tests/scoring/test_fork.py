@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 import distlm as package
+from distlm.config import isolation
 from distlm.kernels import library
 from distlm.kernels.tape import Tape
 from distlm.scoring import scorer
@@ -83,3 +84,11 @@ def test_loading_the_kernels(forked_inside, monkeypatch):
     expected = sorted(library.load().entries)
     monkeypatch.setattr(library, "_loaded", None)
     assert forked_inside(library, "_cached", lambda: sorted(library.load().entries)) == (expected,) * 3
+
+
+def test_composing_settings(forked_inside):
+    def compose():
+        with isolation.private_hydra(["model"]):
+            return isolation.hydra.compose("model/mlp9").model.hidden
+
+    assert forked_inside(isolation.hydra, "compose", compose) == (100,) * 3
