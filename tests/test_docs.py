@@ -135,7 +135,7 @@ def test_the_manuals_commands(page, stock, tmp_path, monkeypatch):
             assert_well_formed(typed)
         else:
             untracked = ["tracking.enabled=false"] * typed.startswith("distlm train")  # to save seconds
-            untracked += ["train.tokens=2k"] * ("recipe=" in typed and "--run" in typed)
+            untracked += ["train.tokens=2k"] * (typed.startswith("distlm train") and "--run" in typed)
             distlm(*shlex.split(typed, comments=True)[1:], *untracked).ok()
 
 
@@ -198,7 +198,7 @@ def test_named_source_files_exist(page):
     assert [path for path in paths if not (ROOT / path).exists() and not path.endswith(".db")] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -25,7 +25,7 @@ TEXT = HERE / "text.txt"
 SENTENCES = ["The ferry waits in the harbour.", "A puffin doesn't like the café", "lamp the of"]
 PAUSE = "train.max_steps=20"
 TINY = [
-    *("model.order=3", "model.features=4", "model.hidden=5", "train.batch_size=32"),
+    *("model=default", "model.order=3", "model.features=4", "model.hidden=5", "train.batch_size=32"),
     *("train.epochs=3", "train.log_every=5", "parallel.vocab=1", "parallel.data=1", "parallel.threads=1"),
     "tracking.enabled=false",
 ]
