@@ -21,12 +21,13 @@ def prepare(
 ) -> Prepared:
     """Prepare `inputs`, or a standard corpus from a copy, which is downloaded if there is no input.
 
-    `held_out` maps "valid" and "test" to paths. A split that it leaves out is drawn from `inputs` by hash.
+    `held_out` maps "valid" and "test" to paths. A split that it leaves out is drawn from `inputs`.
     """
     folder = Folder.for_output(out)
     if not corpus:
         return prepare_text(inputs, held_out, folder, config)
-    if len(inputs) > 1 or held_out or config.split != SplitConfig() or config.joins_lines:
+    config = replace(config, split=replace(config.split, keep_copies=True))
+    if len(inputs) > 1 or held_out or config.split != SplitConfig(keep_copies=True) or config.joins_lines:
         raise UserError(
             f"--corpus {corpus.name} has its own splits and records; give it one copy, and no other text"
         )

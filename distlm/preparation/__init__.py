@@ -1,1 +1,1 @@
-"""`prepare` scans the input into parts, merges their counts into a vocabulary, and encodes the shards."""
+"""`prepare` scans the input, splits it, merges its counts into a vocabulary, and encodes the shards."""

@@ -12,15 +12,17 @@ import pyarrow as pa
 from distlm.config.compose import without_credentials
 from distlm.config.schema import PrepareConfig, ReadingConfig
 from distlm.corpus import shards, trees
+from distlm.corpus.copies import report_copies
 from distlm.corpus.dataset import SPLITS, WORKSPACE, Dataset, describe_dataset, fingerprint
 from distlm.corpus.readers.spans import TREES, USUAL_WRAP
 from distlm.corpus.tables import as_parquet
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import Vocabulary
 from distlm.errors import UserError
-from distlm.preparation import choosing, merge, scan
+from distlm.preparation import choosing, merge, scan, splitting
 from distlm.preparation.encode import Encode, shard_ranges
-from distlm.preparation.parts import Part
+from distlm.preparation.parts import Chunk, Part, partitions
+from distlm.preparation.passages import Passages
 from distlm.preparation.report import report
 from distlm.preparation.samples import Preview, previews
 from distlm.preparation.sources import OUTPUT, SHARD, Sources
@@ -63,25 +65,21 @@ class Preparation:
                 f"vocab.source was prepared with contexts={other}; set that, or drop vocab.source"
             )
         self._drawn = {
-            name: part for name, part in asdict(config.split).items() if part and name not in held_out
+            name: share
+            for name, share in {"valid": config.split.valid, "test": config.split.test}.items()
+            if share and name not in self.sources.spans
         }
-
-        if config.keep_blank and self._drawn:
-            cure = "give --valid and --test, or set split.valid=0 split.test=0"
-            raise UserError(f"under keep_blank=true, every blank record would fall in the same split; {cure}")
-
-        # The held-out shares lie at opposite ends, so changing one does not move the other's records.
-        shares = {"valid": 0, "train": 1 - sum(self._drawn.values()), "test": 0} | self._drawn
-        shares = {name: part for name, part in shares.items() if part}
-        tokenizer, part_bytes = self._tokenizer.description, scan.PIECE_BYTES * 3 // 2
+        self._drops_copies = not config.split.keep_copies and len(self._drawn | self.sources.spans) > 1
+        tokenizer, chunk_bytes = self._tokenizer.description, scan.PIECE_BYTES * 3 // 2
         self._pieces = [
-            scan.Piece(piece, reading, tokenizer, shares if split == "train" else {split: 1}, part_bytes)
+            scan.Piece(piece, reading, tokenizer, split, self._drops_copies, chunk_bytes)
             for split, spans in self.sources.spans.items()
             for piece in scan.pieces(spans, reading)
         ]
         words = self._given.description if self._given else None
         once = uuid.uuid4().hex if self.sources.has_pipe else None
-        origin = [[piece.key for piece in self._pieces], asdict(config.vocab), words, config.skip_bad, once]
+        settings = [asdict(config.vocab), asdict(config.split), config.skip_bad]
+        origin = [[piece.key for piece in self._pieces], settings, words, once]
         self._work = Workspace(out, fingerprint(origin))
 
     def finished(self) -> Prepared | None:
@@ -107,7 +105,8 @@ class Preparation:
             self._work.pieces.delete("")
         self._work.claim()
         found = self._scan(run)
-        self._check_splits(found)
+        found.parts, copies = self._divide(run, found.chunks)
+        self._check_splits(found, copies)
         parts = found.parts
         chosen = self._merge(run, parts)
         if self._tokenizer.name == trees.TOKENIZER and trees.CLOSE not in chosen.ids:
@@ -120,7 +119,7 @@ class Preparation:
             raise self._holds_other_data()
         self._work.own.put_all(vocabulary.files)
         notes = {"vocab": without_credentials(asdict(self._config.vocab))}
-        notes |= {"skipped": found.skipped_records}
+        notes |= {"split": asdict(self._config.split), "skipped": found.skipped_records, "copies": copies}
         notes |= {} if self.is_small else {"origin": self._work.origin}
         manifest = describe_dataset(vocabulary, self._encode(run, parts), **notes)
         for name, split in manifest["splits"].items():
@@ -132,6 +131,7 @@ class Preparation:
 
         self.sources.report()
         report(found, may_change_tokenizer=not self._given)
+        report_copies(copies)
         for name in self._drawn.keys() - {part.split for part in parts}:
             log.warning("no record fell in the %s split; raise split.%s, or give --%s", name, name, name)
         return Prepared(Dataset(self._out), previews(found.samples, chosen))
@@ -151,8 +151,33 @@ class Preparation:
             found.add(piece, result)
         return found
 
-    def _check_splits(self, found: scan.Findings) -> None:
+    def _divide(self, run: Runner, chunks: list[Chunk]) -> tuple[list[Part], int]:
+        """Return the splits' parts, and the number of copies that training leaves out."""
+        records = sum(chunk.records for chunk in chunks if chunk.split == "train")
+        drawn = Passages.drawn(records, self._drawn.get("valid", 0), self._drawn.get("test", 0))
+        placed, start = [], 0
+        for chunk in filter(lambda chunk: chunk.records, chunks):
+            if chunk.split == "train":
+                placed.append((chunk, drawn.within(start, start + chunk.records)))
+                start += chunk.records
+            else:
+                placed.append((chunk, Passages.whole(chunk.records, SPLITS.index(chunk.split))))
+        keys = sum(chunk.keys for chunk in chunks)
+        ranges = partitions(keys, splitting.PARTITION_KEYS) if keys else []
+        matches = [splitting.Match(self._work, placed, buckets) for buckets in ranges]
+        self._work.run_stage(run, "matching", matches)
+        copies = [task.result for task in matches]
+        tasks = [splitting.Divide(self._work, number, *pair, copies) for number, pair in enumerate(placed)]
+        self._work.run_stage(run, "splitting", tasks)
+        found = results(tasks)
+        parts = [Part(*stored) for result in found for stored in result["parts"]]
+        return parts, sum(result["copies"] for result in found)
+
+    def _check_splits(self, found: scan.Findings, copies: int) -> None:
         filled = {part.split for part in found.parts}
+        if "train" not in filled and copies:
+            cure = "hold out other text with --valid and --test, or set split.keep_copies=true"
+            raise UserError(f"every training record is a copy or a near copy of a held-out one; {cure}")
         if "train" not in filled and filled & self._drawn.keys():
             cure = f"add more lines, cut long ones with wrap={USUAL_WRAP}, or set split.valid=0 split.test=0"
             raise UserError(f"every record was held out; {cure}")
@@ -169,7 +194,8 @@ class Preparation:
         if self._given:
             self._work.own.put(merge.GIVEN, as_parquet(pa.table({"word": self._given.words})))
         deciding = [part for part in parts if part.split == "train" or config.count_on == "all"]
-        tasks = [merge.Merge(self._work, deciding, buckets, config) for buckets in merge.partitions(deciding)]
+        ranges = partitions(sum(part.words for part in deciding), merge.PARTITION_WORDS)
+        tasks = [merge.Merge(self._work, deciding, buckets, config) for buckets in ranges]
         self._work.run_stage(run, "counting", tasks)
         members = [task.result for task in tasks]
         if self._given:

@@ -1,4 +1,4 @@
-"""The third stage assembles each shard from ranges of parts, and maps it to the vocabulary's ids."""
+"""The last stage assembles each shard from ranges of parts, and maps it to the vocabulary's ids."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Encode:
 
     def __call__(self) -> Iterator[int]:
         words = read_table(self.work.own / vocabulary.FILE, CURE, ["word"])["word"]
-        found = (part.ids(self.work.pieces, start, stop, words) for part, start, stop in self.ranges)
+        found = (part.ids(self.work.own, start, stop, words) for part, start, stop in self.ranges)
         runs, unknown_bytes = zip(*found, strict=True)
         ids = np.concatenate(runs)
         if self.store:

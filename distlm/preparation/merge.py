@@ -1,6 +1,5 @@
-"""The second stage sums each partition's word counts over all parts, and keeps the vocabulary's words."""
+"""Sum each partition's word counts over all parts, and keep the vocabulary's words."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -11,19 +10,13 @@ import pyarrow.compute as pc
 from distlm.config.schema import VocabConfig
 from distlm.corpus.tables import as_parquet, read_table
 from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, ids_of, is_word
-from distlm.preparation.parts import BUCKETS, CURE, Part
+from distlm.preparation.parts import CURE, Part
 from distlm.runs.workspace import Workspace
 from distlm.store.folder import Folder
 
 PARTITION_WORDS = 2**20
-_MOST_PARTITIONS = 256  # The number is capped because each partition reads a little of every part.
 GIVEN = "given.parquet"
 """This file in the workspace holds the words of `vocab.source`."""
-
-
-def partitions(parts: list[Part]) -> list[range]:
-    count = min(sum(part.words for part in parts) // PARTITION_WORDS + 1, _MOST_PARTITIONS)
-    return [range(*pair) for pair in itertools.pairwise(BUCKETS * at // count for at in range(count + 1))]
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,7 @@ class Merge:
     def __call__(self) -> Iterator[int]:
         waiting, rows, summed = [], 0, 0
         for part in self.parts:
-            found = part.counts(self.work.pieces, self.buckets)
+            found = part.counts(self.work.own, self.buckets)
             train = found["count"].to_numpy() * (part.split == "train")
             waiting.append(count_table(found["word"], train, found["count"]))
             if (rows := rows + len(found)) > max(PARTITION_WORDS, summed):

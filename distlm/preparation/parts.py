@@ -1,5 +1,9 @@
-"""A part is tokenised text that has no vocabulary yet: a table of words, and a stream of its rows."""
+"""Tokenised text that has no vocabulary yet is stored as a table of words, and a stream of its rows.
 
+A chunk is such text as it was read. A part is what one split takes from a chunk.
+"""
+
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -7,21 +11,89 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from distlm.corpus.copies import FEWEST_TOKENS, Words
 from distlm.corpus.dataset import WORKSPACE
+from distlm.corpus.hashing import text_hashes
 from distlm.corpus.tables import as_parquet, read_table
-from distlm.corpus.tokens import with_end_marks
+from distlm.corpus.tokens import Tokens, with_end_marks
 from distlm.corpus.vocabulary import END, MARKS, UNKNOWN, ids_of
 from distlm.store.folder import Folder
 
-BUCKETS = 2**16
 CURE = f"delete the {WORKSPACE} folder, and run the same command again"
 
-_WORD_GROUP, _TOKEN_GROUP = 2**13, 2**18
+_BUCKETS = 256  # There are no more because each partition reads a little of every chunk or part.
+_WORD_GROUP, _KEY_GROUP, _TOKEN_GROUP = 2**13, 2**15, 2**18
 _END_ROW = -1
 
 
+def partitions(rows: int, most_rows: int) -> list[range]:
+    """Divide the buckets into ranges, among which some rows fall evenly."""
+    count = min(rows // most_rows + 1, _BUCKETS)
+    return [range(*pair) for pair in itertools.pairwise(_BUCKETS * at // count for at in range(count + 1))]
+
+
+def read_buckets(file: Folder, buckets: range) -> pa.Table:
+    """Read some buckets of a table that is sorted by its first column, `bucket`, and skip the rest."""
+
+    def overlapping(stored: pq.FileMetaData) -> list[int]:
+        groups = range(stored.num_row_groups if stored.num_rows else 0)
+        bounds = (stored.row_group(at).column(0).statistics for at in groups)
+        return [at for at, own in enumerate(bounds) if own.max >= buckets.start and own.min < buckets.stop]
+
+    table = read_table(file, CURE, groups=overlapping)
+    found = table["bucket"].to_numpy()
+    return table[np.count_nonzero(found < buckets.start) : np.count_nonzero(found < buckets.stop)]
+
+
+def _bucket_of(hashes: np.ndarray) -> np.ndarray:
+    return (hashes >> np.uint64(56)).astype(np.uint8)
+
+
+class Chunk(NamedTuple):
+    """A chunk holds consecutive records of the input that was given for one split."""
+
+    name: str
+    split: str
+    records: int
+    tokens: int
+    keys: int
+
+    def keys_in(self, folder: Folder, buckets: range) -> list[np.ndarray]:
+        """Read the keys in `buckets`, their records, and whether those are too long to recur by chance."""
+        table = read_buckets(folder / f"{self.name}.keys", buckets)
+        return [table[name].to_numpy() for name in ("key", "record", "is_long")]
+
+
+def store_chunk(
+    folder: Folder, name: str, texts: pa.Array, tokens: Tokens, keep_blank: bool, with_keys: bool
+) -> int:
+    """Store records, given as `texts` and as `tokens`. Return the number of their keys."""
+    words = Words(tokens.words)
+    records = {
+        "length": tokens.lengths,
+        "is_kept": (tokens.lengths > 0) | keep_blank,
+        "bytes": pc.binary_length(texts).to_numpy() + 1,
+        "hash": text_hashes(texts),
+    }
+    tables = {
+        "words": {"bucket": _bucket_of(words.hashes), "word": tokens.words},
+        "tokens": {"row": tokens.indices},
+        "records": records,
+    }
+    for kind, columns in tables.items():
+        folder.put(f"{name}.{kind}", as_parquet(pa.table(columns), compression="lz4"))
+    if not with_keys:
+        return 0
+    values, owners = words.keys(tokens.indices, tokens.lengths)
+    buckets = _bucket_of(values)
+    is_long = (tokens.lengths >= FEWEST_TOKENS).take(owners)
+    keys = pa.table({"bucket": buckets, "key": values, "record": owners, "is_long": is_long})
+    folder.put(f"{name}.keys", as_parquet(keys.take(buckets.argsort(kind="stable")), _KEY_GROUP, "lz4"))
+    return len(keys)
+
+
 class Part(NamedTuple):
-    """A part holds consecutive records of one split. `tokens` includes their end marks."""
+    """`tokens` includes the records' end marks, and so does `text_bytes`, as a byte each."""
 
     name: str
     split: str
@@ -35,17 +107,7 @@ class Part(NamedTuple):
     """This is the sum of the hashes of the records' text."""
 
     def counts(self, folder: Folder, buckets: range) -> pa.Table:
-        """Read the counts of the words in `buckets`. Words are sorted by bucket, so the rest is skipped."""
-
-        def overlapping(stored: pq.FileMetaData) -> list[int]:
-            bounds = (stored.row_group(at).column(0).statistics for at in range(stored.num_row_groups))
-            return [
-                at for at, each in enumerate(bounds) if each.max >= buckets.start and each.min < buckets.stop
-            ]
-
-        table = read_table(folder / f"{self.name}.words", CURE, groups=overlapping)
-        start, stop = table["bucket"].to_numpy().astype(int).searchsorted([buckets.start, buckets.stop])
-        return table[start:stop]
+        return read_buckets(folder / f"{self.name}.words", buckets)
 
     def ids(
         self, folder: Folder, start: int, stop: int, vocabulary: pa.ChunkedArray
@@ -60,25 +122,17 @@ class Part(NamedTuple):
 
 
 def store_part(
-    folder: Folder,
-    name: str,
-    split: str,
-    words: pa.Array,
-    hashes: np.ndarray,
-    indices: np.ndarray,
-    lengths: np.ndarray,
-    text: tuple[int, int],
+    folder: Folder, name: str, split: str, words: pa.Table, indices: np.ndarray, records: pa.Table
 ) -> Part:
-    """Store records of the given `lengths`, whose tokens are `indices` into `words` and `hashes`."""
+    """Store some `records` of a chunk, whose tokens are `indices` into its `words`."""
     counts = np.bincount(indices, minlength=len(words))
-    used = np.flatnonzero(counts)
-    buckets = (hashes[used] % np.uint64(BUCKETS)).astype(np.uint16)
-    order = np.argsort(buckets, kind="stable")
-    used, rows = used[order], np.empty(len(words), np.int32)
+    used, rows = np.flatnonzero(counts), np.empty(len(words), np.int32)
+    used = used[np.argsort(words["bucket"].to_numpy()[used], kind="stable")]
     rows[used] = np.arange(len(used))
-    table = pa.table({"bucket": buckets[order], "word": words.take(used), "count": counts[used]})
-    stream = with_end_marks(rows.take(indices), lengths, _END_ROW, keep_blank=True)
+    table = words.take(used).append_column("count", [counts[used]])
+    stream = with_end_marks(rows.take(indices), records["length"].to_numpy(), _END_ROW, keep_blank=True)
     folder.put(f"{name}.words", as_parquet(table, _WORD_GROUP, "lz4"))
     folder.put(f"{name}.tokens", as_parquet(pa.table({"row": stream}), _TOKEN_GROUP, "lz4"))
-    reserved = {mark: int(counts[np.asarray(pc.equal(words, mark))].sum()) for mark in MARKS}
-    return Part(name, split, len(stream) - len(indices), len(stream), len(used), reserved, *text)
+    reserved = {mark: int(counts[np.asarray(pc.equal(words["word"], mark))].sum()) for mark in MARKS}
+    size, text_hash = (int(records[column].to_numpy().sum()) for column in ("bytes", "hash"))
+    return Part(name, split, len(records), len(stream), len(used), reserved, size, text_hash)

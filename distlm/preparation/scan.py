@@ -1,12 +1,12 @@
-"""The first stage reads each piece of the input once, and tokenises it into parts."""
+"""The first stage reads each piece of the input once, and tokenises it into chunks."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from distlm import __version__
 from distlm.config.schema import ReadingConfig
@@ -15,8 +15,7 @@ from distlm.corpus.readers import read_records
 from distlm.corpus.readers.spans import Reading, Skipped, Span
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.errors import UserError
-from distlm.preparation.hashing import measure_text, record_hashes, word_hashes
-from distlm.preparation.parts import Part, store_part
+from distlm.preparation.parts import Chunk, Part, store_chunk
 from distlm.preparation.samples import Sample, Sampler
 from distlm.runs.workspace import Workspace
 from distlm.store.folder import Folder
@@ -45,19 +44,21 @@ class Piece:
     spans: tuple[Span, ...]
     reading: ReadingConfig
     tokenizer: dict[str, Any]
-    shares: dict[str, float]
-    """Each split gets this share of the piece's records."""
-    part_bytes: int
+    split: str
+    with_keys: bool
+    """The keys are needed only to find copies of held-out records."""
+    chunk_bytes: int
 
     @cached_property
     def key(self) -> str:
-        """Fingerprint what the parts depend on. `skip_bad` matters only with bad records, so omit it."""
+        """Fingerprint what the chunks depend on. `skip_bad` matters only with bad records, so omit it."""
         spans = [
             (each.file.place.identity, each.file.size, each.file.modified, each.start, each.stop)
             for each in self.spans
         ]
         reading = asdict(self.reading) | {"skip_bad": None}
-        return fingerprint([__version__, spans, reading, self.tokenizer, self.shares, self.part_bytes])
+        storing = [self.split, self.with_keys, self.chunk_bytes]
+        return fingerprint([__version__, spans, reading, self.tokenizer, storing])
 
 
 def describe_skipped(skipped: list[tuple[Span, Skipped]]) -> str:
@@ -70,20 +71,22 @@ def describe_skipped(skipped: list[tuple[Span, Skipped]]) -> str:
 class Findings:
     """This is what the scans of all pieces found."""
 
+    chunks: list[Chunk] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
+    """The chunks are later divided into these."""
     skipped: list[tuple[Span, Skipped]] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     marked_records: int = 0
 
     def add(self, piece: Piece, result: dict[str, Any]) -> None:
-        self.parts += [Part(*each) for each in result["parts"]]
+        self.chunks += [Chunk(*stored) for stored in result["chunks"]]
         self.skipped += [
             (span, Skipped(*bad)) for span, bad in zip(piece.spans, result["skipped"], strict=True) if bad
         ]
         self.doubts += result["doubts"]
         samples = [Sample(*each) for each in result["samples"]]
-        self.samples += samples if "train" in piece.shares else [each._replace(shown=[]) for each in samples]
+        self.samples += samples if piece.split == "train" else [each._replace(shown=[]) for each in samples]
         self.marked_records += result["marked_records"]
 
     def warnings(self) -> list[str]:
@@ -111,20 +114,20 @@ class Scan:
 
     def __call__(self) -> Iterator[int]:
         tokenizer, folder = Tokenizer.load(self.work.own, self.piece.tokenizer), self.work.pieces
-        readings, parts = [Reading(span, self.piece.reading) for span in self.piece.spans], []
+        readings, chunks = [Reading(span, self.piece.reading) for span in self.piece.spans], []
         sampler = Sampler()
         for number, records in enumerate(self._gather_records(readings, sampler)):
             name = f"{self.piece.key}-{number}"
-            # A retry must read a stream from its start, but need not tokenise the stored parts again.
+            # A retry must read a stream from its start, but need not tokenise the stored chunks again.
             if folder.is_file(f"{name}.json"):
-                stored = [Part(*each) for each in folder.get_json(f"{name}.json")]
+                chunk = Chunk(*folder.get_json(f"{name}.json"))
             else:
-                stored = list(self._store(name, tokenizer, records))
-                folder.put_json(f"{name}.json", stored)
-            parts += stored
-            yield sum(part.tokens for part in stored)
+                chunk = self._store(name, tokenizer, records)
+                folder.put_json(f"{name}.json", chunk)
+            chunks.append(chunk)
+            yield chunk.tokens
         result = {
-            "parts": parts,
+            "chunks": chunks,
             "skipped": [each.skipped for each in readings],
             "doubts": [each.doubt for each in readings if each.doubt],
             "samples": sampler.samples(self.piece.reading, tokenizer.name),
@@ -138,7 +141,7 @@ class Scan:
             _check_unchanged(reading.span)
             for batch in read_records(reading):
                 sampler.add(reading.span, batch)
-                if size > self.piece.part_bytes:
+                if size > self.piece.chunk_bytes:
                     records, batches, size = pa.concat_arrays(batches), [], 0
                     yield records
                 batches.append(batch)
@@ -147,21 +150,14 @@ class Scan:
             records, batches = pa.concat_arrays(batches), []
             yield records
 
-    def _store(self, name: str, tokenizer: Tokenizer, records: pa.Array) -> Iterator[Part]:
-        tokens, shares = tokenizer(records), self.piece.shares
-        hashes, chosen = word_hashes(tokens.words), np.zeros(len(tokens.lengths), np.int64)
-        if len(shares) > 1:
-            points = record_hashes(tokens, hashes) / 2.0**64
-            chosen = np.cumsum(list(shares.values()))[:-1].searchsorted(points, "right")
-        for number, split in enumerate(shares):
-            indices = tokens.indices[np.repeat(chosen == number, tokens.lengths)]
-            is_kept = (chosen == number) & ((tokens.lengths > 0) | self.piece.reading.keep_blank)
-            if len(lengths := tokens.lengths[is_kept]):
-                sizes, text_hashes = measure_text(records.filter(is_kept))
-                text = int(sizes.sum()), int(text_hashes.sum())
-                yield store_part(
-                    self.work.pieces, f"{name}-{split}", split, tokens.words, hashes, indices, lengths, text
-                )
+    def _store(self, name: str, tokenizer: Tokenizer, records: pa.Array) -> Chunk:
+        """Store the records. The text says which are blank, so the splits are the same for any tokenizer."""
+        keep_blank, texts = self.piece.reading.keep_blank, pc.utf8_trim_whitespace(records)
+        if not keep_blank and (is_filled := pc.not_equal(texts, "")).false_count:
+            records, texts = records.filter(is_filled), texts.filter(is_filled)
+        tokens = tokenizer(records)
+        keys = store_chunk(self.work.pieces, name, texts, tokens, keep_blank, self.piece.with_keys)
+        return Chunk(name, self.piece.split, len(texts), len(tokens.indices), keys)
 
 
 def _check_unchanged(span: Span) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from distlm.config.schema import ReadingConfig
 from distlm.corpus.dataset import SPLITS
-from distlm.corpus.inputs import Finder, first_few
+from distlm.corpus.inputs import Finder, first_few, split_glob
 from distlm.corpus.readers.spans import Span
 from distlm.errors import UserError
 from distlm.store.folder import Folder
@@ -15,8 +15,12 @@ from distlm.store.folder import Folder
 SHARD = re.compile(rf"({'|'.join(SPLITS)})-\d{{5,}}\.parquet")
 OUTPUT = re.compile(rf"{SHARD.pattern}|vocabulary\.parquet|tokenizer\.json|manifest\.json")
 
-_HELD_OUT = frozenset(["valid", "validation", "val", "dev", "devtest", "test", "testing", "eval", "heldout"])
-_TRAINING = frozenset(["train", "training"])
+_SPLIT_OF = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
+    **dict.fromkeys(("test", "testing", "devtest"), "test"),
+    **dict.fromkeys(("eval", "heldout"), "either"),
+}
 
 log = logging.getLogger(__name__)
 
@@ -34,26 +38,43 @@ class Sources:
         outputs = filter(OUTPUT.fullmatch, out.names())
         taken: dict[str, str | None] = {(out / name).identity: None for name in outputs}
         self.spans: dict[str, list[Span]] = {split: [] for split in self.paths}
+        folders: dict[str, str] = {}
         for split, paths in self.paths.items():
-            for file in (each for path in paths for each in self._finder.files(path)):
+            for argument, file in ((path, file) for path in paths for file in self._finder.files(path)):
                 if (identity := file.place.identity) not in taken:
-                    taken[identity] = split
+                    taken[identity], folders[identity] = split, split_glob(argument)[0]
                     self.spans[split].append(Span.of(file, config))
                 elif split == "train" and identity in named and taken[identity] in held_out:
                     cure = "leave it out of the inputs"
                     raise UserError(f"{file.place} is both training text and --{taken[identity]}; {cure}")
                 elif split != "train" and taken[identity] in held_out:
                     self.spans[split].append(Span.of(file, config))
+        self._set_apart(held_out, folders)
+
+    def _set_apart(self, given: Mapping[str, str], folders: dict[str, str]) -> None:
+        """Move the inputs that are named as held out to their splits, or leave them out if one is given."""
+        spans = self.spans.pop("train")
+        places = [span.file.place for span in spans]
+        splits = _splits_by_name(places, [Folder(folders[place.identity]) for place in places])
+        self._notes = []
+        for split in ("valid", "test", "train"):
+            own = [span for span, named in zip(spans, splits, strict=True) if named == split]
+            files = [span.file.place for span in own]
+            if split == "train":
+                self.spans[split] = own
+            elif own and split in given:
+                self._notes.append(
+                    f"left out as named like held-out text, beside --{split}: {first_few(files)}"
+                )
+            elif own:
+                self.spans[split], self.paths[split] = own, list(map(str, files))
+                self._notes.append(f"held out by name, as the {split} split: {first_few(files)}")
 
     def report(self) -> None:
-        """Say which files were left out, and which may have been read by mistake."""
+        """Say which files were held out or left out, and which may have been read by mistake."""
         self._finder.report([span.file for spans in self.spans.values() for span in spans])
-        if held_out := _named_as_held_out([span.file.place for span in self.spans["train"]]):
-            log.warning(
-                "the training text includes what looks like held-out text (%s); "
-                "give such files as --valid and --test, and they are not trained on",
-                first_few(held_out),
-            )
+        for note in self._notes:
+            log.info("%s", note)
 
     @property
     def text_bytes(self) -> int:
@@ -67,18 +88,34 @@ class Sources:
         return ", ".join(str(Folder(path)) for path in self.paths[split][:5])
 
 
-def _named_as_held_out(files: list[Folder]) -> list[Folder]:
-    """Return the files whose paths set them apart from the others as a held-out split.
-
-    The word may be a mere part of a name only if another name says "train", as a title may have it by chance.
-    """
+def _splits_by_name(files: list[Folder], arguments: list[Folder]) -> list[str]:
+    """Return the split that each file's path names, given the file or folder by which the user named it."""
     paths = [f"/{file.path.lower().lstrip('/')}" for file in files]
     shared = len(posixpath.commonprefix(paths).rpartition("/")[0])
-    names = [re.sub(r"set|data", "", path[shared:]) for path in paths]  # An example is testset.txt.
-    words = [set(re.findall(r"[^\W\d_]+", name)) for name in names]
-    if not any(each & _TRAINING for each in words):
-        words = [set(re.split(r"[/.]", name)) for name in names]
-    found = [
-        file for file, each in zip(files, words, strict=True) if each & _HELD_OUT and not each & _TRAINING
-    ]
-    return found if len(found) < len(files) else []
+    names = [_names_in(path[shared:]) for path in paths]
+    words = [set().union(*own) for own in names]
+    marks = [{_SPLIT_OF[word] for word in own & _SPLIT_OF.keys()} for own in words]
+    stems = {
+        frozenset(own - _SPLIT_OF.keys()) for own, mark in zip(words, marks, strict=True) if "train" in mark
+    }
+    is_all_marked, splits = bool(stems) and all(marks), []
+    for index, (file, argument) in enumerate(zip(files, arguments, strict=True)):
+        if not stems:  # A folder above the one that the user named, such as ~/dev, says nothing.
+            folder = posixpath.dirname(file.path) if argument.path == file.path else argument.path
+            names[index] = _names_in(paths[index][max(shared, len(posixpath.dirname(folder))) :])
+        found = [_SPLIT_OF[name[0]] for name in names[index] if len(name) == 1 and name[0] in _SPLIT_OF]
+        # A title may have the word by chance, so part of a name counts only beside like names for training.
+        if not found and marks[index] and (is_all_marked or any(stem <= words[index] for stem in stems)):
+            found = sorted(marks[index])
+        splits.append("train" if "train" in found or not found else found[-1])
+    either = "valid" if "test" in splits else "test"
+    return (
+        [either if split == "either" else split for split in splits]
+        if "train" in splits
+        else ["train"] * len(files)
+    )
+
+
+def _names_in(path: str) -> list[list[str]]:
+    """Return the words of each name between the slashes and dots. The one word of testset2 is "test"."""
+    return [re.findall(r"[^\W\d_]+", name) for name in re.split(r"[/.]", re.sub(r"set|data", "", path))]

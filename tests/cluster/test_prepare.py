@@ -13,7 +13,12 @@ from hosts import GATEWAY
 from servers import S3
 from support import distlm, files, made_up_text, manifest, ngram
 
-LINES = made_up_text(1000, words=5000).splitlines() * 450  # 20 MB, and so more than a piece
+# These are 20 MB, and so more than a piece. Two marks far apart keep most lines from being near copies.
+LINES = [
+    f"a{turn} {line} b{turn}"
+    for turn, lines in enumerate([made_up_text(1000, words=5000).splitlines()] * 370)
+    for line in lines
+]
 
 
 @pytest.fixture(scope="module")

@@ -45,9 +45,12 @@ def europarl():
 
 @pytest.fixture(scope="module")
 def corpus(europarl, tmp_path_factory):
-    """Makes a corpus of Europarl's lines, drawn at random. A `novel` share of the words is new each time."""
+    """Makes lines of random halves of Europarl's, so that few are copies. A `novel` share of words is new."""
     root = tmp_path_factory.mktemp("corpora")
     mean = sum(len(line.split()) for line in europarl) / len(europarl)
+    lines = [line.split() for line in europarl]
+    starts = [" ".join(words[: len(words) // 2]) for words in lines]
+    ends = [" ".join(words[len(words) // 2 :]) for words in lines]
 
     def make(tokens, files=1, novel=0.0):
         folder = root / f"{tokens}-{files}-{novel}"
@@ -62,7 +65,7 @@ def corpus(europarl, tmp_path_factory):
                 with (folder / f"{number:05}.txt").open("w") as file:
                     for line in range(count * number // files, count * (number + 1) // files):
                         new = (f" n{each:08x}" for each in range(int(line * extra), int((line + 1) * extra)))
-                        file.write(draw.choice(europarl) + "".join(new) + "\n")
+                        file.write(f"{draw.choice(starts)} {draw.choice(ends)}{''.join(new)}\n")
         return folder
 
     yield make

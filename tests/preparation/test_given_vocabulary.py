@@ -53,8 +53,12 @@ def test_from_a_word_list(prepare, tmp_path):
 @pytest.mark.slow
 def test_training_on_several_data_sets(prepare, data, unbroken, tmp_path):
     texts = {"a": made_up_text(200, seed=1), "b": made_up_text(300, seed=2)}
-    for name, text in (texts | {"joined": "".join(texts.values())}).items():
-        prepare(name, text, f"vocab.source={data}").ok()
+    held_out = {"a": made_up_text(20, seed=3), "b": made_up_text(30, seed=4)}
+    texts["joined"], held_out["joined"] = "".join(texts.values()), "".join(held_out.values())
+    for name, text in texts.items():
+        (valid := tmp_path / f"{name}.valid").write_text(held_out[name])
+        splits = ["--valid", valid, "split.test=0", "split.keep_copies=true"]
+        prepare(name, text, f"vocab.source={data}", *splits).ok()
     both, start = [tmp_path / "a", tmp_path / "b"], f"train.init_from={unbroken}"
     one_batch = ["train.batch_size=100000", "model.dropout=0", "train.epochs=3"]
     train(both[0], tmp_path / "run", both[1], *one_batch).ok()

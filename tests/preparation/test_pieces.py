@@ -9,20 +9,24 @@ import subprocess
 import sys
 from collections import Counter
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from distlm.corpus import shards
 from distlm.corpus.tokenizers import Tokenizer
-from distlm.preparation import driver, hashing, merge, scan
+from distlm.preparation import driver, merge, scan, splitting
 from distlm.preparation.encode import Encode
 from distlm.store.folder import Folder
 
 from support import Command, distlm, files, made_up_text, manifest, records, vocabulary, wait_until
 
-LINES = made_up_text(600, words=2000).splitlines()
+LINES = made_up_text(500, words=2000).splitlines()
+LINES += [f"{line} w1" for line in LINES[::5]]  # Some of these are near copies of held-out lines.
+
+
+def records_read(data):
+    return manifest(data)["copies"] + sum(split["records"] for split in manifest(data)["splits"].values())
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +40,7 @@ def small_pieces(monkeypatch):
     def shrink(piece_bytes=3000):
         monkeypatch.setattr(scan, "PIECE_BYTES", piece_bytes)
         monkeypatch.setattr(merge, "PARTITION_WORDS", 500)
+        monkeypatch.setattr(splitting, "PARTITION_KEYS", 2000)
         monkeypatch.setattr("distlm.corpus.readers.spans.BATCH_BYTES", 500)
 
     return shrink
@@ -77,6 +82,7 @@ def test_it_agrees_with_a_counter(text, tmp_path, small_pieces, seed):
     least, most, on = draw.randint(1, 4), draw.choice([40, 300, 10**6]), draw.choice(["train", "all"])
     (tmp_path / "valid").write_text("\n".join(held_out := made_up_text(200, 1, 2000).splitlines()))
     settings = [f"vocab.min_count={least}", f"vocab.max_size={most}", f"vocab.count_on={on}", "split.test=0"]
+    settings += ["split.keep_copies=true"]
     distlm("prepare", text, "--valid", tmp_path / "valid", "--out", tmp_path / "data", *settings).ok()
 
     counts = Counter(" ".join(LINES).split())
@@ -97,7 +103,7 @@ def test_it_agrees_with_a_counter(text, tmp_path, small_pieces, seed):
 def test_any_files_pieces_and_workers_give_the_same_bytes(whole, mixed, tmp_path, small_pieces, workers):
     small_pieces()
     distlm("prepare", mixed, "--out", tmp_path / "data", f"workers={workers}").ok()
-    assert files(tmp_path / "data") == whole
+    assert files(tmp_path / "data") == whole and manifest(tmp_path / "data")["copies"] > 5
 
 
 @pytest.mark.slow
@@ -116,7 +122,7 @@ def test_a_small_input_imports_neither_ray_nor_torch(text, tmp_path):
     done = subprocess.run(command, input=text.read_text(), capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pyarrow" in imported and not {"ray", "torch"} & imported
-    assert sum(split["records"] for split in manifest(tmp_path / "data")["splits"].values()) == len(LINES)
+    assert records_read(tmp_path / "data") == len(LINES)
 
 
 class Crash(BaseException):
@@ -203,17 +209,4 @@ def test_a_signal(tmp_path, number, monkeypatch):
         assert running.finish().code == (75 if number == signal.SIGTERM else -number)
     assert not (tmp_path / "data/manifest.json").exists()
     assert "already finished" in distlm(*command).ok().err
-    assert sum(split["records"] for split in manifest(tmp_path / "data")["splits"].values()) == 200_000
-
-
-def test_a_hash_depends_on_the_content_alone(monkeypatch):
-    def hashes(lines):
-        tokens = Tokenizer("whitespace")(pa.array(lines, pa.large_string()))
-        return hashing.record_hashes(tokens, hashing.word_hashes(tokens.words))
-
-    lines = ["", "a b", "b a", "ab", "ba", "", *dict.fromkeys(LINES)]
-    alone = np.concatenate([hashes([line]) for line in lines])
-    monkeypatch.setattr(hashing, "_AT_ONCE", 7)
-    assert hashes(lines).tolist() == alone.tolist()
-    assert len(set(alone)) == len(lines) - 1
-    assert alone[1] == 0x4B5805889A6F96C  # or the same text would be split differently than before
+    assert records_read(tmp_path / "data") == 200_000

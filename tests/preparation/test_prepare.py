@@ -39,21 +39,10 @@ def test_ids_beyond_sixteen_bits(tmp_path):
     assert records(data, "train") == [text]
 
 
-def test_duplicates_share_a_split_wherever_they_are(tmp_path):
-    lines = made_up_text(1000).splitlines()
-    text = "\n".join(lines + [f"  {line.replace(' ', '  ')}" for line in reversed(lines)])
-    data = prepared(
-        tmp_path, text, "vocab.min_count=1", "vocab.count_on=all", "split.valid=0.2", "split.test=0.1"
-    )
-    train, valid, test = (set(records(data, name)) for name in ("train", "valid", "test"))
-    assert len(train) + len(valid) + len(test) == len(train | valid | test) == len(set(lines))
-    assert (len(valid) / len(set(lines)), len(test) / len(set(lines))) == pytest.approx((0.2, 0.1), abs=0.04)
-
-
-def test_one_held_out_file_leaves_the_other_split_to_the_hash(tmp_path):
-    data = prepared(tmp_path, made_up_text(300), valid="w0 w1\n")
+def test_one_held_out_file_leaves_the_other_split_to_be_drawn(tmp_path):
+    data = prepared(tmp_path, made_up_text(300), "split.keep_copies=true", valid="w0 w1\n")
     assert records(data, "valid") == ["w0 w1"]
-    assert 0 < len(records(data, "test")) == 300 - len(records(data, "train"))
+    assert (len(records(data, "train")), len(records(data, "test"))) == (285, 15)
 
 
 def test_held_out_text_is_measured_apart_from_its_tokens(tmp_path):

@@ -1,0 +1,140 @@
+"""Give each record a few keys, of which its copies and near copies have at least one too.
+
+Records are compared by their words, in any case and without punctuation. There are two kinds of key.
+
+- A gap key is the hash of a record less a short run of words. The runs cover the record, so two records share
+  such a key if they differ in one place alone.
+- A long record also has the bands of a MinHash of its trigrams, some of which survive scattered edits.
+"""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distlm.corpus.hashing import mix, text_hashes
+from distlm.corpus.trees import CLOSE
+
+FEWEST_TOKENS = 6
+"""A shorter record recurs by chance in any text, so its copies are no leak."""
+
+_FEWEST_WORDS = 4  # A key stands for at least this many.
+_WIDER_GAPS = (12, 24, 64)  # The gap's width doubles at each of these lengths.
+_LONG_WORDS, _BANDS, _BAND_BINS, _FEWEST_BINS = 48, 12, 12, 6
+_BASE = 0x9E3779B97F4A7C15
+_AT_ONCE = 2**15  # This many tokens fit in the cache.
+_EMPTY = np.iinfo(np.uint64).max
+
+log = logging.getLogger(__name__)
+
+
+class Keys(NamedTuple):
+    values: np.ndarray
+    records: np.ndarray
+    """For each key, this is the index of its record."""
+
+
+class Words:
+    """This holds a hash of each of some tokens, and tells the words among them from punctuation."""
+
+    def __init__(self, tokens: pa.Array) -> None:
+        self.hashes = text_hashes(pc.utf8_lower(tokens))
+        has_letter = pc.match_substring_regex(tokens, r"[\pL\pN]")
+        self._is_word = np.asarray(pc.and_not(has_letter, pc.equal(tokens, CLOSE)))
+
+    def keys(self, indices: np.ndarray, lengths: np.ndarray) -> Keys:
+        """Return the keys of records of the given `lengths`, whose tokens are `indices` into these."""
+        edges = np.append(0, np.cumsum(lengths))
+        cuts = np.flatnonzero(np.diff(edges[:-1] // _AT_ONCE)) + 1
+        values, records = [], []
+        for first, stop in itertools.pairwise([0, *cuts, len(lengths)]):
+            for keys in self._keys(indices[edges[first] : edges[stop]], lengths[first:stop]):
+                values.append(keys.values)
+                records.append(keys.records.astype(np.int32) + np.int32(first))
+        return Keys(np.concatenate(values), np.concatenate(records))
+
+    def _keys(self, indices: np.ndarray, lengths: np.ndarray) -> Iterator[Keys]:
+        is_kept = self._is_word.take(indices)
+        words = np.diff(np.flatnonzero(is_kept).searchsorted(np.cumsum(lengths)), prepend=0)
+        # A record with very few words, such as a heading, must match as a whole, with its punctuation.
+        is_exact = words < _FEWEST_WORDS
+        hashes = self.hashes.take(indices[is_kept | np.repeat(is_exact, lengths)])
+        sizes = np.where(is_exact, lengths, words)
+        yield _gap_keys(hashes, sizes, is_exact)
+        yield _band_keys(hashes, sizes)
+
+
+class KeySet:
+    """This holds the keys of held-out records. A table of their low bits spares most of the searches."""
+
+    def __init__(self, keys: list[np.ndarray]) -> None:
+        self._keys = np.concatenate([np.empty(0, np.uint64), *keys])
+        self._keys.sort()
+        self._table = np.zeros(8 << len(self._keys).bit_length(), bool)
+        self._table[self._keys.view(np.int64) & (len(self._table) - 1)] = True
+
+    def holds(self, keys: np.ndarray) -> np.ndarray:
+        found = self._table.take(keys.view(np.int64) & (len(self._table) - 1))
+        likely = keys[found]
+        found[found] = self._keys.take(self._keys.searchsorted(likely), mode="clip") == likely
+        return found
+
+
+def report_copies(count: int) -> None:
+    if count:
+        what = (
+            "record that is a copy or a near copy" if count == 1 else "records that are copies or near copies"
+        )
+        log.info(f"training leaves out {count:,} {what} of held-out text")
+
+
+def _kept_and_step(sizes: np.ndarray) -> np.ndarray:
+    """Return how many words a gap key keeps, and how far the gap moves from one key to the next."""
+    steps = 1 << np.searchsorted(_WIDER_GAPS, sizes, "right")
+    return np.stack([(sizes // steps - 1) * steps, steps])
+
+
+def _gap_keys(hashes: np.ndarray, sizes: np.ndarray, is_exact: np.ndarray) -> Keys:
+    """A record has the keys for its own length, and those for a record that is a word or two longer."""
+    own = _kept_and_step(sizes)
+    longer = _kept_and_step(sizes + 1 + (sizes + 1 >= _WIDER_GAPS[0]))
+    own[0, is_exact] = longer[0, is_exact] = sizes[is_exact]
+    longer[0, (longer == own).all(axis=0)] = 0
+    kept, steps = np.concatenate([own, longer], axis=1)
+    records = np.tile(np.arange(len(sizes)), 2)
+    gaps, starts = sizes[records] - kept, (np.cumsum(sizes) - sizes)[records]
+    counts = np.where(kept < _FEWEST_WORDS, 0, np.where(gaps, kept // steps + 1, 1))
+
+    # A key is a polynomial in _BASE. With its prefix sums, the words on either side of a gap are two terms.
+    sums = np.zeros(len(hashes) + 1, np.uint64)
+    np.cumsum(hashes * _powers(_BASE, len(hashes)), out=sums[1:])
+    inverses = _powers(pow(_BASE, -1, 2**64), len(sums))
+    before, after = inverses[starts], inverses[starts + gaps]
+    ends = sums[starts + sizes[records]] * after - sums[starts] * before
+    owners = np.repeat(np.arange(len(counts)), counts)
+    places = np.arange(len(owners)) * steps[owners] + (starts - (np.cumsum(counts) - counts) * steps)[owners]
+    values = sums[places] * before[owners] - sums[places + gaps[owners]] * after[owners] + ends[owners]
+    return Keys(values, records[owners])
+
+
+def _powers(base: int, count: int) -> np.ndarray:
+    return np.cumprod(np.full(count, base, np.uint64))
+
+
+def _band_keys(hashes: np.ndarray, sizes: np.ndarray) -> Keys:
+    """Hash each trigram into a bin, which keeps its least hash. A key is the sum of a band of bins."""
+    is_long, bins = sizes >= _LONG_WORDS, _BANDS * _BAND_BINS
+    records, hashes = np.flatnonzero(is_long), hashes[np.repeat(is_long, sizes)]
+    owners, base = np.repeat(np.arange(len(records)), sizes[records]), np.uint64(_BASE)
+    trigrams = mix((hashes[:-2] * base + hashes[1:-1]) * base + hashes[2:])
+    places = owners[2:] * bins + ((trigrams.view(np.int64) & 0xFFFF) * bins >> 16)
+    trigrams[owners[2:] != owners[:-2]] = _EMPTY
+    least = np.full(len(records) * bins, _EMPTY, np.uint64)
+    np.minimum.at(least, places, trigrams)
+    bands = least.reshape(-1, _BAND_BINS)
+    filled = np.flatnonzero(np.count_nonzero(bands != _EMPTY, axis=1) >= _FEWEST_BINS)
+    return Keys(mix(bands[filled].sum(axis=1)), records[filled // _BANDS])

@@ -1,0 +1,79 @@
+"""Find the training records that are copies of held-out ones, and divide the others among the splits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from distlm.corpus.copies import KeySet
+from distlm.corpus.dataset import SPLITS
+from distlm.corpus.tables import as_parquet, read_table
+from distlm.preparation.parts import CURE, Chunk, read_buckets, store_part
+from distlm.preparation.passages import TRAIN, Passages
+from distlm.runs.workspace import Workspace
+from distlm.store.folder import Folder
+
+PARTITION_KEYS = 2**23
+_COPY_GROUP = 2**13
+
+
+@dataclass(frozen=True)
+class Match:
+    """This task stores the training records that share a key in `buckets` with a held-out record."""
+
+    work: Workspace
+    chunks: list[tuple[Chunk, Passages]]
+    buckets: range
+
+    @property
+    def result(self) -> Folder:
+        return self.work.own / f"copies-{self.buckets.start}-{self.buckets.stop}.parquet"
+
+    def __call__(self) -> Iterator[int]:
+        guarded = []
+        for chunk, passages in self.chunks:
+            if (passages.splits != TRAIN).any():
+                keys, records, is_long = chunk.keys_in(self.work.pieces, self.buckets)
+                guarded.append(keys[is_long & (passages.of_records()[records] != TRAIN)])
+        held_out, copies = KeySet(guarded), []
+        for number, (chunk, passages) in enumerate(self.chunks):
+            keys, records, _ = chunk.keys_in(self.work.pieces, self.buckets)
+            is_training = passages.of_records()[records] == TRAIN
+            found = np.unique(records[is_training][held_out.holds(keys[is_training])])
+            copies.append(pa.table({"bucket": np.full(len(found), number, np.int32), "record": found}))
+        self.result.put("", as_parquet(pa.concat_tables(copies), _COPY_GROUP))
+        yield 0
+
+
+@dataclass(frozen=True)
+class Divide:
+    """This task divides a chunk into a part for each split. Its result also counts the copies."""
+
+    work: Workspace
+    number: int
+    chunk: Chunk
+    passages: Passages
+    copies: list[Folder]
+    """These are the results of the matches, in which the chunk's number is its bucket."""
+
+    @property
+    def result(self) -> Folder:
+        return self.work.own / f"divided-{self.number}.json"
+
+    def __call__(self) -> Iterator[int]:
+        words, tokens, records = (
+            read_table(self.work.pieces / f"{self.chunk.name}.{kind}", CURE)
+            for kind in ("words", "tokens", "records")
+        )
+        splits, is_copy = self.passages.of_records(), np.zeros(len(records), bool)
+        for file in self.copies:
+            is_copy[read_buckets(file, range(self.number, self.number + 1))["record"].to_numpy()] = True
+        is_kept = records["is_kept"].to_numpy() & ~is_copy
+        stream, lengths, parts = tokens["row"].to_numpy(), records["length"].to_numpy(), []
+        for number, split in enumerate(SPLITS):
+            if (is_own := is_kept & (splits == number)).any():
+                name, own = f"{self.chunk.name}-{split}", stream[np.repeat(is_own, lengths)]
+                parts.append(store_part(self.work.own, name, split, words, own, records.filter(is_own)))
+        self.result.put_json("", {"parts": parts, "copies": int(is_copy.sum())})
+        yield len(stream)
