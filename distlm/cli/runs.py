@@ -103,7 +103,7 @@ def print_report(report: "Report", explain_law: bool = False) -> None:
         findings = each.study.lines() if each.study else [no_law] * explain_law
         print(printable(each.title), as_text(each.rows, each.columns), *each.notes, *findings, "", sep="\n")
     if len(report.comparisons) > 1:
-        print("Perplexities on other vocabularies or held-out text cannot be compared, and are ranked apart.")
+        print("Figures on other held-out text cannot be compared, and are ranked apart.")
     print(f"In {report.folder}: {', '.join(report.files)}")
 
 

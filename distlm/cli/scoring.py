@@ -13,21 +13,24 @@ from distlm.errors import UserError
 from distlm.tables import Column, as_cell, as_text, printable
 
 if TYPE_CHECKING:
-    from distlm.scoring.perplexity import Evaluation
+    from distlm.commands.evaluate import Result
 
 _EVAL_COLUMNS = [
     Column("model", "model"),
     Column("text", "text"),
+    Column("bits_per_byte", "bits/byte", ".3f"),
     Column("perplexity", "perplexity", ".2f"),
     Column("perplexity_excluding_oov", "without unknown", ".2f"),
+    Column("perplexity_alone", "records alone", ".2f"),
     Column("tokens", "tokens", ",d"),
     Column("oov", "unknown", ",d"),
-    Column("records", "records"),
+    Column("folds", "ranked apart: ignores"),
 ]
 
 
 @takes_settings(
-    "MODEL... DATA|FILE...", "Model folders, run folders or ARPA files, then prepared data or text files."
+    "MODEL... [DATA|FILE...]",
+    "Model folders, run folders or ARPA files, then prepared data or text files. A run knows its own data.",
 )
 def evaluate(
     line: CommandLine,
@@ -36,10 +39,11 @@ def evaluate(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure the perplexity of each model on each text.
+    """Measure the perplexity and the bits per byte of each model on each text.
 
     \b
     Example:
+      distlm eval runs/first
       distlm eval runs/first data/corpus --split valid
       distlm eval runs/first models/kn5 article.txt test.txt
       distlm eval runs/huge data/corpus parallel.vocab=8 ray.address=auto
@@ -49,38 +53,50 @@ def evaluate(
     reading = " ".join(each.name for each in fields(ReadingConfig))
     has_files = any(not Folder(path).is_folder() for path in line.paths[1:])
     config = line.settings(EvalConfig).load({} if has_files else {reading: "on prepared data"})
-    if len(line.paths) < 2:
-        raise UserError("give a model and what to measure it on: distlm eval MODEL... DATA|FILE...")
+    if not line.paths:
+        raise UserError("give a run, or models and texts: distlm eval MODEL... [DATA|FILE...]")
     from distlm.commands.evaluate import evaluate_models
 
-    rows, is_alone = [], len(line.paths) == 2
-    for model, text, result, is_self_normalised, crosses in evaluate_models(line.paths, split, config):
-        values = {key: value for key, value in asdict(result).items() if value is not None}
-        values |= {"cross_records": crosses}
-        rows.append(values if is_alone else {"model": model, "text": text, **values})
-        if as_json:
-            print(json.dumps(rows[-1]), flush=True)
-        elif is_alone:
-            _print_evaluation(result, is_self_normalised, crosses)
-    if not (as_json or is_alone):
+    results = list(evaluate_models(line.paths, split, config))
+    if as_json:
+        for result in results:
+            names = {"model": result.model, "text": result.text} if len(results) > 1 else {}
+            values = {key: value for key, value in asdict(result.evaluation).items() if value is not None}
+            print(json.dumps(names | values))
+    elif len(results) > 1:
+        _print_ranking(results)
+    else:
+        _print_result(results[0])
+
+
+def _print_ranking(results: list["Result"]) -> None:
+    """Print the models of each text together, best first with each record alone."""
+    contents = [result.content for result in results]
+
+    def rank(result: "Result") -> tuple[int, str, float]:
+        found = result.evaluation
+        return contents.index(result.content), result.folds, found.bits_per_byte or found.perplexity_alone
+
+    rows = [result._asdict() | asdict(result.evaluation) for result in sorted(results, key=rank)]
+    hidden = set() if any(row["cross_records"] for row in rows) else {"perplexity_alone"}
+    if len({result.folds for result in results}) == 1:
+        hidden.add("folds")
+    print(as_text(rows, [column for column in _EVAL_COLUMNS if column.key not in hidden]))
+
+
+def _print_result(result: "Result") -> None:
+    found = result.evaluation
+    convention = "contexts cross records" if found.cross_records else "each record is scored alone"
+    print(f"perplexity {found.perplexity:.2f} on {found.tokens:,} tokens; {convention}")
+    print(f"perplexity {found.perplexity_excluding_oov:.2f} without the {found.oov:,} unknown words")
+    if found.cross_records:
+        print(f"perplexity {found.perplexity_alone:.2f} with each record alone, as in distlm score")
+    if found.bits_per_byte is not None:
         print(
-            as_text(
-                [row | {"records": "crossed" if row["cross_records"] else "alone"} for row in rows],
-                _EVAL_COLUMNS,
-            )
+            f"{found.bits_per_byte:.3f} bits per byte, with each record alone and unknown words spelled out"
         )
-
-
-def _print_evaluation(result: "Evaluation", is_self_normalised: bool, crosses: bool) -> None:
-    print(f"perplexity {result.perplexity:.2f} on {result.tokens:,} tokens")
-    print(f"perplexity {result.perplexity_excluding_oov:.2f} without the {result.oov:,} unknown words")
-    print(
-        "contexts cross records; cross_records=false scores each alone"
-        if crosses
-        else "each record is scored alone"
-    )
-    if is_self_normalised:
-        mean, spread = result.log_normalizer_mean, result.log_normalizer_std
+    if result.is_self_normalised:
+        mean, spread = found.log_normalizer_mean, found.log_normalizer_std
         print(f"log normaliser {mean:+.3f} nats, standard deviation {spread:.3f}; --fast takes it as 0")
 
 

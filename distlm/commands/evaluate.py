@@ -1,4 +1,4 @@
-"""`distlm eval` measures the perplexity of models."""
+"""`distlm eval` measures the perplexity and the bits per byte of models."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -16,11 +16,12 @@ from distlm.model_folder import IN_MLFLOW, KIND, StoredModel
 from distlm.ngram.arpa_reader import is_arpa
 from distlm.ngram.model import NgramModel
 from distlm.runs import run_folder
-from distlm.runs.evaluations import record_evaluation
+from distlm.runs.evaluations import about_split, record_evaluation, text_of
+from distlm.runs.own_data import find_data
 from distlm.runs.sync import send_results
 from distlm.scoring.loading import Runner, exactly, read_model, require_left_to_right
 from distlm.scoring.models import StorableModel
-from distlm.scoring.perplexity import Evaluation, evaluate, examples_in_file, examples_in_split, metered
+from distlm.scoring.perplexity import Evaluation, evaluate_file, evaluate_split, require_known_split
 from distlm.store.folder import MANIFEST, Entry, Folder
 
 _OTHER_VOCABULARY = "give eval the text file instead"
@@ -32,39 +33,56 @@ class Result(NamedTuple):
     evaluation: Evaluation
     is_self_normalised: bool
     """Whether the model was trained with a normaliser penalty, as fast scoring needs."""
-    crosses_records: bool
+    content: str
+    """This identifies the text. Results that share it and `folds` can be ranked together."""
+    folds: str
 
 
 def evaluate_models(paths: Sequence[str], split: str | None, config: EvalConfig) -> Iterator[Result]:
     """Evaluate each model on each text. The models come first, and a text is a file or prepared data.
 
-    Every path is checked before the first result. A run's results are also kept in its folder and in MLflow.
+    Without a text, each run is evaluated on its own data. Every path is checked before the first result.
+    A run's results are also kept in its folder and in MLflow.
     """
-    first, *between, last = map(Folder, paths)
-    places = [first, *itertools.takewhile(lambda place: _is_model(place, config.encoding), between)]
+    first, *rest = map(Folder, paths)
+    places = [first, *itertools.takewhile(lambda place: _is_model(place, config.encoding), rest[:-1])]
+    if len(places) == len(rest) and rest[-1].is_folder() and _is_model(rest[-1]):
+        places.append(rest[-1])
     # The models are found first, in case the arguments are swapped.
     found = [None if place.is_file() else StoredModel.find(place) for place in places]
-    texts = [_text(source, split, first) for source in (*between[len(places) - 1 :], last)]
-    for stored, text in itertools.product(found, texts):
-        if stored and isinstance(text, Dataset):
-            stored.check_vocabulary(text, _OTHER_VOCABULARY)
-        elif isinstance(text, Entry) and text.size is None and len(places) > 1:
-            raise UserError(f"{text.place} is a pipe, which only one model can read; save it as a file")
-    for place in places:
+    given = [_text(source, split, first) for source in rest[len(places) - 1 :]]
+    split, texts_by_model = split or "test", [given or [_own_data(place)] for place in places]
+    for stored, texts in zip(found, texts_by_model, strict=True):
+        for text in texts:
+            if stored and isinstance(text, Dataset):
+                stored.check_vocabulary(text, _OTHER_VOCABULARY)
+            elif isinstance(text, Entry) and text.size is None and len(places) > 1:
+                raise UserError(f"{text.place} is a pipe, which only one model can read; save it as a file")
+    for place, texts in zip(places, texts_by_model, strict=True):
         is_run, recorded = place.is_folder() and place.kind() == run_folder.KIND, False
         with _runner(config) as run:
             model, stored = read_model(place, lambda *found: found, run=run, encoding=config.encoding)
             require_left_to_right(model, place)
             reach = model.reach._replace(crosses=model.reach.crosses and config.cross_records)
+            is_self_normalised = bool(stored and stored.manifest.get("normalizer_penalty"))
             for text in texts:
-                result = _evaluate(model, reach, text, split or "test", config, is_arpa=stored is None)
+                result, folds = _evaluate(model, reach, text, split, config, is_arpa=stored is None)
                 if stored and is_run and reach == model.reach:
-                    recorded |= _record(place, stored.manifest["step"], text, split or "test", result)
+                    recorded |= _record(place, stored.manifest["step"], text, split, result)
                 name = str(text if isinstance(text, Dataset) else text.place)
-                is_self_normalised = bool(stored and stored.manifest.get("normalizer_penalty"))
-                yield Result(str(place), name, result, is_self_normalised, reach.crosses)
+                content = (text_of(text, split) or text.fingerprint) if isinstance(text, Dataset) else name
+                yield Result(str(place), name, result, is_self_normalised, content, folds)
         if recorded:
             send_results(place)
+
+
+def _own_data(place: Folder) -> Dataset:
+    cure = f"give prepared data or a text file, as in: distlm eval {place} DATA"
+    if place.is_file() or place.kind() != run_folder.KIND:
+        raise UserError(f"{place} is not a run, so it has no data of its own; {cure}")
+    if (data := find_data(place)) is None:
+        raise UserError(f"the data that {place} was trained on has moved or changed; {cure}")
+    return data
 
 
 def _is_model(place: Folder, encoding: str = "utf-8") -> bool:
@@ -92,23 +110,18 @@ def _text(source: Folder, split: str | None, model: Folder) -> Dataset | Entry:
 
 def _evaluate(
     model: StorableModel, reach: Reach, text: Dataset | Entry, split: str, config: EvalConfig, is_arpa: bool
-) -> Evaluation:
-    if isinstance(text, Dataset):
+) -> tuple[Evaluation, str]:
+    """Return the result, and what the tokenizer that split the text has folded."""
+    if isinstance(text, Entry):
+        config = as_trained(config, model.vocabulary.reading)
+        result = evaluate_file(model, reach, Reading(Span.of(text, config), config))
+    else:
         text.require_text("eval")
         if is_arpa and isinstance(model, NgramModel):
             model = model.over(text.vocabulary())
-        result = evaluate(model, examples_in_split(reach, text, split))
-        empty = f"the {split} split of {text} is empty; choose another with --split"
-    else:
-        config = as_trained(config, model.vocabulary.reading)
-        result = evaluate(
-            model,
-            metered(examples_in_file(reach, model.vocabulary, Reading(Span.of(text, config), config)), None),
-        )
-        empty = f"there is no text in {text.place}"
-    if result is None:
-        raise UserError(empty)
-    return result
+        require_known_split(model.vocabulary, text, split)
+        result = evaluate_split(model, reach, text, split)
+    return result, model.vocabulary.tokenizer.folds
 
 
 def _record(run: Folder, step: int, text: Dataset | Entry, split: str, result: Evaluation) -> bool:
@@ -116,10 +129,8 @@ def _record(run: Folder, step: int, text: Dataset | Entry, split: str, result: E
     if isinstance(text, Entry):
         return text.size is not None and record_evaluation(run, f"file_{text.place}", step, asdict(result))
     is_own = text.fingerprint == run.manifest(run_folder.KIND)["data_fingerprint"]
-    about = {"held_out_fingerprint": text.held_out_fingerprint, "split": split}
-    return record_evaluation(
-        run, split if is_own else f"{text.folders[0].name}_{split}", step, asdict(result) | about
-    )
+    name = split if is_own else f"{text.folders[0].name}_{split}"
+    return record_evaluation(run, name, step, asdict(result) | about_split(text, split))
 
 
 def _runner(config: EvalConfig) -> AbstractContextManager[Runner]:

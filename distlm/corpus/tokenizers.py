@@ -54,6 +54,11 @@ class Tokenizer:
         stored = {"sha256": hashlib.sha256(self.definition.encode()).hexdigest()} if self.definition else {}
         return {"name": self.name, "lowercase": self.lowercase, "fold_digits": self.fold_digits, **stored}
 
+    @property
+    def folds(self) -> str:
+        """Name what the tokenizer drops from a text, and its model therefore never has to predict."""
+        return " and ".join(itertools.compress(("case", "digits"), (self.lowercase, self.fold_digits)))
+
     def files(self) -> dict[str, bytes]:
         return {subwords.FILE: self.definition.encode()} if self.definition else {}
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from distlm.errors import UserError
 
@@ -27,6 +28,11 @@ def as_records(texts: list[str]) -> pa.Array:
 def with_end_marks(ids: np.ndarray, lengths: np.ndarray, mark: int, keep_blank: bool = False) -> np.ndarray:
     """Insert `mark` after each record, given the records' concatenated ids. By default a blank gets none."""
     return np.insert(ids, np.cumsum(lengths[(lengths > 0) | keep_blank]), mark)
+
+
+def record_bytes(records: pa.Array) -> np.ndarray:
+    """Count each record's UTF-8 bytes without the white space around it, plus one for its end."""
+    return np.asarray(pc.binary_length(pc.utf8_trim_whitespace(records)).to_numpy() + 1)
 
 
 def string_buffers(words: pa.Array) -> tuple[np.ndarray, np.ndarray]:

@@ -38,6 +38,15 @@ class StoredVocabulary(NamedTuple):
     files: dict[str, bytes]
 
 
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    """These are the records' concatenated ids, without end marks."""
+    lengths: np.ndarray
+    """Each record has this many tokens."""
+    unknown_bytes: np.ndarray
+    """Each unknown token in turn has this many UTF-8 bytes."""
+
+
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
     """Ids 0 and 1 are the end mark and the unknown word."""
@@ -99,11 +108,11 @@ class Vocabulary:
 
     def encode(self, records: pa.Array, keep_blank: bool = False) -> np.ndarray:
         """Return the records' ids, with an end mark after each. By default a blank record is left out."""
-        return with_end_marks(*self.ids_and_lengths(records), END, keep_blank)
+        ids, lengths, _ = self.ids_and_lengths(records)
+        return with_end_marks(ids, lengths, END, keep_blank)
 
-    def ids_and_lengths(self, records: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        """Return the records' concatenated ids, without end marks, and each record's length."""
-        ids, lengths = [], np.zeros(len(records), np.int64)
+    def ids_and_lengths(self, records: pa.Array) -> Encoded:
+        ids, lengths, unknown_bytes = [], np.zeros(len(records), np.int64), []
         for tokens in self.tokenizer.in_pieces(records):
             lengths += tokens.lengths
             if len(tokens.indices) * _LOOKUP_COST < len(self):
@@ -111,7 +120,9 @@ class Vocabulary:
                 ids.append(np.array([self.ids.get(word, UNKNOWN) for word in words], np.int32))
             else:
                 ids.append(ids_of(tokens.words, self.words).take(tokens.indices))
-        return np.concatenate(ids), lengths
+            unknown = tokens.indices[ids[-1] == UNKNOWN]
+            unknown_bytes.append(pc.binary_length(tokens.words).to_numpy()[unknown])
+        return Encoded(np.concatenate(ids), lengths, np.concatenate(unknown_bytes))
 
     def stored(self) -> StoredVocabulary:
         table = pa.table({"word": self.words, "count": self.counts})

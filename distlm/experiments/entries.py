@@ -14,15 +14,17 @@ from distlm.errors import UserError
 from distlm.model_folder import KIND, StoredModel
 from distlm.planning.size import operations_a_token, parameter_count
 from distlm.runs import run_folder
-from distlm.runs.evaluations import read_evaluations, record_evaluation
+from distlm.runs.evaluations import about_split, read_evaluations, record_evaluation
+from distlm.runs.own_data import find_data
 from distlm.scoring.loading import read_model
 from distlm.scoring.models import StorableModel
-from distlm.scoring.perplexity import evaluate, examples_in_split
+from distlm.scoring.perplexity import evaluate_split
 from distlm.store.folder import Folder
 from distlm.tables import Row
 from distlm.training.identity import asked_settings
 
 HELD_OUT = "valid", "test"
+FIGURES = "perplexity", "perplexity_alone", "bits_per_byte"
 
 _IGNORED = ("seed", "run", "data", "tracking.", "ray.", "checkpoint.", "train.max_", "train.log_every")
 _SCORED_ROWS, _FEWEST_TOKENS, _MOST_TOKENS = 10**10, 20_000, 250_000
@@ -40,9 +42,17 @@ def _open(place: Folder, data: Dataset) -> tuple[StorableModel, StoredModel | No
 
 
 def _score(model: StorableModel, data: Dataset, split: str) -> dict[str, Any]:
-    result = evaluate(model, examples_in_split(model.reach, data, split, scored_tokens(data, split)))
-    assert result
-    return asdict(result)
+    return asdict(evaluate_split(model, model.reach, data, split, scored_tokens(data, split)))
+
+
+def _as_row(results: dict[str, dict[str, Any]]) -> Row:
+    """Name the figures of each split's result after that split."""
+    return {
+        f"{split}_{figure}": result[figure]
+        for split, result in results.items()
+        for figure in FIGURES
+        if result.get(figure) is not None
+    }
 
 
 class ModelEntry:
@@ -59,8 +69,9 @@ class ModelEntry:
     def row(self, data: Dataset) -> Row:
         log.info("scoring %s", self.name)
         (model, _), splits = _open(self.place, data), filter(data.tokens, HELD_OUT)
-        scores = {f"{split}_perplexity": _score(model, data, split)["perplexity"] for split in splits}
-        return {"model": self.name, "family": self.family, **scores, "folders": self.name}
+        figures = _as_row({split: _score(model, data, split) for split in splits})
+        about = {"vocab_size": data.vocab_size, "cross_records": model.reach.crosses}
+        return {"model": self.name, "family": self.family, **about, **figures, "folders": self.name}
 
 
 class RunEntry:
@@ -74,10 +85,11 @@ class RunEntry:
             del self.settings["train.tokens"]
         self._config = with_values(TrainConfig(), {key: asked[key] for key in known})
         self.state, self.vocab_size = status["state"], manifest["vocab_size"]
+        self.crosses = self._config.model.cross_records
         self.data_name = " with ".join(self._config.data_paths)
         self.data_fingerprint = manifest["data_fingerprint"]
         self.corpus_tokens = manifest.get("derived", {}).get("data.tokens")
-        self.data = _find_data(manifest, self._config.data_paths, given)
+        self.data = find_data(folder, given)
         self.task: str = (
             self.data.held_out_fingerprint
             if self.data
@@ -104,17 +116,18 @@ class RunEntry:
             return {"parameters": parameter_count(self._config, len(counts)), "operations": operations}
         return {}
 
-    def perplexities(self, data: Dataset | None) -> dict[str, float]:
+    def figures(self, data: Dataset | None) -> Row:
         """Score the best weights on held-out text, once. Without the data, give the logged validation."""
-        found = {"valid": min(self.scores.values())} if self.scores else {}
+        best = min(self.scores.values(), default=None)
+        logged = _as_row({"valid": {"perplexity": best, "perplexity_alone": None if self.crosses else best}})
         try:
             step = StoredModel.find(self._folder).manifest["step"]
         except UserError:  # The run has no weights.
-            return found
-        return found | self._held_out(data, step) if data else found
+            return logged
+        return logged | _as_row(self._held_out(data, step)) if data else logged
 
-    def _held_out(self, data: Dataset, step: int) -> dict[str, float]:
-        """Return each split's perplexity under one set of weights, which are those of `step` or later."""
+    def _held_out(self, data: Dataset, step: int) -> dict[str, dict[str, Any]]:
+        """Return each split's result under one set of weights, which are those of `step` or later."""
         splits, found = list(filter(data.tokens, HELD_OUT)), self._recorded(data, step)
         if len(found) == len(splits):
             return found
@@ -124,22 +137,20 @@ class RunEntry:
         found = self._recorded(data, step)
         for split in (each for each in splits if each not in found):
             log.info("scoring %s on the %s split", self.name, split)
-            result = _score(model, data, split) | self._about(data, split)
-            is_sample = result["tokens"] < data.tokens(split)
-            record_evaluation(self._folder, split + "_sample" * is_sample, step, result)
-            found[split] = result["perplexity"]
+            found[split] = _score(model, data, split) | about_split(data, split)
+            is_sample = found[split]["tokens"] < data.tokens(split)
+            record_evaluation(self._folder, split + "_sample" * is_sample, step, found[split])
         return found
 
-    def _recorded(self, data: Dataset, step: int) -> dict[str, float]:
-        return {
-            split: each["perplexity"]
-            for each in read_evaluations(self._folder)
-            for split in filter(data.tokens, HELD_OUT)
-            if each["step"] == step and self._about(data, split).items() <= each.items()
-        }
-
-    def _about(self, data: Dataset, split: str) -> dict[str, Any]:
-        return {"held_out_fingerprint": self.task, "split": split, "tokens": scored_tokens(data, split)}
+    def _recorded(self, data: Dataset, step: int) -> dict[str, dict[str, Any]]:
+        """Return the kept results that are of these weights and these tokens, and have every figure."""
+        found = {}
+        for split in filter(data.tokens, HELD_OUT):
+            wanted = about_split(data, split) | {"step": step, "tokens": scored_tokens(data, split)}
+            for result in read_evaluations(self._folder):
+                if wanted.items() <= result.items() and set(FIGURES) <= result.keys():
+                    found[split] = result
+        return found
 
     def reached(self, step: int, column: int) -> float:
         """Estimate the tokens (column 1) or seconds (column 2) at a step, which need not have been logged."""
@@ -147,22 +158,6 @@ class RunEntry:
         if step <= steps[-1]:
             return float(np.interp(step, steps, values))
         return float(values[-1] * step / max(steps[-1], 1))
-
-
-def _find_data(manifest: dict[str, Any], typed: list[str], given: Dataset | None) -> Dataset | None:
-    """Return data with the run's vocabulary and held-out text, if any can be reached."""
-
-    def fits(data: Dataset) -> bool:
-        is_same = data.fingerprint == manifest["data_fingerprint"]
-        return is_same or data.held_out_fingerprint == manifest.get("held_out_fingerprint")
-
-    if given and fits(given):
-        return given
-    for paths in filter(None, (manifest.get("data"), typed)):
-        with suppress(UserError, OSError):
-            if fits(data := Dataset.at(paths)):
-                return data
-    return None
 
 
 def find_entries(places: Sequence[Folder], data: Dataset | None) -> tuple[list[RunEntry], list[ModelEntry]]:

@@ -1,5 +1,6 @@
 """This module compares runs by the settings in which they differ, with their results averaged over seeds."""
 
+import itertools
 import logging
 import math
 from collections import defaultdict
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 
 from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
-from distlm.experiments.entries import HELD_OUT, ModelEntry, RunEntry, find_entries, scored_tokens
+from distlm.experiments.entries import FIGURES, HELD_OUT, ModelEntry, RunEntry, find_entries, scored_tokens
 from distlm.experiments.scaling_law import Study, study
+from distlm.runs.evaluations import text_of
 from distlm.store.folder import Folder
 from distlm.tables import Column, Row
 
@@ -22,9 +24,14 @@ _RESULTS = [
     Column("tokens", "tokens", ",.0f"),
     Column("operations", "operations", ".2e"),
     Column("core_hours", "core-hours", ".3g"),
+    Column("vocab_size", "V", ",d"),
+    Column("valid_bits_per_byte", "valid bits/byte", ".3f"),
     Column("valid_perplexity", "valid perplexity", ".2f"),
     Column("valid_perplexity_std", "sd", ".2f"),
+    Column("valid_perplexity_alone", "alone", ".2f"),
+    Column("test_bits_per_byte", "test bits/byte", ".3f"),
     Column("test_perplexity", "test perplexity", ".2f"),
+    Column("test_perplexity_alone", "alone", ".2f"),
     Column("tokens_per_second", "tokens/s", ",.0f"),
     Column("train_seconds", "train seconds", ",.0f"),
 ]
@@ -37,10 +44,12 @@ class Curve(NamedTuple):
     tokens: list[float]
     seconds: list[float]
     perplexities: list[float]
+    kind: str
+    """This names the vocabulary and the context. Perplexities of one kind can be compared."""
 
 
 class Comparison(NamedTuple):
-    """Ranks runs and models that share a vocabulary and held-out text, best first."""
+    """Ranks runs and models that share held-out text, best first."""
 
     title: str
     keys: list[str]
@@ -48,13 +57,19 @@ class Comparison(NamedTuple):
     curves: list[Curve]
     notes: list[str]
     study: Study | None
+    measure: str
+    """The rows are ranked by this key."""
 
     @property
     def columns(self) -> list[Column]:
         """Show the settings that differ if they are few, and otherwise the names."""
+        hidden = set() if self.measure == "valid_bits_per_byte" else {"vocab_size"}
+        if not any(row["cross_records"] for row in self.rows):
+            hidden |= {f"{split}_perplexity_alone" for split in HELD_OUT}
+        results = [column for column in _RESULTS if column.key not in hidden]
         if 0 < len(self.keys) <= _MOST_KEYS:
-            return [Column("model", "model"), *(Column(key, key) for key in self.keys), *_RESULTS]
-        return [Column("folders", "name"), *_RESULTS]
+            return [Column("model", "model"), *(Column(key, key) for key in self.keys), *results]
+        return [Column("folders", "name"), *results]
 
     def as_json(self) -> dict[str, Any]:
         rows = [{key: None if value == "null" else value for key, value in row.items()} for row in self.rows]
@@ -62,6 +77,7 @@ class Comparison(NamedTuple):
         return {
             "data": self.title,
             "varied": self.keys,
+            "ranked_by": self.measure,
             "rows": rows,
             "notes": self.notes,
             "scaling_law": law,
@@ -73,26 +89,36 @@ def compare(
 ) -> list[Comparison]:
     """Make a comparison for each held-out text. A stored model joins all those that have its vocabulary."""
     runs, models = find_entries(places, data)
-    tasks: dict[str, list[RunEntry]] = defaultdict(list)
-    for run in runs:
-        tasks[run.task].append(run)
     texts = {run.task: run.data for run in runs if run.data}
     if data and any(model.fits(data) for model in models):
         texts[data.held_out_fingerprint] = data
-        tasks.setdefault(data.held_out_fingerprint, [])
-    if data and data.held_out_fingerprint not in tasks:
+    if data and data.held_out_fingerprint not in texts:
         raise UserError(f"nothing here has the vocabulary and the held-out text of {data}; drop --data")
     for model in models:
         if not any(map(model.fits, texts.values())):
             raise UserError(
                 f"there is no text to score {model.name} on; give --data DATA with its vocabulary"
             )
-    return [_comparison(task, own, models, texts.get(task), budget) for task, own in tasks.items()]
+    alike: dict[Any, dict[str, Dataset | None]] = defaultdict(dict)
+    for task in [*(run.task for run in runs), *texts]:
+        alike[_held_out_text(texts.get(task)) or task][task] = texts.get(task)
+    return [
+        _comparison(tasks, [run for run in runs if run.task in tasks], models, budget)
+        for tasks in alike.values()
+    ]
+
+
+def _held_out_text(data: Dataset | None) -> tuple[str | None, ...] | None:
+    """Return what data must share for bits per byte to compare. A folded text is an easier one."""
+    if data and all(texts := [text_of(data, split) for split in HELD_OUT]):
+        return (*texts, data.vocabulary().tokenizer.folds)
+    return None
 
 
 def _comparison(
-    task: str, runs: list[RunEntry], models: list[ModelEntry], data: Dataset | None, budget: float | None
+    tasks: dict[str, Dataset | None], runs: list[RunEntry], models: list[ModelEntry], budget: float | None
 ) -> Comparison:
+    """Compare on one held-out text. `tasks` has its data under each vocabulary, where that was found."""
     if len({run.data_fingerprint for run in runs}) > 1:
         for run in runs:
             run.settings = {"corpus": run.data_name, "corpus_tokens": run.corpus_tokens, **run.settings}
@@ -102,30 +128,48 @@ def _comparison(
     groups: dict[tuple[Any, ...], list[RunEntry]] = defaultdict(list)
     for run in runs:
         groups[run.state, run.data_fingerprint, *(run.settings.get(key) for key in keys)].append(run)
-    ranked = [(_row(group, keys, data), group) for group in groups.values()]
-    ranked += [(model.row(data), []) for model in models if data and model.fits(data)]
-    ranked.sort(key=lambda pair: pair[0].get("valid_perplexity", math.inf))
+    ranked = [(_row(group, keys, tasks[group[0].task]), group) for group in groups.values()]
+    texts = sorted(filter(None, tasks.values()), key=lambda data: -data.vocab_size)
+    for model in models:  # An ARPA file fits every vocabulary, and gets the largest.
+        if data := next(filter(model.fits, texts), None):
+            ranked.append((model.row(data), []))
+
+    measure, notes = "valid_perplexity", _notes(texts)
+    if len(tasks) > 1:
+        measure = "valid_bits_per_byte"
+        notes.append("The vocabularies differ, so the ranking is by bits per byte, with each record alone.")
+    elif len({row["cross_records"] for row, _ in ranked}) > 1:
+        measure = "valid_perplexity_alone"
+        notes.append("Only some contexts cross records, so the ranking is with each record alone.")
+    if len(keys) > _MOST_KEYS:
+        notes.append(f"The runs differ in {len(keys)} settings, which report.csv lists.")
+    ranked.sort(key=lambda pair: pair[0].get(measure, math.inf))
+    rows = [row for row, _ in ranked]
     curves = [curve for row, group in ranked if group and (curve := _curve(group, row, keys))]
 
-    names = list({run.data_fingerprint: run.data_name for run in runs}.values()) or [str(data)]
+    names = list({run.data_fingerprint: run.data_name for run in runs}.values()) or [str(texts[0])]
     name = names[0] if len(names) == 1 else f"the held-out text of {names[0]}"
-    title = f"{name} ({task[:6]}), V={data.vocab_size if data else runs[0].vocab_size:,}"
-    rows = [row for row, _ in ranked]
-    notes = _notes(data) + [f"The runs differ in {len(keys)} settings, which report.csv lists."] * (
-        len(keys) > _MOST_KEYS
+    title = f"{name} ({next(iter(tasks))[:6]})" + (
+        f", V={rows[0]['vocab_size']:,}" if len(tasks) == 1 else ""
     )
-    return Comparison(title, keys, rows, curves, notes, study(rows, keys, budget))
+    kinds: dict[tuple[str, bool], list[Row]] = defaultdict(list)
+    for row, group in ranked:
+        if group:
+            kinds[group[0].task, group[0].crosses].append(row)
+    law = study(max(kinds.values(), key=len, default=[]), keys, budget)  # It needs perplexities of one kind.
+    return Comparison(title, keys, rows, curves, notes, law, measure)
 
 
-def _notes(data: Dataset | None) -> list[str]:
-    if not data:
+def _notes(texts: list[Dataset]) -> list[str]:
+    if not texts:
         return [
             "The data was not found, so these are the validations that the runs logged, "
             "whose samples may differ. Give --data DATA to score them alike."
         ]
     return [
-        f"The {split} perplexities are of the same {scored:,} of {data.tokens(split):,} tokens."
-        for split in HELD_OUT
+        f"The {split} figures at V={data.vocab_size:,} are from the same {scored:,} "
+        f"of {data.tokens(split):,} tokens."
+        for data, split in itertools.product(texts, HELD_OUT)
         if (scored := scored_tokens(data, split)) < data.tokens(split)
     ]
 
@@ -134,12 +178,13 @@ def _row(seeds: list[RunEntry], keys: list[str], data: Dataset | None) -> Row:
     row: Row = {key: seeds[0].settings.get(key) for key in keys}
     row = {key: "null" if value is None else value for key, value in row.items()}
     row |= {"runs": len(seeds), "state": seeds[0].state}
-    found = [run.perplexities(data) for run in seeds]
-    for split in HELD_OUT:
-        if scores := [each[split] for each in found if split in each]:
-            row[f"{split}_perplexity"] = fmean(scores)
-            if split == "valid":
-                row["valid_perplexity_std"] = stdev(scores) if scores[1:] else None
+    row |= {"vocab_size": seeds[0].vocab_size, "cross_records": seeds[0].crosses}
+    found = [run.figures(data) for run in seeds]
+    for key in map("_".join, itertools.product(HELD_OUT, FIGURES)):
+        if values := [figures[key] for figures in found if key in figures]:
+            row[key] = fmean(values)
+            if key == "valid_perplexity":
+                row["valid_perplexity_std"] = stdev(values) if values[1:] else None
     if timed := [run for run in seeds if run.seconds]:
         row["tokens_per_second"] = fmean(run.tokens / run.seconds for run in timed)
         row["train_seconds"] = fmean(run.seconds for run in timed)
@@ -162,4 +207,5 @@ def _curve(seeds: list[RunEntry], row: Row, keys: list[str]) -> Curve | None:
     tokens = [fmean(run.reached(step, 1) for run in seeds) for step in steps]
     seconds = [fmean(run.reached(step, 2) for run in seeds) for step in steps]
     perplexities = [fmean(run.scores[step] for run in seeds) for step in steps]
-    return Curve(label, tokens, seconds, perplexities) if steps else None
+    kind = f"V={row['vocab_size']:,} ({seeds[0].task[:6]})" + (", across records" if seeds[0].crosses else "")
+    return Curve(label, tokens, seconds, perplexities, kind) if steps else None

@@ -1,4 +1,4 @@
-"""This module plots a report: learning curves, and perplexity against costs and varied settings."""
+"""This module plots a report: learning curves, and its ranking measure against costs and varied settings."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,7 +21,11 @@ _COSTS = {
     "core_hours": "core-hours",
 }
 _PLOTS = "curves-by-tokens", "curves-by-time", "frontier", "settings", "scaling-law"
-_SCORE = "valid_perplexity"
+_MEASURES = {
+    "valid_perplexity": "validation perplexity",
+    "valid_perplexity_alone": "validation perplexity, each record alone",
+    "valid_bits_per_byte": "validation bits per byte",
+}
 _NAMED_CURVES, _MOST_SETTINGS, _MOST_TICKS = 10, 12, 8
 _BLUE, _GREY = "#0b62a4", "#b5b5b5"
 _LEGEND_LINE_INCHES = 0.17
@@ -29,7 +33,12 @@ _LEGEND_LINE_INCHES = 0.17
 
 def plot_report(comparisons: Sequence[Comparison], out: Folder) -> list[str]:
     """Draw the plots for which there is something to show, and return their files' names."""
-    names, curves = [], {each.title: each.curves for each in comparisons if each.curves}
+    names, curves = [], dict[str, list[Curve]]()
+    for comparison in comparisons:
+        kinds = {curve.kind for curve in comparison.curves}
+        for curve in comparison.curves:
+            title = f"{comparison.title}\n{curve.kind}" if len(kinds) > 1 else comparison.title
+            curves.setdefault(title, []).append(curve)
     lines = min(max(map(len, curves.values()), default=0), _NAMED_CURVES + 1)
     for name, unit in (("curves-by-tokens", "tokens"), ("curves-by-time", "seconds")) if curves else ():
         names += save_panels(
@@ -66,7 +75,7 @@ def _distinct(comparison: Comparison) -> list[str]:
 
 
 def _scored(comparison: Comparison, key: str) -> list[Row]:
-    return [row for row in comparison.rows if key in row and _SCORE in row]
+    return [row for row in comparison.rows if key in row and comparison.measure in row]
 
 
 def _curves(axes: Axes, curves: list[Curve], unit: str) -> None:
@@ -85,13 +94,15 @@ def _curves(axes: Axes, curves: list[Curve], unit: str) -> None:
     )
     axes.set_xlabel(f"training {unit}")
     _scale(axes.xaxis, [value for each in curves for value in getattr(each, unit)], 30)
-    _perplexity_axis(axes, [score for each in curves for score in each.perplexities])
+    _score_axis(axes, "valid_perplexity", [score for each in curves for score in each.perplexities])
 
 
 def _frontier(axes: Axes, panel: tuple[Comparison, str]) -> None:
     """Draw every run, and join those that no cheaper run beats."""
     comparison, key = panel
-    costs, scores = np.array(sorted((row[key], row[_SCORE]) for row in _scored(comparison, key))).T
+    costs, scores = np.array(
+        sorted((row[key], row[comparison.measure]) for row in _scored(comparison, key))
+    ).T
     is_best = scores <= np.minimum.accumulate(scores)
     axes.plot(costs, scores, "o", color=_GREY, markersize=4, label="runs")
     axes.plot(costs[is_best], scores[is_best], "o-", color=_BLUE, markersize=4, label="frontier")
@@ -107,7 +118,7 @@ def _setting(axes: Axes, panel: tuple[Comparison, str]) -> None:
     is_numeric = all(type(value) in (int, float) for value in groups)
     values = sorted(groups, key=None if is_numeric else str)
     places = values if is_numeric else list(range(len(values)))
-    scores = [[row[_SCORE] for row in groups[value]] for value in values]
+    scores = [[row[comparison.measure] for row in groups[value]] for value in values]
     axes.plot(
         np.repeat(places, list(map(len, scores))),
         np.concatenate(scores),
@@ -132,17 +143,17 @@ def _setting(axes: Axes, panel: tuple[Comparison, str]) -> None:
 
 def _finish(axes: Axes, comparison: Comparison, scores: list[float]) -> None:
     """Add a level line for each of the best stored models, and a legend beside the panel."""
-    models = [row for row in comparison.rows if "model" in row and _SCORE in row][:4]
+    models = _scored(comparison, "model")[:4]
     for number, row in enumerate(models, 1):
         axes.axhline(
-            row[_SCORE],
+            row[comparison.measure],
             ls="--",
             lw=1,
             color=f"C{number}",
             label=f" {row['model'].rstrip('/').rpartition('/')[2][-20:]}",
         )
     axes.legend(frameon=False, fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
-    _perplexity_axis(axes, scores + [row[_SCORE] for row in models])
+    _score_axis(axes, comparison.measure, scores + [row[comparison.measure] for row in models])
 
 
 def _law(axes: Axes, study: Study) -> None:
@@ -151,17 +162,19 @@ def _law(axes: Axes, study: Study) -> None:
     for number, (size, rows) in enumerate(sizes):
         tokens, colour = [row["tokens"] for row in rows], f"C{number}"
         label = f"{size / 1e6:.3g}M" if number % -(-len(sizes) // _NAMED_CURVES) == 0 else None
-        axes.plot(tokens, [row[_SCORE] for row in rows], "o", color=colour, markersize=4, label=label)
+        axes.plot(
+            tokens, [row["valid_perplexity"] for row in rows], "o", color=colour, markersize=4, label=label
+        )
         along = np.geomspace(min(tokens) / 1.2, max(tokens) * 1.2)
         axes.plot(along, study.law.perplexity(size, along), color=colour, lw=1)
     axes.legend(title="parameters", frameon=False, fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
     axes.set_xlabel(f"training tokens\n\nlines: {study.law}\nfor N million parameters and D million tokens")
     _scale(axes.xaxis, [row["tokens"] for row in study.points], 1)
-    _perplexity_axis(axes, [row[_SCORE] for row in study.points])
+    _score_axis(axes, "valid_perplexity", [row["valid_perplexity"] for row in study.points])
 
 
-def _perplexity_axis(axes: Axes, scores: list[float]) -> None:
-    axes.set_ylabel("validation perplexity")
+def _score_axis(axes: Axes, measure: str, scores: list[float]) -> None:
+    axes.set_ylabel(_MEASURES[measure])
     _scale(axes.yaxis, scores, 5)
 
 

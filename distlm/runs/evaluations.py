@@ -5,12 +5,25 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from distlm.corpus.dataset import Dataset
 from distlm.errors import DistlmError
 from distlm.store.folder import Folder
 
 EVALUATIONS = "evaluations"
 
 _LONGEST_NAME = 55  # Even at four bytes a letter, this makes a valid name for a file.
+
+
+def text_of(data: Dataset, split: str) -> str | None:
+    """Identify a split's text whatever its tokens are, if the data has a fingerprint of it."""
+    parts = [manifest["splits"][split].get("text_fingerprint") for manifest in data.manifests]
+    return " ".join(parts) if all(parts) else None
+
+
+def about_split(data: Dataset, split: str) -> dict[str, Any]:
+    """Return what a kept result says of the split that it was measured on."""
+    text = text_of(data, split)
+    return {"held_out_fingerprint": data.held_out_fingerprint, "split": split, "text_fingerprint": text}
 
 
 def record_evaluation(run: Folder, text: str, step: int, result: dict[str, Any]) -> bool:

@@ -46,6 +46,7 @@ def _flavour(save: Save) -> Iterator[dict[str, Any]]:
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
     results = {"log10_prob": "double", "perplexity": "double", "tokens": "long", "oov": "long"}
+    results |= {"bits_per_byte": "double"}
     signature = ModelSignature(
         None,  # With an input schema, MLflow would refuse a list or take any frame's first column.
         Schema([ColSpec(kind, name) for name, kind in results.items()]),

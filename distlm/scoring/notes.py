@@ -22,6 +22,7 @@ SCORES = pa.schema(
         "log10_prob": pa.float64(),
         "tokens": pa.int64(),
         "oov": pa.int64(),
+        "bits_per_byte": pa.float64(),
     }
 )
 """A stored table has a row for each record. `piece` counts from the first piece of the task."""

@@ -1,20 +1,25 @@
-"""Measure perplexity, counting every token once, end marks included."""
+"""Measure perplexity and bits per byte, counting every token once, end marks included."""
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from distlm.corpus.dataset import Dataset
-from distlm.corpus.examples import Examples, Reach, chunks_of_records
+from distlm.corpus.examples import CHUNK_EXAMPLES, Examples, Passage, Reach, chunks_of_records
 from distlm.corpus.readers import read_records
 from distlm.corpus.readers.spans import Reading
-from distlm.corpus.vocabulary import UNKNOWN, Vocabulary
+from distlm.corpus.tokens import record_bytes, with_end_marks
+from distlm.corpus.vocabulary import END, UNKNOWN, Vocabulary
+from distlm.errors import UserError
 from distlm.runs.progress import Meter
+from distlm.scoring.bits import bits_per_byte
 from distlm.scoring.models import LanguageModel, Normalising
+from distlm.scoring.unknown_text import why_mostly_unknown
 
 log = logging.getLogger(__name__)
 
@@ -22,18 +27,26 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Evaluation:
     perplexity: float
+    perplexity_alone: float
+    """Here no context crosses records, as in `distlm score`."""
     perplexity_excluding_oov: float
     """This leaves out the predictions of the unknown word, which still appears in contexts."""
     tokens: int
     oov: int
+    cross_records: bool
     log_normalizer_mean: float | None = None
     """Only a network has this, in nats. Fast scoring takes every log normaliser to be 0."""
     log_normalizer_std: float | None = None
+    bits_per_byte: float | None = None
+    """This is of each record alone. Prepared data may lack the sizes that it needs."""
 
 
-def evaluate(model: LanguageModel, chunks: Iterable[Examples]) -> Evaluation | None:
-    """Evaluate the model on the examples, or return None if there are none."""
-    total = of_known = 0.0
+def evaluate(model: LanguageModel, chunks: Iterable[Examples], crosses: bool = False) -> Evaluation | None:
+    """Evaluate the model on the examples, or return None if there are none.
+
+    Examples whose contexts cross records are scored a second time, with each record alone.
+    """
+    total = alone = of_known = 0.0
     moments = np.zeros(2)
     tokens = oov = 0
     for examples in chunks:
@@ -44,6 +57,7 @@ def evaluate(model: LanguageModel, chunks: Iterable[Examples]) -> Evaluation | N
             log_probs = model.log_probs(examples)
         known = examples.targets != UNKNOWN
         total += log_probs.sum()
+        alone += (model.log_probs(_alone(examples, len(model.vocabulary))) if crosses else log_probs).sum()
         of_known += log_probs[known].sum()
         tokens += examples.size
         oov += int((~known).sum())
@@ -51,26 +65,81 @@ def evaluate(model: LanguageModel, chunks: Iterable[Examples]) -> Evaluation | N
         return None
     mean, square = (moments / tokens).tolist()
     spread = (mean, math.sqrt(max(square - mean**2, 0))) if isinstance(model, Normalising) else ()
-    return Evaluation(_perplexity(total, tokens), _perplexity(of_known, tokens - oov), tokens, oov, *spread)
+    perplexities = _perplexity(total, tokens), _perplexity(alone, tokens), _perplexity(of_known, tokens - oov)
+    return Evaluation(*perplexities, tokens, oov, crosses, *spread)
 
 
-def examples_in_split(reach: Reach, data: Dataset, split: str, most: int | None = None) -> Iterator[Examples]:
-    """Yield the examples of a split, or an even sample of `most` of them, and show progress."""
+def evaluate_split(
+    model: LanguageModel, reach: Reach, data: Dataset, split: str, most: int | None = None
+) -> Evaluation:
+    """Evaluate the model on a split, or on an even sample of `most` of its tokens, and show progress."""
     examples = data.split(split, reach)
     if most is None or examples.tokens <= most:
-        return metered(examples, examples.tokens)
-    return metered(examples.sample(most).in_chunks(), most)
+        chunks = metered(examples, examples.tokens)
+    else:
+        chunks = metered(examples.sample(most).in_chunks(), most)
+    if (result := evaluate(model, chunks, reach.crosses)) is None:
+        raise UserError(f"the {split} split of {data} is empty; choose another with --split")
+    parts = [manifest["splits"][split] for manifest in data.manifests]
+    if not all("bytes" in part for part in parts):
+        return result
+    keys = "tokens", "oov", "bytes", "unknown_bytes"
+    return _with_bits(result, {key: sum(part[key] for part in parts) for key in keys})
 
 
-def examples_in_file(reach: Reach, vocabulary: Vocabulary, reading: Reading) -> Iterator[Examples]:
-    """Yield a file's examples, using a model's own tokenizer and vocabulary."""
-    before = np.empty(0, np.int32)
-    for records in read_records(reading):
-        ids = vocabulary.encode(records, reading.config.keep_blank)
-        yield from chunks_of_records(ids, len(vocabulary), reach, before=before)
-        before = np.concatenate([before, ids])[-reach.history :]
+def evaluate_file(model: LanguageModel, reach: Reach, reading: Reading) -> Evaluation:
+    """Evaluate the model on a file, using its own tokenizer and vocabulary, and show progress.
+
+    The file may be a pipe, so it is read once. It is refused as soon as the part read is mostly unknown.
+    """
+    vocabulary, place, keep_blank = model.vocabulary, reading.span.file.place, reading.config.keep_blank
+    sizes = Counter[str]()
+
+    def chunks() -> Iterator[Examples]:
+        before, counts = np.empty(0, np.int32), np.zeros(len(vocabulary), np.int64)
+        for records in read_records(reading):
+            ids, lengths, unknown_bytes = vocabulary.ids_and_lengths(records)
+            counts += np.bincount(ids, minlength=len(vocabulary))
+            _require_known(vocabulary, counts, str(place))
+            ids = with_end_marks(ids, lengths, END, keep_blank)
+            sizes.update(tokens=len(ids), oov=len(unknown_bytes), unknown_bytes=int(unknown_bytes.sum()))
+            sizes.update(bytes=int(record_bytes(records)[(lengths > 0) | keep_blank].sum()))
+            yield from chunks_of_records(ids, len(vocabulary), reach, before=before)
+            before = np.concatenate([before, ids])[-reach.history :]
+
+    result = evaluate(model, metered(chunks(), None), reach.crosses)
     for warning in reading.warnings():
         log.warning("%s", warning)
+    if result is None:
+        raise UserError(f"there is no text in {place}")
+    return _with_bits(result, sizes)
+
+
+def require_known_split(vocabulary: Vocabulary, data: Dataset, split: str) -> None:
+    """Refuse a split if a sample of it is mostly unknown to the model that has this vocabulary."""
+    if (examples := data.split(split, 2)).tokens:
+        counts = np.bincount(examples.sample(CHUNK_EXAMPLES).targets, minlength=len(vocabulary))
+        _require_known(vocabulary, counts, f"the {split} split of {data}")
+
+
+def _require_known(vocabulary: Vocabulary, counts: np.ndarray, name: str) -> None:
+    if cause := why_mostly_unknown(vocabulary, counts):
+        raise UserError(f"{name} {cause}")
+
+
+def _with_bits(result: Evaluation, sizes: Mapping[str, int]) -> Evaluation:
+    """Add the bits per byte of a whole text with these sizes. The result may be of a sample of its tokens."""
+    log_prob = -math.log(result.perplexity_alone) * sizes["tokens"]
+    bits = bits_per_byte(log_prob, sizes["oov"], sizes["unknown_bytes"], sizes["bytes"])
+    return replace(result, bits_per_byte=bits)
+
+
+def _alone(examples: Examples, start_mark: int) -> Examples:
+    """Hide the earlier records from the contexts, and from a cache."""
+    cut = examples.within_records(start_mark)
+    return (
+        Passage.of(cut, examples.tokens, examples.positions, False) if isinstance(examples, Passage) else cut
+    )
 
 
 def metered(chunks: Iterable[Examples], total: int | None) -> Iterator[Examples]:

@@ -31,22 +31,32 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        own = ["log10_prob", "perplexity", "tokens", "oov", *["approximate"] * self.approximate]
+        own = [
+            "log10_prob",
+            "perplexity",
+            "tokens",
+            "oov",
+            "bits_per_byte",
+            *["approximate"] * self.approximate,
+        ]
         return [self.prefix + name for name in own]
 
     def table(self, scores: Scores) -> pa.Table:
-        perplexity = pa.array(scores.perplexity, mask=scores.tokens == 0)
+        perplexity, bits = (
+            pa.array(rates, mask=scores.tokens == 0) for rates in (scores.perplexity, scores.bits_per_byte)
+        )
         label = [np.ones(len(perplexity), bool)] * self.approximate
-        return pa.table([scores.log10_prob, perplexity, scores.tokens, scores.oov, *label], self.names)
+        return pa.table([scores.log10_prob, perplexity, scores.tokens, scores.oov, bits, *label], self.names)
 
     def members(self, scores: Scores) -> list[str]:
         """Format each record's scores as JSON members, several times as fast as `json.dumps` would."""
-        total, mean, tokens, oov, *label = map(json.dumps, self.names)
+        total, mean, tokens, oov, bits, *label = map(json.dumps, self.names)
         rest = "".join(f", {name}: true" for name in label)
-        columns = scores.log10_prob, scores.perplexity, scores.tokens, scores.oov
+        columns = scores.log10_prob, scores.perplexity, scores.tokens, scores.oov, scores.bits_per_byte
         return [
-            f"{total}: {a}, {mean}: {b if c else 'null'}, {tokens}: {c}, {oov}: {d}{rest}"
-            for a, b, c, d in zip(*(column.tolist() for column in columns), strict=True)
+            f"{total}: {a}, {mean}: {b if c else 'null'}, {tokens}: {c}, {oov}: {d}, "
+            f"{bits}: {e if c else 'null'}{rest}"
+            for a, b, c, d, e in zip(*(column.tolist() for column in columns), strict=True)
         ]
 
 

@@ -14,8 +14,9 @@ from distlm.config.schema import ReadingConfig
 from distlm.corpus.examples import CHUNK_EXAMPLES, Examples
 from distlm.corpus.marks import without_marks
 from distlm.corpus.readers import lines_of
-from distlm.corpus.tokens import as_records
+from distlm.corpus.tokens import as_records, record_bytes
 from distlm.corpus.vocabulary import END, UNKNOWN
+from distlm.scoring.bits import bits_per_byte
 from distlm.scoring.common_words import CommonWords
 from distlm.scoring.models import StorableModel
 from distlm.scoring.predictors import Predictor, chunks_alone, predictor_of
@@ -32,6 +33,8 @@ class Scores(NamedTuple):
     log10_prob: np.ndarray
     tokens: np.ndarray
     oov: np.ndarray
+    bits_per_byte: np.ndarray
+    """This is NaN for a record without a token. Only `Scorer.of_rows` measures it."""
 
     @property
     def perplexity(self) -> np.ndarray:
@@ -97,11 +100,12 @@ class Scorer:
     def of_rows(self, texts: pa.Array, config: ReadingConfig) -> Iterator[Scores]:
         """Score rows as `eval` does: by default a blank one has no token. Lines may be separate sequences."""
         texts, marks = texts.fill_null(""), Marks(when_blank=config.keep_blank)
-        if not config.split_lines:
-            return self.scores(without_marks(texts), marks)
-        lines = lines_of(texts)
-        sequences = without_marks(lines.flatten())
-        return self.for_one_pass(sequences)._runs(sequences, lines.offsets.to_numpy(), marks, CHUNK_EXAMPLES)
+        firsts = np.arange(len(texts) + 1)
+        if config.split_lines:
+            lines = lines_of(texts)
+            texts, firsts = lines.flatten(), lines.offsets.to_numpy()
+        texts = without_marks(texts)
+        return self.for_one_pass(texts)._runs(texts, firsts, marks, CHUNK_EXAMPLES, record_bytes(texts))
 
     def examples(self, ids: np.ndarray, marks: Marks) -> Iterator[Examples]:
         """Yield the examples of one record's ids, in chunks."""
@@ -118,22 +122,35 @@ class Scorer:
         """Return every word's log probability after `ids`, in nats. `<unk>` keeps its whole probability."""
         return self.predictor.distribution(ids[-self.model.reach.history - 1 :], start)
 
-    def _runs(self, sequences: pa.Array, firsts: np.ndarray, marks: Marks, together: int) -> Iterator[Scores]:
+    def _runs(
+        self,
+        sequences: pa.Array,
+        firsts: np.ndarray,
+        marks: Marks,
+        together: int,
+        sequence_bytes: np.ndarray | None = None,
+    ) -> Iterator[Scores]:
         """Yield scores for runs of records. Record i consists of `sequences[firsts[i] : firsts[i + 1]]`."""
         vocabulary = self.model.vocabulary
         has_table = sequences.nbytes in _TABLE_BYTES and not vocabulary.tokenizer.definition
-        ids, lengths = (self._common_words if has_table else vocabulary).ids_and_lengths(sequences)
+        ids, lengths, spellings = (self._common_words if has_table else vocabulary).ids_and_lengths(sequences)
         is_marked = (lengths > 0) | marks.when_blank
         ids = np.insert(ids, np.cumsum(lengths)[is_marked], END)
         edges = np.concatenate([[0], np.cumsum(lengths + is_marked)])[firsts]
+        unknown_edges = np.flatnonzero(ids == UNKNOWN).searchsorted(edges)
         cuts = np.flatnonzero(np.diff(edges[1:] // together)) + 1
         for first, stop in itertools.pairwise([0, *cuts, len(edges) - 1]):
-            run, starts = ids[edges[first] : edges[stop]], edges[first : stop + 1] - edges[first]
+            own = slice(first, stop + 1)
+            run, starts = ids[edges[first] : edges[stop]], edges[own] - edges[first]
             found, tokens = self.predictor.of_records(run, marks.start, 2 * together), np.diff(starts)
             if not marks.end:
                 found[run == END], tokens = 0, tokens - _counts(run == END, starts)
-            oov = _counts(run == UNKNOWN, starts)
-            yield Scores(_sums(found, starts) / LN_10 + oov * self.unknown_log10_share, tokens, oov)
+            log_probs, oov = _sums(found, starts), np.diff(unknown_edges[own])
+            bits = np.full(len(tokens), np.nan)
+            if sequence_bytes is not None:
+                text_bytes = np.where(tokens > 0, _sums(sequence_bytes * is_marked, firsts[own]), np.nan)
+                bits = bits_per_byte(log_probs, oov, _sums(spellings, unknown_edges[own]), text_bytes)
+            yield Scores(log_probs / LN_10 + oov * self.unknown_log10_share, tokens, oov, bits)
 
 
 def join_scores(parts: Iterable[Scores]) -> Scores:
@@ -142,7 +159,7 @@ def join_scores(parts: Iterable[Scores]) -> Scores:
 
 def _sums(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
     sums, filled = np.zeros(len(edges) - 1), edges[1:] > edges[:-1]
-    sums[filled] = np.add.reduceat(values, edges[:-1][filled])
+    sums[filled] = np.add.reduceat(values[: edges[-1]], edges[:-1][filled])
     return sums
 
 

@@ -23,8 +23,8 @@ class ServedModel:
         records = pa.array(texts.tolist(), pa.large_string(), from_pandas=True)
         scores = join_scores(scorer.of_rows(records, ReadingConfig()))
         frame = Columns().table(scores).to_pandas().set_index(texts.index)
-        if frame["perplexity"].isna().any():  # MLflow would answer NaN, which is not valid JSON.
-            frame["perplexity"] = frame["perplexity"].astype(object).where(frame["perplexity"].notna(), None)
+        for name in frame.columns[frame.isna().any()]:  # MLflow would answer NaN, which is not valid JSON.
+            frame[name] = frame[name].astype(object).where(frame[name].notna(), None)
         return frame
 
 

@@ -1,5 +1,6 @@
 import csv
 import itertools
+import json
 import shutil
 
 import pytest
@@ -9,11 +10,11 @@ from distlm.parallel.layout import Layout
 from distlm.store.folder import Folder
 from distlm.tables import as_csv
 
-from support import distlm, made_up_text, perplexity, records, rows, train
+from support import distlm, made_up_text, ngram, perplexity, records, rows, train
 
 
 @pytest.mark.slow
-def test_runs_are_ranked_only_within_a_vocabulary(data, unbroken, tmp_path):
+def test_runs_on_other_held_out_text_are_ranked_apart(data, unbroken, tmp_path):
     (tmp_path / "text").write_text(made_up_text(300, words=5))
     distlm("prepare", tmp_path / "text", "--out", tmp_path / r"$\easy$").ok()
     train(tmp_path / r"$\easy$", tmp_path / "runs/easy").ok()
@@ -98,3 +99,54 @@ def test_runs_on_other_text_and_models_share_a_table_with_evals_figures(data, un
         in distlm("report", tmp_path / "run", "--out", tmp_path / "out", "--data", data).ok().out
     )
     distlm("report", unbroken, "--out", tmp_path / "no", "--budget", "soon").refused("--budget")
+
+
+def prepared(folder, name, *settings):
+    for split, seed in (("train", 1), ("valid", 2), ("test", 3)):
+        (folder / split).write_text(made_up_text(300, seed=seed))
+    held_out = ["--valid", folder / "valid", "--test", folder / "test"]
+    distlm("prepare", folder / "train", "--out", folder / name, *held_out, *settings).ok()
+    return folder / name
+
+
+@pytest.mark.slow
+def test_unlike_vocabularies_are_ranked_by_bits_per_byte(tmp_path, monkeypatch):
+    full, tiny = prepared(tmp_path, "full"), prepared(tmp_path, "tiny", "vocab.max_size=5")
+    folded = prepared(tmp_path, "folded", "tokenizer.fold_digits=true")
+    for data in (tiny, full, folded):
+        train(data, tmp_path / "runs" / data.name, "train.epochs=1").ok()
+    places = [tmp_path / "runs/tiny", tmp_path / "runs/full", ngram(tiny, tmp_path / "ngram", "order=2")]
+    command = ["report", *places, "--out", tmp_path / "out"]
+    (table,) = distlm(*command, "--json").json()
+    best, *others = table["rows"]
+    assert (table["ranked_by"], best["folders"], len(others)) == ("valid_bits_per_byte", str(places[1]), 2)
+    for row in table["rows"]:
+        found = distlm("eval", row["folders"], tmp_path / "valid", "--json").json()
+        assert row["valid_bits_per_byte"] == pytest.approx(found["bits_per_byte"])
+    assert all(row["valid_perplexity"] < best["valid_perplexity"] for row in others)
+    assert "ranked apart" not in distlm(*command).ok().out
+    assert "bits per byte" in (tmp_path / "out/frontier.svg").read_text()
+    assert "ranked apart" in distlm(*command, tmp_path / "runs/folded").ok().out
+
+    monkeypatch.setattr("distlm.experiments.entries.scored_tokens", lambda data, split: 1500)
+    sampled = distlm(*command, "--json").json()[0]["rows"][0]["valid_bits_per_byte"]
+    assert best["valid_bits_per_byte"] != sampled == pytest.approx(best["valid_bits_per_byte"], rel=0.03)
+
+
+@pytest.mark.slow
+def test_crossing_runs_are_ranked_alone_and_incomplete_results_are_measured_again(data, unbroken, tmp_path):
+    run = tmp_path / "crossing"
+    train(data, run, "model.cross_records=true").ok()
+    expected = distlm("eval", run, "--split", "valid", "--json").json()
+    kept = json.loads((run / "evaluations/valid.json").read_text())
+    del kept["perplexity_alone"]
+    (run / "evaluations/valid.json").write_text(json.dumps(kept | {"perplexity": 1.5}))
+    (comparison,) = compare([Folder(run), Folder(shutil.copytree(unbroken, tmp_path / "within"))])
+    (row,) = (row for row in comparison.rows if row["cross_records"])
+    assert comparison.measure == "valid_perplexity_alone"
+    assert row["valid_perplexity"] == pytest.approx(expected["perplexity"])
+    assert row["valid_perplexity_alone"] == pytest.approx(
+        perplexity(run, data, "--split", "valid", "cross_records=false")
+    )
+    assert len({curve.kind for curve in comparison.curves}) == 2
+    assert compare([Folder(run)])[0].measure == "valid_perplexity"

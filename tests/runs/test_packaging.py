@@ -23,7 +23,7 @@ found = model.predict(pandas.DataFrame({"text": texts}))
 assert model.predict(texts).equals(found)
 assert model.predict({"id": list(map(str, range(len(texts)))), "text": texts}).equals(found)
 assert model.predict(pandas.DataFrame({"id": "u1", "text": texts})).equals(found)
-assert model.predict(texts[0]).equals(found[:1].astype({"perplexity": float}))
+assert model.predict(texts[0]).equals(found[:1].astype({"perplexity": float, "bits_per_byte": float}))
 assert model.predict(texts, params={"share_unknown": False}).log10_prob.sum() > found.log10_prob.sum()
 print(found.to_json(orient="records"))
 """

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import math
+import statistics
 import subprocess
 import tracemalloc
 
@@ -19,7 +20,7 @@ from support import DISTLM, distlm, files, made_up_text, train
 
 LINES = made_up_text(60, seed=5).splitlines()
 TEXTS = [LINES[0], "", None, "  ", "007", "w1 martian", *LINES[1:]]
-BLANK = {"log10_prob": 0, "perplexity": None, "tokens": 0, "oov": 0}
+BLANK = {"log10_prob": 0, "perplexity": None, "tokens": 0, "oov": 0, "bits_per_byte": None}
 
 
 def written(path, texts=TEXTS):
@@ -55,14 +56,18 @@ def rows_in(*paths):
 @pytest.mark.slow
 def test_scores_are_the_python_calls_and_add_up_to_eval(any_model, tmp_path):
     file, model = written(tmp_path / "a.jsonl"), package.load(any_model)
+    whole = package.load(any_model, share_unknown=False)
     for text, found in zip(TEXTS, distlm("score", any_model, file).json_lines(), strict=True):
         words = (text or "").split()
+        spelling = sum(len(word) + 1 for word in words if word not in model) * math.log2(257)
+        bits = spelling - whole.score(text or "") * math.log2(10)
         assert found == (
             {
                 "log10_prob": pytest.approx(model.score(text)),
                 "perplexity": pytest.approx(model.perplexity(text)),
                 "tokens": len(words) + 1,
                 "oov": sum(word not in model for word in words),
+                "bits_per_byte": pytest.approx(bits / (len(text) + 1)),
             }
             if words
             else BLANK
@@ -79,6 +84,9 @@ def test_without_sharing_score_and_eval_agree(any_model, settings, tmp_path):
         [expected[key] for key in ("perplexity", "tokens", "oov")]
     )
     assert len(found) == len(TEXTS) + 2
+    sizes = [len(text) + 1 for text in TEXTS if text and text.strip()] + [12 if settings else 14]
+    rates = [row["bits_per_byte"] for row in found if row["tokens"]]
+    assert statistics.fmean(rates, sizes) == pytest.approx(expected["bits_per_byte"])
 
 
 @pytest.mark.slow
@@ -110,6 +118,14 @@ def test_every_format_gives_the_same_results_and_keeps_its_columns(models, tmp_p
     distlm("prepare", tmp_path / "some", "--out", tmp_path / "data").ok()
     distlm("score", model, file, "--out", tmp_path / "none", "--max-perplexity", 1).ok()
     assert rows_in(tmp_path / "none" / output) == []
+
+
+def test_the_table_of_common_words_spells_unknown_words_as_the_tokenizer_does(models, tmp_path, monkeypatch):
+    file = written(tmp_path / "a.txt", [*TEXTS, "<unk> w1 </s> ξένος,w2 <s> w3", "w1\tgull <unk>"])
+    expected = distlm("score", models["ngram"], file).json_lines()
+    monkeypatch.setattr("distlm.scoring.scorer._TABLE_BYTES", range(2**20))
+    monkeypatch.setattr("distlm.scoring.scorer.CHUNK_EXAMPLES", 40)
+    assert distlm("score", models["ngram"], file).json_lines() == expected
 
 
 def test_a_json_row_keeps_its_spelling_and_a_bad_one_keeps_its_place(models, tmp_path):
