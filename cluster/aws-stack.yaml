@@ -1,7 +1,14 @@
 # A CloudFormation stack with what aws.yaml needs, in the region's default VPC. docs/clouds.md has the command.
 Parameters:
   Bucket: {Type: String, Description: The name of the bucket that holds the data and the runs}
-  SshFrom: {Type: String, Description: 'The addresses that may use SSH, such as 203.0.113.7/32'}
+  SshFrom:
+    Type: String
+    Description: The addresses that may use SSH, such as 203.0.113.7/32
+    AllowedPattern: '[0-9.]+/([89]|[12][0-9]|3[0-2])'
+    ConstraintDescription: must be your own addresses, with a prefix from /8 to /32
+
+Outputs:
+  SecurityGroup: {Value: {Fn::GetAtt: [Group, GroupId]}}
 
 Resources:
   Group:

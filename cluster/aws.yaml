@@ -1,5 +1,6 @@
 # Spot workers on AWS, from none up to 16, under an on-demand head. docs/clouds.md has the steps.
-# First deploy aws-stack.yaml and fill in node.env. Workers take minutes to start, so give jobs ray.wait_seconds=900.
+# First deploy aws-stack.yaml, replace YOUR_SECURITY_GROUP here with its output, and fill in node.env.
+# Workers take minutes to start, so give jobs ray.wait_seconds=900.
 cluster_name: distlm
 max_workers: 16
 idle_timeout_minutes: 10
@@ -9,7 +10,6 @@ provider:
   region: us-west-2
   availability_zone: us-west-2a  # one zone: workers exchange messages at every step
   cache_stopped_nodes: false
-  security_group: {GroupName: distlm}  # It admits its own members, and SSH.
 auth:
   ssh_user: ubuntu
 
@@ -22,6 +22,8 @@ available_node_types:
       ImageId: &ubuntu resolve:ssm:/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 60}}]
       IamInstanceProfile: {Name: distlm-head}
+      # Every node type needs this. For one that lacks it, Ray makes a group that opens SSH to every address.
+      SecurityGroupIds: &group [YOUR_SECURITY_GROUP]
   spot:
     min_workers: 0
     max_workers: 16
@@ -32,6 +34,7 @@ available_node_types:
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: distlm-node}
+      SecurityGroupIds: *group
   gpu:  # for device=cuda
     min_workers: 0
     max_workers: 4
@@ -43,6 +46,7 @@ available_node_types:
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 150}}]
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: distlm-node}
+      SecurityGroupIds: *group
 
 file_mounts:
   ~/distlm-cluster: ./cluster

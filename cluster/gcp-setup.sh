@@ -4,6 +4,10 @@
 set -euo pipefail
 usage="usage: $0 PROJECT BUCKET SSH_FROM [REGION]"
 project=${1:?$usage} bucket=${2:?$usage} ssh_from=${3:?$usage} region=${4:-us-central1}
+if [[ ! $ssh_from, =~ ^([0-9.]+(/([89]|[12][0-9]|3[0-2]))?,)+$ ]]; then
+    echo "error: SSH_FROM is $ssh_from; give your own addresses, with a prefix from /8 to /32" >&2
+    exit 2
+fi
 head=distlm-head@$project.iam.gserviceaccount.com node=distlm-node@$project.iam.gserviceaccount.com
 export CLOUDSDK_CORE_PROJECT=$project
 

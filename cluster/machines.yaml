@@ -24,8 +24,8 @@ setup_commands:
 head_start_ray_commands:
   - &firewall bash ~/distlm-cluster/firewall.sh YOUR_HEAD YOUR_WORKER_1 YOUR_WORKER_2
   - ray stop
-  - ulimit -n 65536; ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  - ulimit -Sn 65536 || ulimit -Sn hard; ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - *firewall
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -Sn 65536 || ulimit -Sn hard; ray start --address=$RAY_HEAD_IP:6379

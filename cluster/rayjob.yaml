@@ -1,6 +1,6 @@
 # A KubeRay job. A retry gets a new cluster and runs the same command, which resumes from the bucket.
 # Replace YOUR_IMAGE (built from docker/Dockerfile) and YOUR_BUCKET. The secret distlm holds the environment:
-# MLFLOW_TRACKING_URI, and the AWS_* variables unless the pods have a role.
+# MLFLOW_TRACKING_URI, _USERNAME and _PASSWORD, and the AWS_* variables unless the pods have a role.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy  # It has no effect unless the cluster's network plugin enforces such policies.
 metadata:
@@ -11,7 +11,10 @@ spec:
   ingress:
     - from: [{podSelector: {matchLabels: {distlm-cluster: distlm}}}]
     # KubeRay's operator and the job's submitter need the dashboard, which asks for Ray's token.
-    - from: [{namespaceSelector: {}}]
+    - from:
+        - namespaceSelector: {}
+          podSelector: {matchLabels: {app.kubernetes.io/component: kuberay-operator}}
+        - podSelector: {matchLabels: {job-name: distlm}}
       ports: [{protocol: TCP, port: 8265}]
 ---
 apiVersion: ray.io/v1

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Starts Ray on the job's nodes and trains. Three minutes before the time limit it saves and requeues itself.
 # Submit it with distlm on the PATH, and DATA and RUN on shared storage:
-#   sbatch --nodes=4 cluster/train.sbatch /shared/data --run /shared/runs/first model=mlp9
+#   sbatch --nodes=4 cluster/train.sbatch /shared/data --run /shared/runs/first
 # A job cannot close its own ports. "Open ports" in docs/clusters.md says what an administrator can do.
 #SBATCH --job-name=distlm
 #SBATCH --time=04:00:00
@@ -14,6 +14,10 @@ set -euo pipefail
 
 outlast() { # a signal ends `wait` early
     while kill -0 "$1" 2>/dev/null; do wait "$1" || true; done
+}
+start_ray() { # `ray start` keeps the limit on open files that it finds, and the usual 1,024 is too few.
+    ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard
+    exec ray start --block --num-cpus="$SLURM_CPUS_ON_NODE" "$@" >/dev/null
 }
 stop_ray() {
     for pid in $(jobs -p); do
@@ -32,8 +36,7 @@ head=$(python -c 'import ray; print(ray.util.get_node_ip_address())')
 port=$((20000 + SLURM_JOB_ID % 10000))
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_ADDRESS=$head:$port RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0
 
-ray start --head --block --node-ip-address="$head" --port="$port" --num-cpus="$SLURM_CPUS_ON_NODE" \
-    --include-dashboard=false --disable-usage-stats >/dev/null &
+start_ray --head --node-ip-address="$head" --port="$port" --include-dashboard=false --disable-usage-stats &
 ray=$!
 until ray health-check --address="$RAY_ADDRESS" &>/dev/null; do
     kill -0 "$ray" 2>/dev/null || { echo "Ray's head did not start" >&2; exit 1; }
@@ -41,7 +44,7 @@ until ray health-check --address="$RAY_ADDRESS" &>/dev/null; do
 done
 if ((others = SLURM_JOB_NUM_NODES - 1)); then
     srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --whole \
-        bash -c 'exec ray start --block --address="$RAY_ADDRESS" --num-cpus="$SLURM_CPUS_ON_NODE"' >/dev/null &
+        bash -c "$(declare -f start_ray); start_ray --address=$RAY_ADDRESS" &
 fi
 # The default layout follows the cores that have joined.
 timeout 600 python - <<'PYTHON'

@@ -1,4 +1,5 @@
 # A head, two workers and MLflow on one machine. Only loopback reaches the dashboard and MLflow.
+#   cluster/mlflow-secrets.sh
 #   export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$(openssl rand -hex 32)
 #   docker compose --file docker/compose.yaml up --build --detach
 #   distlm submit --address http://127.0.0.1:8265 -- demo --out /shared/demo
@@ -8,7 +9,9 @@ x-node: &node
   image: distlm
   init: true
   shm_size: 1gb
+  ulimits: {nofile: 65536}
   volumes: [shared:/shared]
+  env_file: &secrets ../cluster/mlflow.env
   environment:
     RAY_AUTH_MODE: token
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set RAY_AUTH_TOKEN to a random secret}
@@ -44,12 +47,26 @@ services:
     image: distlm
     pull_policy: never
     init: true
+    env_file: *secrets
+    environment: {MLFLOW_AUTH_CONFIG_PATH: /mlflow-auth.ini}
+    configs: [mlflow-auth.ini]
     command: >-
-      mlflow server --host=0.0.0.0 --port=5000 --workers=1 --backend-store-uri=sqlite:////mlflow/mlflow.db
-      --artifacts-destination=/mlflow/artifacts --allowed-hosts=mlflow:5000,localhost:5000,127.0.0.1:5000
+      mlflow server --app-name=basic-auth --host=0.0.0.0 --port=5000 --workers=1
+      --backend-store-uri=sqlite:////mlflow/mlflow.db --artifacts-destination=/mlflow/artifacts
+      --allowed-hosts=mlflow:5000,localhost:5000,127.0.0.1:5000
     ports: ["127.0.0.1:5000:5000"]
     volumes: [mlflow:/mlflow]
     depends_on: [head]
+
+configs:
+  mlflow-auth.ini:
+    content: |
+      [mlflow]
+      admin_username = admin
+      default_permission = READ
+      database_uri = sqlite:////mlflow/basic_auth.db
+      # Hashing the password at every request would leave a run's last metrics behind.
+      auth_cache_ttl_seconds = 300
 
 volumes:
   shared:

@@ -7,4 +7,4 @@ install="$1/bin/pip install --quiet --no-cache-dir --constraint $source/requirem
 if [ -n "${TORCH_INDEX:-}" ]; then
     $install --no-deps --index-url "$TORCH_INDEX" torch
 fi
-$install "${source}[analysis]"
+$install "${source}[analysis]" "mlflow[auth]"

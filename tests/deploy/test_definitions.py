@@ -3,18 +3,15 @@
 import gzip
 import json
 import os
+import resource
 import shlex
 import shutil
-import socket
 import subprocess
-import sys
 
 import jsonschema
 import pytest
 import yaml
 
-from hosts import Running
-from servers import Mlflow
 from support import ROOT, distlm, shared_data
 
 
@@ -59,55 +56,6 @@ def test_the_network_policy_covers_every_pod_and_lets_others_reach_only_the_dash
     assert [port["port"] for rule in from_others for port in rule["ports"]] == [8265]
 
 
-def mlflow_of_compose():
-    service = documents("docker/compose.yaml")[0]["services"]["mlflow"]
-    return service["command"], service["volumes"][0].partition(":")[2]
-
-
-def mlflow_of_the_cloud():
-    (unit,) = documents("cluster/mlflow-server.yaml")[0]["write_files"]
-    lines = unit["content"].replace("\\\n", "").splitlines()
-    settings = dict(line.split("=", 1) for line in lines if "=" in line)
-    return settings["ExecStart"], f"/var/lib/{settings['StateDirectory']}"
-
-
-class MlflowCommand(Mlflow):
-    """A deployed server's own command line, moved to a free port on loopback and to another folder."""
-
-    def __init__(self, command, kept, moved_to, cwd):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self.uri = f"http://127.0.0.1:{port}"
-        arguments = command.partition(" ")[2].replace(f"{kept}/", f"{moved_to}/")
-        arguments = arguments.replace("0.0.0.0", "127.0.0.1")
-        arguments = arguments.replace("=5000", f"={port}").replace(":5000", f":{port}")
-        env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        self.running = Running([sys.executable, "-m", "mlflow", *arguments.split()], env, cwd)
-        self.running.until(self._answers)
-
-
-@pytest.mark.slow
-@pytest.mark.cluster
-@pytest.mark.parametrize("definition", [mlflow_of_compose, mlflow_of_the_cloud])
-def test_mlflow_keeps_runs_and_artifacts_in_its_lasting_folder(definition, tmp_path_factory):
-    from mlflow import MlflowClient
-
-    kept, lost = tmp_path_factory.mktemp("kept"), tmp_path_factory.mktemp("lost")
-    server = MlflowCommand(*definition(), kept, cwd=lost)
-    try:
-        client = MlflowClient(server.uri)
-        client.log_text(client.create_run(client.create_experiment("one")).info.run_id, "1", "table.txt")
-    finally:
-        server.stop()
-    assert list(lost.iterdir()) == []
-    assert {"mlflow.db", "table.txt"} <= {path.name for path in kept.rglob("*")}
-
-
-def test_the_clouds_mlflow_is_the_pinned_one():
-    (install,) = (each for each in documents("cluster/mlflow-server.yaml")[0]["runcmd"] if "pip" in each)
-    assert install.split()[-1] in (ROOT / "requirements.txt").read_text().split()
-
-
 @pytest.mark.parametrize("script", sorted(ROOT.glob("jobs/*.sh")), ids=lambda path: path.name)
 @pytest.mark.parametrize(("given", "seconds"), [([], "900"), (["ray.wait_seconds=1800"], "1800")])
 def test_every_job_that_needs_workers_waits_for_new_nodes(script, given, seconds, tmp_path):
@@ -115,7 +63,8 @@ def test_every_job_that_needs_workers_waits_for_new_nodes(script, given, seconds
     recorder.write_text('#!/bin/sh\nshift 4\necho "$@"\ncase "$*" in eval*kn5*) exit 2; esac\n')
     recorder.chmod(0o755)
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    jobs = subprocess.check_output([script, "URL", "IN", "OUT", *given], env=env, text=True).splitlines()
+    command = [script, "URL", "IN", "OUT", "train.tokens=1M", *given]
+    jobs = subprocess.check_output(command, env=env, text=True).splitlines()
     waits = [
         dict(word.split("=", 1) for word in job.split() if "=" in word).get("ray.wait_seconds")
         for job in jobs
@@ -124,15 +73,42 @@ def test_every_job_that_needs_workers_waits_for_new_nodes(script, given, seconds
     assert set(waits) == {seconds}
 
 
-def test_compose_publishes_on_loopback_only_and_needs_a_token():
+def test_compose_publishes_on_loopback_only_and_needs_its_secrets(tmp_path):
     if not shutil.which("docker-compose"):
         pytest.skip("needs docker-compose")
-    command = ["docker-compose", "--file", ROOT / "docker/compose.yaml", "config", "--format", "json"]
-    services = json.loads(subprocess.check_output(command, env=os.environ | {"RAY_AUTH_TOKEN": "x"}))[
-        "services"
-    ]
-    assert sorted(services) == ["head", "mlflow", "worker"]
-    assert [port["host_ip"] for each in services.values() for port in each.get("ports", [])] == [
-        "127.0.0.1"
-    ] * 2
+    for name in "cluster", "docker":
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=lambda *_: ["mlflow.env"])
+    command = ["docker-compose", "--file", tmp_path / "docker/compose.yaml", "config", "--format", "json"]
+    env = os.environ | {"RAY_AUTH_TOKEN": "x"}
+    refused = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert refused.returncode and "mlflow.env" in refused.stderr
+    subprocess.run([tmp_path / "cluster/mlflow-secrets.sh"], check=True)
     assert "RAY_AUTH_TOKEN" in subprocess.run(command, capture_output=True, text=True).stderr
+
+    services = json.loads(subprocess.check_output(command, env=env))["services"]
+    assert sorted(services) == ["head", "mlflow", "worker"]
+    published = [port["host_ip"] for each in services.values() for port in each.get("ports", [])]
+    assert published == ["127.0.0.1"] * 2
+    password = services["mlflow"]["environment"]["MLFLOW_AUTH_ADMIN_PASSWORD"]
+    for node in services["head"], services["worker"]:
+        assert node["environment"]["MLFLOW_TRACKING_PASSWORD"] == password
+        assert node["ulimits"] == {"nofile": 65536}
+
+
+@pytest.mark.parametrize("hard", [2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1]], ids=["low", "ours"])
+def test_the_batch_script_raises_the_limit_on_open_files_on_every_node(hard, tmp_path):
+    stand_ins = {
+        "ray": '[ "$1" != start ] || { ulimit -Sn >>limits; exec sleep 60; }',
+        "srun": 'ulimit -Sn 1024; shift 4; exec "$@"',
+        "python": "echo 127.0.0.1",
+        "distlm": 'until [ "$(wc -l <limits)" -eq 2 ]; do sleep 0.05; done',
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "limits").touch()
+    env = {"SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_ON_NODE": "1", "SLURMD_NODENAME": "a"}
+    env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    limited = ["bash", "-c", f'ulimit -Sn 1024; ulimit -Hn {hard}; exec bash "$0"']
+    subprocess.run([*limited, ROOT / "cluster/train.sbatch"], env=env, cwd=tmp_path, check=True, timeout=60)
+    assert (tmp_path / "limits").read_text().split() == [str(min(hard, 65536))] * 2

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -89,14 +90,18 @@ def test_aws_nodes_get_the_stacks_profiles_and_its_group_unchanged(rays_module_f
     assert made["BetweenNodes"]["SourceSecurityGroupId"] == made["BetweenNodes"]["GroupId"]
 
     config, aws, ec2 = launcher_file("aws"), rays_module_for("aws"), MagicMock()
-    group = MagicMock(id="ours", vpc_id="vpc", group_name=made["Group"]["GroupName"], ip_permissions=rules)
+    group = MagicMock(vpc_id="vpc")
     subnet = MagicMock(state="available", vpc_id="vpc", availability_zone="us-west-2a")
-    ec2.security_groups.filter.return_value = [group]
     ec2.subnets.all.return_value = ec2.subnets.filter.return_value = [subnet]
     monkeypatch.setattr(aws, "_resource", lambda *_: ec2)
+    ec2.security_groups.filter.return_value = []  # The stack has not been deployed.
+    with pytest.raises(AssertionError):
+        aws._configure_subnet(config)
+    ec2.security_groups.filter.return_value = [group]
     nodes = node_configs(aws._configure_security_group(aws._configure_subnet(config)))
-    assert all(node["SecurityGroupIds"] == ["ours"] for node in nodes.values())
+    assert all(node["SecurityGroupIds"] == ["YOUR_SECURITY_GROUP"] for node in nodes.values())
     group.authorize_ingress.assert_not_called()
+    ec2.meta.client.create_security_group.assert_not_called()
     for name, node in nodes.items():
         profile = made["HeadProfile" if name == "head" else "NodeProfile"]
         assert node["IamInstanceProfile"] == {"Name": profile["InstanceProfileName"]}
@@ -125,6 +130,21 @@ def test_gcp_nodes_get_the_network_and_accounts_that_the_script_makes(rays_modul
         assert f"--target-tags={tag}" in among_nodes
         grants = [line for line in calls.splitlines() if f"serviceAccount:{account['email']}" in line]
         assert "gs://bucket" in grants[0] and (len(grants) == 1 or name == "head")
+
+
+@pytest.mark.parametrize(
+    ("addresses", "is_allowed"),
+    [("203.0.113.7/32", True), ("10.0.0.0/8", True), ("0.0.0.0/0", False), ("128.0.0.0/1", False)],
+)
+def test_neither_cloud_can_be_told_to_open_ssh_to_everyone(addresses, is_allowed, tmp_path):
+    parameter = yaml.safe_load((ROOT / "cluster/aws-stack.yaml").read_text())["Parameters"]["SshFrom"]
+    assert bool(re.fullmatch(parameter["AllowedPattern"], addresses)) == is_allowed
+
+    (tmp_path / "gcloud").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "gcloud").chmod(0o755)
+    script = [ROOT / "cluster/gcp-setup.sh", "project", "bucket", f"198.51.100.1,{addresses}"]
+    result = subprocess.run(script, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, capture_output=True)
+    assert (result.returncode, bool(result.stdout)) == ((0, True) if is_allowed else (2, False))
 
 
 def wheel(folder, name, version, requires=""):
