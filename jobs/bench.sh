@@ -6,4 +6,4 @@ usage="usage: $0 DASHBOARD DATA FOLDER [KEY=VALUE]..."
 address=${1:?$usage} data=${2:?$usage} folder=${3:?$usage}
 shift 3
 exec distlm submit --address "$address" -- bench "$data" --out "$folder" \
-    model=mlp9 'bench.layouts=[1x1,2x1,4x1,8x1]' ray.wait_seconds=900 "$@"
+    'bench.layouts=[1x1,2x1,4x1,8x1]' ray.wait_seconds=900 "$@"

@@ -116,7 +116,7 @@ def test_the_ready_jobs_run(cloud, s3, data):
     prepared = "s3://corpora/study/data"
     script("sweep.sh", prepared, "s3://corpora/sweep", *quick, "seed=0", "optimizer.lr=0.003,0.006")
     grid = ["bench.layouts=[2x1]", "bench.repeats=1", "bench.seconds=0.2", "bench.baselines=[]"]
-    script("scaling.sh", prepared, "s3://corpora/scaling", *quick, *grid)
+    script("bench.sh", prepared, "s3://corpora/scaling", *quick, *grid)
     found = script(
         "scaling.sh",
         prepared,

@@ -1,17 +1,26 @@
 """The scripts in jobs/, with a stand-in for distlm that prints its arguments."""
 
 import subprocess
-from dataclasses import fields
+from dataclasses import asdict, fields
 
-from distlm.config.schema import PrepareConfig, TrainConfig
+import pytest
 
-from support import ROOT
+from distlm.config.compose import Settings
+from distlm.config.schema import PrepareConfig, TrainConfig, dotted
+from distlm.experiments.request import fill_in
+from distlm.parallel.layout import Hardware
+
+from support import ROOT, Result
 
 
-def test_every_setting_goes_to_the_commands_that_have_it(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def stand_in(tmp_path, monkeypatch):
     (tmp_path / "distlm").write_text('#!/bin/sh\necho "$@"\n')
     (tmp_path / "distlm").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+
+
+def test_every_setting_goes_to_the_commands_that_have_it():
     prepare, train = (
         {f"{each.name}=x" for each in fields(config)} for config in (PrepareConfig, TrainConfig)
     )
@@ -22,3 +31,21 @@ def test_every_setting_goes_to_the_commands_that_have_it(tmp_path, monkeypatch):
         train,
         set(),
     ]
+
+
+def test_a_scaling_study_needs_its_lengths():
+    result = subprocess.run([ROOT / "jobs/scaling.sh", "URL", "IN", "OUT"], capture_output=True, text=True)
+    Result(result.returncode, result.stdout, result.stderr).refused("train.tokens", "bench.sh")
+
+
+def test_the_points_of_a_scaling_study_differ_only_in_size_and_length(data):
+    script = [ROOT / "jobs/scaling.sh", "URL", "IN", "OUT", "train.tokens=5k,300M"]
+    training = subprocess.check_output(script, text=True).splitlines()[0]
+    overrides = ["recipe=auto", *(word for word in training.split() if "=" in word)]
+    points = [
+        dotted(asdict(fill_in(settings, lambda config: Hardware(1, 8)).config))
+        for _, settings in Settings(TrainConfig, overrides, literals={"data": str(data)}).sweep()
+    ]
+    varied = {key for key, value in points[0].items() if any(each[key] != value for each in points)}
+    assert varied == {"model.features", "model.hidden", "train.tokens"}
+    assert (points[0]["model.encoder"], points[0]["model.tied"]) == ("long", True)
