@@ -41,7 +41,7 @@ def test_a_scaling_study_needs_its_lengths():
 def test_the_points_of_a_scaling_study_differ_only_in_size_and_length(data):
     script = [ROOT / "jobs/scaling.sh", "URL", "IN", "OUT", "train.tokens=5k,300M"]
     training = subprocess.check_output(script, text=True).splitlines()[0]
-    overrides = ["recipe=auto", *(word for word in training.split() if "=" in word)]
+    overrides = [word for word in training.split() if "=" in word]
     points = [
         dotted(asdict(fill_in(settings, lambda config: Hardware(1, 8)).config))
         for _, settings in Settings(TrainConfig, overrides, literals={"data": str(data)}).sweep()
