@@ -84,7 +84,7 @@ def evaluate_split(
     if not all("bytes" in part for part in parts):
         return result
     keys = "tokens", "oov", "bytes", "unknown_bytes"
-    return _with_bits(result, {key: sum(part[key] for part in parts) for key in keys})
+    return _with_bits(result, model.vocabulary, {key: sum(part[key] for part in parts) for key in keys})
 
 
 def evaluate_file(model: LanguageModel, reach: Reach, reading: Reading) -> Evaluation:
@@ -112,7 +112,7 @@ def evaluate_file(model: LanguageModel, reach: Reach, reading: Reading) -> Evalu
         log.warning("%s", warning)
     if result is None:
         raise UserError(f"there is no text in {place}")
-    return _with_bits(result, sizes)
+    return _with_bits(result, vocabulary, sizes)
 
 
 def require_known_split(vocabulary: Vocabulary, data: Dataset, split: str) -> None:
@@ -127,10 +127,10 @@ def _require_known(vocabulary: Vocabulary, counts: np.ndarray, name: str) -> Non
         raise UserError(f"{name} {cause}")
 
 
-def _with_bits(result: Evaluation, sizes: Mapping[str, int]) -> Evaluation:
+def _with_bits(result: Evaluation, vocabulary: Vocabulary, sizes: Mapping[str, int]) -> Evaluation:
     """Add the bits per byte of a whole text with these sizes. The result may be of a sample of its tokens."""
     log_prob = -math.log(result.perplexity_alone) * sizes["tokens"]
-    bits = bits_per_byte(log_prob, sizes["oov"], sizes["unknown_bytes"], sizes["bytes"])
+    bits = bits_per_byte(vocabulary, log_prob, sizes["oov"], sizes["unknown_bytes"], sizes["bytes"])
     return replace(result, bits_per_byte=bits)
 
 

@@ -16,7 +16,7 @@ from distlm.corpus.marks import without_marks
 from distlm.corpus.readers import lines_of
 from distlm.corpus.tokens import as_records, record_bytes
 from distlm.corpus.vocabulary import END, UNKNOWN
-from distlm.scoring.bits import bits_per_byte
+from distlm.scoring.bits import bits_per_byte, unknown_shares
 from distlm.scoring.common_words import CommonWords
 from distlm.scoring.models import StorableModel
 from distlm.scoring.predictors import Predictor, chunks_alone, predictor_of
@@ -69,12 +69,8 @@ class Scorer:
 
     @cached_property
     def unknown_log10_share(self) -> float:
-        """Return the log10 of the share of `<unk>`'s probability that an unknown word gets.
-
-        Training saw the unknown word c times. With `share_unknown`, each of those counts as a word of its
-        own, so the share is 1 / c.
-        """
-        return -math.log10(max(self.model.vocabulary.counts[UNKNOWN], 1)) * self.share_unknown
+        """Return the log10 of the share of `<unk>`'s probability that an unknown word gets."""
+        return -math.log10(unknown_shares(self.model.vocabulary)) * self.share_unknown
 
     def of_text(self, text: str, start: bool, end: bool) -> tuple[float, int]:
         """Return one record's log10 probability and number of tokens, with as little overhead as possible."""
@@ -149,7 +145,8 @@ class Scorer:
             bits = np.full(len(tokens), np.nan)
             if sequence_bytes is not None:
                 text_bytes = np.where(tokens > 0, _sums(sequence_bytes * is_marked, firsts[own]), np.nan)
-                bits = bits_per_byte(log_probs, oov, _sums(spellings, unknown_edges[own]), text_bytes)
+                unknown_bytes = _sums(spellings, unknown_edges[own])
+                bits = bits_per_byte(vocabulary, log_probs, oov, unknown_bytes, text_bytes)
             yield Scores(log_probs / LN_10 + oov * self.unknown_log10_share, tokens, oov, bits)
 
 

@@ -32,6 +32,7 @@ def test_a_file_scores_as_the_plain_network_does_word_by_word(data, unbroken, tm
     known = [score for target, score in scores if target != 1]
     spelled = [word for word in text.split() if word not in ids]
     bits = -sum(score for _, score in scores) / math.log(2) + math.log2(257) * len(" ".join(spelled) + " ")
+    bits += len(spelled) * math.log2(pq.read_table(data / "vocabulary.parquet")["count"][1].as_py())
     size = sum(len(line.strip()) + 1 for line in text.splitlines() if line.strip())
     perplexity = pytest.approx(math.exp(-sum(score for _, score in scores) / len(scores)), rel=1e-5)
     assert distlm("eval", unbroken, tmp_path / "text", "encoding=utf-16", "--json").json() == {

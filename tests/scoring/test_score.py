@@ -56,11 +56,10 @@ def rows_in(*paths):
 @pytest.mark.slow
 def test_scores_are_the_python_calls_and_add_up_to_eval(any_model, tmp_path):
     file, model = written(tmp_path / "a.jsonl"), package.load(any_model)
-    whole = package.load(any_model, share_unknown=False)
     for text, found in zip(TEXTS, distlm("score", any_model, file).json_lines(), strict=True):
         words = (text or "").split()
         spelling = sum(len(word) + 1 for word in words if word not in model) * math.log2(257)
-        bits = spelling - whole.score(text or "") * math.log2(10)
+        bits = spelling - model.score(text or "") * math.log2(10)
         assert found == (
             {
                 "log10_prob": pytest.approx(model.score(text)),
