@@ -30,12 +30,12 @@ class Plan(NamedTuple):
 def plan(settings: Settings[PlanConfig]) -> Plan:
     request = fill_in(settings, _hardware)
     config, data = request.config, Dataset.at(request.config.data_paths)
-    if request.choices:
-        log.info("%s", explained(request.choices))
-    warn_of_unused(config, request.typed)
     check_layout(config, data.vocab_size)
     counts, hardware = data.counts(), _hardware(config)
     rows, best = Planner(config, counts, hardware, calibrate(config, counts)).plan()
+    if request.choices:
+        log.info("%s", explained(request.choices))
+    warn_of_unused(config, request.typed)
     return Plan(rows, best, data, hardware, config)
 
 

@@ -188,10 +188,15 @@ def without_hydra(monkeypatch):
         for key, text in given.items():
             with suppress(ValueError):
                 given[key] = json.loads(text)
+        given.pop("model", None)  # The only preset in use is that of the schema's values.
         return given | {key: value for key, value in settings.literals.items() if value}
 
     monkeypatch.setattr(Settings, "unchecked", lambda self: with_values(self.schema(), values(self)))
-    monkeypatch.setattr(Settings, "given", lambda self: Given(frozenset(values(self)), None))
+    monkeypatch.setattr(
+        Settings,
+        "given",
+        lambda self: Given(frozenset(values(self)), None, "model=default" in self.overrides),
+    )
 
 
 def assert_sane(command, name, arguments, inputs, out):
@@ -200,7 +205,7 @@ def assert_sane(command, name, arguments, inputs, out):
     if result.code:
         *notes, error = result.err.splitlines()
         assert name in error or NO_RAY in error, (arguments, error)
-        if not re.search(f"{NO_RAY}|not finite", error):  # Only training can show that a rate is too high.
+        if not re.search(f"{NO_RAY}|diverged", error):  # Only training can show that a rate is too high.
             assert (result.code, notes, out.exists()) == (2, [], False), (arguments, result)
         return
     assert not re.search(r"\b(nan|inf|infinity)\b", result.out, re.IGNORECASE), (arguments, result.out)
