@@ -17,7 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.corpus.hashing import mix, text_hashes
+from distlm.corpus.shards import NO_RANGES, Split
 from distlm.corpus.trees import CLOSE
+from distlm.corpus.vocabulary import END
 
 FEWEST_TOKENS = 6
 """A shorter record recurs by chance in any text, so its copies are no leak."""
@@ -27,6 +29,7 @@ _WIDER_GAPS = (12, 24, 64)  # The gap's width doubles at each of these lengths.
 _LONG_WORDS, _BANDS, _BAND_BINS, _FEWEST_BINS = 48, 12, 12, 6
 _BASE = 0x9E3779B97F4A7C15
 _AT_ONCE = 2**15  # This many tokens fit in the cache.
+_MOST_KEYS = 2**24
 _EMPTY = np.iinfo(np.uint64).max
 
 log = logging.getLogger(__name__)
@@ -82,6 +85,36 @@ class KeySet:
         likely = keys[found]
         found[found] = self._keys.take(self._keys.searchsorted(likely), mode="clip") == likely
         return found
+
+
+def find_copies(words: Words, train: Split, held_out: Split, counts: np.ndarray) -> np.ndarray:
+    """Return the start and the stop of each run of copies in `train`, and add their tokens to `counts`."""
+    edges = NO_RANGES
+    for known in _key_sets(words, held_out):
+        start, found = 0, [edges]
+        for ids, lengths in train.records():
+            keys, is_copy = words.keys(ids[ids != END], lengths), np.zeros(len(lengths), bool)
+            is_copy[keys.records[known.holds(keys.values)]] = True
+            starts = start + np.append(0, np.cumsum(lengths + 1))
+            is_copy &= edges.searchsorted(starts[:-1], "right") % 2 == 0  # An earlier pass has the others.
+            np.add.at(counts, ids[np.repeat(is_copy, lengths + 1)], 1)
+            found.append(starts[np.diff(is_copy, prepend=False, append=False)])
+            start += len(ids)
+        edges = np.sort(np.concatenate(found))
+    return edges
+
+
+def _key_sets(words: Words, held_out: Split) -> Iterator[KeySet]:
+    """Yield the keys of the held-out records, as many at a time as may be kept in memory."""
+    keys = []
+    for ids, lengths in held_out.records():
+        values, records = words.keys(ids[ids != END], lengths)
+        keys.append(values[lengths[records] >= FEWEST_TOKENS])
+        if sum(map(len, keys)) > _MOST_KEYS:
+            yield KeySet(keys)
+            keys = []
+    if keys:
+        yield KeySet(keys)
 
 
 def report_copies(count: int) -> None:

@@ -1,5 +1,6 @@
 """Prepared data consists of a manifest, a vocabulary, and the shards of each split."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from distlm.corpus import shards, trees
+from distlm.corpus.copies import Words, find_copies, report_copies
 from distlm.corpus.examples import Examples, Reach
-from distlm.corpus.shards import Shard, Split, TreeSplit
-from distlm.corpus.vocabulary import StoredVocabulary, Vocabulary, load_counts
+from distlm.corpus.shards import NO_RANGES, Shard, Split, TreeSplit
+from distlm.corpus.vocabulary import END, StoredVocabulary, Vocabulary, load_counts
 from distlm.errors import DamagedError, UserError
 from distlm.store.folder import MANIFEST, Folder
 from distlm.store.manifests import FORMATS
@@ -35,6 +37,9 @@ class Dataset:
                 raise UserError(f"{folder} has another vocabulary or tokenizer than {folders[0]}; {cure}")
         own = [manifest["fingerprint"] for manifest in self.manifests]
         self.fingerprint: str = own[0] if len(own) == 1 else fingerprint(own)
+        self._shards = [_shards(*pair) for pair in zip(folders, self.manifests, strict=True)]
+        self._skipped, self._skipped_counts = NO_RANGES, np.zeros(1, np.int64)
+        """Training leaves out these ranges of tokens, which have these counts."""
 
     @classmethod
     def at(cls, paths: Sequence[str]) -> "Dataset":
@@ -56,10 +61,49 @@ class Dataset:
             if manifest["vocab_size"] != len(own):
                 cure = "restore it, or make it again"
                 raise DamagedError(f"{folder} is damaged: its vocab_size is not its vocabulary's; {cure}")
-        return np.sum(counts, axis=0)
+        return np.sum(counts, axis=0) - self._skipped_counts
 
     def tokens(self, split: str) -> int:
-        return sum(manifest["splits"][split]["tokens"] for manifest in self.manifests)
+        stored: int = sum(manifest["splits"][split]["tokens"] for manifest in self.manifests)
+        return stored - int(self._skipped_counts.sum()) if split == "train" else stored
+
+    def verify(self) -> None:
+        """Hash the shards that have no hash in their footers, so that workers need not each do so."""
+        for manifest, own in zip(self.manifests, self._shards, strict=True):
+            if not manifest.get("hashes_in_footers"):
+                self._joined([own], "train", "valid").verify()
+
+    def without_copies(self) -> "Dataset":
+        """Return the data less the training records that are copies of another folder's held-out records.
+
+        This reads all the text, unless there is one folder, whose own copies `prepare` has dealt with.
+        """
+        if len(self.folders) == 1:
+            return self
+        words, ranges, start = Words(self.vocabulary().words), [], 0
+        counts = np.zeros(self.vocab_size, np.int64)
+        for manifest, own in zip(self.manifests, self._shards, strict=True):
+            train = self._joined([own], "train")
+            if not manifest.get("split", {}).get("keep_copies"):
+                held_out = self._joined(
+                    [other for other in self._shards if other is not own], "valid", "test"
+                )
+                ranges.append(start + find_copies(words, train, held_out, counts))
+            start += train.tokens
+        if not counts.any():
+            return self
+        if counts.sum() == start:
+            cure = "use one of them, or prepare them with split.keep_copies=true"
+            raise UserError(f"every training record of {self} is a copy of a held-out one; {cure}")
+        report_copies(int(counts[END]))
+        found = copy.copy(self)
+        found._skipped, found._skipped_counts = np.concatenate(ranges), counts
+        found.fingerprint = fingerprint([self.fingerprint, hashlib.sha256(found._skipped.data).hexdigest()])
+        return found
+
+    def _joined(self, folders: list[dict[str, list[Shard]]], *splits: str) -> Split:
+        found = [shard for own in folders for split in splits for shard in own[split]]
+        return Split(found, self.vocab_size, Reach(2))
 
     @property
     def held_out_fingerprint(self) -> str:
@@ -74,15 +118,14 @@ class Dataset:
         """Open a split. A number stands for the order of contexts that stay within their records."""
         if name not in SPLITS:
             raise UserError(f"there is no split called {name}; choose from {', '.join(SPLITS)}")
-        found = [
-            Shard(folder / shard["file"], shard["tokens"], manifest["block_tokens"])
-            for folder, manifest in zip(self.folders, self.manifests, strict=True)
-            for shard in manifest["splits"][name]["shards"]
-        ]
+        found = [shard for own in self._shards for shard in own[name]]
+        skipped = self._skipped if name == "train" else NO_RANGES
         reach = reach if isinstance(reach, Reach) else Reach(reach)
         if self.has_trees:
-            return TreeSplit(found, self.vocab_size, reach.order, self.vocabulary().id_of(trees.CLOSE))
-        return Split(found, self.vocab_size, reach)
+            return TreeSplit(
+                found, self.vocab_size, reach.order, self.vocabulary().id_of(trees.CLOSE), skipped
+            )
+        return Split(found, self.vocab_size, reach, skipped)
 
     @property
     def has_trees(self) -> bool:
@@ -111,6 +154,16 @@ def _manifest(folder: Folder) -> dict[str, Any]:
     raise UserError(f"{folder} is not prepared data; make it with `distlm prepare INPUT --out DATA`")
 
 
+def _shards(folder: Folder, manifest: dict[str, Any]) -> dict[str, list[Shard]]:
+    return {
+        name: [
+            Shard(folder / shard["file"], shard["tokens"], manifest["block_tokens"], shard["sha256"])
+            for shard in split["shards"]
+        ]
+        for name, split in manifest["splits"].items()
+    }
+
+
 def describe_dataset(
     vocabulary: StoredVocabulary, splits: Mapping[str, list[dict[str, Any]]], **notes: Any
 ) -> dict[str, Any]:
@@ -123,6 +176,7 @@ def describe_dataset(
         **vocabulary.description,
         **notes,
         "block_tokens": shards.BLOCK_TOKENS,
+        "hashes_in_footers": True,
         "splits": {
             name: {key: sum(shard[key] for shard in entries) for key in ("records", "tokens", "oov")}
             | {"shards": entries}

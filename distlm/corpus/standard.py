@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from distlm import __version__
 from distlm.corpus import brown
 from distlm.errors import UserError
 from distlm.store.folder import Folder, redact
@@ -124,7 +125,9 @@ class Corpus(NamedTuple):
     def _download(self, url: str) -> bytes:
         log.info("downloading %s", redact(url))
         try:
-            return _start_of(urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS))
+            # Some hosts refuse urllib's own User-Agent.
+            request = urllib.request.Request(url, headers={"User-Agent": f"distlm/{__version__}"})
+            return _start_of(urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS))
         except (OSError, ValueError, http.client.HTTPException) as error:
             command = f"distlm prepare --corpus {self.name} {posixpath.basename(self.url)}"
             cure = f"fetch it another way, and give its path: {command}"

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from distlm import randomness
 from distlm.corpus.dataset import Dataset, describe_dataset
-from distlm.corpus.shards import BLOCK_TOKENS, describe_shard, shard_name, write_shard
+from distlm.corpus.shards import BLOCK_TOKENS, shard_name, write_shard
 from distlm.corpus.tokenizers import Tokenizer
 from distlm.corpus.vocabulary import END, SPECIAL_WORDS, Vocabulary
 from distlm.store.folder import MANIFEST, Folder
@@ -30,9 +30,8 @@ def zipf_dataset(folder: Folder, vocab_size: int) -> Dataset:
     ids[-1] = END
     words = pa.array([*SPECIAL_WORDS, *(f"w{rank}" for rank in range(2, vocab_size))], pa.large_string())
     vocabulary = Vocabulary(words, np.bincount(ids, minlength=vocab_size), Tokenizer("whitespace")).stored()
-    name = shard_name("train", 0)
-    write_shard(folder, name, ids, BLOCK_TOKENS)
+    shard = write_shard(folder, shard_name("train", 0), ids, BLOCK_TOKENS)
     folder.put_all(vocabulary.files)
-    splits = {"train": [describe_shard(name, ids)], "valid": [], "test": []}
+    splits = {"train": [shard], "valid": [], "test": []}
     folder.put_json(MANIFEST, describe_dataset(vocabulary, splits))
     return Dataset(folder)

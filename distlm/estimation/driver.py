@@ -43,6 +43,8 @@ class Estimation:
     def __init__(self, data: Dataset, out: Folder, config: NgramConfig) -> None:
         """Refuse what cannot be done, before anything is written."""
         data.require_text("an n-gram model")
+        data.verify()
+        data = data.without_copies()
         partition_count(data, config)
         if out.exists(VOCABULARY) and not out.exists(COUNTING):
             raise UserError(f"{out} already has a {VOCABULARY}; move that, or choose another --out")

@@ -53,6 +53,8 @@ class Encode:
         ids = np.concatenate(runs)
         if self.store:
             self.work.check()
-            write_shard(self.work.out, self.name, ids, self.block_tokens)
-        self.result.put_json("", describe_shard(self.name, ids) | {"unknown_bytes": sum(unknown_bytes)})
+            entry = write_shard(self.work.out, self.name, ids, self.block_tokens)
+        else:
+            entry = describe_shard(self.name, ids)
+        self.result.put_json("", entry | {"unknown_bytes": sum(unknown_bytes)})
         yield len(ids)

@@ -154,8 +154,7 @@ def test_a_manifest_past_32_bits(data, tmp_path):
     large, size = shutil.copytree(data, tmp_path / "data"), 2**23
     found = manifest(large)
     ids = np.arange(size) % found["vocab_size"]
-    write_shard(Folder(large), "train-00000.parquet", ids, found["block_tokens"])
-    shards = [found["splits"]["train"]["shards"][0] | {"tokens": size}] * 600
+    shards = [write_shard(Folder(large), "train-00000.parquet", ids, found["block_tokens"])] * 600
     found["splits"]["train"] |= {"tokens": 600 * size, "shards": shards}
     (large / "manifest.json").write_text(json.dumps(found))
     split = Dataset(Folder(large)).split("train", 2)

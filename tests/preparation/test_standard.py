@@ -24,6 +24,12 @@ def server(tmp_path, monkeypatch):
     asked = []
 
     class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.headers["User-Agent"].startswith("Python-urllib"):
+                self.send_error(403)
+            else:
+                super().do_GET()
+
         def log_request(self, *_):
             asked.append(self.path)
 
@@ -54,6 +60,7 @@ def test_the_protocols_text_and_counts(archive, tmp_path):
         "valid": (2_793, 200_012, 8_524),
         "test": (3_181, 176_781, 7_587),
     }
+    assert found["split"]["keep_copies"]
 
 
 @pytest.mark.slow
