@@ -134,10 +134,9 @@ class Settings(Generic[Config]):
         ]
 
     def as_yaml(self, resolve: bool) -> str:
-        check(config := self.unchecked(), combinations=False)
+        config = self.unchecked()
         is_auto = isinstance(config, schemas.TrainConfig) and self.given().recipe_or_default == AUTO
-        # The recipe has yet to choose the rest of the model, so its parts cannot be held against each other.
-        check(with_values(config, {"model": schemas.ModelConfig()}) if is_auto else config)
+        (check_before_recipe if is_auto else check)(config)
         with self._composing():
             return to_yaml(cast(dict[str, Any], OmegaConf.to_container(self._compose(), resolve=resolve)))
 
@@ -209,6 +208,12 @@ class Settings(Generic[Config]):
             return f"unknown setting {key}; {cure}"
         reason = re.split(r"\n\s*(?:full_key|Config search path)", str(cause))[0]
         return f"bad setting{f' {key}' if key else ''}: {' '.join(reason.split())}"
+
+
+def check_before_recipe(config: Any) -> None:
+    """Check all but how the model's settings fit together, because the recipe has yet to choose the others."""
+    check(config, combinations=False)
+    check(with_values(config, {"model": schemas.ModelConfig()}))
 
 
 def to_yaml(settings: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Generic, TypeVar
 
-from distlm.config.compose import AUTO, Given, Settings
+from distlm.config.compose import AUTO, Given, Settings, check_before_recipe
 from distlm.config.limits import check
 from distlm.config.schema import BenchConfig, TrainConfig, as_typed, dotted, with_values
 from distlm.config.unused import warn_of_unused
@@ -80,6 +80,7 @@ def fill_in(
         known |= _inherited(with_values(config, known), given, known)
         request = Request(config := with_values(config, known), recipe)
         if recipe == AUTO and config.data_paths:
+            check_before_recipe(config)
             data = Dataset.at(config.data_paths)
             request.choices = choose(
                 config, given.keys | known.keys(), data.counts(), hardware(config), data.has_trees
@@ -94,7 +95,7 @@ def fill_in_bench(settings: Settings[BenchConfig]) -> BenchConfig:
     """A benchmark takes `recipe=auto` only when asked, and then times its choice for the first corpus."""
     if (given := settings.given()).recipe != AUTO:
         return settings.load()
-    check(config := settings.unchecked(), combinations=False)
+    check_before_recipe(config := settings.unchecked())
     data = Dataset.at(config.data_paths[:1]) if config.data_paths else None
     counts = data.counts() if data else expected_counts([*config.bench.vocab_sizes, VOCAB_SIZE][0])
     choices = choose(config, given.keys, counts, hardware_for(config), bool(data and data.has_trees))

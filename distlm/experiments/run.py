@@ -34,7 +34,7 @@ from distlm.store.folder import Folder, redact
 from distlm.training.budget import measure, measurement_in, with_measured_length
 from distlm.training.group import WorkerGroup
 from distlm.training.hogwild import worker_for
-from distlm.training.identity import check_run, describe_run
+from distlm.training.identity import check_run, describe_run, has_trained_on
 from distlm.training.loop import Ending, Limits, Loop
 from distlm.training.rare import CountFloor
 from distlm.training.schedule import Schedule
@@ -70,6 +70,8 @@ class TrainingRun:
             raise UserError("give prepared data and a run folder: distlm train DATA --run RUN")
         self._request, self.data = request, Dataset.at(config.data_paths)
         self.run = Folder.for_output(config.run, "--run")
+        if not has_trained_on(self.run, self.data):  # A run goes on with the very text that it began with.
+            self.data = self.data.without_copies()
         check_layout(config, self.data.vocab_size)
         if config.model.cross_records or config.model.encoder == "long":
             self.data.require_text("a long context")
@@ -155,6 +157,7 @@ class TrainingRun:
         """Train until the run ends or pauses. Limits in time count from `started`, a monotonic time."""
         config = self.config if self.config.parallel.is_elastic else with_layout(self.config, layout)
         run, data, deadline = self.run, self.data, started + (config.train.max_time or math.inf)
+        data.verify()
         lease = Lease(
             run,
             layout=asdict(layout),

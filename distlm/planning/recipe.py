@@ -84,6 +84,8 @@ def choose(
     draft, tokens = drafted(_WIDTHS[0])
     for width in () if "model.features" in given else _WIDTHS[1:]:
         wider, fewer = drafted(width)
+        if width > len(counts):  # So many features could already tell every word apart.
+            break
         if fewer < width**2 * min(_TOKENS_A_SQUARED_WIDTH, _EPOCHS_AT_128 * corpus / 128**2):
             break
         draft, tokens = wider, fewer
@@ -121,7 +123,9 @@ def _choose_network(draft: _Draft, width: int, counts: np.ndarray, has_trees: bo
     draft.choose(
         "model.hidden", -(-draft.config.model.features * 3 // 32) * 16, "half as many again as the features"
     )
-    if model.hidden and model.encoder != "tanh":
+    if not model.hidden:
+        draft.choose("model.direct", True, "without a hidden layer, nothing else reaches the output")
+    elif model.encoder != "tanh":
         draft.choose("model.layers", 3, "two highway layers repay their cost")
     if not draft.config.train.freeze_features:
         draft.choose("model.tied", True, "one table learns each word from both its uses")

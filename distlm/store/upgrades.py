@@ -36,8 +36,10 @@ def upgrade(manifest: dict[str, Any], folder: "Folder") -> dict[str, Any]:
             }
             known = {"model": _MODEL | model, "softmax": softmax}
             return {"reading": {}, "settings": dotted(known)} | manifest | {"model": known["model"]}
-        case {"kind": "model", "format": 1 | 2} | {"kind": "data", "format": 1}:
+        case {"kind": "model", "format": 1 | 2}:
             return {"reading": {}} | manifest
+        case {"kind": "data", "format": 1}:
+            return {"reading": {}, "split": {"keep_copies": False}, "hashes_in_footers": False} | manifest
         case {"kind": "run", "format": 1, "settings": dict(), "parallel": dict(), "epochs": int() | float()}:
             return _RUN_NOTES | manifest | {"settings": _run_settings(manifest, folder)}
         case {"kind": "sweep", "format": 1, "points": dict(points)} if {*map(type, points.values())} <= {

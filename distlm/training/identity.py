@@ -99,6 +99,11 @@ def has_saved(run: Folder) -> bool:
     return bool(had_checkpoint) or run.exists(f"{BEST}/{MANIFEST}")
 
 
+def has_trained_on(run: Folder, data: Dataset) -> bool:
+    is_saved = run.kind() == run_folder.KIND and has_saved(run)
+    return is_saved and run.manifest(run_folder.KIND)["data_fingerprint"] == data.fingerprint
+
+
 def _new_run(run: Folder, config: TrainConfig, data: Dataset) -> str:
     """Advise a new run, from the old one's weights only if that would work."""
     try:

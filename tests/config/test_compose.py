@@ -99,7 +99,7 @@ def test_credentials_are_not_shown():
         ("optimizer.lr=nan", ["optimizer.lr", "above 0"]),
         ("optimizer.lr=inf", ["optimizer.lr", "finite"]),
         ("--epochs", ["--epochs", "KEY=VALUE", "distlm train --help"]),
-        ("model.hidden=0", ["model.direct=true"]),
+        ("parallel.min_workers=2", ["parallel.max_workers"]),
         ("seed=1,2", ["seed", "several values"]),
         ("tracking.run_name=é", ["tracking.run_name", "quote it"]),
         ("seed=${nowhere}", ["nowhere"]),
@@ -109,6 +109,14 @@ def test_credentials_are_not_shown():
 )
 def test_mistakes_get_one_line(override, words):
     distlm("train", "data", "--run", "run", override).refused(*words)
+
+
+def test_the_models_settings_must_fit_together_unless_the_recipe_chooses_the_rest(data, tmp_path):
+    distlm("train", "--cfg", "job", "model=default", "model.hidden=0").refused("model.direct=true")
+    distlm("train", data, "--run", tmp_path, "model.hidden=0", "model.direct=false").refused(
+        "model.direct=true"
+    )
+    assert shown("model.hidden=0")["model"]["hidden"] == 0
 
 
 def test_a_broken_config_file_gets_one_line(tmp_path):

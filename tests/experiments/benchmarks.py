@@ -22,7 +22,7 @@ from distlm.store.tensors import read_piece
 from support import distlm, prepare_europarl, rows, shared_data
 
 PLAIN = {
-    "defaults": ["train", "_self_", {"choice": "seed0"}],
+    "defaults": ["train", {"model": "default"}, "_self_", {"choice": "seed0"}],
     "softmax": {"name": "sampled"},
     "model": {"order": 5, "features": 64, "hidden": 128},
     "train": {"batch_size": 1024, "epochs": 4, "count_floor": 6, "patience": None},

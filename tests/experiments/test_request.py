@@ -202,7 +202,11 @@ def test_auto_explains_stores_and_yields(data, tmp_path):
 def chosen(tokens, *overrides, cores=2, words=30_000):
     counts = np.maximum(tokens / 11 // np.arange(1, words + 1), 1).astype(int)
     counts[0] = tokens // 25
-    config, given = train_config(*overrides), {each.partition("=")[0] for each in overrides}
+    config, given = (
+        Settings(TrainConfig, overrides).unchecked(),
+        {each.partition("=")[0] for each in overrides},
+    )
+    check(config, combinations=False)
     choices = choose(config, given, counts, Hardware(max(cores // 16, 1), min(cores, 16)), False)
     assert not given & {each.key for each in choices}
     check(config := with_values(config, {each.key: each.value for each in choices}))
@@ -226,6 +230,7 @@ def test_auto_grows_with_the_budget_and_the_cores_and_regularises_a_small_corpus
     [
         "model.order=3",
         "model.direct=true model.hidden=0",
+        "model.hidden=0",
         "model.encoder=tanh",
         "model.window=90",
         "optimizer.name=sgd",
