@@ -211,7 +211,7 @@ class Settings(Generic[Config]):
 
 
 def check_before_recipe(config: Any) -> None:
-    """Check all but how the model's settings fit together, because the recipe has yet to choose the others."""
+    """Check all but how the model's settings fit together, as the recipe has yet to choose the rest."""
     check(config, combinations=False)
     check(with_values(config, {"model": schemas.ModelConfig()}))
 

@@ -84,7 +84,7 @@ def choose(
     draft, tokens = drafted(_WIDTHS[0])
     for width in () if "model.features" in given else _WIDTHS[1:]:
         wider, fewer = drafted(width)
-        if width > len(counts):  # So many features could already tell every word apart.
+        if config.train.init_features == "lsi" and width > len(counts):  # It finds a feature a word at most.
             break
         if fewer < width**2 * min(_TOKENS_A_SQUARED_WIDTH, _EPOCHS_AT_128 * corpus / 128**2):
             break

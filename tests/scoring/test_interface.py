@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import distlm as package
-from distlm import model_folder
 from distlm.network.inference import _distinct
 from distlm.scoring import handle
+from distlm.store.manifests import checksum
 
 from support import SMALL, distlm, files, made_up_text, manifest, rows, status, stored_network, vocabulary
 
@@ -148,7 +148,7 @@ def test_contexts_too_long_for_one_key_are_told_apart():
 def rewritten(model, /, **changes):
     content = manifest(model) | changes
     del content["sha256"]
-    (model / "manifest.json").write_text(json.dumps(content | {"sha256": model_folder._checksum(content)}))
+    (model / "manifest.json").write_text(json.dumps(content | {"sha256": checksum(content)}))
 
 
 @pytest.mark.parametrize(
