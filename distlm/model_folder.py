@@ -78,14 +78,12 @@ class StoredModel:
                 if stored.manifest == before.manifest:
                     raise
 
-    def arrays(self, checks_large: bool = True) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, np.ndarray]:
         """Return every tensor of a family other than networks. One that is a single piece is mapped."""
         pieces = defaultdict(list)
         for piece in sorted(self.manifest["pieces"], key=lambda piece: piece["start"]):
             pieces[piece["tensor"]].append(piece)
-        parts = {
-            name: [map_piece(self.folder, each, checks_large) for each in own] for name, own in pieces.items()
-        }
+        parts = {name: [map_piece(self.folder, each) for each in own] for name, own in pieces.items()}
         return {name: own[0] if len(own) == 1 else np.concatenate(own) for name, own in parts.items()}
 
     def vocabulary(self) -> Vocabulary:

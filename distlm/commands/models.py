@@ -52,7 +52,7 @@ def mix(
         copies = [part_folder(folder, number) for number in range(len(places))]
         for place, copy in zip(places, copies, strict=True):
             copy_model(place, copy, data, cure)
-        parts = [open_model(copy, checks_large=False) for copy in copies]
+        parts = [open_model(copy) for copy in copies]
         mixture = Mixture.equal(parts, data if weights == "binned" else None, cache)
         if weights != "half":
             _fit(mixture, data.to_fit_on(mixture.reach, FITTED_TOKENS), rows, "")
@@ -112,7 +112,7 @@ def export(model: str, out: str, format: str = "model", vectors: str = "input") 
 
 def _copy_to_serve(place: Folder, out: Folder) -> None:
     copy_model(place, out)
-    require_left_to_right(open_model(out, run=unloaded, checks_large=False), place)
+    require_left_to_right(open_model(out, run=unloaded), place)
 
 
 def _export_arpa(place: Folder, file: Folder) -> tuple[Folder, str]:

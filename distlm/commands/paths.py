@@ -14,7 +14,7 @@ def find_model(
     infer_unknown: bool = False,
     encoding: str = "utf-8",
 ) -> Handle:
-    return Handle.to(Folder(path), fast, share_unknown, infer_unknown, encoding)
+    return Handle.to(Folder(path), fast, share_unknown, infer_unknown)
 
 
 def expand_stdin(path: str) -> str:

@@ -170,8 +170,7 @@ class Parser:
         shown = word[:80].encode(errors="replace").decode()
         self._reading.refuse(
             number,
-            f"the word {shown!r} is not {self._reading.config.encoding} text; convert the file with "
-            "`iconv -f ENCODING -t utf-8`, or set encoding= if the text to score has the same one",
+            f"the word {shown!r} is not UTF-8 text; convert the file with `iconv -f ENCODING -t utf-8`",
         )
 
     def _vocabulary(self, unigrams: list[_Entries]) -> pa.Array:

@@ -1,15 +1,12 @@
 """Read an ARPA file as a back-off model. Like KenLM, the model splits text at ASCII white space alone."""
 
-import codecs
 import logging
 import math
-from contextlib import suppress
 from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
 
-from distlm.corpus.readers.lines import blocks, is_clean
 from distlm.corpus.readers.signatures import whole_file
 from distlm.corpus.readers.spans import Reading
 from distlm.corpus.tokenizers import ARPA, Tokenizer
@@ -34,33 +31,25 @@ log = logging.getLogger(__name__)
 
 def is_arpa(file: Entry, encoding: str = "utf-8") -> bool:
     """Say whether a file has an ARPA heading near its start. A pipe cannot be read twice, and so has none."""
-    start = whole_file(file).first_bytes()
-    lines = (line for each in ("utf-8", encoding) for line in start.decode(each, "replace").splitlines())
-    return any(line.strip("\ufeff \t") == "\\data\\" for line in lines)
+    # Without its null bytes, a file in UTF-16 is refused as a model, and is not taken for text to score.
+    start = whole_file(file).first_bytes().replace(b"\0", b"").decode("ascii", "ignore")
+    return "\\data\\" in map(str.strip, start.splitlines())
 
 
-def read_arpa(file: Entry, encoding: str = "utf-8") -> NgramModel:
-    """`encoding` is that of the text to score. The file is read in it only if the file is not UTF-8."""
+def read_arpa(file: Entry) -> NgramModel:
+    """Read a file in UTF-8, whatever the encoding of the text to score is."""
     reading = whole_file(file)
     start = reading.first_bytes()
     for mark, toolkit in _BINARY_FORMATS.items():
         if start.startswith(mark):
             cure = "give the ARPA file that it came from"
             raise UserError(f"{file.place} is in {toolkit}'s binary format; {cure}")
-    if codecs.lookup(encoding).name != "utf-8" and start and not _is_text(reading):
-        reading = whole_file(file, encoding)
-    elif b"\0" in start.partition(b"\\data\\")[0]:
+    if b"\0" in start.partition(b"\\data\\")[0]:
         raise UserError(f"{file.place} {NO_MODEL}")
     spelled, tables = Parser(reading).parse()
     ngrams = _Builder(reading, spelled, tables).build()
     words = pa.concat_arrays([pa.array(SPECIAL_WORDS, spelled.type), spelled[len(SPECIAL_WORDS) : -1]])
     return NgramModel(Vocabulary(words, _counts(ngrams.logs[0][:-1]), Tokenizer(ARPA)), "arpa", ngrams)
-
-
-def _is_text(reading: Reading) -> bool:
-    with suppress(UserError):
-        return all(is_clean(block) for _, block in blocks(reading))
-    return False
 
 
 def _counts(unigrams: np.ndarray) -> np.ndarray:

@@ -93,8 +93,8 @@ class NgramModel:
         commit_model(folder, self.vocabulary.stored(), pieces, family=NGRAM, model=model)
 
     @classmethod
-    def load(cls, stored: StoredModel, checks_large: bool = True) -> Self:
-        arrays, smoothing = stored.arrays(checks_large), stored.manifest["model"]["smoothing"]
+    def load(cls, stored: StoredModel) -> Self:
+        arrays, smoothing = stored.arrays(), stored.manifest["model"]["smoothing"]
         ngrams = (Interpolated if smoothing == "interpolated" else Backoff).from_arrays(arrays)
         groups = Groups(arrays["groups.ids"], arrays["groups.log_shares"]) if "groups.ids" in arrays else None
         return cls(stored.vocabulary(), smoothing, ngrams, groups)

@@ -39,21 +39,12 @@ class Handle:
     serial: str = field(default_factory=lambda: uuid.uuid4().hex)
     """This makes a new handle read the model again, while copies of a handle share one model."""
     maker: int = field(default_factory=os.getpid)
-    encoding: str = "utf-8"
-    """This is the encoding of an ARPA file that is not UTF-8."""
 
     @classmethod
-    def to(
-        cls,
-        place: Folder,
-        fast: bool,
-        share_unknown: bool,
-        infer_unknown: bool = False,
-        encoding: str = "utf-8",
-    ) -> Self:
+    def to(cls, place: Folder, fast: bool, share_unknown: bool, infer_unknown: bool = False) -> Self:
         """Load the model, and keep it with the handle. A run's version is known only once it is read."""
-        scorer, version = _read(place, fast, share_unknown, infer_unknown, encoding)
-        handle = cls(place.location, version, fast, share_unknown, infer_unknown, encoding=encoding)
+        scorer, version = _read(place, fast, share_unknown, infer_unknown)
+        handle = cls(place.location, version, fast, share_unknown, infer_unknown)
         vars(handle)["_scorer"] = _open[replace(handle)] = scorer  # A key must not keep its value alive.
         return handle
 
@@ -63,7 +54,7 @@ class Handle:
     def open(self) -> Scorer:
         if (scorer := _open.get(self)) is None:
             place = Folder(self.location)
-            scorer, version = _read(place, self.fast, self.share_unknown, self.infer_unknown, self.encoding)
+            scorer, version = _read(place, self.fast, self.share_unknown, self.infer_unknown)
             if version != self.version:
                 raise UserError(
                     f"{place} has changed since it was first read; use a copy from `distlm export`"
@@ -90,12 +81,10 @@ class Handle:
             out.delete("" if is_new and out.names() == [_COPY] else _COPY)
 
 
-def _read(
-    place: Folder, fast: bool, share_unknown: bool, infer_unknown: bool, encoding: str
-) -> tuple[Scorer, str]:
+def _read(place: Folder, fast: bool, share_unknown: bool, infer_unknown: bool) -> tuple[Scorer, str]:
     """Return a scorer, and the version of the model that it holds."""
     entry, run = place.entry(), quickly if fast else exactly
-    model, stored = read_model(place, lambda *found: found, run=run, checks_large=False, encoding=encoding)
+    model, stored = read_model(place, lambda *found: found, run=run)
     require_left_to_right(model, place)
     if fast and not any(networks_in(model)):
         raise UserError(f"{place} is an n-gram model, and fast scoring is for networks; score it exactly")

@@ -44,13 +44,9 @@ def unloaded(stored: "StoredNetwork") -> StorableModel:
 
 
 def open_model(
-    place: Folder,
-    data: Dataset | None = None,
-    cure: str = "",
-    run: Runner = exactly,
-    checks_large: bool = True,
+    place: Folder, data: Dataset | None = None, cure: str = "", run: Runner = exactly
 ) -> StorableModel:
-    return read_model(place, lambda model, _: model, data, cure, run, checks_large)
+    return read_model(place, lambda model, _: model, data, cure, run)
 
 
 def copy_model(place: Folder, out: Folder, data: Dataset | None = None, cure: str = "") -> None:
@@ -64,7 +60,6 @@ def read_model(
     data: Dataset | None = None,
     cure: str = "",
     run: Runner = exactly,
-    checks_large: bool = True,
     encoding: str = "utf-8",
 ) -> Result:
     """Open a model folder, a run folder or an ARPA file, over the vocabulary of `data` if given.
@@ -73,18 +68,16 @@ def read_model(
     weights before it has read them.
 
     Only an ARPA file is converted to the vocabulary. Any other mismatch is refused, with `cure` as advice.
-    Without `checks_large`, the large files of an n-gram model are not read to compare their checksums.
-    `encoding` is for an ARPA file that is not UTF-8.
     """
     if (entry := place.entry()) and not entry.is_folder:
-        model = read_arpa(entry, encoding)
+        model = read_arpa(entry)
         return use(model.over(data.vocabulary()) if data else model, None)
 
     def read(stored: StoredModel) -> Result:
         if data:
             stored.check_vocabulary(data, cure)
         try:
-            model = _load(stored, run, checks_large)
+            model = _load(stored, run)
         except DamagedError as error:
             other = (
                 ", or name another of the run's checkpoints" if stored.family == NEURAL else " from a copy"
@@ -118,7 +111,7 @@ def open_network(place: Folder) -> "NeuralModel":
     raise UserError(f"{place} is an n-gram model, which has no word vectors; give one from `distlm train`")
 
 
-def _load(stored: StoredModel, run: Runner, checks_large: bool) -> StorableModel:
+def _load(stored: StoredModel, run: Runner) -> StorableModel:
     if stored.family == NEURAL:
         from distlm.network.stored import StoredNetwork
 
@@ -126,7 +119,7 @@ def _load(stored: StoredModel, run: Runner, checks_large: bool) -> StorableModel
         len(model.vocabulary)  # Read it now, because a run that is still training may replace it.
         return model
     if stored.family == NGRAM:
-        return NgramModel.load(stored, checks_large)
+        return NgramModel.load(stored)
     if stored.family == MIXTURE:
-        return Mixture.load(stored, partial(_load, run=run, checks_large=checks_large))
+        return Mixture.load(stored, partial(_load, run=run))
     raise UserError(f"{stored.folder} is of the {stored.family} family, from a newer distlm; upgrade distlm")

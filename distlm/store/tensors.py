@@ -12,6 +12,7 @@ import safetensors.numpy
 from numpy.typing import ArrayLike, DTypeLike
 
 from distlm.errors import DamagedError
+from distlm.store.digests import sha256_of
 from distlm.store.filesystems import Result
 from distlm.store.folder import Folder
 from distlm.store.manifests import Piece as Piece
@@ -82,10 +83,13 @@ def write_mappable(folder: Folder, arrays: Mapping[str, np.ndarray]) -> list[Pie
     ]
 
 
-def map_piece(folder: Folder, piece: Piece, checks_large: bool) -> np.ndarray:
-    """Return a read-only view of a piece. Without `checks_large`, only a large one's size is checked."""
+def map_piece(folder: Folder, piece: Piece, checks_large: bool = True) -> np.ndarray:
+    """Return a read-only view of a piece. A large local one is read only the first time, to verify it."""
     content = _content(folder, piece, folder.mapped)
-    if checks_large or len(content) <= PIECE_BYTES:
+    if (
+        not folder.is_local
+        or _content(folder, piece, lambda name: sha256_of(folder / name)) != piece["sha256"]
+    ):
         _verify(folder, piece, content)
     try:
         start = 8 + int.from_bytes(content[:8], "little")

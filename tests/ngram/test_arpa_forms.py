@@ -1,6 +1,5 @@
 """ARPA files as other toolkits write them, with odd words, and damaged."""
 
-import pickle
 import random
 
 import kenlm
@@ -11,7 +10,7 @@ from distlm import State, load
 from distlm.errors import UserError
 from distlm.ngram.arpa_reader import read_arpa
 from distlm.ngram.arpa_writer import write_arpa
-from distlm.scoring import handle, scorer
+from distlm.scoring import scorer
 from distlm.scoring.scorer import Scorer
 from distlm.store.folder import Folder
 
@@ -131,23 +130,19 @@ def test_an_empty_order_and_a_rounded_zero(tmp_path, text, expected):
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
-def test_the_texts_encoding_serves_a_file_that_is_not_utf_8(tmp_path, encoding):
+def test_a_file_is_utf_8_whatever_the_texts_encoding_is(tmp_path, encoding):
     text, setting = saved(tmp_path / "text", "thé vert", encoding), f"encoding={encoding}"
-    files = [saved(tmp_path / f"{each}.arpa", CLEAN, each) for each in ("utf-8", encoding)]
-    lists = saved(tmp_path / "lists", "0 ||| thé vert ||| am= 0 ||| 0\n", encoding)
-    for file in files:
-        assert scores(file, text, setting) == pytest.approx([-1.6875])
-        assert "-1.6875" in distlm("rescore", file, lists, setting).ok().out
-    rows = distlm("eval", *files, text, setting).lines()[1:]
-    assert [f" {10 ** (1.6875 / 3):.2f} " in row for row in rows] == [True, True]
-    sent = pickle.dumps(handle.Handle.to(Folder(files[1]), False, False, encoding=encoding))
-    handle._open.clear()  # A worker has to read the file for itself.
-    assert "thé" in pickle.loads(sent).open().model.vocabulary.ids
+    file, other = (saved(tmp_path / f"{each}.arpa", CLEAN, each) for each in ("utf-8", encoding))
+    assert scores(file, text, setting) == pytest.approx([-1.6875])
+    assert f" {10 ** (1.6875 / 3):.2f} " in distlm("eval", file, file, text, setting).lines()[1]
+    distlm("score", other, text, setting).refused(other.name, "UTF-8")
+    result = distlm("eval", file, other, text, setting)
+    assert (result.code, "UTF-8" in result.err) == (2, True)
 
 
 def test_a_byte_that_is_not_utf_8_is_placed(tmp_path):
     file = saved(tmp_path / "model.arpa", CLEAN, "latin-1")
-    distlm("score", file, saved(tmp_path / "text", "vert")).refused("line 10", "'th?'", "iconv", "encoding=")
+    distlm("score", file, saved(tmp_path / "text", "vert")).refused("line 10", "'th?'", "iconv")
 
 
 @pytest.mark.filterwarnings("error")
