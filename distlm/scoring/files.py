@@ -1,4 +1,4 @@
-"""Plan the files that `score --out` writes, and reserve their names."""
+"""Plan the files that `score --out` writes, so that none replaces a file of the user's."""
 
 import itertools
 import logging
@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from distlm.config.schema import ReadingConfig
@@ -16,13 +17,16 @@ from distlm.scoring.handle import Handle
 from distlm.scoring.notes import Receipts
 from distlm.scoring.results import Columns
 from distlm.scoring.selection import Selection
+from distlm.store.digests import sha256_of
 from distlm.store.folder import Entry, Folder
 from distlm.store.threads import in_threads
 
 SPAN_BYTES = 2**24
 
 _NOTES, _PLAN = ".scored", "plan.json"
-_WITHOUT_SHARES = {"--keep": False, "--buckets": False}
+_FORMAT = 2
+"""Notes of any other format are discarded."""
+_SMALL_OBJECT_BYTES = 2**20
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +39,13 @@ class Job:
     selection: Selection
     out: Folder
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """Return what must stay the same in one output folder, under the names that a user knows."""
         reading = {each.name: getattr(self.reading, each.name) for each in fields(ReadingConfig)}
+        model = Folder(self.model.location).entry()
         return reading | {
-            "MODEL": self.model.version,
+            "MODEL": _version(model) if model and model.size else self.model.version,
             "--fast": self.model.fast,
             "--share-unknown": self.model.share_unknown,
             "--infer-unknown": self.model.infer_unknown,
@@ -79,53 +84,97 @@ class Piece:
 
     span: Span
     source: str
+    version: str
     name: str
     outputs: list[str]
 
     @property
     def origin(self) -> list[str | int | None]:
         """Return what reveals that the input has changed."""
-        return [self.source, self.span.file.size, self.span.file.modified, self.span.start, self.span.stop]
+        return [self.source, self.version, self.span.start, self.span.stop]
 
 
 def plan(job: Job, inputs: Sequence[str]) -> list[Piece]:
-    """Return every piece, finished or not, and reserve their output names. No other file is replaced."""
-    out, notes, pieces = job.out, job.out / _NOTES, dict[str, Piece]()
-    before = notes.get_json(_PLAN) if notes.is_file(_PLAN) else {"settings": {}, "sources": {}, "names": {}}
-    written = {name: before["sources"][name] for name in passing(out.is_file, before["sources"])}
+    """Return every piece, finished or not, and delete the outputs that no longer belong in the folder."""
+    out, notes = job.out, job.out / _NOTES
+    before = notes.get_json(_PLAN) if notes.is_file(_PLAN) else {}
+    if before.get("format") != _FORMAT:
+        before = {"settings": {}, "inputs": [], "names": {}}
+    receipts = job.written.read(lambda name, receipt: False).values() if before["settings"] else []
+    listed = {name: receipt for receipt in receipts for name in receipt["outputs"]}
+    written = {name: listed[name]["origin"][0] for name in passing(out.is_file, listed)}
+    changed = [key for key, value in job.settings.items() if before["settings"].get(key) != value]
+    if changed and written:
+        raise UserError(f"{out} was scored with another {changed[0]}; delete it, or choose another --out")
     names = {source: before["names"][source] for source in written.values()}
-    for source, file, name in _named_files(inputs, out):
-        name = names.setdefault(source, name)  # A file keeps its name from an earlier call.
+    pieces = _pieces(job, inputs, names)
+    sources = {name: piece.source for piece in pieces for name in piece.outputs}
+    named = set(sources.values())
+    withdrawn = _withdrawn(job, set(before["inputs"]), named)
+
+    at_stake = [name for name, source in written.items() if source in named or source in withdrawn]
+    for name in passing(lambda name: sha256_of(out / name) != listed[name]["outputs"][name], at_stake):
+        del written[name]  # The user has edited or replaced it.
+    if taken := passing(out.exists, (name for name in sources if written.get(name) != sources[name])):
+        raise UserError(
+            f"{out / taken[0]} exists, and is not as it was written from {sources[taken[0]]}; "
+            "move it, or choose another --out"
+        )
+    others = [name for name, source in written.items() if source not in named and source not in withdrawn]
+    if others and job.selection.shares:
+        raise UserError(
+            f"{out / others[0]} is from {written[others[0]]}, and a share is of all the inputs together; "
+            "name that input too, delete its output, or choose another --out"
+        )
+    if others:
+        log.warning("%s also holds %d files from other inputs, such as %s", out, len(others), others[0])
+    if dropped := [name for name, source in written.items() if source in withdrawn]:
+        log.warning("deleting %d files of withdrawn inputs, such as %s", len(dropped), out / dropped[0])
+    # The outputs of an input that is now divided differently go too.
+    list(in_threads(out.delete, list(written.keys() - sources.keys() - set(others))))
+    if changed:
+        notes.delete("")
+    notes.put_json(
+        _PLAN, {"format": _FORMAT, "settings": job.settings, "inputs": sorted(named), "names": names}
+    )
+    return pieces
+
+
+def _pieces(job: Job, inputs: Sequence[str], names: dict[str, str]) -> list[Piece]:
+    """Divide the inputs. A file keeps its name from an earlier call, and a new one's is added to `names`."""
+    files, pieces = list(_named_files(inputs, job.out)), dict[str, Piece]()
+    versions = in_threads(_version, [file for _, file, _ in files])
+    for (source, file, name), version in zip(files, versions, strict=True):
         spans = Span.of(file, job.reading).cut(SPAN_BYTES, job.reading)
         for number, span in enumerate(spans):
-            output = _output_name(name, span, number, len(spans))
-            piece = Piece(
-                span, source, output, [posixpath.join(part, output) for part in job.selection.parts]
-            )
-            if (other := pieces.setdefault(output, piece)) is not piece:
+            output = _output_name(names.setdefault(source, name), span, number, len(spans))
+            outputs = [posixpath.join(part, output) for part in job.selection.parts]
+            if other := pieces.get(output):
                 raise UserError(
                     f"{other.span.file.place} and {file.place} would both become {output}; rename one"
                 )
-
-    settings = _WITHOUT_SHARES | before["settings"]
-    changed = [key for key, value in job.settings.items() if settings.get(key, value) != value]
-    if changed and written:
-        raise UserError(f"{out} was scored with another {changed[0]}; delete it, or choose another --out")
-    sources = {name: piece.source for piece in pieces.values() for name in piece.outputs}
-    if taken := passing(out.exists, (name for name in sources if written.get(name) != sources[name])):
-        raise UserError(f"{out / taken[0]} exists, and is not from {sources[taken[0]]}; choose another --out")
-    if changed or not before["settings"]:
-        notes.delete("")
-    known = set(sources.values())
-    for name in [name for name, source in written.items() if source in known and name not in sources]:
-        out.delete(name)  # Its input is now divided differently.
-        del written[name]
-    if others := [name for name in written if name not in sources]:
-        log.warning(
-            "%s also holds %d files from other inputs than these, such as %s", out, len(others), others[0]
-        )
-    notes.put_json(_PLAN, {"settings": job.settings, "sources": written | sources, "names": names})
+            pieces[output] = Piece(span, source, version, output, outputs)
     return list(pieces.values())
+
+
+def _version(file: Entry) -> str:
+    """Return a file's hash. A large object is not downloaded for that, as its store dates every write."""
+    if file.place.is_local or (file.size or 0) <= _SMALL_OBJECT_BYTES:
+        return sha256_of(file.place)
+    return f"{file.size} {(file.modified or 0) // 10**9}"
+
+
+def _withdrawn(job: Job, last: set[str], named: set[str]) -> set[str]:
+    """Return the last call's inputs whose outputs must go. A call with none of them only adds to the folder.
+
+    Without a share, an output does not depend on other inputs, so it stays for as long as its input exists.
+    """
+    if last.isdisjoint(named):
+        return set()
+    if job.selection.shares:
+        return last - named
+    reachable = (source for source in last - named if "***" not in source)  # Credentials are not kept.
+    return set(passing(lambda source: not Folder(source).exists(), reachable))
 
 
 def passing(test: Callable[[str], bool], names: Iterable[str]) -> list[str]:

@@ -10,16 +10,20 @@ from distlm.scoring.selection import Bounds
 
 
 def tallies(job: Job, pieces: list[Piece], bounds: list[Bounds]) -> dict[str, Tally]:
-    """Return by name the totals of the pieces whose outputs exist, from this input and these bounds."""
+    """Return by name the totals of the finished pieces, and delete the outputs of any other piece."""
     named, stored_bounds = {piece.name: piece for piece in pieces}, [list(each) for each in bounds]
     totals = {each.name for each in fields(Tally)}  # Another release may have kept other totals.
 
     def is_stale(name: str, receipt: Receipt) -> bool:
-        return (piece := named.get(name)) is not None and not (
+        if (piece := named.get(name)) is None or (
             (receipt["origin"], receipt["bounds"]) == (piece.origin, stored_bounds)
             and receipt["tally"].keys() == totals
             and all(map(job.out.is_file, piece.outputs))
-        )
+        ):
+            return False
+        for output in piece.outputs:  # Once the receipt has gone, these would pass for the user's files.
+            job.out.delete(output)
+        return True
 
     receipts = job.written.read(is_stale)
     return {name: Tally(**receipts[name]["tally"]) for name in named if name in receipts}
@@ -30,12 +34,12 @@ def scored(job: Job, pieces: list[Piece]) -> dict[str, Receipt]:
     origins, tables = {piece.name: piece.origin for piece in pieces}, set(job.tables.names())
 
     def is_stale(name: str, receipt: Receipt) -> bool:
-        return receipt["table"] not in tables or origins.get(name, receipt["origin"]) != receipt["origin"]
+        return receipt["table"] not in tables or origins.get(name) != receipt["origin"]
 
     receipts = job.scored.read(is_stale)
     for name in tables - {receipt["table"] for receipt in receipts.values()}:
         job.tables.delete(name)
-    return {name: receipts[name] for name in origins if name in receipts}
+    return receipts
 
 
 def by_table(

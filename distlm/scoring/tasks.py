@@ -1,5 +1,6 @@
 """The tasks of `score --out`. Each takes one large piece of the input, or a bundle of small ones."""
 
+import hashlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -92,34 +93,43 @@ class WriteTask:
         job, readings = self.job, _readings(self.job, self.pieces)
         tallies = [Tally.empty(len(self.bounds)) for _ in self.pieces]
         names = [name for piece in self.pieces for name in piece.outputs]
+        with _written_whole(job.out, names) as files:
+            with ExitStack() as stack:
+                writers = [
+                    [stack.enter_context(_writer(job, piece, files[name])) for name in piece.outputs]
+                    for piece in self.pieces
+                ]
+                yield from self._write_all(readings, writers, tallies)
+            receipts = {}
+            for piece, tally, reading in zip(self.pieces, tallies, readings, strict=True):
+                tally.warnings = reading.warnings()
+                outputs = {name: _sha256(files[name]) for name in piece.outputs}
+                receipts[piece.name] = {
+                    "origin": piece.origin,
+                    "bounds": self.bounds,
+                    "tally": vars(tally),
+                    "outputs": outputs,
+                }
+            job.written.put(receipts)  # This goes before the outputs, so that a kill leaves none unknown.
+
+    def _write_all(
+        self, readings: list[Reading], writers: list[list[results.Write]], tallies: list[Tally]
+    ) -> Iterator[int]:
         take_stored = self.stored.reader() if self.stored else None
-        with _written_whole(job.out, names) as files, ExitStack() as stack:
-            writers = [
-                [stack.enter_context(_writer(job, piece, files[name])) for name in piece.outputs]
-                for piece in self.pieces
-            ]
-            for batch in _batches(job, readings):
-                edges = [0, *itertools.accumulate(len(rows.texts) for _, rows in batch)]
-                if take_stored:
-                    scores = take_stored(edges[-1])
-                    if len(scores.tokens) < edges[-1]:
-                        _require_unchanged(self.pieces)
-                    yield int(scores.tokens.sum())
-                else:
-                    scores = yield from _score(job, batch)
-                for (at, rows), (first, stop) in zip(batch, itertools.pairwise(edges), strict=True):
-                    own = Scores(*(column[first:stop] for column in scores))
-                    self._write(self.pieces[at], rows, own, writers[at], tallies[at])
+        for batch in _batches(self.job, readings):
+            edges = [0, *itertools.accumulate(len(rows.texts) for _, rows in batch)]
             if take_stored:
-                _require_unchanged(self.pieces)
-        for tally, reading in zip(tallies, readings, strict=True):
-            tally.warnings = reading.warnings()
-        job.written.put(
-            {
-                piece.name: {"origin": piece.origin, "bounds": self.bounds, "tally": vars(tally)}
-                for piece, tally in zip(self.pieces, tallies, strict=True)
-            }
-        )
+                scores = take_stored(edges[-1])
+                if len(scores.tokens) < edges[-1]:
+                    _require_unchanged(self.pieces)
+                yield int(scores.tokens.sum())
+            else:
+                scores = yield from _score(self.job, batch)
+            for (at, rows), (first, stop) in zip(batch, itertools.pairwise(edges), strict=True):
+                own = Scores(*(column[first:stop] for column in scores))
+                self._write(self.pieces[at], rows, own, writers[at], tallies[at])
+        if take_stored:
+            _require_unchanged(self.pieces)
 
     def _write(
         self, piece: Piece, rows: Rows, scores: Scores, writers: list[results.Write], tally: Tally
@@ -175,6 +185,11 @@ def _writer(job: Job, piece: Piece, file: IO[bytes]) -> AbstractContextManager[r
     if piece.span.is_columnar:
         return results.parquet(file, job.columns)
     return results.json_lines(file, job.columns, piece.name, job.reading.text_field)
+
+
+def _sha256(file: IO[bytes]) -> str:
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 @contextmanager

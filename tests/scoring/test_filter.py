@@ -1,5 +1,6 @@
 import json
 import math
+import os
 from fractions import Fraction
 
 import numpy as np
@@ -212,6 +213,67 @@ def test_an_input_that_changes_between_the_passes_is_noticed(score, tmp_path, mo
     assert not outputs(out)
     score(source, out, "--keep", 1).ok()
     assert [row["n"] for row in rows_in(out)].count(-1) == lines
+
+
+@pytest.mark.parametrize("options", [[], ["--keep", 0.5], ["--buckets", "1,1,1"]])
+@pytest.mark.parametrize("seed", range(2))
+def test_after_any_change_to_the_inputs_the_folder_is_as_a_new_one(score, tmp_path, options, seed):
+    source, out, draw = corpus(tmp_path / "in", 8), tmp_path / "out", np.random.RandomState(seed)
+    score(source, out, *options).ok()
+    for step, change in enumerate(draw.permutation(["withdraw", "edit", "add"])):
+        file = draw.choice(sorted(source.glob("[0-9].jsonl")))
+        if change == "withdraw":
+            file.unlink()
+        elif change == "add":
+            (source / "new.txt").write_text("w1 w2\nmartian\n")
+        else:  # The size and the time stay the same, as they may under cp -p.
+            before = file.stat()
+            file.write_text(file.read_text().replace("w1", "w2"))
+            os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert ("withdrawn" in score(source, out, *options).ok().err) == (change == "withdraw")
+        score(source, tmp_path / str(step), *options).ok()
+        assert outputs(out) == outputs(tmp_path / str(step))
+
+
+def test_an_input_with_only_a_new_time_is_not_scored_again(score, scored_texts, tmp_path):
+    score(source := corpus(tmp_path / "in"), tmp_path / "out").ok()
+    os.utime(source / "0.jsonl", (1, 1))
+    scored_texts.clear()
+    score(source, tmp_path / "out").ok()
+    assert not scored_texts
+
+
+def test_calls_for_separate_inputs_lose_no_output(score, tmp_path):
+    first, second = (corpus(tmp_path / "in") / name for name in ("0.jsonl", "2.jsonl"))
+    score(first, tmp_path / "all").ok()
+    score(first, tmp_path / "share", "--keep", 0.5).ok()
+    before = files(tmp_path / "share")
+    first.unlink()
+    for _ in range(2):
+        score(second, tmp_path / "all").ok()
+    assert sorted(map(str, outputs(tmp_path / "all"))) == ["0.jsonl", "2.jsonl"]
+    score(second, tmp_path / "share", "--keep", 0.5).refused("0.jsonl", "name that input too")
+    assert files(tmp_path / "share") == before
+    (tmp_path / "share/0.jsonl").unlink()
+    score(second, tmp_path / "share", "--keep", 0.5).ok()
+
+
+def test_a_share_drops_an_input_that_is_no_longer_named(score, tmp_path):
+    score(source := corpus(tmp_path / "in"), tmp_path / "out", "--keep", 0.5).ok()
+    for out in ("out", "fresh"):
+        score(source / "*.jsonl", tmp_path / out, "--keep", 0.5).ok()
+    assert outputs(tmp_path / "out") == outputs(tmp_path / "fresh")
+
+
+def test_an_output_that_the_user_has_replaced_is_neither_replaced_nor_deleted(score, tmp_path):
+    score(source := corpus(tmp_path / "in"), out := tmp_path / "out", "--keep", 0.5).ok()
+    (out / "0.jsonl").write_text("mine")
+    before = files(out)
+    score(source, out, "--keep", 0.2).refused("0.jsonl exists")
+    assert files(out) == before
+    (source / "0.jsonl").unlink()
+    score(source, out, "--keep", 0.2).ok()
+    assert (out / "0.jsonl").read_text() == "mine"
 
 
 def test_blank_and_bad_records_have_no_rank(score, tmp_path):
