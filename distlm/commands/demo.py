@@ -16,6 +16,7 @@ from distlm.scoring.loading import open_network
 from distlm.scoring.models import Unigram
 from distlm.scoring.perplexity import evaluate
 from distlm.store.folder import MANIFEST, Folder
+from distlm.store.ledger import ResultFolder
 from distlm.training.identity import LENGTHS, has_saved
 
 _EXAMPLE_WORDS = ("file", "integer", "returns", "two", "should", "first")
@@ -42,9 +43,10 @@ def demo(out: Folder, settings: Settings[TrainConfig]) -> DemoResult:
     check(settings.unchecked(), combinations=False)  # A mistake is refused before anything is written.
     text, prepared = out / "python-docs.txt", out / "data"
     if not (prepared.exists(MANIFEST) and text.exists()):
+        results = ResultFolder(out, [text.name], later=["data", "run"])
         log.info("preparing Python's documentation in %s", out)
         prose = (each for each in paragraphs() if "<s>" not in each.lower())  # A start mark gets a warning.
-        text.put("", "\n".join(prose).encode())
+        results.put(text.name, "\n".join(prose).encode())
         tokenizer, vocab = TokenizerConfig(lowercase=True, fold_digits=True), VocabConfig(min_count=3)
         prepare_text([text.location], {}, prepared, PrepareConfig(tokenizer=tokenizer, vocab=vocab))
     data, mlflow = Dataset(prepared), train(fill_in(settings)).mlflow

@@ -8,13 +8,15 @@ from distlm.config.compose import Settings
 from distlm.config.schema import BenchConfig, PrepareConfig, TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.standard import BROWN, is_address
-from distlm.experiments.bench import OUT_OF_MEMORY, run_bench
+from distlm.experiments.bench import MEASUREMENTS, OUT_OF_MEMORY, run_bench
 from distlm.experiments.grid import points
-from distlm.experiments.results import publish
-from distlm.experiments.table1 import Table1
+from distlm.experiments.results import PUBLISHED, publish
+from distlm.experiments.table1 import SCORES, Table1
 from distlm.runs.mirror import how_to_open
+from distlm.runs.run_folder import MIRRORS
 from distlm.runtime.cluster import Cluster
 from distlm.store.folder import Folder
+from distlm.store.ledger import ResultFolder
 from distlm.tables import Row, as_csv
 
 
@@ -26,7 +28,7 @@ class BenchResult(NamedTuple):
 
 
 def bench(data: Sequence[str], out: str, config: BenchConfig) -> BenchResult:
-    folder = Folder.for_output(out)
+    folder = ResultFolder(Folder.for_output(out), [MEASUREMENTS, *PUBLISHED], later=[MIRRORS])
     datasets = [Dataset(Folder(path)) for path in data or config.data_paths]
     with Cluster(config) as cluster:
         cluster.await_nodes()
@@ -46,7 +48,7 @@ def reproduce(
 
     `source` is prepared data or the Brown corpus's archive. Without it, the archive is downloaded.
     """
-    folder = Folder.for_output(out)
+    folder = ResultFolder(Folder.for_output(out), [SCORES, "table.csv"])
     table = Table1(folder, settings)
     if source and not is_address(source) and Folder(source).is_folder():
         data = Dataset(Folder(source))

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from distlm.commands.paths import new_file
 from distlm.config.schema import NeighborsConfig
 from distlm.errors import UserError
 from distlm.lexical.lexicon import Lexicon
 from distlm.lexical.vectors import WordVectors
 from distlm.scoring.loading import open_network, require_left_to_right
 from distlm.store.folder import Folder
+from distlm.store.ledger import not_replaced
 from distlm.tables import printable
 
 _DEFAULT_MAP_WORDS, _MAX_MAP_WORDS = 300, 3000
@@ -29,7 +29,7 @@ def neighbors(
     suffix = (picture or "").partition("?")[0].rpartition(".")[2].lower()
     if picture and suffix not in ("png", "svg", "pdf"):
         raise UserError("give --map a file whose name ends in .png, .svg or .pdf")
-    file = new_file(picture, "--map", replace=True) if picture else None
+    file = _map_file(picture) if picture else None
     network = open_network(Folder(model))
     if corpus:
         require_left_to_right(network, Folder(model))
@@ -63,8 +63,19 @@ def _by_word(space: WordVectors, ranked: list[tuple[int, float]]) -> dict[str, f
     return {space.word(index): value for index, value in ranked}
 
 
+def _map_file(path: str) -> Folder:
+    from distlm.store.pictures import is_sealed  # only a map needs matplotlib
+
+    if not (file := Folder(path)).exists():
+        return Folder.for_output(path, "--map")
+    if not (file.is_file() and is_sealed(file.get(""))):
+        raise not_replaced(file, "--map")
+    return file
+
+
 def _draw(space: WordVectors, groups: list[list[int]], among: int | None, suffix: str) -> bytes:
-    from distlm.lexical.word_map import draw_map  # only a map needs matplotlib
+    from distlm.lexical.word_map import draw_map
+    from distlm.store.pictures import sealed
 
     ids = [each for group in groups for each in group] or space.commonest(
         among or _DEFAULT_MAP_WORDS
@@ -75,4 +86,4 @@ def _draw(space: WordVectors, groups: list[list[int]], among: int | None, suffix
         raise UserError(f"a map takes 3 to {_MAX_MAP_WORDS:,} words, not {len(positions):,}; {cure}")
     labels = [printable(space.word(index)) for index in positions]
     by_position = [[positions[each] for each in group] for group in groups]
-    return draw_map(labels, space.directions[list(positions)], by_position, suffix)
+    return sealed(draw_map(labels, space.directions[list(positions)], by_position, suffix))

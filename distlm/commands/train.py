@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from distlm.commands.runs import Report, write_report
+from distlm.commands.runs import Report, report_folder, write_report
 from distlm.config.compose import Settings
 from distlm.config.schema import TrainConfig
 from distlm.experiments.request import Request
@@ -36,10 +36,10 @@ def train(request: Request, started: float | None = None) -> TrainResult:
 def train_sweep(points: Sequence[tuple[list[str], Settings[TrainConfig]]]) -> SweepResult:
     """Train every point from `Settings.sweep` and compare the runs. One that fails does not stop the rest."""
     sweep = Sweep.of(points)
-    tracking = sweep.tracking
+    tracking, results = sweep.tracking, report_folder(sweep.folder, "--run")
     failures = sweep.execute()
     runs = [each.run for each in sweep.trainings.values() if each.run.exists(MANIFEST)]
-    report = write_report(runs, sweep.folder) if runs else None
+    report = write_report(runs, results) if runs else None
     if report and tracking.enabled and mirrored_ids(sweep.folder):
         send_measured(sweep.folder, tracking, sweep.folder)
     return SweepResult(len(sweep.trainings), failures, report, how_to_open(sweep.folder, tracking))

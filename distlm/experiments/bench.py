@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from distlm.corpus.synthetic import zipf_dataset
 from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
 from distlm.experiments.baselines import BASELINES
 from distlm.experiments.grid import Point
-from distlm.experiments.probe import Probe
+from distlm.experiments.probe import Probe, machine
 from distlm.network.encoders import encoder_size, new_encoder
 from distlm.network.softmax import OUTPUT_LAYERS
+from distlm.parallel.layout import Layout
 from distlm.runs.lease import Lease
 from distlm.runs.logger import RunLogger
 from distlm.runtime.checks import Requirements
@@ -45,39 +46,49 @@ def run_bench(
     config: BenchConfig, points: list[Point], cluster: Cluster, out: Folder
 ) -> dict[Point, list[Measurement]]:
     """Measure the points in `bench.repeats` rounds, skipping the measurements that `out` already holds."""
-    lease = Lease(out / _SCRATCH, layout=None)
+    lease, found = Lease(out / _SCRATCH, layout=None), {point: list[Measurement]() for point in points}
+    machines_for = cache(partial(_machines, config, cluster))
     try:
-        stored = (
-            [json.loads(line) for line in out.get(MEASUREMENTS).splitlines()]
-            if out.exists(MEASUREMENTS)
-            else []
-        )
-        found = {point: [each for each in stored if each["key"] == point.key(config)] for point in points}
+        lines = out.get(MEASUREMENTS).splitlines() if out.exists(MEASUREMENTS) else []
+        stored = list(map(json.loads, lines))
         for repeat in range(config.bench.repeats):
             for point, done in found.items():
+                key = point.key(config, machines_for(point.layout))
+                if not repeat:
+                    done += [each for each in stored if each["key"] == key]
                 if len(done) > repeat or any("failure" in each for each in done):
                     continue
                 cluster.start_ray([each.layout for each in points])
-                measurement = _attempt(config, point, cluster, out, lease)
+                measurement = {"key": key, "point": str(point), **_attempt(config, point, cluster, lease)}
                 done.append(measurement)
                 outcome = measurement.get("failure") or f"{measurement['tokens_per_second']:,.0f} tokens/s"
                 log.info("round %d of %d: %s: %s", repeat + 1, config.bench.repeats, point, outcome)
                 # Any other failure is not stored, so that the next call tries the point again.
                 if measurement.get("failure", OUT_OF_MEMORY) == OUT_OF_MEMORY:
-                    stored.append({"key": point.key(config), "point": str(point), **measurement})
+                    stored.append(measurement)
                     out.put(MEASUREMENTS, "".join(json.dumps(each) + "\n" for each in stored).encode())
     finally:
         lease.release("finished")
-    out.delete(_SCRATCH)
+    lease.run.delete("")
     return {point: done[: config.bench.repeats] for point, done in found.items()}
 
 
-def _attempt(base: BenchConfig, point: Point, cluster: Cluster, out: Folder, lease: Lease) -> Measurement:
+def _machines(config: BenchConfig, cluster: Cluster, layout: Layout) -> list[dict[str, Any]]:
+    """Describe each node that a layout's workers get. On a cluster, only the workers can tell."""
+    if cluster.is_local:
+        return [machine(layout.device)]
+    with cluster.group(layout, config.parallel.strategy, Requirements()) as group:
+        described = group.build(lambda context: context.layout.device).call(machine)
+        by_node = {member["node_id"]: each for member, each in zip(group.members, described, strict=True)}
+    return sorted(by_node.values(), key=str)
+
+
+def _attempt(base: BenchConfig, point: Point, cluster: Cluster, lease: Lease) -> Measurement:
     config = point.config(base)
     data = (
         Dataset(Folder(point.data))
         if point.data
-        else zipf_dataset(out / f"zipf-{point.vocab_size}", point.vocab_size)
+        else zipf_dataset(lease.run / f"zipf-{point.vocab_size}", point.vocab_size)
     )
     worker = partial(BASELINES.get(point.method, worker_for), config=config, data=data)
     schedule, logger = Schedule(config, data.tokens("train")), RunLogger(lease, None)
@@ -94,7 +105,8 @@ def _attempt(base: BenchConfig, point: Point, cluster: Cluster, out: Folder, lea
             rates = probes.call(lambda probe: probe.product_rates(needs.precision))
             fastest, plain = map(sum, zip(*rates, strict=True))
             operations = _operations(config, data)
-            machines = list({str(each): each for each in probes.call(lambda probe: probe.machine())}.values())
+            described = probes.call(lambda _: machine(config.device))
+            machines = list({str(each): each for each in described}.values())
             nodes = len({member["node_id"] for member in group.members})
     except OutOfMemory:
         return {"failure": OUT_OF_MEMORY}

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, LogLocator, NullLocator
 
-from distlm.experiments.figures import grouped, save_panels
+from distlm.experiments.figures import files_of, grouped, save_panels
 from distlm.store.folder import Folder
 from distlm.tables import Row
+
+PLOTS = "throughput", "scaling"
 
 _COLOURS = {
     "distlm exact": "#0b62a4",
@@ -27,7 +29,11 @@ def plot_bench(rows: Sequence[Row], out: Folder) -> list[str]:
     names = save_panels(out, "throughput", series, _bars, height=1.0 + 0.3 * tallest)
     measured = grouped((row for row in rows if "failure" not in row), "series")
     scaled = {title: group for title, group in measured.items() if len(grouped(group, "cores")) > 1}
-    return names + (save_panels(out, "scaling", scaled, _scaling) if scaled else [])
+    if scaled:
+        return names + save_panels(out, "scaling", scaled, _scaling)
+    for name in files_of(["scaling"]):  # An earlier grid's plot must not pass for this one's.
+        out.delete(name)
+    return names
 
 
 def _bars(axes: Axes, rows: list[Row]) -> None:

@@ -1,6 +1,5 @@
 """This module lays out panels in a figure, and saves it as PNG and SVG."""
 
-import io
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -11,10 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from distlm.store.folder import Folder
+from distlm.store.pictures import rendered
 from distlm.tables import Row
 
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 _PANELS_ACROSS = 2
+_SUFFIXES = "png", "svg"
 
 
 def save_panels(
@@ -27,11 +28,13 @@ def save_panels(
         figure = Figure(figsize=(6.2 * across, height * down), layout="constrained")
         for number, (title, content) in enumerate(panels.items(), start=1):
             draw(figure.add_subplot(down, across, number, title=title), content)
-        for suffix in ("png", "svg"):
-            picture = io.BytesIO()
-            figure.savefig(picture, format=suffix, dpi=130)
-            out.put(f"{name}.{suffix}", picture.getvalue())
+        for suffix in _SUFFIXES:
+            out.put(f"{name}.{suffix}", rendered(figure, suffix, dpi=130))
     return [f"{name}.png"]
+
+
+def files_of(plots: Iterable[str]) -> list[str]:
+    return [f"{name}.{suffix}" for name in plots for suffix in _SUFFIXES]
 
 
 def grouped(rows: Iterable[Row], key: str) -> dict[Any, list[Row]]:

@@ -1,18 +1,17 @@
 """This expands the `bench.*` settings into points, each a method and a layout to time on one problem."""
 
-import hashlib
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from distlm.config.schema import BASELINES, BenchConfig, TrainConfig
-from distlm.corpus.dataset import Dataset
+from distlm.corpus.dataset import Dataset, fingerprint
 from distlm.corpus.synthetic import VOCAB_SIZE
 from distlm.errors import UserError
 from distlm.experiments.run import with_layout
 from distlm.network.softmax import OUTPUT_LAYERS
 from distlm.parallel.layout import Layout
+from distlm.store.folder import Folder
 from distlm.training.identity import fixed_settings
 
 ONE_PROCESS, DISTRIBUTED = ("cross_entropy", "chunked", "sparse"), ("ddp", "loss_parallel")
@@ -63,13 +62,12 @@ class Point:
         )
         return with_layout(TrainConfig(**settings), self.layout)
 
-    def key(self, base: BenchConfig) -> str:
+    def key(self, base: BenchConfig, machines: object) -> str:
         """Hash all that affects the speed, so that repeats of one measurement have the same key."""
-        config = self.config(base)
-        about: list[object] = [self.method, self.data, self.vocab_size, base.bench.seconds, config.device]
-        about += [fixed_settings(config), asdict(config.parallel), asdict(config.softmax)]
-        about.append(config.train.log_every)
-        return hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:12]
+        config, text = self.config(base), self.data and Dataset(Folder(self.data)).fingerprint
+        problem = [self.method, self.data, text, self.vocab_size, base.bench.seconds, config.train.log_every]
+        settings = [fixed_settings(config), config.device, asdict(config.parallel), asdict(config.softmax)]
+        return fingerprint([problem, settings, machines])
 
 
 def points(config: BenchConfig, datasets: Sequence[Dataset], cores: int, node_cores: int) -> list[Point]:

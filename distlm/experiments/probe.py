@@ -1,6 +1,5 @@
-"""This module wraps a benchmark's worker so that it also reports on its memory and its machine."""
+"""This module wraps a benchmark's worker so that it also reports on its memory, and describes its machine."""
 
-import os
 import platform
 import re
 import resource
@@ -21,6 +20,7 @@ from distlm.kernels import library
 from distlm.kernels.products import multiply
 from distlm.kernels.scratch import padded
 from distlm.kernels.tape import Tape
+from distlm.machine import local_cores, total_bytes
 from distlm.network.products import PRODUCTS
 from distlm.parallel.mesh import WorkerContext
 
@@ -55,25 +55,27 @@ class Probe:
         plain = self._torch_rate(torch.mm)
         return max(own or self._torch_rate(PRODUCTS[precision]), plain), plain
 
-    def machine(self) -> dict[str, Any]:
-        info = Path("/proc/cpuinfo")
-        name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-        return {
-            "processor": name[1] if name else platform.processor(),
-            "vector_unit": torch.backends.cpu.get_cpu_capability(),
-            "cores": os.cpu_count(),
-            "memory_gib": round(psutil.virtual_memory().total / 2**30),
-            **({"gpu": torch.cuda.get_device_name()} if self._device == "cuda" else {}),
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-            "ray": metadata.version("ray"),
-            "distlm": __version__,
-        }
-
     def _torch_rate(self, product: Callable[[Tensor, Tensor], Tensor]) -> float:
         side = _SIDES[self._device]
         square = torch.rand(side, side, device=self._device)
         return 2 * side**3 * _calls_a_second(lambda: product(square, square)[0, 0].item())
+
+
+def machine(device: str) -> dict[str, Any]:
+    """Describe the hardware that this process may use, and its software."""
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return {
+        "processor": name[1] if name else platform.processor(),
+        "vector_unit": torch.backends.cpu.get_cpu_capability(),
+        "cores": local_cores(),
+        "memory_gib": round(total_bytes() / 2**30),
+        **({"gpu": torch.cuda.get_device_name()} if device == "cuda" else {}),
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "ray": metadata.version("ray"),
+        "distlm": __version__,
+    }
 
 
 def kernel_rate(threads: int) -> float:

@@ -7,11 +7,14 @@ from typing import Any
 from distlm.config.compose import without_credentials
 from distlm.config.schema import BenchConfig, dotted
 from distlm.experiments.bench import Measurement
-from distlm.experiments.bench_plots import plot_bench
+from distlm.experiments.bench_plots import PLOTS, plot_bench
+from distlm.experiments.figures import files_of
 from distlm.experiments.grid import DISTRIBUTED, ONE_PROCESS, Point
 from distlm.runs.mirror import publish_group
 from distlm.store.folder import Folder
 from distlm.tables import Column, Row, as_csv, as_text
+
+PUBLISHED = ["results.csv", *files_of(PLOTS)]
 
 _MIB = 2**20
 
@@ -41,7 +44,10 @@ def publish(config: BenchConfig, measured: dict[Point, list[Measurement]], out: 
     rows = summarise(measured)
     out.put("results.csv", as_csv(rows))
     written = ["results.csv", *plot_bench(rows, out)]
-    results = [_for_mlflow(config, point, row) for point, row in zip(measured, rows, strict=True)]
+    results = [
+        _for_mlflow(config, point, row, repeats[0]["key"])
+        for (point, repeats), row in zip(measured.items(), rows, strict=True)
+    ]
     publish_group(
         out, config.tracking, "finished", dotted({"bench": asdict(config.bench)}), results, shown=out
     )
@@ -59,11 +65,11 @@ def publish(config: BenchConfig, measured: dict[Point, list[Measurement]], out: 
     return "\n".join([*parts, f"In {out}: {', '.join(written)}"])
 
 
-def _for_mlflow(config: BenchConfig, point: Point, row: Row) -> dict[str, Any]:
+def _for_mlflow(config: BenchConfig, point: Point, row: Row, point_key: str) -> dict[str, Any]:
     settings = dotted(without_credentials(asdict(point.config(config))))
     settings = {key: value for key, value in settings.items() if not key.startswith("tracking.")}
     return {
-        "key": point.key(config),
+        "key": point_key,
         "name": str(point),
         "state": "failed" if "failure" in row else "finished",
         "settings": settings | {key: value for key, value in row.items() if isinstance(value, str | int)},
@@ -133,9 +139,7 @@ def _row(point: Point, repeats: list[Measurement]) -> Row:
         row["waiting_share"] = waiting / step
     row |= {"limit": median_of("limit"), "share_of_limit": rate / median_of("limit")}
     row |= {"share_of_mm_limit": rate / median_of("mm_limit")}
-    if all("cpu_seconds" in each for each in repeats):  # Measurements that 0.1.0 stored have none.
-        row["cpu_ms"] = 1000 * median_of("cpu_seconds")
-    return row
+    return row | {"cpu_ms": 1000 * median_of("cpu_seconds")}
 
 
 def _describe(machine: dict[str, Any]) -> str:

@@ -19,9 +19,10 @@ from distlm.experiments.request import Request, fill_in, hardware_for
 from distlm.experiments.run import TrainingRun
 from distlm.parallel.layout import Hardware, Layout
 from distlm.runs.mirror import PARENT_TAG, publish_group, tracking_uri
-from distlm.runs.run_folder import read_status
+from distlm.runs.run_folder import MIRRORS, read_status
 from distlm.runtime.cluster import Cluster
 from distlm.store.folder import MANIFEST, Folder, redact
+from distlm.store.ledger import not_replaced
 from distlm.store.manifests import FORMATS
 from distlm.training.identity import fixed_settings
 
@@ -49,6 +50,8 @@ class Sweep:
                 "a sweep shares out the cluster itself; drop parallel.min_workers and max_workers"
             )
         self.folder = Folder.for_output(first.run, "--run")
+        if self.folder.exists(MIRRORS) and not self.folder.exists(MANIFEST):
+            raise not_replaced(self.folder / MIRRORS, "--run")
         empty: dict[str, Any] = {"kind": KIND, "format": FORMATS[KIND], "varied": [], "points": {}}
         self._manifest: dict[str, Any] = self.folder.manifest(KIND) if self.folder.exists(MANIFEST) else empty
 

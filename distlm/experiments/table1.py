@@ -2,11 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
+from distlm import __version__
 from distlm.config.compose import Settings
 from distlm.config.schema import NgramConfig, RayConfig, TrainConfig
 from distlm.corpus.dataset import Dataset, fingerprint
@@ -48,6 +47,7 @@ class _Network(NamedTuple):
 
 
 RECIPE = "recipe=brown_mlp9"
+SCORES = "scores.json"
 _SAMPLED = "softmax=sampled"
 _SAMPLED_NETWORKS = [
     _Network(("model=mlp1",), ("MLP1", "MLP2"), (268, 257)),
@@ -65,7 +65,6 @@ _NGRAMS = [
     ("kneser_ney", 4, 321),
     ("kneser_ney", 5, 321),
 ]
-_SCORES = "scores.json"
 _SPLITS = "valid", "test"
 
 log = logging.getLogger(__name__)
@@ -91,10 +90,10 @@ class Table1:
         ngrams = [self._ngram(data, *each) for each in _NGRAMS]
         rows, configs = [], [*self._sampled, self._mlp9]
         for network, config, run in zip([*_SAMPLED_NETWORKS, _MLP9], configs, runs, strict=True):
-            model, key = config.model, f"{network.names[0]} ({fingerprint(StoredModel.find(run).manifest)})"
+            model = config.model
             shape = {"order": model.order, "hidden": model.hidden, "features": model.features}
             about = shape | {"direct": "yes" if model.direct else "no", "softmax": config.softmax.name}
-            scores = self._cached(key, partial(_scores, data, run, self._folder / "ngrams/interpolated-3"))
+            scores = self._kept_scores(data, run, self._folder / "ngrams/interpolated-3")
             for at, mixed in enumerate(("no", "yes")):
                 name, paper = network.names[at], network.paper[at]
                 rows.append({"model": name, **about, "mixed": mixed, **scores[at], "paper_test": paper})
@@ -126,15 +125,22 @@ class Table1:
         if not folder.exists(MANIFEST):
             with runner(RayConfig(), 1) as run:
                 Estimation(data, folder, NgramConfig(smoothing, order)).execute(run)
-        (scores,) = self._cached(f"{folder.name} ({data.fingerprint})", partial(_scores, data, folder))
+        if StoredModel(folder).counts().tolist() != data.counts().tolist():
+            raise UserError(
+                f"{folder} was made from other text than {data}; delete it, or choose another --out"
+            )
+        (scores,) = self._kept_scores(data, folder)
         return {"model": smoothing, "order": order, **scores, "paper_test": paper}
 
-    def _cached(self, key: str, measure: Callable[[], Sequence[Row]]) -> Sequence[Row]:
-        cache = self._folder.get_json(_SCORES) if self._folder.exists(_SCORES) else {}
+    def _kept_scores(self, data: Dataset, *places: Folder) -> list[Row]:
+        """Return `_scores`, which are kept for as long as the models, the data and distlm stay the same."""
+        manifests = [StoredModel.find(place).manifest for place in places]
+        key = f"{places[0].name} ({fingerprint([manifests, data.fingerprint, __version__])})"
+        cache = self._folder.get_json(SCORES) if self._folder.exists(SCORES) else {}
         if key not in cache:
             log.info("scoring %s", key)
-            cache[key] = measure()
-            self._folder.put_json(_SCORES, cache)
+            cache[key] = _scores(data, *places)
+            self._folder.put_json(SCORES, cache)
         return list(cache[key])
 
 

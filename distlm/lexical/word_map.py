@@ -1,6 +1,5 @@
 """Draw words on a plane with t-SNE, so that words with similar vectors lie close together."""
 
-import io
 import logging
 import warnings
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from distlm.extras import require_extra
+from distlm.store.pictures import rendered
 
 _LABEL_CHARACTERS = 24
 _LABEL_POINTS = 8
@@ -36,7 +36,6 @@ def draw_map(
     widths = np.array([0.7 * len(label) + 0.5 for label in labels]) * _LABEL_POINTS
     places = _separate_labels(points * side * 72, widths)
 
-    picture = io.BytesIO()
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         figure = Figure(np.ptp(places, axis=0) / 72 + 0.1)
@@ -47,10 +46,10 @@ def draw_map(
         for at, (label, (x, y)) in enumerate(zip(labels, places, strict=True)):
             colour, weight = (colours | heads).get(at, "#333333"), "bold" if at in heads else "normal"
             axes.text(x, y, label, color=colour, weight=weight, size=_LABEL_POINTS, ha="center", va="center")
-        figure.savefig(picture, format=kind, dpi=120, bbox_inches="tight", pad_inches=0.2)
+        picture = rendered(figure, kind, dpi=120, bbox_inches="tight", pad_inches=0.2)
     if any("missing from" in str(each.message) for each in caught):
         log.warning("the font lacks some of these words' characters; set font.family in your matplotlibrc")
-    return picture.getvalue()
+    return picture
 
 
 def _separate_labels(places: np.ndarray, widths: np.ndarray) -> np.ndarray:

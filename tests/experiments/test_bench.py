@@ -1,15 +1,18 @@
 import csv
 import json
+import shutil
 
 import pytest
 from mlflow import MlflowClient
 
 from distlm.config.compose import Settings
 from distlm.config.schema import BASELINES, BenchConfig
+from distlm.experiments import bench, probe
 from distlm.experiments.grid import points
 from distlm.experiments.results import summarise
+from distlm.runtime.cluster import Cluster
 
-from support import distlm
+from support import distlm, files, made_up_text
 
 QUICK = ["model.order=3", "model.features=4", "bench.seconds=0.1", "bench.repeats=1", "train.batch_size=32"]
 
@@ -68,7 +71,7 @@ def test_every_size_of_a_weak_scaling_has_its_one_process_baseline():
 
 def measurement(rate):
     sizes = dict.fromkeys(["sent_bytes", "peak_bytes", "idle_bytes", "nodes"], 1)
-    times = {"step_seconds": 2.0, "waiting_seconds": 0.5, "limit": 100, "mm_limit": 50}
+    times = {"step_seconds": 2.0, "cpu_seconds": 1.5, "waiting_seconds": 0.5, "limit": 100, "mm_limit": 50}
     return {"tokens_per_second": rate, "machines": [], **sizes, **times}
 
 
@@ -124,6 +127,56 @@ def test_a_point_that_runs_out_of_memory_is_recorded(tmp_path):
     assert "out of memory" in distlm("bench", "--out", tmp_path, *settings).ok().out
     (line,) = (tmp_path / "measurements.jsonl").read_text().splitlines()
     assert json.loads(line)["failure"] == table(tmp_path)[0]["failure"] == "out of memory"
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """This stands in for the workers, and collects the points that are measured."""
+    found = []
+    monkeypatch.setattr(Cluster, "start_ray", lambda *_: None)
+    monkeypatch.setattr(bench, "_attempt", lambda _, point, *rest: found.append(point) or measurement(10))
+    return found
+
+
+def quick_bench(out, *arguments):
+    return distlm("bench", "--out", out, *QUICK, "bench.baselines=[]", "tracking.enabled=false", *arguments)
+
+
+def test_a_figure_is_not_reused_for_other_data_another_version_or_another_machine(
+    timed, tmp_path, monkeypatch
+):
+    def prepare(seed):
+        shutil.rmtree(tmp_path / "data", ignore_errors=True)
+        (tmp_path / "text").write_text(made_up_text(300, seed))
+        distlm("prepare", tmp_path / "text", "--out", tmp_path / "data", "vocab.max_size=10").ok()
+
+    def measured():
+        timed.clear()
+        quick_bench(tmp_path / "out", tmp_path / "data", "bench.layouts=[1x1]").ok()
+        return len(timed)
+
+    prepare(0)
+    assert (measured(), measured()) == (1, 0)
+    prepare(1)
+    assert measured() == 1
+    monkeypatch.setattr(probe, "__version__", "99.0")
+    assert measured() == 1
+    monkeypatch.setattr(probe, "local_cores", lambda: 999)
+    assert (measured(), measured()) == (1, 0)
+
+
+@pytest.mark.parametrize("name", ["results.csv", "measurements.jsonl", "scaling.svg", "mlflow.json"])
+def test_a_users_file_is_refused_before_anything_is_measured(timed, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    quick_bench(tmp_path, "bench.layouts=[1x1]").refused(name, "--out")
+    assert (timed, list(files(tmp_path).values())) == ([], [b"mine"])
+
+
+def test_a_plot_of_an_earlier_grid_does_not_stay(timed, tmp_path):
+    quick_bench(tmp_path, "bench.layouts=[1x1,2x1]").ok()
+    assert (tmp_path / "scaling.svg").exists()
+    quick_bench(tmp_path, "bench.layouts=[1x1]").ok()
+    assert not list(tmp_path.glob("scaling.*"))
 
 
 def test_mistakes_get_one_line(data, tmp_path):

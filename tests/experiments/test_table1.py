@@ -1,8 +1,9 @@
 import csv
+import shutil
 
 import pytest
 
-from support import distlm, perplexity
+from support import distlm, ngram, perplexity
 
 QUICK = ["train.epochs=1", "train.batch_size=512", "softmax.samples=20", "tracking.enabled=false"]
 
@@ -32,6 +33,14 @@ def test_the_table_can_be_paused_and_agrees_with_the_commands(data, tmp_path):
         assert float(rows[name]["test"]) == pytest.approx(perplexity(model, data))
         assert float(rows[name]["ratio"]) == pytest.approx(perplexity(model, data) / float(baseline["test"]))
     assert float(rows["MLP10"]["paper_ratio"]) == pytest.approx(0.785, abs=1e-3)
+
+    # Scores do not outlive their models: here the trigram is replaced, and its mixtures change with it.
+    shutil.rmtree(parts[1])
+    ngram(data, parts[1], "order=2")
+    distlm(*command).ok()
+    later = {row["model"]: row for row in csv.DictReader((out / "table.csv").read_text().splitlines())}
+    assert float(later["interpolated"]["test"]) == pytest.approx(perplexity(parts[1], data))
+    assert later["MLP9"]["test"] == rows["MLP9"]["test"] and later["MLP10"]["test"] != rows["MLP10"]["test"]
 
 
 @pytest.mark.slow
