@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing
 
 from distlm.commands.paths import expand_stdin
 from distlm.config.schema import ScoreConfig
-from distlm.corpus.inputs import input_files
+from distlm.corpus.inputs import Finder, input_files
 from distlm.corpus.readers import read_rows
-from distlm.corpus.readers.forms import as_trained
-from distlm.corpus.readers.spans import Reading, Span
+from distlm.corpus.readers.forms import as_trained, judge
+from distlm.corpus.readers.spans import JOINED, Reading, Span
 from distlm.errors import DistlmError
 from distlm.runs.progress import Meter
 from distlm.runs.workspace import Runner
@@ -23,7 +23,7 @@ from distlm.scoring.report import Report, summarise
 from distlm.scoring.results import Columns
 from distlm.scoring.selection import Bounds, Selection
 from distlm.scoring.tasks import ScoreTask, WriteTask, bundles
-from distlm.store.folder import Folder
+from distlm.store.folder import Entry, Folder
 from distlm.store.threads import in_threads
 
 _SMALL_BYTES, _SMALL_BYTES_IF_EXACT = 2**25, 2**19
@@ -37,10 +37,14 @@ def score(model: Handle, inputs: Sequence[str], config: ScoreConfig, prefix: str
     scorer, columns = model.open(), Columns(prefix, approximate=model.fast)
     config = as_trained(config, scorer.model.vocabulary.reading)
     files = input_files([expand_stdin(path) for path in inputs or ["-"]])
-    for reading in [Reading(Span.of(file, config), config, follows_pipe=True) for file in files]:
+    _check_forms(files, config, follows_pipe=True)
+    for file in files:
+        reading = Reading(Span.of(file, config), config, follows_pipe=True)
         for rows in read_rows(reading):
             for scores in scorer.of_rows(rows.texts, config):
                 yield "".join(f"{{{members}}}\n" for members in columns.members(scores))
+        if reading.span.format == JOINED:
+            log.info("%s was read with record=%s, as the model's text was", file.place, reading.config.record)
         for warning in reading.warnings():
             log.warning("%s", warning)
 
@@ -50,6 +54,7 @@ def score_files(
 ) -> Report:
     """Copy the selected records to `out` with their scores, and return the report."""
     folder, config = Folder.for_output(out), as_trained(config, model.open().model.vocabulary.reading)
+    _check_forms([file for path in inputs for file in Finder().files(path)], config)
     with model.held_in(folder) as held, closing(_Workers(config, held)) as workers:
         job = Job(held, config, Columns(prefix, approximate=model.fast), selection, folder)
         pieces = plan(job, inputs)
@@ -60,6 +65,16 @@ def score_files(
         for warning in tally.warnings:
             log.warning("%s", warning)
     return summarise(str(job.out), selection.parts, bounds, list(tallies.values()))
+
+
+def _check_forms(files: list[Entry], config: ScoreConfig, follows_pipe: bool = False) -> None:
+    """Refuse a file for its form before any other gives output. A pipe can be judged only as it is read."""
+
+    def check(file: Entry) -> None:
+        if (span := Span.of(file, config)).file.size is not None:
+            judge(Reading(span, config, follows_pipe=follows_pipe))
+
+    list(in_threads(check, files))
 
 
 class _Workers:

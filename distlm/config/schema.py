@@ -121,6 +121,9 @@ class MeshConfig:
 
 @dataclass
 class EvalConfig(ReadingConfig):
+    # None stands for the setting with which the model's training text was read.
+    split_lines: bool | None = None  # type: ignore[assignment]
+    keep_blank: bool | None = None  # type: ignore[assignment]
     cross_records: bool = True
     parallel: MeshConfig = field(default_factory=MeshConfig)
     ray: RayConfig = field(default_factory=RayConfig)
@@ -128,6 +131,7 @@ class EvalConfig(ReadingConfig):
 
 @dataclass
 class ScoreConfig(ReadingConfig):
+    split_lines: bool | None = None  # type: ignore[assignment]
     workers: int | None = at_least(1, None)
     ray: RayConfig = field(default_factory=RayConfig)
 

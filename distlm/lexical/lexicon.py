@@ -10,6 +10,7 @@ import pyarrow as pa
 from distlm.config.schema import ReadingConfig
 from distlm.corpus.inputs import input_files
 from distlm.corpus.readers import read_records
+from distlm.corpus.readers.forms import as_trained
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import FILE as VOCABULARY
@@ -88,5 +89,6 @@ class Lexicon:
     def _records(self) -> Iterator[pa.Array]:
         if (corpus := Folder(str(self._corpus))).is_file(VOCABULARY):
             raise UserError(f"--corpus {corpus} is prepared data or a model; give the text itself")
+        config = as_trained(self._reading, self._vocabulary.reading)
         for file in input_files([str(self._corpus)]):
-            yield from read_records(Reading(Span.of(file, self._reading), self._reading))
+            yield from read_records(Reading(Span.of(file, config), config))

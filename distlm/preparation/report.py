@@ -2,15 +2,25 @@
 
 import logging
 
+from distlm.corpus.readers.spans import JOINED, USUAL_WRAP
 from distlm.corpus.vocabulary import MARKS
-from distlm.preparation.scan import Findings
+from distlm.preparation.scan import Findings, describe_skipped
+
+_FOUND_FORMS = {
+    JOINED: "is hard-wrapped, so each paragraph is a record; record=line would keep its lines apart",
+    "kaldi": "is read as Kaldi's text, without the id that starts each line",
+}
+_LONG_LINES = f"has very long lines, each of which falls in one split; cut them up with wrap={USUAL_WRAP}"
 
 log = logging.getLogger(__name__)
 
 
 def report(found: Findings, may_change_tokenizer: bool) -> None:
-    for message in found.warnings():
-        log.warning("%s", message)
+    if found.skipped:
+        log.warning("%s", describe_skipped(found.skipped))
+    for form, how in _FOUND_FORMS.items():
+        if files := [sample.file for sample in found.samples if sample.format == form]:
+            log.info("%s %s", files[0], how)
     if marked := found.marked_records:
         log.info(
             f"dropped <s> and </s> from around {marked:,} record{'s' * (marked > 1)}; distlm adds its own"
@@ -23,7 +33,9 @@ def report(found: Findings, may_change_tokenizer: bool) -> None:
 
     first_files: dict[str, str] = {}
     for sample in found.samples:
-        for hint in sample.form_hints + sample.token_hints * may_change_tokenizer:
+        if sample.has_long_lines:
+            first_files.setdefault(_LONG_LINES, sample.file)
+        for hint in sample.token_hints if may_change_tokenizer else []:
             first_files.setdefault(hint, sample.file)
     for hint, file in first_files.items():
         log.warning("%s %s", file, hint)

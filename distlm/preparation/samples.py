@@ -1,14 +1,14 @@
 """Keep the first records of each kind of file, so that `prepare` can show how it read them."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.readers.spans import Span
+from distlm.corpus.readers.spans import JOINED, Span
 from distlm.corpus.tokens import as_records
 from distlm.corpus.vocabulary import Vocabulary, ids_of
 from distlm.preparation import hints
@@ -16,6 +16,7 @@ from distlm.preparation import hints
 _RECORDS, _CHARACTERS = 300, 1000
 _SHOWN_RECORDS, _SHOWN_CHARACTERS = 3, 200
 _MOST_KINDS = 16
+_LONG_LINE_BYTES = 2**17
 
 
 class Sample(NamedTuple):
@@ -24,7 +25,8 @@ class Sample(NamedTuple):
     kind: str
     file: str
     shown: list[str]
-    form_hints: list[str]
+    format: str
+    has_long_lines: bool
     token_hints: list[str]
 
 
@@ -62,11 +64,19 @@ class Sampler:
         found = []
         for kind, kept in self._kinds.items():
             shown = [each[:_SHOWN_CHARACTERS] for each in kept.records if each.strip()][:_SHOWN_RECORDS]
-            form = hints.of_plain_text(kept.records, kept.size / max(len(kept.records), 1), config)
-            form_hints = list(form) if kept.span.format == "text" else []
+            is_by_line = kept.span.format == "text" and config.format == "auto" and not config.joins_lines
+            is_long = is_by_line and not config.wrap and kept.size > _LONG_LINE_BYTES * len(kept.records)
             token_hints = list(hints.of_tokens(kept.records, tokenizer))
-            found.append(Sample(kind, str(kept.span.file.place), shown, form_hints, token_hints))
+            found.append(
+                Sample(kind, str(kept.span.file.place), shown, kept.span.format, is_long, token_hints)
+            )
         return found
+
+
+def as_read(config: ReadingConfig, samples: list[Sample]) -> ReadingConfig:
+    """Return the settings with `record=paragraph` if all the plain text was found to be hard-wrapped."""
+    formats = {sample.format for sample in samples}
+    return replace(config, record="paragraph") if JOINED in formats and "text" not in formats else config
 
 
 def previews(samples: list[Sample], vocabulary: Vocabulary) -> list[Preview]:

@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -120,8 +119,10 @@ def test_headers_titles_and_column_numbers(read, content, field):
 
 
 def test_a_doubtful_header_is_never_passed_over(read):
-    assert read("a.tsv", "id\tsentence\n1\ta b\n", text_field="2") == ["sentence", "a b"]
-    assert "line 1: 'sentence' is read as text" in read.warning and "skipped" not in read.warning
+    for content, name in {"id\tsaid\n1\ta b\n": "said", "who\tSentence\nan owl\ta b\n": "Sentence"}.items():
+        with pytest.raises(UserError, match=f"line 1: .*a header.*set text_field='{name}'"):
+            read("a.tsv", content, text_field="2")
+    assert read("a.tsv", "ham\tOk\nspam\twin a prize\n", text_field="2") == ["Ok", "win a prize"]
     with pytest.raises(UserError, match=r"line 1: .*'body'; if line 3 is the header"):
         read("a.csv", "id,body\n1,a\n2,text\n3,b\n")
     with pytest.raises(UserError, match="text_field=2"):
@@ -160,16 +161,6 @@ def test_text_that_only_resembles_json_stays_text(read):
     for lines in (["{laughs} well", "{sighs}"], ['{"a": 1}', "is an object"], ['{"a": 1} is an object']):
         assert read("notes", "\n".join(lines)) == lines
     assert read("notes", '{"text": "a"}', format="text") == ['{"text": "a"}']
-
-
-def test_json_lines_in_a_pipe_are_warned_of(caplog):
-    source, sink = os.pipe()
-    os.write(sink, b'{"text": "a"}\n')
-    os.close(sink)
-    config = ReadingConfig()
-    (batch,) = read_records(Reading(Span.of(Folder(f"/dev/fd/{source}").entry(), config), config))
-    os.close(source)
-    assert batch.to_pylist() == ['{"text": "a"}'] and "format=jsonl" in caplog.text
 
 
 def test_kaldi_text_loses_its_ids(read):

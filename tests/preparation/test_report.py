@@ -25,27 +25,11 @@ def warnings(err):
     return [line for line in err.splitlines() if line.startswith("warning: ")]
 
 
-@pytest.mark.parametrize(
-    ("text", "cure", "expected"),
-    [
-        ("an owl\nsat\n\nit then\nflew\n", "record=paragraph", ["an owl sat", "it then flew"]),
-        ("a-01 an owl\na-02 it flew\n", "format=kaldi", ["an owl", "it flew"]),
-        (
-            "# a comment\n1\towl\t_\t_\t_\t_\t0\t_\t_\t_\n2\tsat\t_\t_\t_\t_\t1\t_\t_\t_\n",
-            "format=conllu",
-            ["owl sat"],
-        ),
-        ("0\tan owl sat here\n1\tit flew\n", "format=tsv text_field=NUMBER", ["an owl sat here", "it flew"]),
-        ("id;text\n0;an owl\n1;it flew\n", "format=csv", ["an owl", "it flew"]),
-        ("owl sat " * 20_000, "wrap=5000", ["owl sat " * 624 + "owl sat"] * 32),
-    ],
-    ids=lambda each: each[:20] if isinstance(each, str) else "",
-)
-def test_a_misreading_gets_a_cure_that_works(prepare, tmp_path, text, cure, expected):
-    (hint,) = warnings(prepare({"text": text}, "text"))
-    assert cure in hint
-    assert not warnings(prepare({}, "text", *cure.replace("NUMBER", "2").split(), out="cured"))
-    assert records(tmp_path / "cured", "train") == expected
+def test_very_long_lines_get_a_cure_that_works(prepare, tmp_path):
+    (hint,) = warnings(prepare({"text": "owl sat " * 20_000}, "text"))
+    assert "wrap=5000" in hint
+    assert not warnings(prepare({}, "text", "wrap=5000", out="cured"))
+    assert records(tmp_path / "cured", "train") == ["owl sat " * 624 + "owl sat"] * 32
     assert not warnings(prepare({}, "text", "format=text", out="meant"))
 
 
@@ -56,37 +40,16 @@ def test_a_misreading_gets_a_cure_that_works(prepare, tmp_path, text, cure, expe
         ("an owl sat\nit flew\nno owl came\n", None),
         ("Owls\nAn owl sat.\n\nHens\nA hen ran.\n", None),
         ("Owls, hens\nAn owl, a hen.\n", None),
-        ('[\n {\n  "text": "an owl"\n }\n]\n', "suffix .json"),
         ("1 owl sat\n1 hen ran\n", None),
         ("\tAn owl sat.\n\tIt flew.\n", None),
         ("猫头鹰坐在树上。\n它飞走了，没有回来。\n", "tokenizer=hf"),
         ("นกฮูกนั่งอยู่บนต้นไม้ แล้วมันก็บินไป\n", "tokenizer=hf"),
         ("猫头鹰 坐 在 树 上 。\n它 飞 走 了 。\n", None),
-        ('<doc id="1">\nAn owl.\n</doc>\n<doc id="2">\nA hen.\n</doc>\n', "XML"),
     ],
 )
 def test_only_doubtful_text_gets_a_hint(prepare, text, hint):
     found = warnings(prepare({"text": text}, "text"))
     assert [hint in each for each in found] == [True] if hint else not found
-
-
-@pytest.mark.parametrize(
-    ("names", "held_out"),
-    [
-        (["c.train.txt", "c.valid.txt", "c.test.txt"], ["c.test.txt", "c.valid.txt"]),
-        (["Train/1.txt", "Dev/1.txt"], ["Dev/1.txt"]),
-        (["train-00000-of-00001", "validation-00000-of-00001"], ["validation-00000-of-00001"]),
-        (["trainset.txt", "testset.txt"], ["testset.txt"]),
-        (["books.txt", "test.txt"], ["test.txt"]),
-        (["the-test-match.txt", "latest.txt", "owls.txt"], []),
-        (["test/1.txt", "test/2.txt"], []),
-    ],
-)
-@pytest.mark.parametrize("path", ["in", "in/*"])
-def test_held_out_files_among_the_training_text_are_named(prepare, names, held_out, path):
-    found = warnings(prepare({f"in/{name}": PLAIN for name in names}, path))
-    assert len(found) == bool(held_out)
-    assert [name for name in sorted(names) if f"in/{name}" in "".join(found)] == held_out
 
 
 def test_held_out_files_that_are_given_as_such_need_no_warning(prepare, tmp_path):
@@ -111,29 +74,10 @@ def test_a_corpus_of_documentation_needs_no_warning(prepare):
     assert not warnings(prepare({"a/README.md": PLAIN, "b/README.md": PLAIN}, "*/README.md"))
 
 
-def test_a_doubt_in_one_file_is_not_taken_for_a_bad_record_in_another(prepare):
-    files = {"a.tsv": "id\tsentence\n1\tan owl\n", "b.tsv": "1\tit flew\n2\n3\tit sat\n"}
-    doubt, loss = warnings(prepare(files, *files, "text_field=2", "skip_bad=true"))[:2]
-    assert "a.tsv, line 1: 'sentence' is read as text" in doubt and "skipped" not in doubt
-    assert "skipped 1 bad record" in loss and "b.tsv, line 2" in loss
-
-
-@pytest.mark.parametrize(
-    ("before", "count"), [({}, "1 bad record;"), ({"a.tsv": "1\tit flew\n2\n3\tit sat\n"}, "2 bad")]
-)
-def test_a_bad_record_does_not_hide_a_doubt_in_the_same_file(prepare, before, count):
-    files = before | {"b.tsv": "id\tsentence\n1\tan owl\n2\n3\tit sat\n"}
-    found = warnings(prepare(files, *files, "text_field=2", "skip_bad=true"))
-    assert ["b.tsv, line 1: 'sentence' is read as text" in each for each in found].count(True) == 1
-    (loss,) = [each for each in found if "skipped" in each]
-    assert f"skipped {count}" in loss and ("a.tsv, line 2" if before else "b.tsv, line 3") in loss
-
-
-def test_the_first_doubtful_files_are_named_and_all_are_counted(prepare):
-    files = {f"{number}.tsv": "id\tsentence\n1\tan owl\n" for number in range(7)}
-    err = prepare(files, *files, "text_field=2")
-    assert [f"{name}, line 1: 'sentence'" in err for name in files] == [True] * 5 + [False] * 2
-    assert "in all, 7 files may have been misread" in err
+def test_the_bad_records_of_all_files_are_counted_together(prepare):
+    files = {"a.tsv": "1\tit flew\n2\n3\tit sat\n", "b.tsv": "1\tan owl\n2\tit ran\n3\n"}
+    (loss,) = warnings(prepare(files, *files, "text_field=2", "skip_bad=true"))
+    assert "skipped 2 bad" in loss and "a.tsv, line 2" in loss
 
 
 def test_an_empty_split_is_blamed_only_on_its_own_bad_records(tmp_path):
@@ -176,8 +120,8 @@ def test_the_cache_beside_a_saved_data_set_is_left_out(prepare, tmp_path):
 
 
 def test_json_without_a_text_gets_a_cure_that_loses_nothing(prepare, tmp_path):
-    (hint,) = warnings(prepare({"a.txt": '{"body": "an owl"}'}, "a.txt"))
-    assert "read as text" in hint and hint.endswith("set text_field to one of those it has: 'body'")
+    (tmp_path / "a.txt").write_text('{"body": "an owl"}')
+    distlm("prepare", "a.txt", "--out", "data").refused("one of those it has: 'body'", "format=text")
     assert not warnings(prepare({}, "a.txt", "text_field=body", out="cured"))
     assert records(tmp_path / "cured", "train") == ["an owl"]
     (tmp_path / "a.jsonl").write_text('{"text": ["an", "owl"]}')

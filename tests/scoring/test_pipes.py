@@ -41,6 +41,7 @@ def piped(**settings):
         ({}, "", "{}\n"),
         ({"encoding": "utf-16-le"}, "", "{}\n"),
         ({"record": "paragraph"}, "", "{}\n\n"),
+        ({}, "", '{{"text": "{}"}}\n'),
         ({"format": "jsonl"}, "", '{{"text": "{}"}}\n'),
         ({"format": "csv"}, "n,text\n", '1,"{}"\n'),
         ({"format": "conllu"}, "", "1\t{}" + "\t_" * 8 + "\n\n"),
@@ -77,6 +78,13 @@ def test_a_missing_field_is_not_judged_by_the_first_line():
         writer.write(b'{"body": "a"}\n')
         assert next_batch() == [None]
         writer.close()
+        with pytest.raises(UserError, match=r"no field 'text'.*'body'"):
+            next_batch()
+
+
+def test_text_under_another_key_is_refused_before_it_is_answered():
+    with piped() as (writer, next_batch):
+        writer.write(b'{"body": "an owl"}\n')
         with pytest.raises(UserError, match=r"no field 'text'.*'body'"):
             next_batch()
 

@@ -1,4 +1,4 @@
-"""Each command that scores a file tells once of a doubtful header, and once of the records that it skips."""
+"""Each command that scores a file tells once of the records that it skips."""
 
 import pytest
 
@@ -14,13 +14,12 @@ def model(data, tmp_path_factory):
 
 @pytest.fixture
 def table(tmp_path):
-    (tmp_path / "table.tsv").write_text("id\tsentence\n1\tw1 w2\n2\n3\tw2 w1\n")
+    (tmp_path / "table.tsv").write_text("1\tw1 w2\n2\n3\tw2 w1\n")
     return tmp_path / "table.tsv"
 
 
 def assert_warns_once(result):
-    assert result.ok().err.count("line 1: 'sentence' is read as text") == 1
-    assert result.err.count("skipped 1 bad record") == 1
+    assert result.ok().err.count("skipped 1 bad record") == 1
 
 
 @pytest.mark.parametrize("command", ["eval", "score"])
@@ -44,9 +43,9 @@ def test_work_whose_receipt_has_other_totals_is_done_again(model, table, tmp_pat
     assert_warns_once(distlm(*command))
 
 
-def test_references_with_a_doubtful_header_get_a_warning(model, tmp_path):
+def test_references_whose_header_would_be_read_as_text_are_refused(model, tmp_path):
     (tmp_path / "lists").write_text("0 ||| w1 ||| ||| -1\n1 ||| w2 ||| ||| -1\n")
     (tmp_path / "said.tsv").write_text("name\tsentence\nfirst\tw1 w2\n")
     references = ["--references", tmp_path / "said.tsv", "reference_field=2"]
-    err = distlm("rescore", model, tmp_path / "lists", "--weight", "1", *references).ok().err
-    assert "line 1: 'sentence' is read as text" in err and "set reference_field to it" in err
+    result = distlm("rescore", model, tmp_path / "lists", "--weight", "1", *references)
+    result.refused("line 1: this seems to be a header", "set reference_field='sentence'")

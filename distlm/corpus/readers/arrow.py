@@ -7,8 +7,7 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 
-from distlm.corpus.readers import spans
-from distlm.corpus.readers.columns import empty_rows, rows_of, seekable
+from distlm.corpus.readers.columns import batch_rows, empty_rows, longest_shared, rows_of, seekable
 from distlm.corpus.readers.spans import Reading, Rows, Span
 
 _FILE_MARK = b"ARROW1"
@@ -22,9 +21,9 @@ def read(reading: Reading) -> Iterator[Rows]:
             yield empty
         for batch in batches:
             batch.validate(full=True)  # Arrow trusts the offsets in a file, and would crash on damaged ones.
-            size = len(batch) * spans.BATCH_BYTES // (batch.nbytes + 1) + 1
+            size = batch_rows(batch.nbytes // max(len(batch), 1), sum(map(longest_shared, batch.columns)))
             for start in range(0, len(batch), size):
-                yield rows_of(reading, number + start, batch.slice(start, size))
+                yield from rows_of(reading, number + start, batch.slice(start, size))
             number += len(batch)
 
 

@@ -1,16 +1,20 @@
 """Take the text from batches of Arrow columns, for the readers of Parquet and of Arrow's own formats."""
 
+import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.corpus.readers import spans
 from distlm.corpus.readers.fields import MISSING, column_of, no_such_field, not_text, paths_in, value_of
 from distlm.corpus.readers.spans import Reading, Rows, Span
+
+_MOST_DECODED_BYTES = 2**25
 
 
 @contextmanager
@@ -39,8 +43,33 @@ def empty_rows(reading: Reading, schema: pa.Schema) -> Rows:
     return Rows(pa.array([], pa.large_string()), batch)
 
 
-def rows_of(reading: Reading, first: int, batch: pa.RecordBatch) -> Rows:
-    return Rows(_checked(reading, first, value_of(batch, reading.config.text_field)), batch)
+def rows_of(reading: Reading, first: int, batch: pa.RecordBatch) -> Iterator[Rows]:
+    """Yield a batch's rows, in parts if repeated values make its text much larger than was expected."""
+    texts = _checked(reading, first, value_of(batch, reading.config.text_field))
+    sizes = pc.binary_length(texts).fill_null(0).to_numpy()
+    cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // (2 * spans.BATCH_BYTES))) + 1
+    for start, stop in itertools.pairwise([0, *cuts.tolist(), len(texts)]):
+        yield Rows(texts[start:stop], batch[start:stop])
+
+
+def batch_rows(mean_bytes: int, shared_bytes: int) -> int:
+    """Return how many rows to decode at once, given a row's stored size and what sharing may add to it."""
+    return min(spans.BATCH_BYTES // (mean_bytes + 1), _MOST_DECODED_BYTES // (shared_bytes + 1)) + 1
+
+
+def longest_shared(cells: pa.Array) -> int:
+    """Estimate the most bytes that a row takes from values that are stored once, as in a dictionary."""
+    if isinstance(cells, pa.StructArray):
+        return sum(map(longest_shared, cells.flatten()))
+    if isinstance(cells, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        return longest_shared(cells.values) * (len(cells.values) // max(len(cells), 1) + 1)
+    if isinstance(cells, pa.StringViewArray | pa.BinaryViewArray) and len(cells):
+        views = np.frombuffer(cells.buffers()[1], np.int32, 4 * (cells.offset + len(cells)))
+        return int(views[::4].max(initial=0))  # Each view starts with its length.
+    if isinstance(cells, pa.DictionaryArray):
+        with suppress(pa.ArrowNotImplementedError):  # Only text and bytes have lengths.
+            return pc.max(pc.binary_length(cells.dictionary)).as_py() or 0
+    return 0
 
 
 def _checked(reading: Reading, first: int, cells: pa.Array) -> pa.Array:

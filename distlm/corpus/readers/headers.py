@@ -16,6 +16,8 @@ _DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
 _FIRST_LINES = 20
 _NUMBER_IT = "if the file has no header, give the column's number, as in text_field=2"
 _NUMBER = re.compile(r"[-+]?\d[-+.,\deE]*")
+_NAME = re.compile(r"([^\W\d]\w*( \w+)?)?")
+_USUAL_NAMES = ("text", "sentence", "content", "body", "transcript", "transcription", "reference")
 
 _TOTAL = re.compile(r"(Grand )?Totals?|TOTALS?|Sum|SUM")
 
@@ -98,12 +100,22 @@ def _without_header(reading: Reading, column: int, number: int, lines: Iterator[
     if column >= len(cells := rows_under(dialect)[0]):
         cure = "count the columns from 1, and delete any title above the rows"
         reading.refuse(number, f"there is no column {column + 1} in this row of {len(cells)}; {cure}")
-    is_short = 0 < len(cells[column].split()) <= 2
-    if is_short and not any(_NUMBER.fullmatch(cell.strip()) for cell in cells):
-        reason = f"{cells[column][:40]!r} is read as text, because a column's number means there is no header"
-        reading.note_doubt(number, f"{reason}; if it is the column's name, set text_field to it")
+    if _is_header(cells, column, rows_under(dialect)[1:]):
+        cure = f"set text_field={cells[column].strip()!r}, or put a header above it if it is text"
+        reading.refuse(
+            number, f"this seems to be a header, and a column's number means there is none; {cure}"
+        )
     names = [str(at + 1) for at in range(len(cells))]
     return Layout(dialect, names, column, number - 1, itertools.chain(first, lines))
+
+
+def _is_header(cells: list[str], column: int, below: list[list[str]]) -> bool:
+    """Say whether a row has only names: the text's is a usual one, or another heads a column of numbers."""
+    if not all(_NAME.fullmatch(cell.strip()) for cell in cells) or not cells[column].strip():
+        return False
+    columns = itertools.zip_longest(*below, fillvalue="")
+    has_numbers = any(all(_NUMBER.fullmatch(cell.strip()) for cell in others) for others in columns)
+    return has_numbers or cells[column].strip().lower() in _USUAL_NAMES
 
 
 def _is_name(field: str, cells: list[str]) -> bool:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +10,7 @@ import pyarrow as pa
 from distlm.corpus.readers import spans
 from distlm.corpus.readers.fields import MISSING, MOST_SHOWN, no_such_field, not_text, paths_in, value_of
 from distlm.corpus.readers.lines import blocks, is_clean, is_text
-from distlm.corpus.readers.spans import Reading, Rows
+from distlm.corpus.readers.spans import AS_LINES, Reading, Rows, Span
 
 MAX_ARRAY_BYTES = 2**28
 
@@ -19,25 +18,14 @@ MAX_ARRAY_BYTES = 2**28
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None, strict=False)
 _ONE_A_LINE = "write one JSON object a line"
 _CONVERT = "write one JSON object a line, as `jq -c '.[]'` does for an array"
-_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:.*\}\s*')
 _DOCUMENT = re.compile(r"\s*(\[\s*\{|[\[{][ \t]*\n)")
 _ARRAY = re.compile(r"\s*\[(?!.*\]\s*\n\s*[\[{])")  # A list on one line, with rows after it, is a bad row.
 _SPACE = re.compile(r"\s*")
-_JUDGED_LINES = 8
+_LONGEST_GAP, _MOST_KEYS = 100, 1000
 _START_BYTES = 4096
 
 Block = tuple[Iterable[tuple[int, str]], bool]
 """A block has rows as numbered lines of JSON, and says whether they are all known to be valid text."""
-
-
-def first_objects(lines: pa.Array) -> list[dict[str, Any]]:
-    """Return the objects on a file's first lines, if it is JSON Lines. Any but the first may be damaged."""
-    filled, found = [line for line in lines[:_JUDGED_LINES].to_pylist() if line and line.strip()], []
-    if filled and _OBJECT.fullmatch(filled[0]) and all(line.lstrip()[0] == "{" for line in filled):
-        for line in filled:
-            with suppress(ValueError, RecursionError):
-                found.append(_DECODER.decode(line))
-    return found
 
 
 def values_in(line: str) -> Any:
@@ -46,37 +34,46 @@ def values_in(line: str) -> Any:
 
 
 def read(reading: Reading) -> Iterator[Rows]:
-    """Yield the rows. A missing field is an error only if no row of the first block has it.
+    """Yield the rows. One that lacks the field is skipped, as some writers leave out a field that is null.
 
-    The other rows are skipped, because some writers leave out a field that is null. A block that a
-    pipe's pause cut short is too little to judge by, so there the error waits for a full block or the end.
+    It is a bad record if it has words under a key that the rows with the field lack, or if a long run of rows
+    is like it. If no row of the first block has the field, the file is refused. A block that a pipe's pause
+    cut short may be too little to judge by, so there the refusal waits for a bad record or the end.
     """
-    field, has_field = reading.config.text_field, reading.span.start > 0
-    others = dict[str, int]()
+    field, usual_keys, others, gap = reading.config.text_field, set[str](), dict[str, int](), 0
 
     def require_field() -> None:
-        if others and not has_field:
-            reading.refuse(min(others.values()), no_such_field(field, others))
+        if others and not usual_keys and not reading.span.start:
+            cure = f"; {AS_LINES}" if Span.of(reading.span.file, reading.config).format == "text" else ""
+            reading.refuse(min(others.values()), no_such_field(field, others) + cure)
 
     for lines, clean in (_array_blocks if _is_array(reading) else _line_blocks)(reading):
-        records, sources = list[bytes | None](), list[str | None]()
+        records, sources, lacking = list[bytes | None](), list[str | None](), []
         for number, line in lines:
             if not line.strip():
                 continue
             row = _row(reading, number, line) if clean or is_text(reading, number, line) else None
             value = None if row is None else row[field] if field in row else value_of(row, field)
-            if value is MISSING:
+            if row is not None and value is MISSING:
                 reading.skip(number, f"has no field {field!r}")
+                lacking.append((number, row, gap := gap + 1))
                 if len(others) < MOST_SHOWN:
                     others |= {path: number for path in paths_in(row) if path not in others}
             elif row is not None:
-                has_field = True
+                gap = 0
+                if len(usual_keys) < _MOST_KEYS:
+                    usual_keys.update(row)
             records.append(_text(reading, number, value))
             if reading.keeps_columns:
                 sources.append(None if row is None else line)
                 reading.columns.update(row or ())
         if reading.awaited_line is None:
             require_field()
+        for number, row, run in [] if reading.config.skip_bad else lacking:
+            if run >= _LONGEST_GAP or any(" " in str(row[key]) for key in row.keys() - usual_keys):
+                require_field()
+                keys = ", ".join(repr(path[:40]) for path in paths_in(row)) or "none"
+                reading.reject(number, f"has no field {field!r}, but {keys}; give every text the same key")
         yield Rows(pa.array(records, pa.large_string()), sources)
     require_field()
 

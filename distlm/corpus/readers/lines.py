@@ -22,6 +22,11 @@ def blocks(reading: Reading, width: int | None = None) -> Iterator[tuple[int, st
 
     If lines are to be wrapped to a `width`, then a long one comes in parts, and may have any length.
     """
+    unread, reading.unread = reading.unread, None
+    return unread or _blocks(reading, width)
+
+
+def _blocks(reading: Reading, width: int | None) -> Iterator[tuple[int, str]]:
     number, encoding, limit = 1, reading.config.encoding, spans.MAX_RECORD_CHARACTERS
     unfinished = ""
     with reading.explain_damage(lambda: number), reading.span.bytes() as stream:

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distlm.corpus.readers import spans
-from distlm.corpus.readers.columns import empty_rows, rows_of, seekable
+from distlm.corpus.readers.columns import batch_rows, empty_rows, longest_shared, rows_of, seekable
 from distlm.corpus.readers.fields import column_of
 from distlm.corpus.readers.spans import Reading, Rows, Span
 
@@ -28,6 +29,14 @@ def read(reading: Reading) -> Iterator[Rows]:
         if reading.keeps_columns:
             yield empty
         first, fields = 1, None if reading.keeps_columns else [name]
+        paths = [
+            leaf.path
+            for leaf in file.schema
+            if leaf.physical_type == "BYTE_ARRAY" and (not fields or f"{leaf.path}.".startswith(f"{name}."))
+        ]
+        probe = pq.ParquetFile(
+            source, metadata=file.metadata, read_dictionary=paths, buffer_size=2**16, pre_buffer=False
+        )
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
         if (total := sum(each.num_rows for each in groups)) != file.metadata.num_rows:
             raise pa.ArrowInvalid("the footer's counts of rows disagree")
@@ -44,9 +53,9 @@ def read(reading: Reading) -> Iterator[Rows]:
                 yield Rows(pa.nulls(metadata.num_rows, pa.large_string()))
                 continue
             row_bytes = row_bytes if fields else _row_bytes(metadata)
-            size = min(_MAX_BATCH_ROWS, spans.BATCH_BYTES // row_bytes + 1)
+            size = min(_MAX_BATCH_ROWS, batch_rows(row_bytes, _shared_bytes(span, file, probe, group, paths)))
             for batch in _batches(span, file, group, fields, size):
-                yield rows_of(reading, number, batch)
+                yield from rows_of(reading, number, batch)
                 number += len(batch)
             if number != first:
                 raise pa.ArrowInvalid("a row group does not have the rows that the footer declares")
@@ -67,6 +76,28 @@ def _text_bytes(span: Span, file: pq.ParquetFile, group: int, name: str) -> int:
     leaves = [at for at, each in enumerate(file.schema) if f"{each.path}.".startswith(f"{name}.")]
     size = sum(metadata.column(at).total_uncompressed_size for at in leaves)
     return int(max(size // metadata.num_rows, 0) + 1)
+
+
+def _shared_bytes(
+    span: Span, file: pq.ParquetFile, probe: pq.ParquetFile, group: int, paths: list[str]
+) -> int:
+    """Estimate how far a row may expand, because a row group's stated size counts a repeated value once.
+
+    The probe reads columns as dictionaries, so the first row brings each column's whole dictionary with it.
+    """
+
+    def of_column(path: str) -> int:
+        try:
+            first = next(probe.iter_batches(1, [group], [path], False), None)
+        except OSError as error:
+            if "Not yet implemented" not in str(error):
+                raise
+            # Delta encoding has no dictionary, though a value may repeat the one before it.
+            first = next(file.iter_batches(1, [group], [path], False), None)
+            return first.nbytes if first else 0
+        return sum(map(longest_shared, first.columns)) if first else 0
+
+    return sum(span.file.place.with_retries(partial(of_column, path)) for path in paths)
 
 
 def _batches(

@@ -20,9 +20,12 @@ from distlm.store.folder import Entry
 MAX_RECORD_CHARACTERS = 2**24
 USUAL_WRAP = 5000
 SKIPPING_CURE = ", or skip such records with skip_bad=true"
+AS_LINES = "or set format=text to take its lines as they are"
 BATCH_BYTES = 2**20
 TREES = "trees"
 """`prepare` reads CoNLL-U in this format under `contexts=tree`."""
+JOINED = "joined"
+"""This is the format of plain text whose lines are found to need joining."""
 
 _FORMATS = {
     **dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl"),
@@ -162,9 +165,10 @@ class Reading:
     """This makes a batch end where a pipe's writer pauses, because the writer may be waiting for answers."""
     awaited_line: int | None = None
     """If the last block of lines ended at such a pause, this is the number of the line that comes next."""
+    unread: Iterator[tuple[int, str]] | None = None
+    """These are all the span's blocks of lines, if the first have been looked at to judge its form."""
     skipped: Skipped | None = None
     doubt: str | None = None
-    """This warns that the file's start may have been misread. It is kept, as no worker's log is shown."""
     marked_records: int = 0
     columns: set[str] = field(default_factory=set)
 
@@ -199,15 +203,9 @@ class Reading:
         before = self.skipped or Skipped(0, number, reason)
         self.skipped = before._replace(records=before.records + 1)
 
-    def note_doubt(self, number: int, reason: str) -> None:
-        """Every span of a file has the same doubt, so only the first span keeps it."""
-        if not self.span.start:
-            self.doubt = f"{self.span.place_of(number)}: {reason}"
-
     def warnings(self) -> list[str]:
-        """Describe the doubt and the skipped records, if there are any."""
-        skipped = self.skipped.describe(self.span) if self.skipped else None
-        return [message for message in (self.doubt, skipped) if message]
+        """Describe the skipped records, if there are any."""
+        return [self.skipped.describe(self.span)] if self.skipped else []
 
     @contextmanager
     def explain_damage(self, number: Callable[[], int]) -> Iterator[None]:
