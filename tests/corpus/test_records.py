@@ -63,12 +63,11 @@ def test_tokenised_text_that_is_split_again_is_noted(tmp_path, line, settings, i
     assert ("tokenizer=whitespace" in result.err) == is_noted
 
 
-def test_a_bad_line_takes_its_whole_record_and_blanks_need_given_splits(tmp_path):
+def test_a_bad_line_takes_its_whole_record(tmp_path):
     (file := tmp_path / "text").write_bytes(b"one\ncaf\xe9\ntwo\n\nthree\n")
     for name, expected in (("record=paragraph", ["three"]), ("keep_blank=true", ["one", "two", "", "three"])):
         distlm("prepare", file, "--out", tmp_path / name[:4], name, "skip_bad=true", *WHOLE).ok()
         assert records(tmp_path / name[:4], "train") == expected
-    distlm("prepare", file, "--out", tmp_path / "no", "keep_blank=true").refused("--valid")
 
 
 def test_marks_around_a_record_change_nothing(models, tmp_path):

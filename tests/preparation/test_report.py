@@ -12,11 +12,11 @@ PLAIN = "An owl sat here.\nIt flew, at 9.\n\nNo owl came back.\n"
 def prepare(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def prepare(files, *arguments, out="data"):
+    def prepare(files, *arguments, out="data", settings=WHOLE):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        return distlm("prepare", *arguments, "--out", out, *WHOLE).ok().err
+        return distlm("prepare", *arguments, "--out", out, *settings).ok().err
 
     return prepare
 
@@ -54,7 +54,7 @@ def test_only_doubtful_text_gets_a_hint(prepare, text, hint):
 
 def test_held_out_files_that_are_given_as_such_need_no_warning(prepare, tmp_path):
     files = {"in/train.txt": "an owl\n", "in/dev.txt": "a hen\n", "in/test.txt": "a fox\n"}
-    err = prepare(files, "in", "--valid", "in/dev.txt", "--test", "in/test.txt")
+    err = prepare(files, "in", "--valid", "in/dev.txt", "--test", "in/test.txt", settings=WHOLE[:1])
     assert not warnings(err) and "train.txt begins" in err and "hen" not in err
     assert records(tmp_path / "data", "train") == ["an owl"]
 
