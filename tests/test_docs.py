@@ -84,7 +84,8 @@ def stock(tmp_path_factory):
     texts = [" ".join(draw.sample(lines, 2)) for _ in range(100)]
     text = "\n".join(texts) + "\n"
     files = dict.fromkeys(["corpus.txt.gz", "english.txt.gz", "more/a.txt", "new/a.txt", "brown.txt"], text)
-    files |= dict.fromkeys(["train.txt", "valid.txt", "test.txt", "article.txt"], text.replace("é", "e"))
+    for name in ("train.txt", "valid.txt", "test.txt", "article.txt"):
+        files[name] = "".join(" ".join(draw.sample(lines, 2)) + "\n" for _ in range(100)).replace("é", "e")
     files["crawl/brown.jsonl.gz"] = "".join(json.dumps({"text": each}) + "\n" for each in texts)
     files["glove.6B.100d.txt"] = "ferry" + " 0.1" * 100 + "\n"
     for name, content in files.items():
