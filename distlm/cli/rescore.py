@@ -90,7 +90,7 @@ def rescore(
     from distlm.commands.rescore import Request, error_rates, rescore
     from distlm.scoring.folding import Folding
 
-    model = find_model(line.paths[0], fast, share_unknown, infer_unknown, config.encoding)
+    model = find_model(line.paths[0], fast, share_unknown, infer_unknown)
     nbest = line.paths[1] if line.paths[1:] else "-"
     request = Request(
         model, nbest, config, Folding(fold_case, fold_punctuation), weight, penalty, load_weights

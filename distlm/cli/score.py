@@ -71,7 +71,7 @@ def score(
     if out and (not inputs or "-" in inputs):
         raise UserError("--out needs files, and not standard input: distlm score MODEL INPUT... --out DIR")
 
-    model = find_model(line.paths[0], fast, share_unknown, infer_unknown, config.encoding)
+    model = find_model(line.paths[0], fast, share_unknown, infer_unknown)
     if not out:
         for lines in score(model, inputs, config, prefix):
             print(lines, end="", flush=True)

@@ -126,7 +126,7 @@ def complete(
     from distlm.commands.paths import find_model
 
     choices, accuracy = complete(
-        find_model(line.paths[0], fast, share_unknown, infer_unknown, config.encoding),
+        find_model(line.paths[0], fast, share_unknown, infer_unknown),
         line.paths[1],
         answers,
         config,

@@ -45,7 +45,7 @@ def evaluate_models(paths: Sequence[str], split: str | None, config: EvalConfig)
     A run's results are also kept in its folder and in MLflow.
     """
     first, *rest = map(Folder, paths)
-    places = [first, *itertools.takewhile(lambda place: _is_model(place, config.encoding), rest[:-1])]
+    places = [first, *itertools.takewhile(_is_model, rest[:-1])]
     if len(places) == len(rest) and rest[-1].is_folder() and _is_model(rest[-1]):
         places.append(rest[-1])
     # The models are found first, in case the arguments are swapped.
@@ -61,7 +61,7 @@ def evaluate_models(paths: Sequence[str], split: str | None, config: EvalConfig)
     for place, texts in zip(places, texts_by_model, strict=True):
         is_run, recorded = place.is_folder() and place.kind() == run_folder.KIND, False
         with _runner(config) as run:
-            model, stored = read_model(place, lambda *found: found, run=run, encoding=config.encoding)
+            model, stored = read_model(place, lambda *found: found, run=run)
             require_left_to_right(model, place)
             reach = model.reach._replace(crosses=model.reach.crosses and config.cross_records)
             is_self_normalised = bool(stored and stored.manifest.get("normalizer_penalty"))
@@ -85,9 +85,9 @@ def _own_data(place: Folder) -> Dataset:
     return data
 
 
-def _is_model(place: Folder, encoding: str = "utf-8") -> bool:
+def _is_model(place: Folder) -> bool:
     if (entry := place.entry()) and not entry.is_folder:
-        return is_arpa(entry, encoding)
+        return is_arpa(entry)
     return place.is_folder() and (
         place.kind() in (KIND, run_folder.KIND) or (place.is_file("MLmodel") and place.is_folder(IN_MLFLOW))
     )

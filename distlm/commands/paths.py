@@ -8,11 +8,7 @@ from distlm.store.folder import Entry, Folder
 
 
 def find_model(
-    path: str | os.PathLike[str],
-    fast: bool = False,
-    share_unknown: bool = True,
-    infer_unknown: bool = False,
-    encoding: str = "utf-8",
+    path: str | os.PathLike[str], fast: bool = False, share_unknown: bool = True, infer_unknown: bool = False
 ) -> Handle:
     return Handle.to(Folder(path), fast, share_unknown, infer_unknown)
 

@@ -54,9 +54,9 @@ def report_folder(folder: Folder, option: str = "--out") -> ResultFolder:
     """Open a folder for a report. It is refused if a report could replace one of the user's files."""
     # These import torch and matplotlib, which `status` does not need.
     from distlm.experiments.figures import files_of
-    from distlm.experiments.report_plots import _PLOTS
+    from distlm.experiments.report_plots import PLOTS
 
-    names = [*_TABLES, *files_of(_PLOTS)]
+    names = [*_TABLES, *files_of(PLOTS)]
     if not folder.exists(LEDGER) and _holds_a_sweeps_report(folder):
         adopt(folder, names)
     return ResultFolder(folder, names, option)

@@ -16,15 +16,15 @@ from distlm.runs.progress import Meter
 from distlm.runs.workspace import Runner
 from distlm.runtime.runner import runner
 from distlm.scoring import resume
-from distlm.scoring.files import Job, Piece, passing, plan
+from distlm.scoring.files import Job, Piece, plan
 from distlm.scoring.handle import Handle
 from distlm.scoring.mixture import networks_in
 from distlm.scoring.report import Report, summarise
 from distlm.scoring.results import Columns
 from distlm.scoring.selection import Bounds, Selection
 from distlm.scoring.tasks import ScoreTask, WriteTask, bundles
+from distlm.scoring.unknown_text import warn_if_mostly_unknown
 from distlm.store.folder import Entry, Folder
-from distlm.store.threads import in_threads
 
 _SMALL_BYTES, _SMALL_BYTES_IF_EXACT = 2**25, 2**19
 """One process scores this much text in the time that Ray takes to start. An exact network is far slower."""
@@ -38,9 +38,13 @@ def score(model: Handle, inputs: Sequence[str], config: ScoreConfig, prefix: str
     config = as_trained(config, scorer.model.vocabulary.reading)
     files = input_files([expand_stdin(path) for path in inputs or ["-"]])
     _check_forms(files, config, follows_pipe=True)
+    is_checked = False
     for file in files:
         reading = Reading(Span.of(file, config), config, follows_pipe=True)
         for rows in read_rows(reading):
+            if not is_checked:
+                warn_if_mostly_unknown(scorer.model.vocabulary, rows.texts, reading.span.file.place)
+                is_checked = True
             for scores in scorer.of_rows(rows.texts, config):
                 yield "".join(f"{{{members}}}\n" for members in columns.members(scores))
         if reading.span.format == JOINED:
@@ -58,6 +62,8 @@ def score_files(
     with model.held_in(folder) as held, closing(_Workers(config, held)) as workers:
         job = Job(held, config, Columns(prefix, approximate=model.fast), selection, folder)
         pieces = plan(job, inputs)
+        for rows in itertools.islice(read_rows(Reading(pieces[0].span, config)), 1):
+            warn_if_mostly_unknown(held.open().model.vocabulary, rows.texts, pieces[0].span.file.place)
         bounds = (_write_by_rank if selection.shares else _write_within_bounds)(job, pieces, workers)
     tallies = resume.tallies(job, pieces, bounds)
     _require_all(job, len(tallies), pieces)
@@ -120,10 +126,6 @@ def _write_by_rank(job: Job, pieces: list[Piece], workers: _Workers) -> list[Bou
     bounds = job.selection.bounds_of_parts([stored.perplexities for _, stored in tables])
     finished = resume.tallies(job, pieces, bounds)
     left = [piece for piece in pieces if piece.name not in finished]
-    # Outputs under the old thresholds go first, so that an interruption cannot leave a mixture.
-    list(
-        in_threads(job.out.delete, passing(job.out.is_file, (name for each in left for name in each.outputs)))
-    )
     tasks = [WriteTask(job, bundle, bounds, stored) for bundle, stored in resume.by_table(job, left, scored)]
     workers.run(tasks, "filtered", left)
     return bounds

@@ -103,7 +103,7 @@ class Estimation:
     def _commit(self, pieces: list[Piece]) -> None:
         out = self._work.out
         if self._held_out:
-            arrays = {each["tensor"]: map_piece(out, each, checks_large=False) for each in pieces}
+            arrays = {each["tensor"]: map_piece(out, each) for each in pieces}
             fitted = Interpolated.fitted(
                 Trie.from_arrays(arrays), levels_of(arrays, "counts"), self._held_out
             )

@@ -20,7 +20,7 @@ _COSTS = {
     "operations": "operations",
     "core_hours": "core-hours",
 }
-_PLOTS = "curves-by-tokens", "curves-by-time", "frontier", "settings", "scaling-law"
+PLOTS = "curves-by-tokens", "curves-by-time", "frontier", "settings", "scaling-law"
 _MEASURES = {
     "valid_perplexity": "validation perplexity",
     "valid_perplexity_alone": "validation perplexity, each record alone",
@@ -60,7 +60,7 @@ def plot_report(comparisons: Sequence[Comparison], out: Folder) -> list[str]:
     names += save_panels(out, "scaling-law", studies, _law, 4.6) if studies else []
     for name in out.names():  # An earlier report's plot must not pass for this one's.
         stem, _, suffix = name.rpartition(".")
-        if stem in _PLOTS and suffix in ("png", "svg") and f"{stem}.png" not in names:
+        if stem in PLOTS and suffix in ("png", "svg") and f"{stem}.png" not in names:
             out.delete(name)
     return names
 

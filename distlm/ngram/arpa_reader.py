@@ -29,7 +29,7 @@ _LEAST_LIKELY = -35  # This is in nats. No corpus is large enough to count a rar
 log = logging.getLogger(__name__)
 
 
-def is_arpa(file: Entry, encoding: str = "utf-8") -> bool:
+def is_arpa(file: Entry) -> bool:
     """Say whether a file has an ARPA heading near its start. A pipe cannot be read twice, and so has none."""
     # Without its null bytes, a file in UTF-16 is refused as a model, and is not taken for text to score.
     start = whole_file(file).first_bytes().replace(b"\0", b"").decode("ascii", "ignore")

@@ -24,7 +24,7 @@ from distlm.preparation.encode import Encode, shard_ranges
 from distlm.preparation.parts import Chunk, Part, partitions
 from distlm.preparation.passages import Passages
 from distlm.preparation.report import report
-from distlm.preparation.samples import Preview, previews
+from distlm.preparation.samples import Preview, as_read, previews
 from distlm.preparation.sources import OUTPUT, SHARD, Sources
 from distlm.runs.workspace import Runner, Workspace, results
 from distlm.store.folder import MANIFEST, Folder
@@ -114,7 +114,7 @@ class Preparation:
                 f"the vocabulary lacks the trees' closing token {trees.CLOSE}; "
                 "add it to vocab.source, or lower vocab.min_count"
             )
-        vocabulary = replace(chosen, reading=asdict(self._reading)).stored()
+        vocabulary = replace(chosen, reading=asdict(as_read(self._reading, found.samples))).stored()
         if self._earlier and self._earlier.vocab_fingerprint != vocabulary.description["vocab_fingerprint"]:
             raise self._holds_other_data()
         self._work.own.put_all(vocabulary.files)

@@ -60,7 +60,6 @@ def read_model(
     data: Dataset | None = None,
     cure: str = "",
     run: Runner = exactly,
-    encoding: str = "utf-8",
 ) -> Result:
     """Open a model folder, a run folder or an ARPA file, over the vocabulary of `data` if given.
 

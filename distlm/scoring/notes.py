@@ -32,12 +32,12 @@ Receipt = dict[str, Any]
 
 @dataclass(frozen=True)
 class Receipts:
-    """Each task writes one file last of all, with a receipt for each of its pieces by name."""
+    """Each task writes one file, with a receipt for each of its pieces by name."""
 
     folder: Folder
 
     def put(self, receipts: dict[str, Receipt]) -> None:
-        self.folder.put_json(f"{fingerprint(receipts)}.json", receipts)
+        self.folder.put_json(f"{fingerprint(list(receipts))}.json", receipts)
 
     def read(self, is_stale: Callable[[str, Receipt], bool]) -> dict[str, Receipt]:
         """Return every receipt but the stale ones, which are deleted so that none can fit again later."""

@@ -83,7 +83,7 @@ def write_mappable(folder: Folder, arrays: Mapping[str, np.ndarray]) -> list[Pie
     ]
 
 
-def map_piece(folder: Folder, piece: Piece, checks_large: bool = True) -> np.ndarray:
+def map_piece(folder: Folder, piece: Piece) -> np.ndarray:
     """Return a read-only view of a piece. A large local one is read only the first time, to verify it."""
     content = _content(folder, piece, folder.mapped)
     if (

@@ -31,7 +31,8 @@ def test_prepare_eval_and_score_agree_on_the_records(
     (file := tmp_path / "text").write_bytes(TEXT.encode())
     distlm("prepare", file, "--out", tmp_path / "data", setting, *WHOLE).ok()
     assert records(tmp_path / "data", "train") == expected
-    assert distlm("eval", models["ngram"], file, setting, "--json").json()["tokens"] == 5 + len(expected)
+    distlm("ngram", tmp_path / "data", "--out", tmp_path / "own", "order=2").ok()
+    assert distlm("eval", tmp_path / "own", file, setting, "--json").json()["tokens"] == 5 + len(expected)
     scored = distlm("score", models["ngram"], file, setting).json_lines()
     assert [row["tokens"] for row in scored if row["tokens"]] == [len(each.split()) + 1 for each in expected]
 

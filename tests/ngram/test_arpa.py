@@ -165,7 +165,8 @@ def test_other_mistakes(data, unbroken, tmp_path, monkeypatch):
     (tmp_path / "cut.gz").write_bytes(gzip.compress(PRUNED.encode())[:-20])
     distlm("eval", tmp_path / "cut.gz", data).refused("cut short")
     (tmp_path / "closed").write_text(PRUNED.replace("<unk>", "c"))
-    assert "no <unk>" in distlm("eval", tmp_path / "closed", tmp_path / "closed").ok().err
+    (tmp_path / "text").write_text("a c\n")
+    assert "no <unk>" in distlm("eval", tmp_path / "closed", tmp_path / "text").ok().err
     monkeypatch.setattr(arpa_parser, "available_bytes", lambda: 100)
     distlm("eval", tmp_path / "closed", data).refused("13 n-grams", "prune")
 

@@ -165,6 +165,10 @@ def test_words_are_refused_by_an_arpa_file_of_subwords(tmp_path):
     (tmp_path / "model.arpa").write_text("\n".join(lines) + "\n")
     (tmp_path / "text").write_text("blue jays\n" * 3)
     distlm("eval", tmp_path / "model.arpa", tmp_path / "text").refused("subwords", "▁blue")
+    for out in ([], ["--out", tmp_path / "out"]):
+        assert (
+            distlm("score", tmp_path / "model.arpa", tmp_path / "text", *out).ok().err.count("subwords") == 1
+        )
 
 
 def test_a_cache_is_ranked_with_each_record_alone(data, models, tmp_path):
