@@ -42,8 +42,9 @@ def prepare(
     from distlm.config.compose import Settings
 
     held_out = {name: os.fspath(path) for name, path in (("valid", valid), ("test", test)) if path}
-    config = Settings(PrepareConfig, settings).load({f"split.{name}": f"with {name}=" for name in held_out})
-    manifest = command.prepare(_paths(inputs), held_out, os.fspath(out), config).data.manifests[0]
+    manifest = command.prepare(
+        _paths(inputs), held_out, os.fspath(out), Settings(PrepareConfig, settings)
+    ).data.manifests[0]
     splits = {
         name: {key: split[key] for key in ("records", "tokens", "oov")}
         for name, split in manifest["splits"].items()

@@ -97,13 +97,11 @@ def prepare(
             f"there is no --corpus {corpus}; choose from {', '.join(CORPORA)}, or give your files as INPUT"
         )
     standard = CORPORA[corpus] if corpus else None
-    config = line.settings(PrepareConfig, standard.settings if standard else ()).load(
-        {f"split.{name}": f"with --{name}" for name in held_out}
-    )
+    settings = line.settings(PrepareConfig, standard.settings if standard else ())
     if not out or not (line.paths or corpus):
         raise UserError("give text files and a folder to write: distlm prepare INPUT... --out DATA")
 
-    data, previews = prepare(line.paths, held_out, out, config, standard)
+    data, previews = prepare(line.paths, held_out, out, settings, standard)
     print(f"{data}: a vocabulary of {data.vocab_size:,}")
     print(f"{'':6}{'records':>14}{'tokens':>16}{'unknown':>10}")
     for name, split in data.manifests[0]["splits"].items():

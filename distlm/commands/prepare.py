@@ -4,7 +4,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from distlm.config.schema import PrepareConfig, SplitConfig
+from distlm.config.compose import Settings
+from distlm.config.limits import check
+from distlm.config.schema import PrepareConfig
+from distlm.config.unused import warn_of_unused
 from distlm.corpus.standard import Corpus
 from distlm.errors import UserError
 from distlm.preparation.driver import Preparation, Prepared
@@ -16,22 +19,25 @@ def prepare(
     inputs: Sequence[str],
     held_out: Mapping[str, str],
     out: str,
-    config: PrepareConfig,
+    settings: Settings[PrepareConfig],
     corpus: Corpus | None = None,
 ) -> Prepared:
     """Prepare `inputs`, or a standard corpus from a copy, which is downloaded if there is no input.
 
     `held_out` maps "valid" and "test" to paths. A split that it leaves out is drawn from `inputs`.
     """
+    check(config := settings.unchecked())
     folder = Folder.for_output(out)
     if not corpus:
-        return prepare_text(inputs, held_out, folder, config)
-    config = replace(config, split=replace(config.split, keep_copies=True))
-    if len(inputs) > 1 or held_out or config.split != SplitConfig(keep_copies=True) or config.joins_lines:
+        prepared = prepare_text(inputs, held_out, folder, config)
+    elif len(inputs) > 1 or held_out or settings.typed & {"split.valid", "split.test"} or config.joins_lines:
         raise UserError(
             f"--corpus {corpus.name} has its own splits and records; give it one copy, and no other text"
         )
-    return prepare_standard(corpus, next(iter(inputs), None), folder, config)
+    else:
+        prepared = prepare_standard(corpus, next(iter(inputs), None), folder, config)
+    warn_of_unused(config, settings.typed, prepared.unused)
+    return prepared
 
 
 def prepare_text(

@@ -25,6 +25,7 @@ from distlm.scoring.selection import Bounds, Selection
 from distlm.scoring.tasks import ScoreTask, WriteTask, bundles
 from distlm.scoring.unknown_text import warn_if_mostly_unknown
 from distlm.store.folder import Entry, Folder
+from distlm.store.threads import in_threads
 
 _SMALL_BYTES, _SMALL_BYTES_IF_EXACT = 2**25, 2**19
 """One process scores this much text in the time that Ray takes to start. An exact network is far slower."""

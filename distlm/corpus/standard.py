@@ -26,7 +26,7 @@ from distlm.store.folder import Folder, redact
 
 _MAX_BYTES = 64 * 2**20  # The largest archive has 33 MiB, and the largest text 13 MiB.
 _TIMEOUT_SECONDS = 30
-_AS_PUBLISHED = "tokenizer=whitespace", "vocab.min_count=1"
+_AS_PUBLISHED = "tokenizer=whitespace", "split.keep_copies=true"
 
 Splits = dict[str, str]
 
@@ -147,7 +147,7 @@ BROWN = Corpus(
     "brown",
     "NLTK's Brown corpus",
     "https://raw.githubusercontent.com/nltk/nltk_data/gh-pages/packages/corpora/brown.zip",
-    ("tokenizer=whitespace", "vocab.min_count=4", "vocab.count_on=all"),
+    (*_AS_PUBLISHED, "vocab.min_count=4", "vocab.count_on=all"),
     r"(c[a-r]\d\d)",
     brown.splits,
     "adc98f70ff327b25200bb18c0692e4fe110ba13253da6ddd1291cf9cc749666a",
@@ -156,7 +156,7 @@ _PTB = Corpus(
     "ptb",
     "Mikolov's Penn Treebank",
     "http://www.fit.vutbr.cz/~imikolov/rnnlm/simple-examples.tgz",
-    _AS_PUBLISHED,
+    (*_AS_PUBLISHED, "vocab.min_count=1"),
     r"(?:ptb\.)?(train|valid|test)\.txt",
     _one_file_each,
     "e34b9dcf95d025cac61fe3455bdad6b0d501dd016fb3ab46da07ed5c0fec1000",
@@ -165,7 +165,7 @@ _WIKITEXT2 = Corpus(
     "wikitext2",
     "WikiText-2 in its tokenised form",
     "https://wikitext.smerity.com/wikitext-2-v1.zip",
-    (*_AS_PUBLISHED, "keep_blank=true"),
+    (*_AS_PUBLISHED, "vocab.min_count=1", "keep_blank=true"),
     r"(?:wiki\.)?(train|valid|test)\.(?:tokens|txt)",
     _one_file_each,
     "9ca8ce78f2be5c4ae1da168cbc9703d86c271f59910c33191848771ab7041061",

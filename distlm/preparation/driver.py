@@ -11,9 +11,11 @@ import pyarrow as pa
 
 from distlm.config.compose import without_credentials
 from distlm.config.schema import PrepareConfig, ReadingConfig
+from distlm.config.unused import Reasons
 from distlm.corpus import shards, trees
 from distlm.corpus.copies import report_copies
 from distlm.corpus.dataset import SPLITS, WORKSPACE, Dataset, describe_dataset, fingerprint
+from distlm.corpus.readers import TABLES
 from distlm.corpus.readers.spans import TREES, USUAL_WRAP
 from distlm.corpus.tables import as_parquet
 from distlm.corpus.tokenizers import Tokenizer
@@ -24,7 +26,7 @@ from distlm.preparation.encode import Encode, shard_ranges
 from distlm.preparation.parts import Chunk, Part, partitions
 from distlm.preparation.passages import Passages
 from distlm.preparation.report import report
-from distlm.preparation.samples import Preview, as_read, previews
+from distlm.preparation.samples import Preview, Sample, as_read, previews
 from distlm.preparation.sources import OUTPUT, SHARD, Sources
 from distlm.runs.workspace import Runner, Workspace, results
 from distlm.store.folder import MANIFEST, Folder
@@ -39,6 +41,7 @@ class Prepared(NamedTuple):
     data: Dataset
     previews: list[Preview]
     """There are none if the data had been prepared already."""
+    unused: Reasons
 
 
 class Preparation:
@@ -86,7 +89,7 @@ class Preparation:
         """Return the data if exactly these inputs and settings have already produced it."""
         if self._earlier and self._earlier.manifests[0].get("origin") == self._work.origin:
             self._out.delete(WORKSPACE)
-            return Prepared(self._earlier, [])
+            return Prepared(self._earlier, [], self._unused([]))
         return None
 
     @contextmanager
@@ -134,7 +137,13 @@ class Preparation:
         report_copies(copies)
         for name in self._drawn.keys() - {part.split for part in parts}:
             log.warning("no record fell in the %s split; raise split.%s, or give --%s", name, name, name)
-        return Prepared(Dataset(self._out), previews(found.samples, chosen))
+        return Prepared(Dataset(self._out), previews(found.samples, chosen), self._unused(found.samples))
+
+    def _unused(self, samples: list[Sample]) -> Reasons:
+        unused = {f"split.{name}": "when files give that split" for name in self.sources.spans}
+        if samples and not any(sample.format in TABLES for sample in samples):
+            unused["text_field quoting"] = "on files without columns"
+        return unused
 
     def _scan(self, run: Runner) -> scan.Findings:
         self._work.own.put_all(self._tokenizer.files())

@@ -23,7 +23,6 @@ from distlm.store.folder import Folder
 PIECE_BYTES = 16 * 2**20
 _PIECE_FILES = 500
 _RECORD_BYTES = 16  # Even a blank record takes this much memory.
-_SHOWN_DOUBTS = 5
 
 
 def pieces(spans: list[Span], reading: ReadingConfig) -> Iterator[tuple[Span, ...]]:
@@ -75,7 +74,6 @@ class Findings:
     parts: list[Part] = field(default_factory=list)
     """The chunks are later divided into these."""
     skipped: list[tuple[Span, Skipped]] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     marked_records: int = 0
 
@@ -84,17 +82,9 @@ class Findings:
         self.skipped += [
             (span, Skipped(*bad)) for span, bad in zip(piece.spans, result["skipped"], strict=True) if bad
         ]
-        self.doubts += result["doubts"]
         samples = [Sample(*each) for each in result["samples"]]
         self.samples += samples if piece.split == "train" else [each._replace(shown=[]) for each in samples]
         self.marked_records += result["marked_records"]
-
-    def warnings(self) -> list[str]:
-        """Describe the first few doubts, and then all the skipped records together."""
-        doubts = self.doubts[:_SHOWN_DOUBTS]
-        if len(self.doubts) > len(doubts):
-            doubts.append(f"in all, {len(self.doubts):,} files may have been misread in such ways")
-        return [*doubts, describe_skipped(self.skipped)] if self.skipped else doubts
 
     @property
     def skipped_records(self) -> int:
@@ -129,7 +119,6 @@ class Scan:
         result = {
             "chunks": chunks,
             "skipped": [each.skipped for each in readings],
-            "doubts": [each.doubt for each in readings if each.doubt],
             "samples": sampler.samples(self.piece.reading, tokenizer.name),
             "marked_records": sum(each.marked_records for each in readings),
         }

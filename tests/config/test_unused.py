@@ -19,7 +19,9 @@ def test_prepare(tmp_path):
         (tmp_path / name).write_text(made_up_text(100, seed))
     given = tmp_path / "text", "--test", tmp_path / "other", "split.valid=0.2"
     assert unused(distlm("prepare", *given, "--out", tmp_path / "a", "split.test=0.3")) == ["split.test=0.3"]
-    assert unused(distlm("prepare", *given, "--out", tmp_path / "b")) == []
+    assert unused(distlm("prepare", *given, "--out", tmp_path / "b", "text_field=body")) == [
+        "text_field=body"
+    ]
     assert manifest(tmp_path / "a")["fingerprint"] == manifest(tmp_path / "b")["fingerprint"]
 
 
