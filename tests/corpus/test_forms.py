@@ -262,3 +262,13 @@ def test_a_repeated_text_is_never_expanded_all_at_once(tmp_path, name, write, co
         assert rows.texts.nbytes < 2**22
         lengths += map(len, rows.texts.to_pylist())
     assert lengths == [len(short)] * count + [len(long if column == "text" else short)] * count
+
+
+def test_one_long_text_does_not_make_every_batch_small(tmp_path):
+    texts = ["it sat " * 140_000, *(f"owl {at}" for at in range(5000))]
+    write_parquet(pa.table({"text": texts}), tmp_path / "a.parquet")
+    write_arrow(pa.table({"text": pa.array(texts, pa.string_view())}), tmp_path / "a.arrow")
+    for name in ("a.parquet", "a.arrow"):
+        config = ReadingConfig()
+        batches = list(read_records(Reading(Span.of(Folder(tmp_path / name).entry(), config), config)))
+        assert len(batches) < 10 and pa.concat_arrays(batches).to_pylist() == texts

@@ -14,7 +14,7 @@ from distlm.corpus.readers import spans
 from distlm.corpus.readers.fields import MISSING, column_of, no_such_field, not_text, paths_in, value_of
 from distlm.corpus.readers.spans import Reading, Rows, Span
 
-_MOST_DECODED_BYTES = 2**25
+_MOST_DECODED_BYTES = 2**22
 
 
 @contextmanager
@@ -64,8 +64,9 @@ def longest_shared(cells: pa.Array) -> int:
     if isinstance(cells, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         return longest_shared(cells.values) * (len(cells.values) // max(len(cells), 1) + 1)
     if isinstance(cells, pa.StringViewArray | pa.BinaryViewArray) and len(cells):
-        views = np.frombuffer(cells.buffers()[1], np.int32, 4 * (cells.offset + len(cells)))
-        return int(views[::4].max(initial=0))  # Each view starts with its length.
+        # Each view is four integers, of which the first is its length.
+        lengths = np.frombuffer(cells.buffers()[1], np.int32, 4 * (cells.offset + len(cells)))[::4]
+        return int(lengths.max()) if lengths.sum(dtype=np.int64) > cells.nbytes else 0
     if isinstance(cells, pa.DictionaryArray):
         with suppress(pa.ArrowNotImplementedError):  # Only text and bytes have lengths.
             return pc.max(pc.binary_length(cells.dictionary)).as_py() or 0

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -53,7 +52,8 @@ def read(reading: Reading) -> Iterator[Rows]:
                 yield Rows(pa.nulls(metadata.num_rows, pa.large_string()))
                 continue
             row_bytes = row_bytes if fields else _row_bytes(metadata)
-            size = min(_MAX_BATCH_ROWS, batch_rows(row_bytes, _shared_bytes(span, file, probe, group, paths)))
+            shared_bytes = _shared_bytes(span, file, probe, group, paths)
+            size = min(_MAX_BATCH_ROWS, batch_rows(row_bytes, shared_bytes))
             for batch in _batches(span, file, group, fields, size):
                 yield from rows_of(reading, number, batch)
                 number += len(batch)
@@ -72,7 +72,7 @@ def _text_bytes(span: Span, file: pq.ParquetFile, group: int, name: str) -> int:
         return whole
     if whole <= spans.MAX_RECORD_CHARACTERS:
         # `metadata.column` aborts the process if the column's entry is damaged, but a read raises an error.
-        next(_batches(span, file, group, [name], 1), None)
+        span.file.place.with_retries(lambda: next(file.iter_batches(1, [group], [name], False), None))
     leaves = [at for at, each in enumerate(file.schema) if f"{each.path}.".startswith(f"{name}.")]
     size = sum(metadata.column(at).total_uncompressed_size for at in leaves)
     return int(max(size // metadata.num_rows, 0) + 1)
@@ -97,7 +97,19 @@ def _shared_bytes(
             return first.nbytes if first else 0
         return sum(map(longest_shared, first.columns)) if first else 0
 
-    return sum(span.file.place.with_retries(partial(of_column, path)) for path in paths)
+    return span.file.place.with_retries(lambda: sum(map(of_column, paths)))
+
+
+def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Join small batches, which one long value in a dictionary makes of its whole row group."""
+    for first in batches:
+        parts, size = [first], first.get_total_buffer_size()
+        while size < spans.BATCH_BYTES // 2 and len(first) * len(parts) < _MAX_BATCH_ROWS:
+            if (batch := next(batches, None)) is None:
+                break
+            parts.append(batch)
+            size += batch.get_total_buffer_size()
+        yield pa.concat_batches(parts) if len(parts) > 1 else first
 
 
 def _batches(
@@ -109,7 +121,9 @@ def _batches(
     def next_batch() -> pa.RecordBatch | None:
         nonlocal batches
         unbroken, batches = batches, None
-        rest = unbroken or itertools.islice(file.iter_batches(size, [group], fields, False), yielded, None)
+        rest = unbroken or itertools.islice(
+            _gathered(file.iter_batches(size, [group], fields, False)), yielded, None
+        )
         batch = next(rest, None)
         batches = rest
         return batch
