@@ -10,6 +10,7 @@ Records are compared by their words, in any case and without punctuation. There 
 import itertools
 import logging
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -28,8 +29,8 @@ _FEWEST_WORDS = 4  # A key stands for at least this many.
 _WIDER_GAPS = (12, 24, 64)  # The gap's width doubles at each of these lengths.
 _LONG_WORDS, _BANDS, _BAND_BINS, _FEWEST_BINS = 48, 12, 12, 6
 _BASE = 0x9E3779B97F4A7C15
-_AT_ONCE = 2**15  # This many tokens fit in the cache.
-_MOST_KEYS = 2**24
+_AT_ONCE = 2**16  # This many tokens fit in the cache.
+_MOST_KEYS = 2**23
 _EMPTY = np.iinfo(np.uint64).max
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Words:
 
     def _keys(self, indices: np.ndarray, lengths: np.ndarray) -> Iterator[Keys]:
         is_kept = self._is_word.take(indices)
-        words = np.diff(np.flatnonzero(is_kept).searchsorted(np.cumsum(lengths)), prepend=0)
+        words = lengths - np.diff(np.flatnonzero(~is_kept).searchsorted(np.cumsum(lengths)), prepend=0)
         # A record with very few words, such as a heading, must match as a whole, with its punctuation.
         is_exact = words < _FEWEST_WORDS
         hashes = self.hashes.take(indices[is_kept | np.repeat(is_exact, lengths)])
@@ -72,19 +73,26 @@ class Words:
 
 
 class KeySet:
-    """This holds the keys of held-out records. A table of their low bits spares most of the searches."""
+    """This holds the keys of held-out records. A table of their leading bits spares most of the searches."""
 
     def __init__(self, keys: list[np.ndarray]) -> None:
         self._keys = np.concatenate([np.empty(0, np.uint64), *keys])
         self._keys.sort()
-        self._table = np.zeros(8 << len(self._keys).bit_length(), bool)
-        self._table[self._keys.view(np.int64) & (len(self._table) - 1)] = True
+        low, high = map(int, self._keys[[0, -1]]) if len(self._keys) else (0, 0)
+        self._table = np.zeros(16 * len(self._keys) + 1, bool)
+        self._low, self._step = np.uint64(low), np.uint64((high - low) // len(self._table) + 2)
+        self._table[self._places(self._keys)] = True
 
-    def holds(self, keys: np.ndarray) -> np.ndarray:
-        found = self._table.take(keys.view(np.int64) & (len(self._table) - 1))
-        likely = keys[found]
-        found[found] = self._keys.take(self._keys.searchsorted(likely), mode="clip") == likely
-        return found
+    def _places(self, keys: np.ndarray) -> np.ndarray:
+        return ((keys - self._low) // self._step).view(np.int64)
+
+    def copies(self, keys: Keys, is_training: np.ndarray) -> np.ndarray:
+        """Return the training records that have a key in the set, each once."""
+        likely = np.flatnonzero(self._table.take(self._places(keys.values), mode="clip"))
+        likely = likely[is_training[keys.records[likely]]]
+        values = keys.values[likely]
+        is_known = self._keys.take(self._keys.searchsorted(values), mode="clip") == values
+        return np.unique(keys.records[likely[is_known]])
 
 
 def find_copies(words: Words, train: Split, held_out: Split, counts: np.ndarray) -> np.ndarray:
@@ -93,10 +101,9 @@ def find_copies(words: Words, train: Split, held_out: Split, counts: np.ndarray)
     for known in _key_sets(words, held_out):
         start, found = 0, [edges]
         for ids, lengths in train.records():
-            keys, is_copy = words.keys(ids[ids != END], lengths), np.zeros(len(lengths), bool)
-            is_copy[keys.records[known.holds(keys.values)]] = True
-            starts = start + np.append(0, np.cumsum(lengths + 1))
-            is_copy &= edges.searchsorted(starts[:-1], "right") % 2 == 0  # An earlier pass has the others.
+            starts, is_copy = start + np.append(0, np.cumsum(lengths + 1)), np.zeros(len(lengths), bool)
+            is_left = edges.searchsorted(starts[:-1], "right") % 2 == 0  # An earlier pass took the others.
+            is_copy[known.copies(words.keys(ids[ids != END], lengths), is_left)] = True
             np.add.at(counts, ids[np.repeat(is_copy, lengths + 1)], 1)
             found.append(starts[np.diff(is_copy, prepend=False, append=False)])
             start += len(ids)
@@ -144,18 +151,22 @@ def _gap_keys(hashes: np.ndarray, sizes: np.ndarray, is_exact: np.ndarray) -> Ke
 
     # A key is a polynomial in _BASE. With its prefix sums, the words on either side of a gap are two terms.
     sums = np.zeros(len(hashes) + 1, np.uint64)
-    np.cumsum(hashes * _powers(_BASE, len(hashes)), out=sums[1:])
-    inverses = _powers(pow(_BASE, -1, 2**64), len(sums))
+    powers, inverses = _powers(len(sums).bit_length())
+    np.cumsum(hashes * powers[: len(hashes)], out=sums[1:])
     before, after = inverses[starts], inverses[starts + gaps]
     ends = sums[starts + sizes[records]] * after - sums[starts] * before
-    owners = np.repeat(np.arange(len(counts)), counts)
-    places = np.arange(len(owners)) * steps[owners] + (starts - (np.cumsum(counts) - counts) * steps)[owners]
-    values = sums[places] * before[owners] - sums[places + gaps[owners]] * after[owners] + ends[owners]
-    return Keys(values, records[owners])
+    places = np.repeat(starts - (np.cumsum(counts) - counts) * steps, counts)
+    places += np.arange(len(places)) * np.repeat(steps, counts)
+    values = sums.take(places) * np.repeat(before, counts) + np.repeat(ends, counts)
+    values -= sums.take(places + np.repeat(gaps, counts)) * np.repeat(after, counts)
+    return Keys(values, np.repeat(records, counts))
 
 
-def _powers(base: int, count: int) -> np.ndarray:
-    return np.cumprod(np.full(count, base, np.uint64))
+@lru_cache(maxsize=2)
+def _powers(bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first 2^bits powers of _BASE and of its inverse, modulo 2^64."""
+    inverse = pow(_BASE, -1, 2**64)
+    return np.cumprod(np.full(2**bits, _BASE, np.uint64)), np.cumprod(np.full(2**bits, inverse, np.uint64))
 
 
 def _band_keys(hashes: np.ndarray, sizes: np.ndarray) -> Keys:

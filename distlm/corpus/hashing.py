@@ -1,16 +1,22 @@
 """Hash many words or records at once. A manifest's `text_fingerprint` depends on these hashes."""
 
-import zlib
-
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+
+from distlm.corpus.tokens import string_buffers
 
 
 def text_hashes(texts: pa.Array) -> np.ndarray:
-    content = texts.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
-    checksums = np.fromiter(map(zlib.crc32, content), np.int64, len(texts))
-    return mix(((pc.binary_length(texts).to_numpy() + 1) << 32 | checksums).view(np.uint64))
+    """Hash each text by its length, and by the exclusive or of all its runs of eight bytes."""
+    content, edges = string_buffers(texts)
+    runs = np.zeros(len(content) // 8 + 1, "<u8")
+    runs.view(np.uint8)[: len(content)] = content
+    places, bits = edges >> 3, (edges & 7).view(np.uint64) << 3
+    partial = runs[places] >> bits << bits
+    before = np.bitwise_xor.accumulate(runs, out=runs)[places] ^ partial
+    folded = before[1:] ^ before[:-1]
+    aligned = folded >> bits[:-1] | folded << (-bits[:-1] & 63)
+    return mix(mix(aligned) + np.diff(edges + np.arange(len(edges))).view(np.uint64))
 
 
 def mix(values: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from distlm.corpus.copies import FEWEST_TOKENS, Words
+from distlm.corpus.copies import FEWEST_TOKENS, Keys, Words
 from distlm.corpus.dataset import WORKSPACE
 from distlm.corpus.hashing import text_hashes
 from distlm.corpus.tables import as_parquet, read_table
@@ -22,7 +22,7 @@ from distlm.store.folder import Folder
 CURE = f"delete the {WORKSPACE} folder, and run the same command again"
 
 _BUCKETS = 256  # There are no more because each partition reads a little of every chunk or part.
-_WORD_GROUP, _KEY_GROUP, _TOKEN_GROUP = 2**13, 2**15, 2**18
+_WORD_GROUP, _TOKEN_GROUP = 2**13, 2**18
 _END_ROW = -1
 
 
@@ -46,7 +46,8 @@ def read_buckets(file: Folder, buckets: range) -> pa.Table:
 
 
 def _bucket_of(hashes: np.ndarray) -> np.ndarray:
-    return (hashes >> np.uint64(56)).astype(np.uint8)
+    """Return the leading byte of each hash."""
+    return hashes.view(np.uint8)[7::8].copy()
 
 
 class Chunk(NamedTuple):
@@ -58,10 +59,20 @@ class Chunk(NamedTuple):
     tokens: int
     keys: int
 
-    def keys_in(self, folder: Folder, buckets: range) -> list[np.ndarray]:
-        """Read the keys in `buckets`, their records, and whether those are too long to recur by chance."""
-        table = read_buckets(folder / f"{self.name}.keys", buckets)
-        return [table[name].to_numpy() for name in ("key", "record", "is_long")]
+    def keys_in(self, folder: Folder, buckets: range) -> tuple[Keys, np.ndarray]:
+        """Read the keys in `buckets`, and which records are too long to recur by chance."""
+        file, edge_bytes = folder / f"{self.name}.keys", 8 * (_BUCKETS + 1)
+
+        def read() -> tuple[Keys, np.ndarray]:
+            with file.open() as stored:
+                tail = stored.read_at(edge_bytes + -(-self.records // 8), 12 * self.keys)
+                start, stop = np.frombuffer(tail[:edge_bytes], "<i8")[[buckets.start, buckets.stop]].tolist()
+                values = np.frombuffer(stored.read_at(8 * (stop - start), 8 * start), "<u8")
+                records = np.frombuffer(stored.read_at(4 * (stop - start), 8 * self.keys + 4 * start), "<i4")
+            is_long = np.unpackbits(np.frombuffer(tail[edge_bytes:], np.uint8), count=self.records)
+            return Keys(values, records), is_long.view(bool)
+
+        return file.with_retries(read)
 
 
 def store_chunk(
@@ -70,7 +81,7 @@ def store_chunk(
     """Store records, given as `texts` and as `tokens`. Return the number of their keys."""
     words = Words(tokens.words)
     records = {
-        "length": tokens.lengths,
+        "length": tokens.lengths.astype(np.int32),
         "is_kept": (tokens.lengths > 0) | keep_blank,
         "bytes": pc.binary_length(texts).to_numpy() + 1,
         "hash": text_hashes(texts),
@@ -81,14 +92,21 @@ def store_chunk(
         "records": records,
     }
     for kind, columns in tables.items():
-        folder.put(f"{name}.{kind}", as_parquet(pa.table(columns), compression="lz4"))
-    if not with_keys:
-        return 0
-    values, owners = words.keys(tokens.indices, tokens.lengths)
-    buckets = _bucket_of(values)
-    is_long = (tokens.lengths >= FEWEST_TOKENS).take(owners)
-    keys = pa.table({"bucket": buckets, "key": values, "record": owners, "is_long": is_long})
-    folder.put(f"{name}.keys", as_parquet(keys.take(buckets.argsort(kind="stable")), _KEY_GROUP, "lz4"))
+        folder.put(f"{name}.{kind}", as_parquet(pa.table(columns), compression="none"))
+    return _store_keys(folder / f"{name}.keys", words, tokens) if with_keys else 0
+
+
+def _store_keys(file: Folder, words: Words, tokens: Tokens) -> int:
+    """Store the keys by bucket, their records, the buckets' edges, and which records are long.
+
+    They are plain arrays, because there is a key for every other token, and Parquet would be too slow.
+    """
+    keys, records = words.keys(tokens.indices, tokens.lengths)
+    order = _bucket_of(keys).argsort(kind="stable")
+    keys, records = keys.take(order), records.take(order)
+    edges = np.append(_bucket_of(keys).searchsorted(np.arange(_BUCKETS, dtype=np.uint8)), len(keys))
+    is_long = np.packbits(tokens.lengths >= FEWEST_TOKENS)
+    file.put_chunks("", lambda: (array.view(np.uint8).data for array in (keys, records, edges, is_long)))
     return len(keys)
 
 

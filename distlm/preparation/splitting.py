@@ -34,13 +34,12 @@ class Match:
         guarded = []
         for chunk, passages in self.chunks:
             if (passages.splits != TRAIN).any():
-                keys, records, is_long = chunk.keys_in(self.work.pieces, self.buckets)
-                guarded.append(keys[is_long & (passages.of_records()[records] != TRAIN)])
+                keys, is_long = chunk.keys_in(self.work.pieces, self.buckets)
+                guarded.append(keys.values[(is_long & (passages.of_records() != TRAIN)).take(keys.records)])
         held_out, copies = KeySet(guarded), []
         for number, (chunk, passages) in enumerate(self.chunks):
-            keys, records, _ = chunk.keys_in(self.work.pieces, self.buckets)
-            is_training = passages.of_records()[records] == TRAIN
-            found = np.unique(records[is_training][held_out.holds(keys[is_training])])
+            keys, _ = chunk.keys_in(self.work.pieces, self.buckets)
+            found = held_out.copies(keys, passages.of_records() == TRAIN)
             copies.append(pa.table({"bucket": np.full(len(found), number, np.int32), "record": found}))
         self.result.put("", as_parquet(pa.concat_tables(copies), _COPY_GROUP))
         yield 0
@@ -69,11 +68,15 @@ class Divide:
         splits, is_copy = self.passages.of_records(), np.zeros(len(records), bool)
         for file in self.copies:
             is_copy[read_buckets(file, range(self.number, self.number + 1))["record"].to_numpy()] = True
-        is_kept = records["is_kept"].to_numpy() & ~is_copy
-        stream, lengths, parts = tokens["row"].to_numpy(), records["length"].to_numpy(), []
+        splits[is_copy | ~records["is_kept"].to_numpy()] = -1
+        stream, of_tokens, parts = (
+            tokens["row"].to_numpy(),
+            np.repeat(splits, records["length"].to_numpy()),
+            [],
+        )
         for number, split in enumerate(SPLITS):
-            if (is_own := is_kept & (splits == number)).any():
-                name, own = f"{self.chunk.name}-{split}", stream[np.repeat(is_own, lengths)]
+            if (is_own := splits == number).any():
+                name, own = f"{self.chunk.name}-{split}", stream[of_tokens == number]
                 parts.append(store_part(self.work.own, name, split, words, own, records.filter(is_own)))
         self.result.put_json("", {"parts": parts, "copies": int(is_copy.sum())})
         yield len(stream)
