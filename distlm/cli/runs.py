@@ -103,7 +103,10 @@ def print_report(report: "Report", explain_law: bool = False) -> None:
         findings = each.study.lines() if each.study else [no_law] * explain_law
         print(printable(each.title), as_text(each.rows, each.columns), *each.notes, *findings, "", sep="\n")
     if len(report.comparisons) > 1:
-        print("Figures on other held-out text cannot be compared, and are ranked apart.")
+        print(
+            "Figures cannot be compared unless their held-out text is known to be the same, "
+            "and to be folded alike, so these are ranked apart."
+        )
     print(f"In {report.folder}: {', '.join(report.files)}")
 
 
