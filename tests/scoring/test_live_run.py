@@ -166,10 +166,11 @@ def test_every_worker_of_score_gets_the_model_that_it_began_with(stages, data, t
 @pytest.mark.slow
 def test_a_real_run_that_saves_at_every_step_is_read_whole(data, tmp_path):
     run, found = tmp_path / "run", []
-    often = ["validation.every_steps=1", "optimizer.lr=0.0002"]
+    often = ["validation.every_steps=1", "optimizer.lr=0.003"]
     with Command("train", data, "--run", run, *SMALL, *ENDLESS, *often) as command:
         wait_until((run / "best/manifest.json").exists)
         while len(set(found)) < 15:
+            assert len(found) < 1000, "the run has stopped improving"
             found.append(perplexity(run, data, "--split", "valid"))
             assert package.load(run).score("w1 w2") < 0
             distlm("export", run, "--out", out := tmp_path / str(len(found))).ok()
