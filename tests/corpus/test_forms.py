@@ -85,6 +85,8 @@ def test_a_certain_form_is_read_as_that(read, text, expected):
     ("text", "cause", "cure"),
     [
         (led_by("utt{} "), "ids such as 'utt1'.*format=kaldi", {"format": "kaldi"}),
+        (led_by("utt{:05} ") + "stray\n", "format=kaldi", {"format": "kaldi"}),
+        (led_by("{}\t") + "stray\n", "a table", None),
         (led_by("{}\t"), "a table.*format=tsv text_field=NUMBER", {"format": "tsv", "text_field": "2"}),
         ("id;text\n" + led_by("{};"), "a table.*format=csv", {"format": "csv"}),
         (
@@ -101,7 +103,7 @@ def test_a_certain_form_is_read_as_that(read, text, expected):
         ("WARC/1.0\r\nWARC-Type: conversion\r\n\r\nan owl\r\n", "WET", None),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull", None),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_another_form_is_refused_with_both_cures(read, text, cause, cure):
     with pytest.raises(UserError, match=f"{cause}.*format=text"):

@@ -36,6 +36,7 @@ _DATE_OR_ORDINAL = re.compile(
 )
 _DIGITS = re.compile(r"\d+")
 _CERTAIN_ID_DIGITS, _LIKELY_IDS = 4, 10
+_NEARLY_ALL = 0.9
 _OPENINGS = {
     r"version https://git-lfs\S+\noid ": ("a Git LFS pointer", "fetch its file with `git lfs pull`"),
     r"WARC/\d\.\d\nWARC-": ("a WARC or WET archive", "extract its pages' text first"),
@@ -109,7 +110,7 @@ def _format_of(lines: list[str], reading: Reading) -> str:
     if all(map(_CONLLU_WORD.fullmatch, rows)):
         return "conllu"
     if ids := _utterance_ids(rows):
-        if all(sum(map(str.isdigit, name)) >= _CERTAIN_ID_DIGITS for name in ids):
+        if len(ids) == len(rows) and all(sum(map(str.isdigit, name)) >= _CERTAIN_ID_DIGITS for name in ids):
             return "kaldi"
         if len(ids) >= _LIKELY_IDS or len({name[0] for name in ids}) == 1:
             raise refusal(f"Kaldi's text, with ids such as {ids[0][:40]!r}", "drop them with format=kaldi")
@@ -120,29 +121,24 @@ def _format_of(lines: list[str], reading: Reading) -> str:
 
 
 def _utterance_ids(rows: list[str]) -> list[str]:
-    """Return the rows' first words if they are distinct ids, and are unlike the words that follow them."""
-    ids, texts = [], []
-    for row in rows:
-        name, *text = row.split(None, 1)
-        if not _ID.fullmatch(name) or "\t" in "".join(text):
-            return []
-        ids.append(name)
-        texts += text
-    shapes = {_DIGITS.sub("0", name) for name in ids}
-    are_words = not shapes.isdisjoint(_DIGITS.sub("0", " ".join(texts)).split())
-    are_distinct, are_dates = len(set(ids)) > 0.9 * len(ids), all(map(_DATE_OR_ORDINAL.fullmatch, ids))
-    return ids if texts and are_distinct and not are_dates and not are_words else []
+    """Return the ids that start nearly all the rows, if they are distinct and unlike the words after them."""
+    starts = [row.split(None, 1) for row in rows if row.count("\t") < 2]
+    ids = [name for name, *_ in starts if _ID.fullmatch(name)]
+    if len(set(ids)) <= _NEARLY_ALL * len(rows) or all(map(_DATE_OR_ORDINAL.fullmatch, ids)):
+        return []
+    words = _DIGITS.sub("0", " ".join(text for _, *rest in starts for text in rest)).split()
+    return ids if words and {_DIGITS.sub("0", name) for name in ids}.isdisjoint(words) else []
 
 
 def _table_format(rows: list[str]) -> str | None:
-    tabs = {row.count("\t") for row in rows}
-    if len(tabs) == 1 and tabs != {0} and not all(map(_LIST_ITEM.match, rows)):
+    def is_even(lines: list[str], delimiter: str) -> bool:
+        counts = [line.count(delimiter) for line in lines]
+        return counts[0] > 0 and counts.count(counts[0]) > _NEARLY_ALL * len(counts)
+
+    if is_even(rows, "\t") and not all(map(_LIST_ITEM.match, rows)):
         return "tsv"
-    if header := _CSV_HEADER.fullmatch(rows[0]):
-        widths = [row.count(header[1]) for row in _QUOTED.sub("", "\n".join(rows)).split("\n")]
-        if widths[1:].count(widths[0]) > 0.8 * len(widths[1:]):
-            return "csv"
-    return None
+    header = _CSV_HEADER.fullmatch(rows[0])
+    return "csv" if header and is_even(_QUOTED.sub("", "\n".join(rows)).split("\n"), header[1]) else None
 
 
 def _joined_record(lines: list[str], reading: Reading) -> str | None:
