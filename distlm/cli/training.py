@@ -101,7 +101,7 @@ def prepare(
     if not out or not (line.paths or corpus):
         raise UserError("give text files and a folder to write: distlm prepare INPUT... --out DATA")
 
-    data, previews = prepare(line.paths, held_out, out, settings, standard)
+    data, previews, _ = prepare(line.paths, held_out, out, settings, standard)
     print(f"{data}: a vocabulary of {data.vocab_size:,}")
     print(f"{'':6}{'records':>14}{'tokens':>16}{'unknown':>10}")
     for name, split in data.manifests[0]["splits"].items():
