@@ -1,5 +1,6 @@
 """Decide which files go to which split."""
 
+import itertools
 import logging
 import posixpath
 import re
@@ -92,28 +93,26 @@ def _splits_by_name(files: list[Folder], arguments: list[Folder]) -> list[str]:
     """Return the split that each file's path names, given the file or folder by which the user named it."""
     paths = [f"/{file.path.lower().lstrip('/')}" for file in files]
     shared = len(posixpath.commonprefix(paths).rpartition("/")[0])
-    names = [_names_in(path[shared:]) for path in paths]
-    words = [set().union(*own) for own in names]
-    marks = [{_SPLIT_OF[word] for word in own & _SPLIT_OF.keys()} for own in words]
-    stems = {
-        frozenset(own - _SPLIT_OF.keys()) for own, mark in zip(words, marks, strict=True) if "train" in mark
-    }
-    is_all_marked, splits = bool(stems) and all(marks), []
-    for index, (file, argument) in enumerate(zip(files, arguments, strict=True)):
-        if not stems:  # A folder above the one that the user named, such as ~/dev, says nothing.
-            folder = posixpath.dirname(file.path) if argument.path == file.path else argument.path
-            names[index] = _names_in(paths[index][max(shared, len(posixpath.dirname(folder))) :])
-        found = [_SPLIT_OF[name[0]] for name in names[index] if len(name) == 1 and name[0] in _SPLIT_OF]
-        # A title may have the word by chance, so part of a name counts only beside like names for training.
-        if not found and marks[index] and (is_all_marked or any(stem <= words[index] for stem in stems)):
-            found = sorted(marks[index])
+    words = [frozenset(itertools.chain(*_names_in(path[shared:]))) for path in paths]
+    marks = [{_SPLIT_OF[word] for word in own if word in _SPLIT_OF} for own in words]
+    stems = [own.difference(_SPLIT_OF) for own in words]
+    training = {stem for stem, own in zip(stems, marks, strict=True) if "train" in own}
+    unmarked = {stem for stem, own in zip(stems, marks, strict=True) if not own}
+    splits = []
+    for file, argument, path, stem, own in zip(files, arguments, paths, stems, marks, strict=True):
+        # Unless a name says "train", a folder above the one that the user named, such as ~/dev, is no sign.
+        folder = posixpath.dirname(file.path) if argument.path == file.path else argument.path
+        names = _names_in(path[shared if training else max(shared, len(posixpath.dirname(folder))) :])
+        found = [_SPLIT_OF[name[0]] for name in names if len(name) == 1 and name[0] in _SPLIT_OF]
+        # A title may have the word by chance, so part of a name counts only beside a like name for training.
+        if own and not found and "train" not in own:
+            is_like = stem in unmarked or any(other <= stem for other in training)
+            found = sorted(own) if is_like or (training and not unmarked) else []
         splits.append("train" if "train" in found or not found else found[-1])
+    if "train" not in splits:
+        return ["train"] * len(files)
     either = "valid" if "test" in splits else "test"
-    return (
-        [either if split == "either" else split for split in splits]
-        if "train" in splits
-        else ["train"] * len(files)
-    )
+    return [either if split == "either" else split for split in splits]
 
 
 def _names_in(path: str) -> list[list[str]]:

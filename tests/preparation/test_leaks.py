@@ -46,6 +46,7 @@ def prepare(tmp_path, monkeypatch):
         ("train_big.txt test_small.txt", "train test"),
         ("train.txt dev.txt eval.txt", "train valid test"),
         ("train.txt eval.txt test.txt", "train valid test"),
+        ("news.txt news_dev.txt more.txt", "train valid train"),
         ("books.txt test2016.txt", "train test"),
         ("train/the-test-match.txt test/night-train.txt", "train test"),
         ("the-test-match.txt latest.txt owls.txt", "train train train"),
@@ -59,7 +60,7 @@ def test_files_that_are_named_as_held_out_go_to_their_splits(prepare, names, spl
     found, err = prepare(files, *(files if way == "files" else [way]), *UNDRAWN)
     for (name, (line,)), split in zip(files.items(), splits.split(), strict=True):
         assert [own for own in SPLITS if line in found[own]] == [split]
-        assert (f"{name}" in "".join(note for note in err.splitlines() if "held out" in note)) == (
+        assert (name in "".join(note for note in err.splitlines() if "held out" in note)) == (
             split != "train"
         )
     assert "warning" not in err
