@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from distlm.config.schema import SoftmaxConfig
-from distlm.corpus.examples import Examples, reach_of
+from distlm.corpus.examples import Examples, examples_at, reach_of
 from distlm.corpus.vocabulary import END, Vocabulary
 from distlm.errors import UserError
 from distlm.network.assembly import assemble
@@ -24,9 +24,13 @@ from distlm.network.features.lookup import Features
 from distlm.network.features.spelling import Spelling
 from distlm.network.stored import StoredNetwork
 from distlm.parallel.mesh import Axis, Mesh
+from distlm.randomness import generator
 from distlm.store.folder import Folder
 
 _EXACT_BATCH, _FAST_BATCH, _TABULATED_WORDS, _DISTRIBUTION_VALUES = 512, 1024, 2**13, 2**22
+_LARGEST_MEAN, _LARGEST_DEVIATION = 0.2, 0.5
+"""Fast scoring accepts this much log normaliser, in nats. A mean of 0.2 moves a perplexity by a fifth."""
+_SAMPLED_WORDS, _FEWEST_SAMPLED_TEXTS, _MOST_SAMPLED_TEXTS = 16, 4, 16
 
 # OpenMP's threads do not survive a fork, and a child that waited for them would hang.
 os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
@@ -148,6 +152,25 @@ class NeuralModel(NeuralModelBase):
                 by_row = self._output.distributions(self._states(contexts[batch]))
             yield by_row.numpy().take(self._rows, axis=1)
 
+    def sampled_log_normalisers(self) -> np.ndarray:
+        """Return the log normalisers along a few short texts that the model writes, the same each time.
+
+        Each text starts from words drawn by their frequency. A large vocabulary gets fewer texts.
+        """
+        size, start, counts = self.stored.vocab_size, self.order - 1, self.stored.counts()
+        texts = min(max(_DISTRIBUTION_VALUES // size, _FEWEST_SAMPLED_TEXTS), _MOST_SAMPLED_TEXTS)
+        random, length, found = generator(("log normalisers",)), start + _SAMPLED_WORDS, []
+        tokens = random.choice(size, texts * length, p=counts / counts.sum())
+        for place in range(start, length):
+            positions = np.arange(texts) * length + place
+            contexts = examples_at(tokens, positions, size, self.reach).contexts
+            probs = np.concatenate(list(self.distributions(contexts)))
+            sums = probs.cumsum(1)
+            tokens[positions] = words = (sums < random.random_sample((texts, 1)) * sums[:, -1:]).sum(1)
+            logits = self._output.logits(self._states(contexts), self._rows[words]).numpy()
+            found.append(logits - np.log(probs[np.arange(texts), words]))
+        return np.concatenate(found)
+
     def extended(self, features: np.ndarray) -> Self:
         """Return a copy that also knows new context words, whose ids follow the start mark's."""
         more = copy.copy(self)
@@ -185,12 +208,15 @@ class FastNeuralModel(NeuralModel):
     """This model assumes that the normaliser is 1, so it reads only one output row for each token."""
 
     def __init__(self, stored: StoredNetwork) -> None:
-        if not stored.is_self_normalised:
-            raise UserError(
-                f"{stored.folder} was not trained for fast scoring; "
-                "score it exactly, or train with softmax.normalizer_penalty=0.3"
-            )
         super().__init__(stored)
+        sample = self.sampled_log_normalisers()
+        mean, deviation = sample.mean(), sample.std()
+        if not (abs(mean) <= _LARGEST_MEAN and deviation <= _LARGEST_DEVIATION):
+            raise UserError(
+                f"fast scoring takes the log normaliser as 0, but that of {stored.folder} is about "
+                f"{mean:+.2f} nats, with a standard deviation of {deviation:.2f}; "
+                "score it exactly, or train with softmax.normalizer_penalty=0.3 or more, or for longer"
+            )
 
     def _normalised(self, logits: Tensor) -> Tensor:
         return logits.clamp_(max=0)

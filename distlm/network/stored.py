@@ -32,7 +32,6 @@ class StoredNetwork(StoredModel):
         self.config = ModelConfig(**self.manifest["model"])
         check(self.config, f"{folder / MANIFEST} is damaged: model.", combinations=False)
         self.softmax: str = self.manifest["softmax"]
-        self.is_self_normalised = bool(self.manifest["normalizer_penalty"])
 
     def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
         for place, values in read_rows(self.folder, self.manifest["pieces"], name, rows):
