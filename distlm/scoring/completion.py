@@ -2,14 +2,15 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from distlm.config.schema import ReadingConfig
+from distlm.config.schema import CompleteConfig, ReadingConfig
 from distlm.corpus.readers import TABLES, cells_in, read_rows
-from distlm.corpus.readers.fields import as_text, column_of, value_of
+from distlm.corpus.readers.fields import MISSING, MOST_SHOWN, as_text, column_of, no_such_field, value_of
 from distlm.corpus.readers.headers import NoHeaderError
 from distlm.corpus.readers.spans import Reading, Span
 from distlm.corpus.tokens import as_records
@@ -20,7 +21,8 @@ from distlm.tables import Row
 
 _GAP = re.compile(r"_{3,}")
 _ID, _ANSWER = "id", "answer"
-_NO_CANDIDATES = _ID, _ANSWER, "", "unnamed: 0"  # pandas gives its index the last two names.
+_LABEL = re.compile(r"(|opt|option|choice|candidate|alternative|answer|ending|word)[-_ .(]*([a-z]|\d+)")
+"""This matches the name of a candidate's column, as a stem and a letter or a number."""
 
 
 class Question(NamedTuple):
@@ -41,25 +43,54 @@ class Accuracy(NamedTuple):
     chance: float
 
 
-def read_questions(file: Entry, config: ReadingConfig) -> list[Question]:
+def read_questions(file: Entry, config: CompleteConfig) -> list[Question]:
+    if not (rows := list(_rows(file, config))):
+        raise UserError(f"there is no question in {file.place}")
+    columns = _candidate_columns([cells for _, _, cells in rows], config.candidates, file)
     questions, key = [], {}
-    for name, text, cells in _rows(file, config):
+    for name, text, cells in rows:
         where = f"{file.place}: question {name}"
         if len(parts := _GAP.split(text)) != 2:
             raise UserError(f"{where} has {len(parts) - 1} gaps; mark exactly one with ___")
-        if len(lists := [each for each in cells.values() if isinstance(each, list)]) > 1:
-            raise UserError(f"{where} has several lists; keep only that of its candidates")
-        named = enumerate(lists[0], 1) if lists else cells.items()
-        found = {
-            str(column): _text(value) for column, value in named if str(column).lower() not in _NO_CANDIDATES
-        }
+        found = {}
+        for column in columns:
+            if isinstance(value := value_of(cells, column), list):
+                found |= {str(number): _text(item) for number, item in enumerate(value, len(found) + 1)}
+            else:
+                found[column] = _text(value)
         if len(candidates := {column: value for column, value in found.items() if value}) < 2:
             raise UserError(f"{where} has fewer than two candidates; give each a column")
         questions.append(Question(name, parts[0], parts[1], candidates))
         key[name] = _cell(cells, _ANSWER)
-    if not questions:
-        raise UserError(f"there is no question in {file.place}")
     return _answered(questions, key, file)
+
+
+def _candidate_columns(rows: list[dict[str, Any]], given: Sequence[str], file: Entry) -> list[str]:
+    """Return the given columns, or else the only list or the only series, such as a, b, c, in the table."""
+    names = list(dict.fromkeys(name for cells in rows for name in cells))
+    if given:
+        by_bare_name = {_bare(name): name for name in names}
+        columns = [name if name in names else by_bare_name.get(_bare(name), name) for name in given]
+        for column in columns:
+            if all(value_of(cells, column) is MISSING for cells in rows):
+                raise UserError(f"{file.place}: {no_such_field(column, names, 'each of candidates')}")
+        return columns
+    groups = [[name] for name in names if any(isinstance(cells.get(name), list) for cells in rows)]
+    series = defaultdict[str, dict[str, int]](dict)
+    for name in names:
+        if match := _LABEL.fullmatch(_bare(name)):
+            stem, label = match.groups()
+            series[stem][name] = int(label) if label.isdecimal() else ord(label) - ord("a")
+    for places in series.values():
+        count = len(places)
+        if count > 1 and sorted(places.values()) in (list(range(count)), list(range(1, count + 1))):
+            groups.append(list(places))
+    if len(groups) != 1:
+        raise UserError(
+            f"cannot tell which columns of {file.place} hold the candidates; name them, as in "
+            f"candidates=[a,b,c], from {', '.join(repr(name[:40]) for name in names[:MOST_SHOWN])}"
+        )
+    return groups[0]
 
 
 def read_key(file: Entry, questions: Sequence[Question], config: ReadingConfig) -> list[Question]:

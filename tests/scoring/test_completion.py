@@ -44,7 +44,8 @@ def test_json_lines_may_hold_a_list_and_their_own_answers(models, tmp_path):
     [
         ("question,a,b\nno gap,x,y", None, "0 gaps"),
         ("question,a,b\n___ and ___,x,y", None, "2 gaps"),
-        ("question,a\n___,x", None, "two candidates"),
+        ("question,a\n___,x", None, "candidates=[a,b,c]"),
+        ("question,a,b\n___,x,", None, "two candidates"),
         ("id,question,a,b\n1,___,x,y\n1,___,x,y", None, "twice"),
         ("sentence,a,b\n___,x,y", None, "text_field"),
         ("question,a,b,answer\n___,an,a,a", None, "rename the columns"),
@@ -58,6 +59,38 @@ def test_mistakes_get_one_line(models, tmp_path, questions, key, words):
     (tmp_path / "key.csv").write_text(key or "")
     options = ["--answers", tmp_path / "key.csv"] if key else []
     distlm("complete", models["ngram"], tmp_path / "q.csv", *options).refused(words)
+
+
+def candidates_of(models, file, *settings):
+    return list(
+        distlm("complete", models["ngram"], file, "--json", *settings).json()["choices"][0]["log10_probs"]
+    )
+
+
+@pytest.mark.parametrize(
+    "names", ["a) b)", "A B", "(a) (b)", "option1 option2", "choice_a choice_b", "ending0 ending1"]
+)
+def test_other_columns_are_no_candidates(models, tmp_path, names):
+    first, second = names.split()
+    (tmp_path / "q.csv").write_text(f"source,question,{first},{second},note1,note2\nw0,w1 ___,w5,w9,w10,w1\n")
+    assert candidates_of(models, tmp_path / "q.csv") == [first, second]
+
+
+@pytest.mark.parametrize("names", ["good bad genre", "a b n", "right option1 wrong", "x y z"])
+def test_doubtful_columns_must_be_named(models, tmp_path, names):
+    first, second, other = names.split()
+    (file := tmp_path / "q.csv").write_text(f"question,{first},{second},{other}\nw1 ___,w5,w9,w10\n")
+    distlm("complete", models["ngram"], file).refused("candidates=[a,b,c]", repr(other))
+    assert candidates_of(models, file, f"candidates=[{first},{second}]") == [first, second]
+    distlm("complete", models["ngram"], file, f"candidates=[{first},typo]").refused("'typo'", repr(second))
+
+
+def test_a_list_beside_a_series_must_be_chosen(models, tmp_path):
+    row = {"question": "w1 ___", "a)": "w5", "b)": "w9", "tags": ["w10", "w1", "w2"]}
+    (file := tmp_path / "q.jsonl").write_text(json.dumps(row))
+    distlm("complete", models["ngram"], file).refused("candidates=")
+    assert candidates_of(models, file, "candidates=[a,b]") == ["a)", "b)"]
+    assert candidates_of(models, file, "candidates=[tags]") == ["1", "2", "3"]
 
 
 def test_a_key_is_read_in_one_way_and_ties_are_wrong(models, tmp_path):
