@@ -26,7 +26,7 @@ _COLUMNS = [
 def rescore(
     line: CommandLine,
     weight: Annotated[
-        float | None, Option(metavar="X", help="On the log10 probability; 1 by default.")
+        float | None, Option(metavar="X", help="On the log10 probability; --tune finds it.")
     ] = None,
     penalty: Annotated[float | None, Option(metavar="X", help="Added for each word; 0 by default.")] = None,
     best: Annotated[bool, Option("--best", help="Print only the text of each list's best.")] = False,
@@ -60,6 +60,7 @@ def rescore(
     """Rerank n-best lists with a model.
 
     Each hypothesis gets its score + weight x log10 probability + penalty x words.
+    Give --weight, --load-weights or --tune.
 
     A table's columns are named by id_field, text_field and score_field. References are matched by their ids
     (Kaldi's text, sclite's trn or a table), or by their order if they have none.
@@ -86,15 +87,20 @@ def rescore(
         raise UserError("--save-weights writes the weights that --tune finds; add --tune")
     if not all(abs(each or 0) <= VAST for each in (weight, penalty)):
         raise UserError(f"--weight and --penalty must be finite numbers, from {-VAST:g} to {VAST:g}")
+    if weight is None and load_weights is None and not tune:
+        raise UserError(
+            "the model needs a weight that suits the decoder's scores; find one with --references FILE "
+            "--tune --save-weights FILE, and then give --load-weights FILE or --weight X"
+        )
     from distlm.commands.paths import find_model
     from distlm.commands.rescore import Request, error_rates, rescore
     from distlm.scoring.folding import Folding
+    from distlm.scoring.rescoring import Weights
 
     model = find_model(line.paths[0], fast, share_unknown, infer_unknown)
     nbest = line.paths[1] if line.paths[1:] else "-"
-    request = Request(
-        model, nbest, config, Folding(fold_case, fold_punctuation), weight, penalty, load_weights
-    )
+    weights = Weights(weight or 0.0, penalty or 0.0)
+    request = Request(model, nbest, config, Folding(fold_case, fold_punctuation), weights, load_weights)
     if not references:
         ranking = rescore(request)
         return print(*ranking.best(), sep="\n") if best else ranking.write(sys.stdout)
@@ -114,12 +120,7 @@ def _report(rates: dict[str, Any], is_tuned: bool) -> str:
         for key, title in titles.items()
         if key in rates
     ]
-    lines = [
-        f"--weight {rates['weight']:g} --penalty {rates['penalty']:g}",
-        f"word error rate {rates['wer']:.2%} on {rates['words']:,} words: it was {rates['wer_before']:.2%}, "
-        f"and the best choice from each list gives {rates['wer_oracle']:.2%}",
-        as_text(rows, _COLUMNS),
-    ]
+    lines = [f"--weight {rates['weight']:g} --penalty {rates['penalty']:g}", as_text(rows, _COLUMNS)]
     if (change := rates["change"]) is None:
         return "\n".join([*lines, "one list cannot be cross-validated; tune on some hundreds"])
     lines.append(

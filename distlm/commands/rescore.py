@@ -17,7 +17,7 @@ from distlm.scoring.rescoring import Rescoring, Weights
 from distlm.scoring.saved_weights import SavedWeights, holds_weights, probe_of
 from distlm.scoring.scorer import Marks, Scorer, join_scores
 from distlm.scoring.tuning import tune
-from distlm.scoring.word_errors import WordErrors
+from distlm.scoring.word_errors import WordErrors, are_mismatched
 from distlm.store.folder import Folder
 
 _TOKENS_TOGETHER = 2**20
@@ -30,9 +30,9 @@ class Request(NamedTuple):
     nbest: str
     config: RescoreConfig
     folding: Folding
-    weight: float | None = None
-    penalty: float | None = None
+    weights: Weights
     weights_file: str | None = None
+    """If there is a file, its weights are used instead."""
 
     @property
     def options(self) -> list[str]:
@@ -67,7 +67,7 @@ class Reranking(NamedTuple):
 def rescore(request: Request) -> Reranking:
     saved, lists = _read(request)
     scored, _ = _score(request, request.model.open(), lists, saved)
-    return Reranking(lists, scored, _given_weights(request, saved))
+    return Reranking(lists, scored, (saved or request).weights)
 
 
 def error_rates(
@@ -76,16 +76,27 @@ def error_rates(
     """Return what `rescore --json` prints. With `tunes`, it finds the weights that make the fewest errors."""
     out = None if save_to is None else new_file(save_to, "--save-weights", holds_weights(Folder(save_to)))
     saved, lists = _read(request)
+    if lists.has_lost_choices:
+        raise UserError(
+            f"{Folder(request.nbest)} has been rescored, and scores that tie hide the decoder's choices; "
+            "give the original lists"
+        )
     texts = read_references(input_file(references), lists)
     if not (words := sum(len(words_of(text)) for text in texts)):
         raise UserError(f"there is no word in {Folder(references)}")
+    if are_mismatched(lists, texts):
+        raise UserError(
+            f"many references in {Folder(references)} fit their lists no better than they fit other lists; "
+            "check that they are for these lists, and start each with its list's id and a tab"
+        )
     scorer = request.model.open()
     scored, oov_rate = _score(request, scorer, lists, saved)
+    log.info("the reference for %r is read as %r", next(iter(lists.by_id))[:80], texts[0][:80])
     warn_of_reference_mismatch([scored.hypotheses[at].text for at in scored.firsts], texts)
     if saved and saved.references == fingerprint(sorted(texts)):
         log.warning("the weights were tuned on these references, so this rate flatters them; use other lists")
     errors = WordErrors(scored, texts)
-    weights, held_out = tune(scored, errors.counts) if tunes else (_given_weights(request, saved), None)
+    weights, held_out = tune(scored, errors.counts) if tunes else ((saved or request).weights, None)
     choices = {"wer": scored.winners(weights), "wer_before": scored.firsts, "wer_oracle": errors.oracle}
     if held_out is not None:
         choices["wer_cross_validated"] = held_out
@@ -116,6 +127,8 @@ def _score(
     request: Request, scorer: Scorer, lists: Lists, saved: SavedWeights | None
 ) -> tuple[Rescoring, float]:
     """Score the lists, and warn of what makes the scores unfit. Also return the share of unknown tokens."""
+    if saved:
+        saved.require_same(scorer, request.options)
     vocabulary = scorer.model.vocabulary
     texts = pa.array(
         folded([each.text for each in lists.hypotheses], vocabulary, request.folding), pa.large_string()
@@ -125,19 +138,4 @@ def _score(
     oov_rate = int(scores.oov.sum()) / max(tokens, 1)
     log.info(f"{oov_rate:.1%} of the lists' {tokens:,} tokens are unknown to the model")
     warn_of_model_mismatch(texts, vocabulary, request.folding)
-    if saved:
-        saved.warn_of_mismatch(scorer, request.options)
-    scored = Rescoring(lists, scores.log10_prob)
-    scored.warn_if_unsorted()
-    return scored, oov_rate
-
-
-def _given_weights(request: Request, saved: SavedWeights | None) -> Weights:
-    if saved:
-        return saved.weights
-    if request.weight is None:
-        log.warning(
-            "the default weight of 1 is not tuned to this decoder's scores, and may add errors; "
-            "find the weights with --references FILE --tune"
-        )
-    return Weights(1 if request.weight is None else request.weight, request.penalty or 0)
+    return Rescoring(lists, scores.log10_prob), oov_rate

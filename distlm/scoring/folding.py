@@ -103,11 +103,10 @@ def warn_of_model_mismatch(texts: pa.Array, vocabulary: Vocabulary, folding: Fol
 
 def warn_of_reference_mismatch(texts: Sequence[str], references: Sequence[str]) -> None:
     ours, theirs = (Counter(" ".join(each).split()) for each in (texts, references))
-    if differences := Style.of(ours).differences(Style.of(theirs), theirs.total()):
+    if "punctuation" in Style.of(ours).differences(Style.of(theirs), theirs.total()):
         log.warning(
-            "the lists and the references differ in their use of %s, which counts as word errors; "
-            "write both in the same way",
-            " and ".join(differences).replace("_", " "),
+            "the lists and the references differ in their use of punctuation, which counts as word errors; "
+            "write both in the same way"
         )
 
 

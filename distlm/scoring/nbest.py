@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ import pyarrow as pa
 from distlm.config.schema import RescoreConfig
 from distlm.corpus.marks import without_marks
 from distlm.corpus.readers import TABLES, cells_in, read_rows
-from distlm.corpus.readers.fields import MISSING, as_text, no_such_field, paths_in, value_of
+from distlm.corpus.readers.fields import MISSING, as_text, column_of, no_such_field, paths_in, value_of
 from distlm.corpus.readers.headers import NoHeaderError, warn_of_total
 from distlm.corpus.readers.spans import Reading, Rows, Span
 from distlm.errors import UserError
@@ -30,6 +31,7 @@ _WORD = re.compile(r"[^ \t\r\n]+")
 _PHRASE_MARK = re.compile(r"(?:^| )\|\d+-\d+(?:,[^|]*)?\|(?= |$)")
 _ALIGNMENT = re.compile(r"[-+.,\de ]*")
 _NO_IDS = "if the rows have no ids, set list_size to the number of hypotheses in each list"
+_TWO_MODELS = "`distlm mix` joins two models"
 _NO_HEADER = (
     "if the file has no header, number its columns, as in id_field=1 text_field=2 score_field=3, "
     "or for NeMo's beams text_field=1 score_field=2 list_size=BEAM_WIDTH"
@@ -53,6 +55,8 @@ class Lists:
     by_id: dict[str, list[Hypothesis]]
     format: str
     config: RescoreConfig
+    has_lost_choices: bool = False
+    """Whether an earlier rescoring has made it impossible to tell which hypothesis was first in some list."""
 
     @property
     def hypotheses(self) -> list[Hypothesis]:
@@ -90,6 +94,11 @@ def words_of(text: str) -> list[str]:
     return text.split() if text.isprintable() else _WORD.findall(text)
 
 
+def caseless(text: str) -> str:
+    """Return the form in which words are compared, whatever their case and their Unicode normal form."""
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+
+
 def unmarked(texts: Iterable[str]) -> list[str]:
     """Drop the `<s>` and `</s>` that a decoder or a transcript has around each text."""
     return list(without_marks(pa.array(texts, pa.large_string())).to_pylist())
@@ -124,7 +133,30 @@ def read_lists(file: Entry, config: RescoreConfig) -> Lists:
     if not lists.by_id:
         raise UserError(f"there is no hypothesis in {file.place}")
     warn_of_total(file.place, found[-1].id, "a list's id")
+    if lists.format != "text" and reading.columns.issuperset(_ADDED):  # Undo an earlier rescoring.
+        for hypotheses in lists.by_id.values():
+            hypotheses.sort(key=lambda each: -each.score)
+            best = {each.text for each in hypotheses if each.score == hypotheses[0].score}
+            lists.has_lost_choices |= len(best) > 1
+    _check_order(lists, file)
     return lists
+
+
+def _check_order(lists: Lists, file: Entry) -> None:
+    """A list starts with the decoder's choice, so its first score shows if high or low ones are better."""
+    scores = [[each.score for each in hypotheses] for hypotheses in lists.by_id.values()]
+    not_highest = sum(each[0] < max(each) for each in scores)
+    not_lowest = sum(each[0] > min(each) for each in scores)
+    if not_highest > 2 * not_lowest:
+        raise UserError(
+            f"the scores in {file.place} rise down the lists as costs do, but a higher score must be better; "
+            "multiply costs by -1, or else put each list's best hypothesis first"
+        )
+    if not_highest:
+        log.warning(
+            f"in {not_highest:,} of {len(scores):,} lists the first hypothesis does not have the highest "
+            "score, so the scores alone change the choice; give the decoder's total scores, best first"
+        )
 
 
 def _moses(reading: Reading, batches: list[Rows]) -> Iterator[Hypothesis]:
@@ -135,7 +167,13 @@ def _moses(reading: Reading, batches: list[Rows]) -> Iterator[Hypothesis]:
         if len(cells) < 4:
             cure = "mend it, or name a table's format, as in format=tsv or format=jsonl"
             raise UserError(f"{reading.span.place_of(number)} is not `{_MOSES_LINE}`; {cure}")
-        score = _score(cells[_score_cell(cells)], reading, f"line {number}")
+        at = _score_cell(cells)
+        if "distlm=" in cells[at - 1].split():
+            raise UserError(
+                f"{reading.span.place_of(number)} has been rescored, so its score already includes a model; "
+                f"give the original lists ({_TWO_MODELS})"
+            )
+        score = _score(cells[at], reading, f"line {number}")
         # Moses can follow each phrase, and so the last one, with the positions of its source words.
         text = _PHRASE_MARK.sub("", cells[1]) if cells[1].endswith("|") else cells[1]
         yield Hypothesis(cells[0].strip(), text, score, cells)
@@ -157,6 +195,11 @@ def _table(reading: Reading, batches: list[Rows]) -> Iterator[Hypothesis]:
     is_delimited = reading.span.format in ("csv", "tsv")
     own = reading.columns.difference(_ADDED)  # An earlier rescoring's columns are dropped.
     is_own_output = is_delimited and reading.columns.issuperset(_ADDED)
+    if column_of(reading.columns, config.score_field) in _ADDED:
+        raise UserError(
+            f"score_field={config.score_field} already includes a model; "
+            f"name the decoder's own score ({_TWO_MODELS})"
+        )
 
     def cell(row: dict[str, Any], setting: str, cure: str = "") -> str:
         if (value := value_of(row, field := getattr(config, setting))) is MISSING:

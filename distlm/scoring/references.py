@@ -19,12 +19,12 @@ from distlm.corpus.readers.headers import NoHeaderError
 from distlm.corpus.readers.kaldi import id_and_text
 from distlm.corpus.readers.spans import SKIPPING_CURE, Reading, Span
 from distlm.errors import UserError
-from distlm.scoring.nbest import Lists, unmarked, words_of
+from distlm.scoring.nbest import Lists, caseless, unmarked, words_of
 from distlm.store.folder import Entry
 
 _FEWEST_STRANGERS = 8
 """This many distinct first words that their lists lack are taken for ids, even if they hold no digit."""
-_STM_FIELDS = re.compile(r"\S+\s+\S+(\s+\d+\.\d+){2}")
+_STM_LINE = re.compile(r"(\S+\s+){3}\d+(\.\d+)?\s+\d+\.\d+(\s|$)")  # file, channel, speaker, start, end
 _LETTERS = re.compile(r"\w+")
 
 log = logging.getLogger(__name__)
@@ -59,16 +59,31 @@ def read_references(file: Entry, lists: Lists) -> list[str]:
         raise UserError(re.sub(r"\b(?:text_(field)|(format)(?==))", r"reference_\1\2", message)) from error
     if reading.doubt:
         log.warning("%s", reading.doubt.replace("text_field", "reference_field"))
-    if all(map(_STM_FIELDS.match, texts)):
-        cure = "leave only an id and a text on each line"
-        log.warning("%s looks like STM, and its speakers and times count as words; %s", file.place, cure)
-    log.info("the reference for %r is read as %r", next(iter(lists.by_id))[:80], texts[0][:80])
+    if kind != "lines":
+        _refuse_labels(file, texts, lists)
     # White space that no hypothesis has within its words is no token of the decoder's, so it separates words.
     spaces, used = (_other_spaces(each) for each in (texts, (each.text for each in lists.hypotheses)))
     if strange := used - spaces:
         log.warning("the lists have U+%04X in their words, and the references do not", ord(min(strange)))
     plain = dict.fromkeys(map(ord, spaces - used), " ")
     return unmarked([text.translate(plain) for text in texts])
+
+
+def _refuse_labels(file: Entry, texts: list[str], lists: Lists) -> None:
+    """Refuse references whose lists have most of their words, but hardly ever the first or the last."""
+    known = [
+        [_letters(word) <= heard for word in text.split()]
+        for text, heard in zip(texts, (_heard(lists, name) for name in lists.by_id), strict=True)
+        if text.strip()
+    ]
+    if len(known) < _FEWEST_STRANGERS or 2 * sum(map(sum, known)) < sum(map(len, known)):
+        return
+    for at, verb in ((0, "starts"), (-1, "ends")):
+        if sum(flags[at] for flags in known) < 0.1 * len(known):
+            raise UserError(
+                f"nearly every reference in {file.place} {verb} with a word that its list lacks; "
+                "remove any ids or speakers, or if plain lines really are so, set reference_format=lines"
+            )
 
 
 def _from_delimited(reading: Reading, lists: Lists) -> list[str]:
@@ -113,15 +128,19 @@ def _from_rows(reading: Reading, lists: Lists) -> list[str]:
     best = _most_matched(divisions, lists)
     if named or _share_matched(best, lists) >= 0.5:
         return _by_id(file, best, lists, "" if named else "name the column of ids `id`")
-    if others:
-        log.warning("no column of %s has the lists' ids, so its rows are matched by their order", file.place)
     return _by_order(file, [text for text, _ in rows], lists)
 
 
 def _from_lines(file: Entry, lines: list[str], lists: Lists) -> list[str]:
+    filled = [line for line in lines if line.strip() and not line.startswith(";;")]  # STM's comments
+    if 2 * sum(bool(_STM_LINE.match(line)) for line in filled) > len(filled):
+        raise UserError(
+            f"{file.place} is STM, whose speakers and times would count as words; "
+            "leave only a list's id and its text on each line"
+        )
     if lists.config.reference_format != "lines":
         divisions = list(_divisions(lines))
-        heard = [_letters(" ".join(each.text for each in lists.by_id[name])) for name in _in_order(lists)]
+        heard = [_heard(lists, name) for name in _in_order(lists)]
         has_tabs = any("\t" in line.strip() for line in lines)
         for division in (_most_matched(divisions, lists), *divisions):
             if has_tabs or _share_matched(division, lists) == 1 or _has_ids(division, lists, heard):
@@ -182,9 +201,13 @@ def _has_ids(references: list[Reference], lists: Lists, heard: list[set[str]]) -
     return 2 * len(likely) > judged or 2 * len(lists.by_id.keys() & strangers) >= judged > 0 or is_all_strange
 
 
+def _heard(lists: Lists, name: str) -> set[str]:
+    return _letters(" ".join(each.text for each in lists.by_id[name]))
+
+
 def _letters(text: str) -> set[str]:
     """Return a text's words, without their case and punctuation."""
-    return set(_LETTERS.findall(text.casefold()))
+    return set(_LETTERS.findall(caseless(text)))
 
 
 def _by_id(file: Entry, references: list[Reference], lists: Lists, other_cure: str) -> list[str]:
@@ -226,7 +249,6 @@ def _by_order(file: Entry, lines: list[str], lists: Lists) -> list[str]:
             f"{file.place} has {len(filled):,} references for {count:,} lists; "
             "give a line for each, or start each line with its id and a tab"
         )
-    log.info("%s has no ids, so its lines are matched to the lists in order", file.place)
     by_id = dict(zip(_in_order(lists), lines, strict=False))
     return [by_id[name] for name in lists.by_id]
 

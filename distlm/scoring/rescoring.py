@@ -1,13 +1,10 @@
 """Rank hypotheses by score + weight * log10 P(text) + penalty * words."""
 
-import logging
 from typing import NamedTuple
 
 import numpy as np
 
 from distlm.scoring.nbest import Lists, words_of
-
-log = logging.getLogger(__name__)
 
 
 class Weights(NamedTuple):
@@ -41,15 +38,3 @@ class Rescoring:
         totals = self.totals(weights)
         best = np.flatnonzero(totals == np.maximum.reduceat(totals, self.firsts)[self.list_of])
         return best[best.searchsorted(self.firsts)]
-
-    def warn_if_unsorted(self) -> None:
-        """Warn if the scores alone change the decoder's choices, which would pass for the model's work."""
-        has_next = np.flatnonzero(np.diff(self.list_of) == 0)
-        above, below = self.scores[has_next], self.scores[has_next + 1]
-        if (below > above).any() and not (below < above).any():
-            log.warning("the scores rise down every list, but a higher one is taken as better; negate costs")
-        elif count := (np.maximum.reduceat(self.scores, self.firsts) > self.scores[self.firsts]).sum():
-            log.warning(
-                f"in {count:,} of {len(self.firsts):,} lists the first hypothesis does not have the highest "
-                "score, so the scores alone change the choice; give the decoder's total scores, best first"
-            )

@@ -1,7 +1,6 @@
 """Tuned weights are saved in a JSON file that also says what they were tuned with."""
 
 import json
-import logging
 import math
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -18,8 +17,6 @@ from distlm.store.folder import Folder
 KIND, FORMAT = "rescoring weights", 1
 _LARGEST_BYTES = 2**16
 _PROBE_WORDS = 20
-
-log = logging.getLogger(__name__)
 
 
 class SavedWeights(NamedTuple):
@@ -59,14 +56,17 @@ class SavedWeights(NamedTuple):
             f"{file} is damaged, or does not hold rescoring weights; make one with --tune --save-weights FILE"
         )
 
-    def warn_of_mismatch(self, scorer: Scorer, options: list[str]) -> None:
+    def require_same(self, scorer: Scorer, options: list[str]) -> None:
+        """Refuse a model or options other than those that the weights were tuned with."""
         if options != self.options:
             then, now = (" ".join(each) or "no options" for each in (self.options, options))
-            log.warning(
+            raise UserError(
                 f"the weights were tuned with {then}, but are used with {now}; match them, or tune again"
             )
-        elif not math.isclose(probe_of(scorer, self.probe[0])[1], self.probe[1], rel_tol=1e-4):
-            log.warning(f"the weights were tuned with another model, which was at {self.model}; tune again")
+        if not math.isclose(probe_of(scorer, self.probe[0])[1], self.probe[1], rel_tol=1e-4):
+            raise UserError(
+                f"the weights were tuned with another model, which was at {self.model}; tune again"
+            )
 
 
 def probe_of(scorer: Scorer, text: str | None = None) -> tuple[str, float]:

@@ -7,23 +7,26 @@ from typing import Any
 import numpy as np
 
 from distlm.randomness import generator
-from distlm.scoring.nbest import words_of
+from distlm.scoring.nbest import Lists, caseless, words_of
 from distlm.scoring.rescoring import Rescoring
 
 KINDS = ("substitutions", "insertions", "deletions")
 _RESAMPLES = 2000
 _FEWEST_CHANGES = 6  # Five changes all go the same way by chance once in 16 times, which is more than 5%.
+_HYPOTHESES_MATCHED = 5  # This many from each list are enough to tell whose reference is whose.
+_CHANCE_FIT = 0.15  # Unrelated sentences may share this much of their words.
+_MOST_LOST_IN_A_RUN = 10  # A run of lists may lose this many whole references to its neighbours by chance.
 
 
 class WordErrors:
     """This compares hypotheses with their references. A choice has one hypothesis from each list."""
 
     def __init__(self, scored: Rescoring, references: Sequence[str]) -> None:
-        words = [words_of(each) for each in references]
+        words = [_compared(each) for each in references]
         self._firsts, self._lengths = scored.firsts, np.array([len(each) for each in words])
 
         def pair(at: int) -> tuple[list[str], list[str]]:
-            return words[scored.list_of[at]], words_of(scored.hypotheses[at].text)
+            return words[scored.list_of[at]], _compared(scored.hypotheses[at].text)
 
         self.counts = np.array([edit_distance(*pair(at)) for at in range(len(scored.hypotheses))])
         self.oracle = np.lexsort((self.counts, scored.list_of))[scored.firsts]
@@ -51,6 +54,39 @@ class WordErrors:
             "lists_better": int((changes < 0).sum()),
             "lists_worse": int((changes > 0).sum()),
         }
+
+
+def are_mismatched(lists: Lists, references: Sequence[str]) -> bool:
+    """Test whether each reference fits its own list better than it fits the lists on either side.
+
+    Even a bad recogniser wins that comparison far more often than it loses. References in the wrong order or
+    for other lists lose as often as they win, and those that slip by a line lose heavily from there on.
+    """
+    heard = [
+        [_compared(hypothesis.text) for hypothesis in hypotheses[:_HYPOTHESES_MATCHED]]
+        for hypotheses in lists.by_id.values()
+    ]
+
+    def fit(reference: list[str], at: int) -> float:
+        """Return the share of the reference's words that a list gets right."""
+        right = max(max(len(reference), len(words)) - edit_distance(reference, words) for words in heard[at])
+        return right / max(len(reference), 1)
+
+    fits = np.array(
+        [
+            [fit(reference, (at + step) % len(heard)) for step in (0, -1, 1)]
+            for at, reference in enumerate(map(_compared, references))
+        ]
+    )
+    leads = fits[:, :1] - fits[:, 1:]
+    wins, losses, running_lead = (leads > 0).sum(), (leads < 0).sum(), leads.sum(1).cumsum()
+    worst_run = (np.maximum.accumulate(running_lead) - running_lead).max()
+    could_be_chance = fits[:, 0].mean() < _CHANCE_FIT and wins - losses <= 3 * (wins + losses) ** 0.5
+    return bool(could_be_chance or wins < 2 * losses or worst_run > _MOST_LOST_IN_A_RUN)
+
+
+def _compared(text: str) -> list[str]:
+    return list(map(caseless, words_of(text)))
 
 
 def bootstrap_interval(changes: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -76,8 +76,8 @@ def test_a_few_words_are_no_evidence_and_can_be_folded(styled, texts):
     assert "warning" not in rescore(styled / "prose", texts, "--fold-case", "--fold-punctuation").err
 
 
-def test_references_in_another_style_are_reported(styled):
-    for references, is_reported in ((PLAIN, False), (UPPER, True), (JOINED, True)):
+def test_references_with_other_punctuation_are_reported(styled):
+    for references, is_reported in ((PLAIN, False), (UPPER, False), (JOINED, True)):
         (styled / "truth").write_text("\n".join(references * 5))
         result = rescore(styled / "plain", PLAIN * 5, "--references", styled / "truth")
         assert ("the lists and the references differ" in result.err) == is_reported

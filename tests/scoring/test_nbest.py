@@ -97,7 +97,8 @@ def rows_of(lists):
 def written_and_read(lists, saved):
     lists.write(((each, -1.5, each.score) for each in lists.hypotheses), out := io.StringIO())
     suffix = {"text": "nbest", "csv": "tsv", "tsv": "tsv"}.get(lists.format, "jsonl")
-    return read_lists(saved(f"out.{suffix}", out.getvalue()), lists.config)
+    text = out.getvalue().replace("distlm= ", "other= ")  # Moses format is refused once it is rescored.
+    return read_lists(saved(f"out.{suffix}", text), lists.config)
 
 
 @pytest.fixture
@@ -158,6 +159,15 @@ def test_ids_that_do_not_match_never_fall_back_to_order(references, form, ids):
         references("truth", content)
 
 
+@pytest.mark.parametrize(
+    "form", ["{} anna it rains today", "it rains today anna ({})", '{{"text": "u{} it rains"}}']
+)
+def test_labels_are_not_read_as_words(references, form):
+    lists = "".join(f"{at} ||| it rains today ||| ||| 0\n" for at in range(10))
+    with pytest.raises(UserError, match="remove any ids or speakers"):
+        references("truth", "\n".join(map(form.format, range(10))), lists)
+
+
 def test_plain_lines_may_start_with_numbers(references):
     lists = "0 ||| 1 2 ||| ||| 0\n1 ||| 5 cats ||| ||| 0\n"
     assert references("truth", "1 2\n5 cats\n", lists) == ["1 2", "5 cats"]
@@ -180,10 +190,17 @@ def test_a_row_of_totals_is_warned_of(saved, caplog):
     assert "ends with 'Total'" in caplog.text
 
 
-def test_a_misread_reference_shows(references, caplog):
-    caplog.set_level("INFO", "distlm")
-    references("truth", "7 A anna 0.00 1.50 a cat\n8 A bob 1.50 2.00 it rains\n")
-    assert "looks like STM" in caplog.text and "read as 'A anna 0.00 1.50 a cat'" in caplog.text
+@pytest.mark.parametrize(
+    "content",
+    [
+        "7 A anna 0.00 1.50 a cat\n8 A bob 1.50 2.00 it rains\n",
+        ';; LABEL "O" "Overall"\n;;\ntalk 1 anna 0 1.5 <o,f0,female> a cat\ntalk 1 bob 1.5 2.25 it rains\n',
+    ],
+)
+@pytest.mark.parametrize("form", ["auto", "lines"])
+def test_stm_is_refused(references, content, form):
+    with pytest.raises(UserError, match="is STM"):
+        references("truth", content, reference_format=form)
 
 
 @pytest.mark.filterwarnings("error")
@@ -192,7 +209,7 @@ def test_ruled_out_hypotheses_lose_and_odd_spaces_stay(models, tmp_path):
     (tmp_path / "lists").write_text("".join("{} ||| {} ||| ||| {}\n".format(*row) for row in rows))
     (tmp_path / "truth").write_text("w1 \xa0 w2\fw3\nw3\n")
     command = ["rescore", models["ngram"], tmp_path / "lists"]
-    assert distlm(*command, "--best").ok().out == "w1 \xa0 w2\fw3\nw3\n"
+    assert distlm(*command, "--weight", 1, "--best").ok().out == "w1 \xa0 w2\fw3\nw3\n"
     assert distlm(*command, "--weight", 0).ok().out.count("||| -inf\n") == 3
     rates = distlm(*command, "--references", tmp_path / "truth", "--tune", "--json").json()
     assert (rates["wer"], rates["words"]) == (0, 4)

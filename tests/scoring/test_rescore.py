@@ -77,7 +77,7 @@ def test_each_distinct_context_is_computed_once(unbroken, tmp_path, monkeypatch)
 
     monkeypatch.setattr(ExactSoftmax, "log_normalisers", counted)
     hypotheses = [(at // 10, f"w1 w2 w{at % 2}", 0) for at in range(5000)]
-    distlm("rescore", unbroken, moses(tmp_path / "a", hypotheses)).ok()
+    distlm("rescore", unbroken, moses(tmp_path / "a", hypotheses), "--weight", 1).ok()
     assert computed == [5]
 
 
@@ -131,7 +131,7 @@ def test_tuning_beats_the_decoder_and_any_plain_grid_in_any_unit(models, tmp_pat
 def test_mistakes_get_one_line(models, tmp_path):
     def rescore(name, content, *options):
         (tmp_path / name).write_text(content)
-        return distlm("rescore", models["ngram"], tmp_path / name, *options)
+        return distlm("rescore", models["ngram"], tmp_path / name, "--weight", 1, *options)
 
     rescore("a", "0 ||| w1 ||| f ||| 1\n0\tw2\t1").refused("line 2", "format=tsv")
     rescore("a", "0 ||| w1 ||| f ||| nan").refused("line 1", "'nan'")
@@ -139,21 +139,20 @@ def test_mistakes_get_one_line(models, tmp_path):
     rescore("a.tsv", "0\tw1\t-1").refused("header", "'text'")
     rescore("a.tsv", "id\ttext\n0\tw1").refused("score")
     rescore("a.tsv", "id\ttext\tscore\n0\tw1\t-1,5").refused("row 1", "'-1,5'")
-    two = "0 ||| w1 ||| f ||| 1\n1 ||| w1 ||| f ||| 1\n1 ||| w2 ||| f ||| 2"
+    two = "0 ||| w1 ||| f ||| 1\n1 ||| w1 ||| f ||| 2\n1 ||| w2 ||| f ||| 1"
     rescore("a", two, "--tune").refused("--references")
     for references, words in (("w1", "1 references for 2"), ("0\tw1", "id '1'"), ("0\tw1\n0\tw2", "twice")):
         (tmp_path / "truth").write_text(references)
         rescore("a", two, "--references", tmp_path / "truth").refused(words)
-    assert "negate costs" in rescore("a", two).ok().err
 
 
 def test_references_may_start_with_ids_and_a_skipped_hypothesis_is_reported(models, tmp_path):
     (tmp_path / "lists").write_bytes(b"u1 ||| w1 w2 ||| ||| 0\nu2 ||| w3 ||| ||| 0\nu2 ||| \xe9 ||| ||| 9\n")
     (tmp_path / "truth").write_text("u2 w3\nu1 w1 w2\n")
-    options = ["--references", tmp_path / "truth", "--json", "skip_bad=true"]
+    options = ["--references", tmp_path / "truth", "--weight", 1, "--json", "skip_bad=true"]
     result = distlm("rescore", models["ngram"], tmp_path / "lists", *options)
     assert (result.json()["wer"], result.json()["words"]) == (0, 3)
-    assert "skipped 1 bad record" in result.err
+    assert "skipped 1 bad record" in result.err and "'u1' is read as 'w1 w2'" in result.err
 
 
 @pytest.fixture
@@ -190,13 +189,83 @@ def test_one_list_is_tuned_but_not_judged(models, tmp_path):
     assert "cannot be cross-validated" in distlm(*command).lines()[-1]
 
 
-def test_the_default_weight_and_unsorted_lists_are_warned_of(models, tmp_path):
-    command = ["rescore", models["ngram"], moses(tmp_path / "a")]
-    default, given = distlm(*command).ok(), distlm(*command, "--weight", 1).ok()
-    assert default.out == given.out
-    assert "not tuned" in default.err and "warning" not in given.err
-    moses(tmp_path / "a", [(0, "w1", 1), (0, "w2", 2), (1, "w1", 2), (1, "w2", 1)])
-    assert "in 1 of 2 lists" in distlm(*command).ok().err
+def test_the_report_gives_each_rate_once(models, development):
+    lines = distlm("rescore", models["ngram"], *development, "--weight", 0).lines()
+    assert lines[1].split()[:3] == ["word", "error", "rate"] and lines[2].startswith("the decoder's choice")
+
+
+def test_a_weight_is_required(models, development):
+    for arguments in (development[:1], development, [development[0], "--penalty", 1]):
+        distlm("rescore", models["ngram"], *arguments).refused("--tune", "--weight", "--load-weights")
+
+
+def test_costs_are_refused_until_negated_and_unsorted_lists_are_warned_of(models, tmp_path):
+    def rescore(hypotheses):
+        return distlm(
+            "rescore", models["ngram"], moses(tmp_path / "a", hypotheses), "--weight", 1e-3, "--best"
+        )
+
+    # These are acoustic costs, in lists that the decoder sorted by their total cost.
+    costs = [(at, f"w{rank}", cost) for at in range(5) for rank, cost in enumerate([10, 12, 11.5])]
+    rescore([*costs, (5, "w1", 9), (5, "w2", 8)]).refused("costs", "by -1")
+    negated = rescore([(name, text, -cost) for name, text, cost in costs])
+    assert negated.lines() == ["w0"] * 5 and "warning" not in negated.err
+    assert "in 1 of 2 lists" in rescore([(0, "w1", 1), (0, "w2", 2), (1, "w1", 2), (1, "w2", 1)]).ok().err
+
+
+def test_references_for_other_lists_are_refused(models, development, tmp_path):
+    lines, file = development[2].read_text().splitlines(), tmp_path / "weights.json"
+    by_wrong_id = [f"{(at + 1) % 12}\t{line}" for at, line in enumerate(lines)]
+    for wrong in (lines[1:] + lines[:1], by_wrong_id, ["no such words"] * 12):
+        development[2].write_text("\n".join(wrong))
+        result = distlm("rescore", models["ngram"], *development, "--tune", "--save-weights", file)
+        result.refused(development[2], "other lists")
+    assert not file.exists()
+
+
+@pytest.mark.parametrize(
+    ("heard", "said"),
+    [("le cafe\u0301 ferme\u0301", "le café fermé"), ("die straße Été", "DIE STRASSE E\u0301TE\u0301")],
+)
+def test_case_and_unicode_form_make_no_errors(models, tmp_path, heard, said):
+    (tmp_path / "truth").write_text(f"{said} où")
+    command = ["rescore", models["ngram"], moses(tmp_path / "a", [(0, f"{heard} ou", 0)]), "--weight", 1]
+    result = distlm(*command, "--references", tmp_path / "truth", "--json")
+    assert result.json()["wer"] == 1 / 4  # An accent still counts.
+    assert distlm(*command, "--best").lines() == [f"{heard} ou"]
+
+
+@pytest.mark.parametrize("suffix", ["tsv", "jsonl"])
+def test_a_rescored_table_gives_what_the_original_gives(models, development, tmp_path, suffix):
+    lists = read_lists(Folder(development[0]).entry(), RescoreConfig())
+    original, again = tmp_path / f"original.{suffix}", tmp_path / f"again.{suffix}"
+
+    def rescore(file, *options):
+        return distlm("rescore", models["ngram"], file, "--weight", 1, *options)
+
+    def write(rows):
+        if suffix == "tsv":
+            lines = ["id\ttext\tscore", *("{}\t{}\t{}".format(*row) for row in rows)]
+        else:
+            lines = [json.dumps(dict(zip(("id", "text", "score"), row, strict=True))) for row in rows]
+        original.write_text("\n".join(lines))
+        again.write_text(rescore(original).ok().out)
+
+    write([hypothesis[:3] for hypothesis in lists.hypotheses])
+    for options in ([], ["--best"], development[1:]):
+        result = rescore(again, *options).ok()
+        assert result.out == rescore(original, *options).ok().out and "warning" not in result.err
+    rescore(again, "score_field=distlm_total").refused("already includes a model")
+
+    write([(hypothesis.id, hypothesis.text, 0) for hypothesis in lists.hypotheses])
+    assert rescore(again).ok().out == again.read_text()
+    rescore(again, *development[1:]).refused("tie", "original lists")
+
+
+def test_rescored_moses_lists_are_refused(models, tmp_path):
+    command = ["rescore", models["ngram"], "--weight", 1]
+    (tmp_path / "again").write_text(distlm(*command, moses(tmp_path / "a")).ok().out)
+    distlm(*command, tmp_path / "again").refused("already includes a model", "original lists")
 
 
 def test_saved_weights_are_applied_and_know_what_they_were_tuned_with(models, development, tmp_path):
@@ -205,15 +274,15 @@ def test_saved_weights_are_applied_and_know_what_they_were_tuned_with(models, de
         options = distlm("rescore", model, *development, "--tune", "--save-weights", file).lines()[0].split()
 
     def applied(model, *arguments):
-        return distlm("rescore", model, *arguments, "--load-weights", file).ok()
+        return distlm("rescore", model, *arguments, "--load-weights", file)
 
-    assert applied(model, lists).out == distlm("rescore", model, lists, *options).out
+    assert applied(model, lists).ok().out == distlm("rescore", model, lists, *options).out
     distlm("export", model, "--format", "arpa", "--out", tmp_path / "same.arpa").ok()
     for same in (shutil.copytree(model, tmp_path / "copy"), tmp_path / "same.arpa"):
-        assert "warning" not in applied(same, lists).err
-    assert "another model" in applied(models["mixture"], lists).err
-    assert "no options, but are used with --fold-case" in applied(model, lists, "--fold-case").err
-    assert "tuned on these references" in applied(model, *development).err
+        assert "warning" not in applied(same, lists).ok().err
+    applied(models["mixture"], lists).refused("another model", "tune again")
+    applied(model, lists, "--fold-case").refused("no options, but are used with --fold-case")
+    assert "tuned on these references" in applied(model, *development).ok().err
 
 
 def test_mistakes_with_saved_weights_get_one_line(models, development, tmp_path):

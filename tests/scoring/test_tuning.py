@@ -10,7 +10,15 @@ from distlm.config.schema import RescoreConfig
 from distlm.scoring.nbest import Hypothesis, Lists
 from distlm.scoring.rescoring import Rescoring, Weights
 from distlm.scoring.tuning import tune
-from distlm.scoring.word_errors import WordErrors, bootstrap_interval, edit_distance, errors_by_kind
+from distlm.scoring.word_errors import (
+    WordErrors,
+    are_mismatched,
+    bootstrap_interval,
+    edit_distance,
+    errors_by_kind,
+)
+
+from support import made_up_text
 
 
 def rescoring(lists):
@@ -53,6 +61,35 @@ def test_kinds_of_error_are_those_of_the_best_of_all_alignments():
         a, b = (tuple(draw.choices("abc", k=draw.randrange(8))) for _ in range(2))
         best = min(alignments(a, b), key=lambda kinds: (sum(kinds), kinds[0]))
         assert (errors_by_kind(a, b), edit_distance(a, b)) == (best, sum(best))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_bad_recogniser_is_told_from_mismatched_references(seed):
+    draw, references = random.Random(seed), made_up_text(150, seed, words=2000).splitlines()
+    words = " ".join(references).split()
+
+    def recognised(error_rate):
+        def heard(text):
+            return " ".join(
+                draw.choice(words) if draw.random() < error_rate else word for word in text.split()
+            )
+
+        by_id = {str(at): [Hypothesis(str(at), heard(text), 0, [])] for at, text in enumerate(references)}
+        return Lists(by_id, "text", RescoreConfig())
+
+    assert not any(are_mismatched(recognised(error_rate), references) for error_rate in (0, 0.5, 0.75))
+    for wrong in (
+        draw.sample(references, 150),
+        [references[at] for at in sorted(range(150), key=str)],
+        [*references[:120], *references[121:], "one more"],
+        made_up_text(150, seed + 10, words=2000).splitlines(),
+    ):
+        assert are_mismatched(recognised(0.1), wrong)
+
+
+def test_references_that_are_all_the_same_match():
+    by_id = {str(at): [Hypothesis(str(at), "wake up", 0, [])] for at in range(30)}
+    assert not are_mismatched(Lists(by_id, "text", RescoreConfig()), ["wake up"] * 30)
 
 
 def test_the_interval_is_the_normal_one_for_many_lists():
