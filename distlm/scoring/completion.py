@@ -52,7 +52,7 @@ def read_questions(file: Entry, config: CompleteConfig) -> list[Question]:
         where = f"{file.place}: question {name}"
         if len(parts := _GAP.split(text)) != 2:
             raise UserError(f"{where} has {len(parts) - 1} gaps; mark exactly one with ___")
-        found = {}
+        found: dict[str, str] = {}
         for column in columns:
             if isinstance(value := value_of(cells, column), list):
                 found |= {str(number): _text(item) for number, item in enumerate(value, len(found) + 1)}
