@@ -25,7 +25,6 @@ SPAN_BYTES = 2**24
 
 _NOTES, _PLAN = ".scored", "plan.json"
 _FORMAT = 2
-"""Notes of any other format are discarded."""
 _SMALL_OBJECT_BYTES = 2**20
 
 log = logging.getLogger(__name__)
@@ -97,10 +96,11 @@ class Piece:
 def plan(job: Job, inputs: Sequence[str]) -> list[Piece]:
     """Return every piece, finished or not, and delete the outputs that no longer belong in the folder."""
     out, notes = job.out, job.out / _NOTES
-    before = notes.get_json(_PLAN) if notes.is_file(_PLAN) else {}
+    empty = {"format": _FORMAT, "settings": {}, "inputs": [], "names": {}}
+    before = notes.get_json(_PLAN) if notes.is_file(_PLAN) else empty
     if before.get("format") != _FORMAT:
-        before = {"settings": {}, "inputs": [], "names": {}}
-    receipts = job.written.read(lambda name, receipt: False).values() if before["settings"] else []
+        raise UserError(f"{out} was scored by another release of distlm; delete it, or choose another --out")
+    receipts = job.written.read(lambda name, receipt: False).values()
     listed = {name: receipt for receipt in receipts for name in receipt["outputs"]}
     written = {name: listed[name]["origin"][0] for name in passing(out.is_file, listed)}
     changed = [key for key, value in job.settings.items() if before["settings"].get(key) != value]
@@ -129,7 +129,9 @@ def plan(job: Job, inputs: Sequence[str]) -> list[Piece]:
     if others:
         log.warning("%s also holds %d files from other inputs, such as %s", out, len(others), others[0])
     if dropped := [name for name, source in written.items() if source in withdrawn]:
-        log.warning("deleting %d files of withdrawn inputs, such as %s", len(dropped), out / dropped[0])
+        log.warning(
+            "deleting the outputs of withdrawn inputs, such as %s (%d in all)", out / dropped[0], len(dropped)
+        )
     # The outputs of an input that is now divided differently go too.
     list(in_threads(out.delete, list(written.keys() - sources.keys() - set(others))))
     if changed:

@@ -189,7 +189,7 @@ def _writer(job: Job, piece: Piece, file: IO[bytes]) -> AbstractContextManager[r
 
 def _sha256(file: IO[bytes]) -> str:
     file.seek(0)
-    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 @contextmanager

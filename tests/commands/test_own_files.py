@@ -1,6 +1,7 @@
 """A command replaces only the files that distlm wrote, and its pictures hold any name."""
 
 import contextlib
+import json
 import os
 import shutil
 from xml.etree import ElementTree
@@ -15,7 +16,7 @@ from distlm.lexical.word_map import draw_map
 from distlm.store.folder import Folder
 from distlm.store.ledger import LEDGER, ResultFolder
 
-from support import SMALL, distlm, files
+from support import ROOT, SMALL, distlm, files
 
 
 @pytest.fixture
@@ -64,6 +65,20 @@ def test_a_report_replaces_its_own_files_until_the_user_edits_one(data, run, mod
     before = files(out)
     distlm("report", run, "--out", out).refused("report.csv exists")
     assert files(out) == before
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_released_sweep_replaces_its_report_but_not_a_users_table(release, tmp_path):
+    stored = ROOT / "tests/formats" / release
+    sweep, settings = tmp_path / "sweep", json.loads((stored / "recorded.json").read_text())["sweep"]
+    command = ["train", "-m", stored / "words", "--run", shutil.copytree(stored / "sweep", sweep), *settings]
+    (sweep / "report.csv").write_text("mine")
+    distlm(*command).refused("report.csv exists", "--run")
+    (sweep / "report.csv").write_text("data,runs\r\nwords,1\r\n")
+    (sweep / "curves-by-time.png").write_text("old")
+    distlm(*command).ok()
+    assert "valid_perplexity" in (sweep / "report.csv").read_text()
+    assert (sweep / "curves-by-time.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("seed", range(5))
