@@ -4,7 +4,7 @@ A chunk is such text as it was read. A part is what one split takes from a chunk
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -106,7 +106,8 @@ def _store_keys(file: Folder, words: Words, tokens: Tokens) -> int:
     keys, records = keys.take(order), records.take(order)
     edges = np.append(_bucket_of(keys).searchsorted(np.arange(_BUCKETS, dtype=np.uint8)), len(keys))
     is_long = np.packbits(tokens.lengths >= FEWEST_TOKENS)
-    file.put_chunks("", lambda: (array.view(np.uint8).data for array in (keys, records, edges, is_long)))
+    arrays: list[Any] = [array.view(np.uint8).data for array in (keys, records, edges, is_long)]
+    file.put_chunks("", lambda: arrays)
     return len(keys)
 
 

@@ -63,7 +63,7 @@ def test_files_that_are_named_as_held_out_go_to_their_splits(prepare, names, spl
         assert (name in "".join(note for note in err.splitlines() if "held out" in note)) == (
             split != "train"
         )
-    assert "warning" not in err
+    assert err.count("warning") == err.count("has no effect") == len(set(splits.split()) - {"train"})
 
 
 def test_a_named_split_is_not_also_drawn_and_yields_to_a_given_one(prepare):
