@@ -96,7 +96,7 @@ class Piece:
 def plan(job: Job, inputs: Sequence[str]) -> list[Piece]:
     """Return every piece, finished or not, and delete the outputs that no longer belong in the folder."""
     out, notes = job.out, job.out / _NOTES
-    empty = {"format": _FORMAT, "settings": {}, "inputs": [], "names": {}}
+    empty: dict[str, Any] = {"format": _FORMAT, "settings": {}, "inputs": [], "names": {}}
     before = notes.get_json(_PLAN) if notes.is_file(_PLAN) else empty
     if before.get("format") != _FORMAT:
         raise UserError(f"{out} was scored by another release of distlm; delete it, or choose another --out")
