@@ -95,6 +95,7 @@ def stock(tmp_path_factory):
     distlm("prepare", folder / "files/corpus.txt.gz", folder / "files/more", "--out", folder / "data").ok()
     distlm("train", folder / "data", "--run", folder / "run", "tracking.enabled=false").ok()
     special = [
+        "model=default",
         "model.subwords=true",
         "model.buckets=1024",
         "softmax.normalizer_penalty=0.3",

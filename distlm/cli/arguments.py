@@ -12,7 +12,7 @@ ModelPath = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Fast = Annotated[
-    bool, Option("--fast", help="Approximate: skip the normaliser of a network that was trained for that.")
+    bool, Option("--fast", help="Approximate: skip a network's normaliser, if it is close to 1.")
 ]
 InferUnknown = Annotated[
     bool, Option("--infer-unknown", help="Guess an unknown word's features from its contexts and spelling.")

@@ -113,7 +113,8 @@ def complete(
 ) -> None:
     """Choose the likeliest candidate for the gap in each sentence.
 
-    The column `question` has ___ for the gap. Every other column but id and answer is a candidate.
+    The column `question` has ___ for the gap. The candidates are a list, or a series of columns such as
+    a, b, c or option1, option2. Name any others with candidates=[first,second].
 
     \b
     Example:

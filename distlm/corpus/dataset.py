@@ -70,7 +70,7 @@ class Dataset:
     def verify(self) -> None:
         """Hash the shards that have no hash in their footers, so that workers need not each do so."""
         for manifest, own in zip(self.manifests, self._shards, strict=True):
-            if not manifest.get("hashes_in_footers"):
+            if not manifest["hashes_in_footers"]:
                 self._joined([own], "train", "valid").verify()
 
     def without_copies(self) -> "Dataset":

@@ -126,8 +126,6 @@ def read_lists(file: Entry, config: RescoreConfig) -> Lists:
         found = [each._replace(id=str(at // size)) for at, each in enumerate(found)]
     for each, text in zip(found, unmarked(each.text for each in found), strict=True):
         lists.by_id.setdefault(each.id, []).append(each if text == each.text else each._replace(text=text))
-    if reading.doubt:
-        log.warning("%s", reading.doubt)
     if reading.skipped:
         log.warning("%s; a list that had no other is left out", reading.skipped.describe(reading.span))
     if not lists.by_id:

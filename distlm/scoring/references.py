@@ -57,8 +57,6 @@ def read_references(file: Entry, lists: Lists) -> list[str]:
     except UserError as error:  # The readers' cures name the settings of the lists.
         message = str(error).replace(SKIPPING_CURE, "")
         raise UserError(re.sub(r"\b(?:text_(field)|(format)(?==))", r"reference_\1\2", message)) from error
-    if reading.doubt:
-        log.warning("%s", reading.doubt.replace("text_field", "reference_field"))
     if kind != "lines":
         _refuse_labels(file, texts, lists)
     # White space that no hypothesis has within its words is no token of the decoder's, so it separates words.

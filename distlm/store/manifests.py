@@ -82,6 +82,7 @@ class _Splits(TypedDict):
 class _Data(_WithVocabulary):
     fingerprint: str
     block_tokens: Size
+    hashes_in_footers: bool
     splits: Annotated[_Splits, Limit(lambda splits: len(splits) == 3, "train, valid and test alone")]
 
 

@@ -45,7 +45,7 @@ COMMANDS = {
     "eval": "{model} {data}",
     "score": "{model} {text} --out {out}",
     "ngram": "{data} --out {out}",
-    "rescore": "{model} {nbest}",
+    "rescore": "{model} {nbest} --weight 1",
     "complete": "{model} {questions}",
     "generate": "{model}",
     "neighbors": "{model} w1",

@@ -79,7 +79,7 @@ def test_the_rule_reaches_lists_prepared_data_and_mixtures(tmp_path):
     file = saved(tmp_path / "model.arpa", arpa([*UNIGRAMS, "-3\t\xa0"], BIGRAMS))
     lists = saved(tmp_path / "lists", "0 ||| thé \xa0 vert ||| am= 0 ||| 0\n")
     for options in ([], ["--fold-case"]):
-        (line,) = distlm("rescore", file, lists, *options).lines()
+        (line,) = distlm("rescore", file, lists, "--weight", 1, *options).lines()
         assert float(line.split("|||")[-1]) == pytest.approx(load(file).score("thé \xa0 vert"), abs=1e-5)
 
     distlm("export", file, "--out", model := tmp_path / "imported").ok()

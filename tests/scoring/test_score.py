@@ -205,7 +205,6 @@ def test_mistakes_get_one_line_and_lose_nothing(models, tmp_path):
     distlm("score", model, "--out", out).refused("standard input")
     distlm("score", model, file, "--out", out, "--min-perplexity", 9, "--max-perplexity", 8).refused("range")
     distlm("score", model, file, "--fast").refused("n-gram")
-    distlm("score", models["mixture"], file, "--fast").refused("softmax.normalizer_penalty")
     assert files(tmp_path) == before
     distlm("score", model, out, "--out", tmp_path / "again").refused("log10_prob", "--prefix")
     distlm("score", model, out, "--out", tmp_path / "again", "--prefix", 'a"').ok()

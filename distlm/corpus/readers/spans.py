@@ -168,7 +168,6 @@ class Reading:
     unread: Iterator[tuple[int, str]] | None = None
     """These are all the span's blocks of lines, if the first have been looked at to judge its form."""
     skipped: Skipped | None = None
-    doubt: str | None = None
     marked_records: int = 0
     columns: set[str] = field(default_factory=set)
 
