@@ -84,7 +84,7 @@ class Dataset:
         counts = np.zeros(self.vocab_size, np.int64)
         for manifest, own in zip(self.manifests, self._shards, strict=True):
             train = self._joined([own], "train")
-            if not manifest.get("split", {}).get("keep_copies"):
+            if not manifest["split"]["keep_copies"]:
                 held_out = self._joined(
                     [other for other in self._shards if other is not own], "valid", "test"
                 )

@@ -33,5 +33,5 @@ def zipf_dataset(folder: Folder, vocab_size: int) -> Dataset:
     shard = write_shard(folder, shard_name("train", 0), ids, BLOCK_TOKENS)
     folder.put_all(vocabulary.files)
     splits = {"train": [shard], "valid": [], "test": []}
-    folder.put_json(MANIFEST, describe_dataset(vocabulary, splits))
+    folder.put_json(MANIFEST, describe_dataset(vocabulary, splits, split={"keep_copies": True}))
     return Dataset(folder)

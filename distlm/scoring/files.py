@@ -110,7 +110,9 @@ def plan(job: Job, inputs: Sequence[str]) -> list[Piece]:
     pieces = _pieces(job, inputs, names)
     sources = {name: piece.source for piece in pieces for name in piece.outputs}
     named = set(sources.values())
-    withdrawn = _withdrawn(job, set(before["inputs"]), named)
+    # Only a share makes an output depend on the other inputs. A call with none of the last's is a new batch.
+    is_repeated = bool(job.selection.shares) and not named.isdisjoint(before["inputs"])
+    withdrawn = set(before["inputs"]) - named if is_repeated else set()
 
     at_stake = [name for name, source in written.items() if source in named or source in withdrawn]
     for name in passing(lambda name: sha256_of(out / name) != listed[name]["outputs"][name], at_stake):
@@ -164,19 +166,6 @@ def _version(file: Entry) -> str:
     if file.place.is_local or (file.size or 0) <= _SMALL_OBJECT_BYTES:
         return sha256_of(file.place)
     return f"{file.size} {(file.modified or 0) // 10**9}"
-
-
-def _withdrawn(job: Job, last: set[str], named: set[str]) -> set[str]:
-    """Return the last call's inputs whose outputs must go. A call with none of them only adds to the folder.
-
-    Without a share, an output does not depend on other inputs, so it stays for as long as its input exists.
-    """
-    if last.isdisjoint(named):
-        return set()
-    if job.selection.shares:
-        return last - named
-    reachable = (source for source in last - named if "***" not in source)  # Credentials are not kept.
-    return set(passing(lambda source: not Folder(source).exists(), reachable))
 
 
 def passing(test: Callable[[str], bool], names: Iterable[str]) -> list[str]:

@@ -73,6 +73,10 @@ _CheckedSplit = Annotated[
 ]
 
 
+class _SplitSettings(TypedDict):
+    keep_copies: bool
+
+
 class _Splits(TypedDict):
     train: _CheckedSplit
     valid: _CheckedSplit
@@ -80,6 +84,7 @@ class _Splits(TypedDict):
 
 
 class _Data(_WithVocabulary):
+    split: _SplitSettings
     fingerprint: str
     block_tokens: Size
     hashes_in_footers: bool

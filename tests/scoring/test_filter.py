@@ -220,7 +220,7 @@ def test_an_input_that_changes_between_the_passes_is_noticed(score, tmp_path, mo
 def test_after_any_change_to_the_inputs_the_folder_is_as_a_new_one(score, tmp_path, options, seed):
     source, out, draw = corpus(tmp_path / "in", 8), tmp_path / "out", np.random.RandomState(seed)
     score(source, out, *options).ok()
-    for step, change in enumerate(draw.permutation(["withdraw", "edit", "add"])):
+    for step, change in enumerate(draw.permutation(["edit", "add", *["withdraw"] * bool(options)])):
         file = draw.choice(sorted(source.glob("[0-9].jsonl")))
         if change == "withdraw":
             file.unlink()
@@ -241,6 +241,14 @@ def test_an_input_with_only_a_new_time_is_not_scored_again(score, scored_texts, 
     scored_texts.clear()
     score(source, tmp_path / "out").ok()
     assert not scored_texts
+
+
+def test_without_a_share_an_output_outlives_its_input(score, tmp_path):
+    score(source := corpus(tmp_path / "in"), tmp_path / "out").ok()
+    before = outputs(tmp_path / "out")
+    (source / "0.jsonl").unlink()
+    assert "other inputs" in score(source, tmp_path / "out").ok().err
+    assert outputs(tmp_path / "out") == before
 
 
 def test_calls_for_separate_inputs_lose_no_output(score, tmp_path):

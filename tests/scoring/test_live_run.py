@@ -168,6 +168,7 @@ def test_a_real_run_that_saves_at_every_step_is_read_whole(data, tmp_path):
     run, found = tmp_path / "run", []
     often = ["validation.every_steps=1", "optimizer.lr=0.003"]
     with Command("train", data, "--run", run, *SMALL, *ENDLESS, *often) as command:
+        command.process.stderr.close()  # Unread, it would fill up and hold the run.
         wait_until((run / "best/manifest.json").exists)
         while len(set(found)) < 15:
             assert len(found) < 1000, "the run has stopped improving"
@@ -177,6 +178,6 @@ def test_a_real_run_that_saves_at_every_step_is_read_whole(data, tmp_path):
             found.append(perplexity(out, data, "--split", "valid"))
             assert found[-1] == pytest.approx(manifest(out)["valid_perplexity"], rel=1e-6)
         command.process.send_signal(signal.SIGTERM)
-        assert command.finish().code == 75
+        assert command.process.wait(60) == 75
     logged = [pytest.approx(value, rel=1e-6) for _, value in rows(run, "valid_perplexity")]
     assert all(each in logged for each in found)
