@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from distlm.config.compose import Settings
+from distlm.config.compose import AUTO, Settings
 from distlm.config.schema import PlanConfig
 from distlm.config.unused import warn_of_unused
 from distlm.corpus.dataset import Dataset
@@ -32,7 +32,7 @@ def plan(settings: Settings[PlanConfig]) -> Plan:
     config, data = request.config, Dataset.at(request.config.data_paths)
     check_layout(config, data.vocab_size)
     counts, hardware = data.counts(), _hardware(config)
-    rows, best = Planner(config, counts, hardware, calibrate(config, counts)).plan()
+    rows, best = Planner(config, counts, hardware, calibrate(config, counts)).plan(request.recipe == AUTO)
     if request.choices:
         log.info("%s", explained(request.choices))
     warn_of_unused(config, request.typed)

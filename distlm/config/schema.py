@@ -394,7 +394,8 @@ class TrainConfig:
             raise UserError("parallel=hogwild shares main memory; use device=cpu, or parallel=mesh")
         if self.train.freeze_features and self.model.tied:
             raise UserError(
-                "train.freeze_features would freeze the output layer too under model.tied; drop one"
+                "train.freeze_features would freeze the output layer too under model.tied; "
+                "drop it, or set model.tied=false, also in training any model to start from"
             )
         if self.train.init_features and self.model.nonnegative:
             raise UserError(

@@ -28,6 +28,7 @@ FEWEST_TOKENS = 6
 _FEWEST_WORDS = 4  # A key stands for at least this many.
 _WIDER_GAPS = (12, 24, 64)  # The gap's width doubles at each of these lengths.
 _LONG_WORDS, _BANDS, _BAND_BINS, _FEWEST_BINS = 48, 12, 12, 6
+_LONGEST_TEMPLATE, _MOST_VARIANTS = 24, 4
 _BASE = 0x9E3779B97F4A7C15
 _AT_ONCE = 2**16  # This many tokens fit in the cache.
 _MOST_KEYS = 2**23
@@ -86,29 +87,60 @@ class KeySet:
     def _places(self, keys: np.ndarray) -> np.ndarray:
         return ((keys - self._low) // self._step).view(np.int64)
 
-    def copies(self, keys: Keys, is_training: np.ndarray) -> np.ndarray:
-        """Return the training records that have a key in the set, each once."""
+    def matches(self, keys: Keys, is_training: np.ndarray) -> Keys:
+        """Return those keys of training records that are in the set."""
         likely = np.flatnonzero(self._table.take(self._places(keys.values), mode="clip"))
         likely = likely[is_training[keys.records[likely]]]
         values = keys.values[likely]
         is_known = self._keys.take(self._keys.searchsorted(values), mode="clip") == values
-        return np.unique(keys.records[likely[is_known]])
+        return Keys(values[is_known], keys.records[likely[is_known]])
+
+
+class Matches(NamedTuple):
+    """Each entry is a training record with a held-out record's key. `texts` tells unlike records apart."""
+
+    keys: np.ndarray
+    places: np.ndarray
+    texts: np.ndarray
+    lengths: np.ndarray
+
+
+def places_of_copies(found: list[Matches]) -> np.ndarray:
+    """Return the places in order, but for short records whose key many unlike ones share, as a template's do.
+
+    An exact copy of such a record also has keys that hold the word which varies, so it is still found.
+    """
+    keys, places, texts, lengths = map(np.concatenate, zip(*found, strict=True))
+    distinct = keys[np.unique(keys ^ texts, return_index=True)[1]]
+    shared, variants = np.unique(distinct, return_counts=True)
+    return np.unique(
+        places[(lengths > _LONGEST_TEMPLATE) | ~np.isin(keys, shared[variants > _MOST_VARIANTS])]
+    )
 
 
 def find_copies(words: Words, train: Split, held_out: Split, counts: np.ndarray) -> np.ndarray:
     """Return the start and the stop of each run of copies in `train`, and add their tokens to `counts`."""
-    edges = NO_RANGES
-    for known in _key_sets(words, held_out):
-        start, found = 0, [edges]
-        for ids, lengths in train.records():
-            starts, is_copy = start + np.append(0, np.cumsum(lengths + 1)), np.zeros(len(lengths), bool)
-            is_left = edges.searchsorted(starts[:-1], "right") % 2 == 0  # An earlier pass took the others.
-            is_copy[known.copies(words.keys(ids[ids != END], lengths), is_left)] = True
-            np.add.at(counts, ids[np.repeat(is_copy, lengths + 1)], 1)
-            found.append(starts[np.diff(is_copy, prepend=False, append=False)])
-            start += len(ids)
-        edges = np.sort(np.concatenate(found))
-    return edges
+    places, edges = NO_RANGES, [NO_RANGES]
+    for known in _key_sets(words, held_out) if train.tokens else ():
+        found = []
+        for ids, lengths, starts in _records_of(train):
+            keys, records = known.matches(words.keys(ids[ids != END], lengths), np.ones(len(lengths), bool))
+            texts = np.diff(np.append(np.uint64(0), np.cumsum(words.hashes.take(ids)))[starts - starts[0]])
+            found.append(Matches(keys, starts[records], texts[records], lengths[records]))
+        places = np.union1d(places, places_of_copies(found))
+    for ids, lengths, starts in _records_of(train) if len(places) else ():
+        is_copy = np.isin(starts[:-1], places)
+        np.add.at(counts, ids[np.repeat(is_copy, lengths + 1)], 1)
+        edges.append(starts[np.diff(is_copy, prepend=False, append=False)])
+    return np.concatenate(edges)
+
+
+def _records_of(split: Split) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield ids and their records' lengths, with the position in the split of each record and of the end."""
+    start = 0
+    for ids, lengths in split.records():
+        yield ids, lengths, start + np.append(0, np.cumsum(lengths + 1))
+        start += len(ids)
 
 
 def _key_sets(words: Words, held_out: Split) -> Iterator[KeySet]:
@@ -129,7 +161,8 @@ def report_copies(count: int) -> None:
         what = (
             "record that is a copy or a near copy" if count == 1 else "records that are copies or near copies"
         )
-        log.info(f"training leaves out {count:,} {what} of held-out text")
+        cure = "prepare's split.keep_copies=true would keep them"
+        log.info(f"training leaves out {count:,} {what} of held-out text; {cure}")
 
 
 def _kept_and_step(sizes: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """This module compares runs by the settings in which they differ, with their results averaged over seeds."""
 
 import itertools
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -35,8 +34,6 @@ _RESULTS = [
     Column("tokens_per_second", "tokens/s", ",.0f"),
     Column("train_seconds", "train seconds", ",.0f"),
 ]
-
-log = logging.getLogger(__name__)
 
 
 class Curve(NamedTuple):

@@ -32,7 +32,7 @@ from distlm.training.identity import (
     has_saved,
     stored_config,
 )
-from distlm.training.warm_start import inheritable, shape_needed, shape_of
+from distlm.training.warm_start import inheritable, require_shape, shape_needed, shape_of
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -71,12 +71,8 @@ def fill_in(
         recipe, known = given.recipe_or_default, dict[str, Any]()
         if run and kind == run_folder.KIND:
             recipe, known = _restarted(config, given, run)
-        elif (
-            run
-            and kind == "sweep"
-            and not any(each.get("recipe") for each in run.manifest(kind)["points"].values())
-        ):
-            recipe = given.recipe  # The points that it has would not be found again under another.
+        elif run and kind == "sweep" and not given.recipe and (shared := _shared_by_points(run)):
+            recipe, known = None, {key: value for key, value in shared.items() if key not in given.keys}
         known |= _inherited(with_values(config, known), given, known)
         request = Request(config := with_values(config, known), recipe)
         if recipe == AUTO and config.data_paths:
@@ -122,10 +118,21 @@ def _restarted(config: TrainConfig, given: Given, run: Folder) -> tuple[str | No
     """
     manifest, kept = run.manifest(run_folder.KIND), _remembered(config, given, run)
     if given.recipe or not all(key.startswith((*FREE_TO_CHANGE, RATE)) for key in given.keys):
-        log.info("%s has saved no weights, so it starts afresh and keeps only its tracking settings", run)
-        return given.recipe_or_default, {key: kept[key] for key in kept if key.startswith("tracking.")}
+        log.info("%s has saved no weights, so it starts afresh and keeps only its data and its tracking", run)
+        return given.recipe_or_default, {
+            key: kept[key] for key in kept if key.startswith(("data", "tracking."))
+        }
     chosen = {each["key"] for each in manifest["choices"]}
     return manifest["recipe"], {key: value for key, value in kept.items() if key not in chosen}
+
+
+def _shared_by_points(sweep: Folder) -> dict[str, Any]:
+    """Return the settings that all a sweep's points have, so that today's defaults cannot make new points."""
+    points = list(sweep.manifest("sweep")["points"].values())
+    if not points or any(point.get("recipe") for point in points):
+        return {}
+    fixed = fixed_settings(TrainConfig()).keys() & points[0].keys()
+    return {key: points[0][key] for key in fixed if all(point.get(key) == points[0][key] for point in points)}
 
 
 def _remembered(config: TrainConfig, given: Given, run: Folder) -> dict[str, Any]:
@@ -164,4 +171,6 @@ def _inherited(config: TrainConfig, given: Given, known: dict[str, Any]) -> dict
     if "optimizer.name" in given.keys and config.optimizer.name != settings.get("optimizer.name"):
         settings = {key: value for key, value in settings.items() if not key.startswith("optimizer.")}
     wanted = fixed_settings(config).keys() - given.keys - known.keys()
-    return {key: value for key, value in settings.items() if key in wanted}
+    inherited = {key: value for key, value in settings.items() if key in wanted}
+    require_shape(stored, with_values(config, inherited))
+    return inherited

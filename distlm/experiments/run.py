@@ -144,7 +144,7 @@ class TrainingRun:
         if size > _LARGE_BATCH and steps < _TOO_FEW_STEPS and self._is_new and not self._awaits_length:
             log.warning(
                 f"train.batch_size={size} leaves only {steps:,} step{'s' * (steps > 1)}, too few to "
-                "learn well; in a new --run, use recipe=auto, or the batch and rate from distlm plan"
+                "learn well; in a new --run, use a smaller batch"
             )
         if config.parallel.scheme == "hogwild" and layout.workers > 1:
             log.warning("parallel=hogwild is not reproducible: its workers' updates race")

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from distlm import __version__
 from distlm.config.compose import Settings
+from distlm.config.limits import check
 from distlm.config.schema import NgramConfig, RayConfig, TrainConfig
+from distlm.config.unused import warn_of_unused
 from distlm.corpus.dataset import Dataset, fingerprint
 from distlm.corpus.examples import concatenate
 from distlm.errors import DistlmError, UserError
@@ -75,9 +77,10 @@ class Table1:
 
     def __init__(self, folder: Folder, settings: Settings[TrainConfig]) -> None:
         def config(*own: str) -> TrainConfig:
-            return replace(settings, overrides=[*own, *settings.overrides]).load()
+            check(found := replace(settings, overrides=[*own, *settings.overrides]).unchecked())
+            return found
 
-        self._folder = folder
+        self._folder, self._typed = folder, settings.typed
         self._sampled = [config(_SAMPLED, *each.settings) for each in _SAMPLED_NETWORKS]
         self._mlp9 = config(*_MLP9.settings)
 
@@ -110,6 +113,7 @@ class Table1:
             TrainingRun(placed(self._mlp9, "mlp9"))  # finds mistakes before the long sweep starts
         except UserError as error:
             raise UserError(str(error).replace("--run", "--out")) from error
+        warn_of_unused(self._sampled[0], self._typed)
         points = zip(_SAMPLED_NETWORKS, self._sampled, strict=True)
         sweep = Sweep([(list(each.settings), placed(config, "sampled")) for each, config in points])
         if len(sweep.trainings) < len(_SAMPLED_NETWORKS):

@@ -43,7 +43,7 @@ class Planner:
     hardware: Hardware
     speeds: Speeds
 
-    def plan(self) -> tuple[list[Row], Row]:
+    def plan(self, only_layout: bool = False) -> tuple[list[Row], Row]:
         """Return predictions for the given settings on their best layouts, and the recommended settings."""
         given = Job(self.config, self.counts)
         layouts = candidates(given, self.hardware)
@@ -59,7 +59,12 @@ class Planner:
         shown = rows[:_SHOWN_LAYOUTS]
         shown += [row for row in alone if row not in shown]
 
-        if self.config.softmax.name == "tree":  # a different model, so no other softmax can replace it
+        if only_layout:
+            normalised, sampled = (
+                self._best_layout(self.config.softmax.name, self.config.train.batch_size),
+                None,
+            )
+        elif self.config.softmax.name == "tree":  # a different model, so no other softmax can replace it
             normalised, sampled = self._best_batch("tree"), None
         else:
             normalised, sampled = self._best_batch("exact"), self._best_batch("sampled")

@@ -18,9 +18,9 @@ OUTPUT = re.compile(rf"{SHARD.pattern}|vocabulary\.parquet|tokenizer\.json|manif
 
 _SPLIT_OF = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing", "devtest"), "test"),
-    **dict.fromkeys(("eval", "heldout"), "either"),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "newsdev", "testa"), "valid"),
+    **dict.fromkeys(("test", "testing", "tst", "devtest", "newstest", "testb"), "test"),
+    **dict.fromkeys(("eval", "evaluation", "heldout", "holdout"), "either"),
 }
 
 log = logging.getLogger(__name__)
@@ -91,14 +91,14 @@ class Sources:
 
 def _splits_by_name(files: list[Folder], arguments: list[Folder]) -> list[str]:
     """Return the split that each file's path names, given the file or folder by which the user named it."""
-    paths = [f"/{file.path.lower().lstrip('/')}" for file in files]
+    paths = [f"/{file.path.lstrip('/')}" for file in files]
     shared = len(posixpath.commonprefix(paths).rpartition("/")[0])
     words = [frozenset(itertools.chain(*_names_in(path[shared:]))) for path in paths]
     marks = [{_SPLIT_OF[word] for word in own if word in _SPLIT_OF} for own in words]
     stems = [own.difference(_SPLIT_OF) for own in words]
     training = {stem for stem, own in zip(stems, marks, strict=True) if "train" in own}
     unmarked = {stem for stem, own in zip(stems, marks, strict=True) if not own}
-    splits = []
+    has_splits, splits = bool(training) and 10 * sum(map(bool, marks)) >= len(files), []
     for file, argument, path, stem, own in zip(files, arguments, paths, stems, marks, strict=True):
         # Unless a name says "train", a folder above the one that the user named, such as ~/dev, is no sign.
         folder = posixpath.dirname(file.path) if argument.path == file.path else argument.path
@@ -107,7 +107,8 @@ def _splits_by_name(files: list[Folder], arguments: list[Folder]) -> list[str]:
         # A title may have the word by chance, so part of a name counts only beside a like name for training.
         if own and not found and "train" not in own:
             is_like = stem in unmarked or any(other <= stem for other in training)
-            found = sorted(own) if is_like or (training and not unmarked) else []
+            is_at_edge = any(word in _SPLIT_OF for name in names for word in name[:1] + name[-1:])
+            found = sorted(own) if is_like or (has_splits and is_at_edge) else []
         splits.append("train" if "train" in found or not found else found[-1])
     if "train" not in splits:
         return ["train"] * len(files)
@@ -117,4 +118,5 @@ def _splits_by_name(files: list[Folder], arguments: list[Folder]) -> list[str]:
 
 def _names_in(path: str) -> list[list[str]]:
     """Return the words of each name between the slashes and dots. The one word of testset2 is "test"."""
-    return [re.findall(r"[^\W\d_]+", name) for name in re.split(r"[/.]", re.sub(r"set|data", "", path))]
+    path = re.sub(r"set|data|(?<=h[eo]ld)[-_ ](?=out)", "", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path).lower())
+    return [re.findall(r"[^\W\d_]+", name) for name in re.split(r"[/.]", path)]

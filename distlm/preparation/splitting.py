@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from distlm.corpus.copies import KeySet
+from distlm.corpus.copies import KeySet, Matches, places_of_copies
 from distlm.corpus.dataset import SPLITS
 from distlm.corpus.tables import as_parquet, read_table
 from distlm.preparation.parts import CURE, Chunk, read_buckets, store_part
@@ -36,12 +36,16 @@ class Match:
             if (passages.splits != TRAIN).any():
                 keys, is_long = chunk.keys_in(self.work.pieces, self.buckets)
                 guarded.append(keys.values[(is_long & (passages.of_records() != TRAIN)).take(keys.records)])
-        held_out, copies = KeySet(guarded), []
+        held_out, found = KeySet(guarded), []
         for number, (chunk, passages) in enumerate(self.chunks):
             keys, _ = chunk.keys_in(self.work.pieces, self.buckets)
-            found = held_out.copies(keys, passages.of_records() == TRAIN)
-            copies.append(pa.table({"bucket": np.full(len(found), number, np.int32), "record": found}))
-        self.result.put("", as_parquet(pa.concat_tables(copies), _COPY_GROUP))
+            values, records = held_out.matches(keys, passages.of_records() == TRAIN)
+            file = self.work.pieces / f"{chunk.name}.records"
+            about = read_table(file, CURE, ["hash", "length"], None if len(records) else lambda _: ())
+            texts, lengths = (column.to_numpy()[records] for column in about.columns)
+            found.append(Matches(values, records + np.int64(number << 32), texts, lengths))
+        chunks, records = np.divmod(places_of_copies(found), 2**32)
+        self.result.put("", as_parquet(pa.table({"bucket": chunks, "record": records}), _COPY_GROUP))
         yield 0
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from distlm.config.schema import TrainConfig
 from distlm.corpus.dataset import Dataset
 from distlm.errors import UserError
-from distlm.runs.run_folder import KIND, read_config
+from distlm.runs.run_folder import KIND
 from distlm.store.folder import Folder
 
 
@@ -19,8 +19,8 @@ def find_data(run: Folder, given: Dataset | None = None) -> Dataset | None:
 
     if given and fits(given):
         return given
-    typed = TrainConfig(data=read_config(run).get("data")).data_paths
-    for paths in filter(None, (manifest.get("data"), typed)):
+    typed = TrainConfig(data=manifest["settings"].get("data")).data_paths
+    for paths in filter(None, (manifest["data"], typed)):
         with suppress(UserError, OSError):
             if fits(data := Dataset.at(paths)):
                 return data

@@ -21,7 +21,8 @@ from distlm.tables import Row
 
 _GAP = re.compile(r"_{3,}")
 _ID, _ANSWER = "id", "answer"
-_LABEL = re.compile(r"(|opt|option|choice|candidate|alternative|answer|ending|word)[-_ .(]*([a-z]|\d+)")
+_STEMS = "opt|option|choice|candidate|alternative|answer|ending|word"
+_LABEL = re.compile(rf"(|{_STEMS})[-_ .(]*([a-z]|\d+)")
 """This matches the name of a candidate's column, as a stem and a letter or a number."""
 
 
@@ -46,7 +47,7 @@ class Accuracy(NamedTuple):
 def read_questions(file: Entry, config: CompleteConfig) -> list[Question]:
     if not (rows := list(_rows(file, config))):
         raise UserError(f"there is no question in {file.place}")
-    columns = _candidate_columns([cells for _, _, cells in rows], config.candidates, file)
+    columns = _candidate_columns([cells for _, _, cells in rows], config, file)
     questions, key = [], {}
     for name, text, cells in rows:
         where = f"{file.place}: question {name}"
@@ -65,17 +66,19 @@ def read_questions(file: Entry, config: CompleteConfig) -> list[Question]:
     return _answered(questions, key, file)
 
 
-def _candidate_columns(rows: list[dict[str, Any]], given: Sequence[str], file: Entry) -> list[str]:
-    """Return the given columns, or else the only list or the only series, such as a, b, c, in the table."""
+def _candidate_columns(rows: list[dict[str, Any]], config: CompleteConfig, file: Entry) -> list[str]:
+    """Return the given columns, or else the only list of options or the only series, such as a, b, c."""
     names = list(dict.fromkeys(name for cells in rows for name in cells))
-    if given:
+    if given := config.candidates:
         by_bare_name = {_bare(name): name for name in names}
         columns = [name if name in names else by_bare_name.get(_bare(name), name) for name in given]
         for column in columns:
             if all(value_of(cells, column) is MISSING for cells in rows):
                 raise UserError(f"{file.place}: {no_such_field(column, names, 'each of candidates')}")
         return columns
-    groups = [[name] for name in names if any(isinstance(cells.get(name), list) for cells in rows)]
+    others = [name for name in names if _bare(name) not in (_ID, _ANSWER, _bare(config.text_field))]
+    lists = [name for name in names if any(isinstance(cells.get(name), list) for cells in rows)]
+    groups = [[name] for name in lists if others == [name] or re.fullmatch(f"({_STEMS})s", _bare(name))]
     series = defaultdict[str, dict[str, int]](dict)
     for name in names:
         if match := _LABEL.fullmatch(_bare(name)):

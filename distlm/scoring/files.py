@@ -116,7 +116,10 @@ def plan(job: Job, inputs: Sequence[str]) -> list[Piece]:
 
     at_stake = [name for name, source in written.items() if source in named or source in withdrawn]
     for name in passing(lambda name: sha256_of(out / name) != listed[name]["outputs"][name], at_stake):
-        del written[name]  # The user has edited or replaced it.
+        if written[name] in named:  # The user has edited or replaced it, so it must stay.
+            del written[name]
+        else:
+            withdrawn.discard(written[name])
     if taken := passing(out.exists, (name for name in sources if written.get(name) != sources[name])):
         raise UserError(
             f"{out / taken[0]} exists, and is not as it was written from {sources[taken[0]]}; "

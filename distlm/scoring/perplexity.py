@@ -12,7 +12,7 @@ import numpy as np
 from distlm.corpus.dataset import Dataset
 from distlm.corpus.examples import CHUNK_EXAMPLES, Examples, Passage, Reach, chunks_of_records
 from distlm.corpus.readers import read_records
-from distlm.corpus.readers.spans import Reading
+from distlm.corpus.readers.spans import JOINED, Reading
 from distlm.corpus.tokens import record_bytes, with_end_marks
 from distlm.corpus.vocabulary import END, UNKNOWN, Vocabulary
 from distlm.errors import UserError
@@ -108,6 +108,8 @@ def evaluate_file(model: LanguageModel, reach: Reach, reading: Reading) -> Evalu
             before = np.concatenate([before, ids])[-reach.history :]
 
     result = evaluate(model, metered(chunks(), None), reach.crosses)
+    if reading.span.format == JOINED:
+        log.info("%s was read with record=%s", place, reading.config.record)
     for warning in reading.warnings():
         log.warning("%s", warning)
     if result is None:

@@ -24,7 +24,8 @@ from distlm.store.folder import Entry
 
 _FEWEST_STRANGERS = 8
 """This many distinct first words that their lists lack are taken for ids, even if they hold no digit."""
-_STM_LINE = re.compile(r"(\S+\s+){3}\d+(\.\d+)?\s+\d+\.\d+(\s|$)")  # file, channel, speaker, start, end
+_STM_LINE = re.compile(r"(\S+\s+){2}(\S*[^\d\s]\S*\s+\d+\s+\d+|\S+\s+[\d.]+\s+\d+\.\d+)(\s|$)")
+"""Its columns start with a file, a channel, a speaker and two times."""
 _LETTERS = re.compile(r"\w+")
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ _RESAMPLES = 2000
 _FEWEST_CHANGES = 6  # Five changes all go the same way by chance once in 16 times, which is more than 5%.
 _HYPOTHESES_MATCHED = 5  # This many from each list are enough to tell whose reference is whose.
 _CHANCE_FIT = 0.15  # Unrelated sentences may share this much of their words.
-_MOST_LOST_IN_A_RUN = 10  # A run of lists may lose this many whole references to its neighbours by chance.
+_MOST_LOST_IN_A_RUN = 4  # A run of lists may lose this many whole references to its neighbours by chance.
 
 
 class WordErrors:
@@ -78,7 +78,10 @@ def are_mismatched(lists: Lists, references: Sequence[str]) -> bool:
             for at, reference in enumerate(map(_compared, references))
         ]
     )
-    leads = fits[:, :1] - fits[:, 1:]
+    # In prompted speech neighbours may have the same reference, and then say nothing of the order.
+    texts = np.array([" ".join(_compared(reference)) for reference in references], object)
+    differs = np.stack([texts != np.roll(texts, step) for step in (1, -1)], axis=1)
+    leads = (fits[:, :1] - fits[:, 1:]) * differs
     wins, losses, running_lead = (leads > 0).sum(), (leads < 0).sum(), leads.sum(1).cumsum()
     worst_run = (np.maximum.accumulate(running_lead) - running_lead).max()
     could_be_chance = fits[:, 0].mean() < _CHANCE_FIT and wins - losses <= 3 * (wins + losses) ** 0.5

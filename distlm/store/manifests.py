@@ -61,6 +61,9 @@ class _Shard(_Totals):
 
 
 class _Split(_Totals):
+    bytes: NotRequired[Count]
+    unknown_bytes: NotRequired[Count]
+    text_fingerprint: NotRequired[str]
     shards: list[_Shard]
 
 

@@ -104,6 +104,7 @@ class Loop:
             saved = self._checkpoints.step
             kept = f"the checkpoint of step {saved} is kept" if saved else "nothing was saved"
             cure = f"run it again with a lower rate, such as optimizer.lr={self._schedule.lr / 4:.2g}"
+            cure += ", or use a new --run" if saved else ""
             raise Diverged(f"the run has diverged: {error}, and {kept}; {cure}") from error
         finally:
             self._checkpoints.close()

@@ -54,6 +54,10 @@ def _set_features(features: InitialFeatures, group: WorkerGroup[Worker]) -> None
 def _check_fit(place: Folder, config: TrainConfig, data: Dataset) -> None:
     stored = StoredNetwork.find(place)
     stored.check_vocabulary(data, f"train.init_from needs the same, so prepare it with vocab.source={place}")
+    require_shape(stored, config)
+
+
+def require_shape(stored: StoredNetwork, config: TrainConfig) -> None:
     if needed := shape_needed(stored, config):
         cure = " ".join(f"{key.removesuffix('.name')}={as_typed(value)}" for key, value in needed.items())
         raise UserError(f"train.init_from names a model of another shape; set {cure}")

@@ -80,7 +80,7 @@ def without_footers(data):
         file.write_bytes(as_parquet(pq.read_table(file).replace_schema_metadata(), shards.BLOCK_TOKENS))
     found = manifest(data)
     del found["hashes_in_footers"]
-    (data / "manifest.json").write_text(json.dumps(found))
+    (data / "manifest.json").write_text(json.dumps(found | {"format": 1}))
 
 
 @pytest.mark.parametrize("is_old", [False, True])

@@ -68,13 +68,15 @@ def read(request, tmp_path):
     [
         (as_lines(json.dumps({"text": text}) for text in SAID), SAID),
         (led_by("1089-134686-{:04} "), SAID),
+        (led_by("{:06} "), SAID),
+        (led_by("19_{:06} "), SAID),
         (led_by("sw02001-A_{:06}\t"), SAID),
         (led_by("clips/anna.{:04}.wav "), SAID),
         ("# a comment\n1\towl" + "\t_" * 8 + "\n2\tsat" + "\t_" * 8 + "\n", ["owl sat"]),
         (wrapped(TOLD), TOLD),
         (wrapped(TOLD, 40), TOLD),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_certain_form_is_read_as_that(read, text, expected):
     assert read(text) == expected
@@ -88,6 +90,7 @@ def test_a_certain_form_is_read_as_that(read, text, expected):
         (led_by("utt{:05} ") + "stray\n", "format=kaldi", {"format": "kaldi"}),
         (led_by("{}\t") + "stray\n", "a table", None),
         (led_by("{}\t"), "a table.*format=tsv text_field=NUMBER", {"format": "tsv", "text_field": "2"}),
+        (led_by("LJ001-{:04}|"), "a table.*format=csv", {"format": "csv", "text_field": "2"}),
         ("id;text\n" + led_by("{};"), "a table.*format=csv", {"format": "csv"}),
         (
             as_lines(json.dumps({"body": text}) for text in SAID),
@@ -103,7 +106,7 @@ def test_a_certain_form_is_read_as_that(read, text, expected):
         ("WARC/1.0\r\nWARC-Type: conversion\r\n\r\nan owl\r\n", "WET", None),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull", None),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_another_form_is_refused_with_both_cures(read, text, cause, cure):
     with pytest.raises(UserError, match=f"{cause}.*format=text"):
@@ -148,7 +151,7 @@ def test_a_typed_record_wins(read):
     assert read("an owl\nsat\n\nit flew\n", record="paragraph") == ["an owl sat", "it flew"]
 
 
-@pytest.mark.parametrize(("text", "count"), [("an owl", 3), ("owl", 400)])
+@pytest.mark.parametrize(("text", "count"), [("an owl sat", 3), ("owl", 400)])
 def test_a_key_that_changes_midway_is_refused(read, text, count):
     rows = [{"id": "a 1", "text": "a hen"}] * 20 + [{"id": "a 2", "body": text}] * count
     with pytest.raises(UserError, match=r"has no field 'text', but 'id', 'body'.*skip_bad=true"):
@@ -156,8 +159,20 @@ def test_a_key_that_changes_midway_is_refused(read, text, count):
     assert read(as_lines(map(json.dumps, rows)), skip_bad=True) == ["a hen"] * 20
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "field"),
+    [
+        ({"text": "a hen", "body": None}, {"text": None, "body": "an owl sat"}, "text"),
+        ({"doc": {"text": "a hen"}}, {"doc": {"body": "an owl sat"}}, "doc.text"),
+    ],
+)
+def test_a_null_or_a_nested_key_does_not_hide_the_change(read, first, later, field):
+    with pytest.raises(UserError, match=r"body'.*skip_bad=true"):
+        read(as_lines(map(json.dumps, [first] * 60 + [later] * 3)), text_field=field)
+
+
 def test_rows_may_leave_out_a_null_text(read):
-    rows = [{"title": "no owl"}, {"title": "an owl", "text": "it sat"}, {"seen": 0}] * 200
+    rows = [{"title": "no owl"}, {"title": "an owl", "text": "it sat"}, {"error": "not found"}] * 200
     assert read(as_lines(map(json.dumps, rows))) == ["it sat"] * 200
 
 
@@ -192,11 +207,20 @@ def test_a_model_of_paragraphs_joins_only_text_that_has_them(trained, tmp_path, 
     for text in (
         as_lines(TOLD),
         as_lines(SAID),
+        as_lines([*sentences(40), "", *sentences(40, 1)]),
         as_lines(json.dumps({"text": each}) for each in SAID),
         "owl",
     ):
         (tmp_path / "text").write_text(text)
         assert len(distlm("score", model, "text").json_lines()) == len(text.splitlines())
+
+
+@pytest.mark.parametrize("count", [30, 400])
+def test_a_model_of_paragraphs_refuses_wrapped_text_that_shows_none(trained, tmp_path, count):
+    model = trained(wrapped(TOLD))
+    (tmp_path / "text").write_text(wrapped(paragraphs(count)).replace("\n\n", "\n"))
+    distlm("eval", model, "text").refused("no blank lines", "record=file")
+    assert tokens(model, "text", "record=file") < tokens(model, "text", "record=line")
 
 
 def test_a_model_of_lines_keeps_wrapped_lines_apart(trained):

@@ -145,3 +145,13 @@ def test_a_run_from_a_later_release_asks_for_an_upgrade(release, tmp_path):
         ["report", run],
     ):
         distlm(*command).refused("format 99", "upgrade")
+
+
+@each_release
+def test_a_stored_sweep_keeps_the_settings_that_its_points_share(release, tmp_path):
+    sweep = shutil.copytree(release / "sweep", tmp_path / "sweep")
+    settings = [each for each in RECORDED[release]["sweep"] if not each.startswith(("model.", "train.batch"))]
+    assert (
+        "points to train: 0 of 1"
+        in distlm("train", "-m", release / "words", "--run", sweep, *settings).ok().err
+    )

@@ -44,6 +44,11 @@ def prepare(tmp_path, monkeypatch):
         ("train-00000-of-00001 validation-00000-of-00001 more.txt", "train valid train"),
         ("trainset.txt testset.txt", "train test"),
         ("train_big.txt test_small.txt", "train test"),
+        ("train_text.txt test_sentences.txt extra.txt", "train test train"),
+        ("train-clean-100/a dev-clean/a test-other/a lm-norm.txt", "train valid test train"),
+        ("corpusTrain.txt corpusTest.txt held-out.txt", "train test valid"),
+        ("eng.train eng.testa eng.testb", "train valid test"),
+        ("europarl.en newsdev2014.en newstest2014.en", "train valid test"),
         ("train.txt dev.txt eval.txt", "train valid test"),
         ("train.txt eval.txt test.txt", "train valid test"),
         ("news.txt news_dev.txt more.txt", "train valid train"),
@@ -168,6 +173,12 @@ def test_short_and_formulaic_records_are_no_copies(prepare):
     lines += [" ".join(reversed(held_out[2].split())), "the vote on the Owl report"]
     found, _ = prepare({"a": [*lines, held_out[1]], "b": held_out}, "a", "--test", "b", "split.valid=0")
     assert found["train"] == lines
+
+
+def test_lines_of_a_template_are_no_copies_of_each_other(prepare):
+    lines = [f"what is the weather like in city{number}" for number in range(40)]
+    found, _ = prepare({"a": lines[5:] + [lines[0]] * 9, "b": lines[:5]}, "a", "--test", "b", "split.valid=0")
+    assert found["train"] == lines[5:]
 
 
 def test_a_book_with_scattered_edits_is_a_copy_and_one_with_the_same_licence_is_not(prepare):

@@ -85,12 +85,19 @@ def test_doubtful_columns_must_be_named(models, tmp_path, names):
     distlm("complete", models["ngram"], file, f"candidates=[{first},typo]").refused("'typo'", repr(second))
 
 
+def test_a_list_of_tags_is_not_taken_for_the_candidates(models, tmp_path):
+    (file := tmp_path / "q.jsonl").write_text(
+        '{"question": "w1 ___", "good": "w2", "bad": "w3", "tags": ["w0", "w1"]}'
+    )
+    distlm("complete", models["ngram"], file).refused("candidates=")
+
+
 def test_a_list_beside_a_series_must_be_chosen(models, tmp_path):
-    row = {"question": "w1 ___", "a)": "w5", "b)": "w9", "tags": ["w10", "w1", "w2"]}
+    row = {"question": "w1 ___", "a)": "w5", "b)": "w9", "options": ["w10", "w1", "w2"]}
     (file := tmp_path / "q.jsonl").write_text(json.dumps(row))
     distlm("complete", models["ngram"], file).refused("candidates=")
     assert candidates_of(models, file, "candidates=[a,b]") == ["a)", "b)"]
-    assert candidates_of(models, file, "candidates=[tags]") == ["1", "2", "3"]
+    assert candidates_of(models, file, "candidates=[options]") == ["1", "2", "3"]
 
 
 def test_a_key_is_read_in_one_way_and_ties_are_wrong(models, tmp_path):

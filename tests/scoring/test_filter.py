@@ -280,8 +280,8 @@ def test_an_output_that_the_user_has_replaced_is_neither_replaced_nor_deleted(sc
     score(source, out, "--keep", 0.2).refused("0.jsonl exists")
     assert files(out) == before
     (source / "0.jsonl").unlink()
-    score(source, out, "--keep", 0.2).ok()
-    assert (out / "0.jsonl").read_text() == "mine"
+    score(source, out, "--keep", 0.2).refused("0.jsonl", "delete its output")
+    assert files(out) == before
 
 
 def test_blank_and_bad_records_have_no_rank(score, tmp_path):

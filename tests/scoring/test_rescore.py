@@ -223,6 +223,20 @@ def test_references_for_other_lists_are_refused(models, development, tmp_path):
     assert not file.exists()
 
 
+def test_a_short_slip_is_refused_and_repeated_prompts_are_not(models, tmp_path):
+    draw = np.random.RandomState(0)
+    said = [" ".join(f"w{word}" for word in draw.randint(90, size=10)) for _ in range(60)]
+
+    def rescored(references, heard):
+        (tmp_path / "truth").write_text("\n".join(references))
+        lists = moses(tmp_path / "lists", [(at, text, 0) for at, text in enumerate(heard)])
+        return distlm("rescore", models["ngram"], lists, "--references", tmp_path / "truth", "--weight", 1)
+
+    assert "other lists" in rescored(said[:20] + said[21:28] + said[20:21] + said[28:], said).err
+    prompts = [text for text in said[:6] for _ in range(10)]
+    rescored(prompts, [" ".join(text.split()[draw.randint(5) :]) for text in prompts]).ok()
+
+
 @pytest.mark.parametrize(
     ("heard", "said"),
     [("le cafe\u0301 ferme\u0301", "le café fermé"), ("die straße Été", "DIE STRASSE E\u0301TE\u0301")],

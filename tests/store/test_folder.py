@@ -34,7 +34,7 @@ def test_a_failed_put_leaves_the_old_object(tmp_path, monkeypatch):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    Folder(tmp_path).put_json("manifest.json", {"kind": "data", "format": 2})
+    Folder(tmp_path).put_json("manifest.json", {"kind": "data", "format": 99})
     with pytest.raises(UserError, match="upgrade distlm"):
         Folder(tmp_path).manifest("data")
 

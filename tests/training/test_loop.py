@@ -106,6 +106,16 @@ def test_a_run_that_grows_far_worse_than_its_start_fails_at_once(data, tmp_path,
     assert 0 < len(rows(tmp_path, "loss")) < 10 and not (tmp_path / "best").exists()
 
 
+def test_a_warm_start_is_judged_against_its_own_start(data, unbroken, tmp_path):
+    train(data, tmp_path, f"train.init_from={unbroken}", "train.batch_size=2000", "train.max_steps=1").ok()
+    ((_, first),) = rows(tmp_path, "loss")
+    assert (
+        first
+        < manifest(checkpoints(tmp_path)[0])["training"]["start_loss"]
+        < rows(unbroken, "loss")[0][1] - 0.3
+    )
+
+
 @pytest.mark.slow
 def test_a_resume_lowers_the_rate_from_the_last_good_checkpoint(data, tmp_path):
     rising = "optimizer.lr=8", "optimizer.warmup_steps=1000", "train.epochs=150", "checkpoint.every_steps=20"

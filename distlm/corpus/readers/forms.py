@@ -28,8 +28,10 @@ _CLOSING_TAG = re.compile(r"</(?!s>)[A-Za-z][\w:]*>")
 _CSV_HEADER = re.compile(r'[\w"]*([,;])"?[A-Za-z_][\w",;]*', re.ASCII)
 _QUOTED = re.compile(r'"[^"]*("|\Z)')
 _LIST_ITEM = re.compile(r"(\W|\(?\w+[.):])\t")
-# An utterance's id has a letter and a digit, or is a long chain of numbers as in LibriSpeech.
-_ID = re.compile(r"(?ai)(?=.*\d)(?=.*[a-z])\w([\w-]*|(?=.*\d{4})[\w./-]*\w)|(?=.{9})\d+([-_]\d+){2,}")
+# An utterance's id has a letter and a digit, or is a chain of numbers as in LibriSpeech, or a padded one.
+_ID = re.compile(
+    r"(?ai)(?=.*\d)(?=.*[a-z])\w([\w-]*|(?=.*\d{4})[\w./-]*\w)|(?=.{9})\d+([-_]\d+){2,}|\d+_\d+|0\d{4,}"
+)
 _DATE_OR_ORDINAL = re.compile(
     r"(?ai)\d{4}([-_./]\d\d?){2}(T.*)?|\d\d?[-_./]\w{1,9}[-_./](\d\d){1,2}|\d+(-\d+)?[a-z]{1,2}"
     r"|[a-z]{0,9}[-./]?(1\d|20)\d\d(-?[a-z]\d\d?)?"
@@ -37,6 +39,7 @@ _DATE_OR_ORDINAL = re.compile(
 _DIGITS = re.compile(r"\d+")
 _CERTAIN_ID_DIGITS, _LIKELY_IDS = 4, 10
 _NEARLY_ALL = 0.9
+_FEW_LINES = 20  # A longer group of lines is seldom one paragraph.
 _OPENINGS = {
     r"version https://git-lfs\S+\noid ": ("a Git LFS pointer", "fetch its file with `git lfs pull`"),
     r"WARC/\d\.\d\nWARC-": ("a WARC or WET archive", "extract its pages' text first"),
@@ -137,6 +140,8 @@ def _table_format(rows: list[str]) -> str | None:
 
     if is_even(rows, "\t") and not all(map(_LIST_ITEM.match, rows)):
         return "tsv"
+    if is_even(rows, "|"):
+        return "csv"
     header = _CSV_HEADER.fullmatch(rows[0])
     return "csv" if header and is_even(_QUOTED.sub("", "\n".join(rows)).split("\n"), header[1]) else None
 
@@ -149,7 +154,14 @@ def _joined_record(lines: list[str], reading: Reading) -> str | None:
         return None
     is_whole = sum(map(len, lines)) + len(lines) <= _JUDGED_CHARACTERS
     if record in ("paragraph", "file"):
-        return record if has_paragraphs(lines) or is_hard_wrapped(lines, is_whole) else None
+        is_unparted = len(lines) > _FEW_LINES and not has_paragraphs(lines)
+        is_wrapped = is_hard_wrapped(lines, is_whole and not is_unparted)
+        if is_wrapped and is_unparted and record == "paragraph":
+            raise UserError(
+                f"{reading.span.file.place} is hard-wrapped, but no blank lines part the paragraphs that the "
+                "model expects; add them, or set record=file for one record or record=line for many"
+            )
+        return record if is_wrapped or has_paragraphs(lines, _FEW_LINES) else None
     if config.record != "auto" or not (has_paragraphs(lines) and is_hard_wrapped(lines, is_whole)):
         return None
     if reading.follows_pipe:  # Results that come without their text are matched to it by counting.

@@ -21,7 +21,7 @@ _CONVERT = "write one JSON object a line, as `jq -c '.[]'` does for an array"
 _DOCUMENT = re.compile(r"\s*(\[\s*\{|[\[{][ \t]*\n)")
 _ARRAY = re.compile(r"\s*\[(?!.*\]\s*\n\s*[\[{])")  # A list on one line, with rows after it, is a bad row.
 _SPACE = re.compile(r"\s*")
-_LONGEST_GAP, _MOST_KEYS = 100, 1000
+_LONGEST_GAP, _SAMPLED_ROWS, _FEWEST_WORDS = 100, 1000, 3
 _START_BYTES = 4096
 
 Block = tuple[Iterable[tuple[int, str]], bool]
@@ -36,14 +36,15 @@ def values_in(line: str) -> Any:
 def read(reading: Reading) -> Iterator[Rows]:
     """Yield the rows. One that lacks the field is skipped, as some writers leave out a field that is null.
 
-    It is a bad record if it has words under a key that the rows with the field lack, or if a long run of rows
-    is like it. If no row of the first block has the field, the file is refused. A block that a pipe's pause
-    cut short may be too little to judge by, so there the refusal waits for a bad record or the end.
+    A row without a text is bad if it has words where the rows with one have nothing, or ends a long run
+    of rows that lack the field. If no row of the first block has it, the file is refused. A block that a
+    pipe's pause cut short may be too little to judge by, so there that waits for a bad record or the end.
     """
-    field, usual_keys, others, gap = reading.config.text_field, set[str](), dict[str, int](), 0
+    field, usual_paths, others = reading.config.text_field, set[str](), dict[str, int]()
+    gap = having = 0
 
     def require_field() -> None:
-        if others and not usual_keys and not reading.span.start:
+        if others and not having and not reading.span.start:
             cure = f"; {AS_LINES}" if Span.of(reading.span.file, reading.config).format == "text" else ""
             reading.refuse(min(others.values()), no_such_field(field, others) + cure)
 
@@ -60,9 +61,11 @@ def read(reading: Reading) -> Iterator[Rows]:
                 if len(others) < MOST_SHOWN:
                     others |= {path: number for path in paths_in(row) if path not in others}
             elif row is not None:
-                gap = 0
-                if len(usual_keys) < _MOST_KEYS:
-                    usual_keys.update(row)
+                gap, having = 0, having + 1
+                if value is None and usual_paths:
+                    lacking.append((number, row, 0))
+                elif value is not None and having <= _SAMPLED_ROWS:
+                    usual_paths.update(_filled(row))
             records.append(_text(reading, number, value))
             if reading.keeps_columns:
                 sources.append(None if row is None else line)
@@ -70,12 +73,19 @@ def read(reading: Reading) -> Iterator[Rows]:
         if reading.awaited_line is None:
             require_field()
         for number, row, run in [] if reading.config.skip_bad else lacking:
-            if run >= _LONGEST_GAP or any(" " in str(row[key]) for key in row.keys() - usual_keys):
+            filled = _filled(row)
+            words = [len(str(filled[path]).split()) for path in filled.keys() - usual_paths]
+            if run >= _LONGEST_GAP or max(words, default=0) >= _FEWEST_WORDS:
                 require_field()
-                keys = ", ".join(repr(path[:40]) for path in paths_in(row)) or "none"
+                keys = ", ".join(repr(path[:40]) for path in filled) or "none"
                 reading.reject(number, f"has no field {field!r}, but {keys}; give every text the same key")
         yield Rows(pa.array(records, pa.large_string()), sources)
     require_field()
+
+
+def _filled(row: dict[str, Any]) -> dict[str, Any]:
+    """Return the values of a row that are not null, by path."""
+    return {path: value for path in paths_in(row) if (value := value_of(row, path)) is not None}
 
 
 def _line_blocks(reading: Reading) -> Iterator[Block]:

@@ -11,11 +11,11 @@ _WIDTHS, _RAGGED_WIDTHS = range(30, 133), range(60, 133)
 _FEWEST_BREAKS, _LONGEST_WORD = 4, 15
 
 
-def has_paragraphs(lines: list[str]) -> bool:
+def has_paragraphs(lines: list[str], most_lines: int = _LONGEST_PARAGRAPH) -> bool:
     """Say whether blank lines part the text into groups of lines, which are not paragraphs themselves."""
     paragraphs = _paragraphs(lines)
     lengths = [len(line) for paragraph in paragraphs for line in paragraph[:-1]]
-    is_parted = len(paragraphs) > 1 and 0 < len(lengths) < _LONGEST_PARAGRAPH * len(paragraphs)
+    is_parted = len(paragraphs) > 1 and 0 < len(lengths) < most_lines * len(paragraphs)
     return is_parted and median(lengths) <= _LONGEST_SENTENCE
 
 
@@ -27,7 +27,7 @@ def is_hard_wrapped(lines: list[str], is_whole: bool) -> bool:
     paragraphs = [paragraph for paragraph in _paragraphs(lines) if len(paragraph) > 1]
     breaks = [pair for paragraph in paragraphs for pair in itertools.pairwise(paragraph)]
     last_lines = [paragraph[-1] for paragraph in (paragraphs if is_whole else paragraphs[:-1])]
-    if len(breaks) < _FEWEST_BREAKS or not last_lines:
+    if len(breaks) < _FEWEST_BREAKS:
         return False
     width = sorted(len(line) for line, _ in breaks)[len(breaks) * 95 // 100]
     needed = [len(line) + 1 + min(len(following.split()[0]), _LONGEST_WORD) for line, following in breaks]
@@ -41,6 +41,8 @@ def is_hard_wrapped(lines: list[str], is_whole: bool) -> bool:
         return False
     if fmean(bool(_SENTENCE_END.search(line[-8:])) for line, _ in breaks) > 1 / 3:
         return False
+    if not last_lines:
+        return True
     is_exact = min(needed) > width and all(_SENTENCE_END.search(line[-8:]) for line in last_lines)
     return is_exact or fmean(len(line) < width * 3 / 4 for line in last_lines) >= 1 / 3
 
