@@ -235,7 +235,7 @@ def test_a_short_slip_is_refused_and_repeated_prompts_are_not(models, tmp_path):
 
     assert "other lists" in rescored(said[:20] + said[21:28] + said[20:21] + said[28:], said).err
     prompts = [text for text in said[:6] for _ in range(10)]
-    rescored(prompts, [" ".join(text.split()[draw.randint(5) :]) for text in prompts]).ok()
+    rescored(prompts, [text.replace(" ", " um ", draw.randint(5)) for text in prompts]).ok()
 
 
 @pytest.mark.parametrize(
