@@ -15,6 +15,8 @@ from distlm.kernels.library import Kernel
 
 Formula = Callable[..., Any]
 
+NORM_EPSILON = 1e-6
+
 
 def elementwise(outputs: int = 1) -> Callable[[Formula], Kernel]:
     def declare(formula: Formula) -> Kernel:
@@ -66,6 +68,23 @@ def tanh(values: Any) -> Any:
 @elementwise()
 def tanh_backward(grad_a: Any, a: Any) -> Any:
     return grad_a * (1 - a * a)
+
+
+@elementwise()
+def relu_squared(values: Any) -> Any:
+    positive = np.maximum(values, 0)
+    return positive * positive
+
+
+@elementwise()
+def relu_squared_backward(grad_out: Any, values: Any) -> Any:
+    return 2 * grad_out * np.maximum(values, 0)
+
+
+@elementwise()
+def norm_scale(sum_of_squares: Any, width: Any) -> Any:
+    """Return the factor that gives a row a root mean square of 1."""
+    return 1 / np.sqrt(sum_of_squares / width + NORM_EPSILON)
 
 
 @elementwise(outputs=3)

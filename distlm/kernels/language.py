@@ -225,6 +225,8 @@ _UFUNCS: dict[np.ufunc, Callable[..., Value]] = {
     np.exp: exp,
     np.tanh: tanh,
     np.log: lambda x: intrinsic("log", x),
+    np.sqrt: lambda x: intrinsic("sqrt", x),
+    np.maximum: maximum,
 }
 
 

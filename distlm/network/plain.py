@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from distlm.config.schema import ModelConfig
-from distlm.network.encoders import Dropout, Encoder, keep_all, new_encoder
+from distlm.network.encoders import Encoder, new_encoder
+from distlm.network.ops import Dropout, keep_all
 
 
 class PlainNetwork(nn.Module):

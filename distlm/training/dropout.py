@@ -7,7 +7,7 @@ from torch import Tensor
 from distlm import randomness
 from distlm.kernels.dropout import LEVELS
 from distlm.network.devices import to_device
-from distlm.network.encoders import Dropout, keep_all
+from distlm.network.ops import Dropout, keep_all
 
 
 def dropout_threshold(rate: float) -> int:

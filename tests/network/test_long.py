@@ -53,7 +53,9 @@ def by_the_formula(network, context):
     scores = encoder.word_gates(words) - encoder.log_rates.exp() * torch.arange(len(words))[:, None]
     averages = TOTAL_WEIGHT * scores.softmax(0).T @ words
     window = words[torch.arange(encoder.window).clamp(max=len(words) - 1)]
-    a = encoder.hidden(torch.cat([window, averages]).flatten())
+    a = encoder.layer(torch.cat([window, averages]).flatten()).tanh()
+    for transform, gate in zip(encoder.transforms, encoder.gates, strict=True):
+        a = a + (gate(a) - 1).sigmoid() * (transform(a).tanh() - a)
     return encoder.projection(a) + encoder.shares(a) @ averages
 
 

@@ -1,7 +1,4 @@
-"""The tanh and highway encoders are written here as kernel calls, forwards and backwards.
-
-Every activation is a matrix with a row for each example of a block.
-"""
+"""An encoder's operations are kernel calls here, and its backward pass is derived from its forward one."""
 
 from collections.abc import Callable
 from typing import Protocol, Self
@@ -9,15 +6,16 @@ from typing import Protocol, Self
 import numpy as np
 from torch import Tensor, nn
 
-from distlm.kernels.elementwise import copy, highway, highway_backward, tanh, tanh_backward, times
+from distlm.kernels import elementwise as kernels
+from distlm.kernels.averages import summarise, summarise_backward
 from distlm.kernels.products import multiply, transpose
+from distlm.kernels.rows import dot_rows
 from distlm.kernels.scratch import Scratch, blocks, padded
 from distlm.kernels.tape import Tape
 from distlm.network.compiled import has_kernels
 from distlm.network.encoders import Encoder
-from distlm.network.encoders.highway import HighwayEncoder
 from distlm.network.encoders.long import LongEncoder
-from distlm.network.encoders.tanh import TanhEncoder
+from distlm.network.ops import Averaging, Ops
 
 _PACKED_ROWS = 32
 
@@ -30,65 +28,54 @@ class AddProduct(Protocol):
         """Add left @ right to the gradient on a weight."""
 
 
-Backward = Callable[[np.ndarray, np.ndarray, AddProduct], None]
-"""This takes the gradient on the states, which it may overwrite, and the place for the gradient on x."""
+Backward = Callable[[np.ndarray, AddProduct], None]
+"""This passes on the gradient on a result, which it may overwrite."""
 
 
 def is_compiled(encoder: Encoder) -> bool:
-    """Return whether an encoder has kernels. A subclass may compute something else, so it has none."""
-    return type(encoder) in (TanhEncoder, HighwayEncoder, LongEncoder) and all(
-        map(has_kernels, encoder.parameters())
-    )
+    """Return whether an encoder can be recorded. The tape looks up words in only the two built-in ways."""
+    reads_as_built_in = type(encoder).read in (Encoder.read, LongEncoder.read)
+    return encoder.uses_ops and reads_as_built_in and all(map(has_kernels, encoder.parameters()))
 
 
-class _Linear:
-    """A linear layer multiplies by copies of its weight that are laid out for the product."""
+class Activation:
+    """An activation's value is never overwritten, so an encoder may use it any number of times.
 
-    def __init__(self, module: nn.Linear) -> None:
-        self._module, self._weight = module, module.weight.detach().numpy()
-        self._bias = None if module.bias is None else module.bias.detach().numpy()
-        self._forward, self._backward = padded(*self._weight.T.shape), padded(*self._weight.shape)
+    `grad` is where its gradient must go, if that matters. Otherwise it takes over the first that it receives.
+    """
 
-    def record_packing(self, tape: Tape, training: bool) -> None:
-        for rows in blocks(len(self._weight), _PACKED_ROWS, 16):
-            with tape.task():
-                transpose(self._forward[:, rows], self._weight[rows])
-                if training:
-                    copy(self._backward[rows], self._weight[rows])
+    def __init__(self, value: np.ndarray, grad: np.ndarray | None = None) -> None:
+        self.value, self.grad, self.has_grad = value, grad, False
 
-    def forward(self, out: np.ndarray, x: np.ndarray) -> np.ndarray:
-        multiply(out, x, self._forward, self._bias)
-        return out
-
-    def backward(
-        self,
-        grad_x: np.ndarray,
-        start: np.ndarray | None,
-        grad_out: np.ndarray,
-        x: np.ndarray,
-        add: AddProduct,
-    ) -> None:
-        """Set `grad_x` to `start` plus the gradient through this layer, and pass on those of its weights."""
-        multiply(grad_x, grad_out, self._backward, start)
-        add(self._module.weight, grad_out.T, x)
-        if self._bias is not None:
-            add(self._module.bias, np.ones((1, len(x)), np.float32), grad_out)
+    def receive(self, grad: np.ndarray, factor: np.ndarray | float | None = None) -> None:
+        """Add grad * factor to the gradient. The caller gives `grad` up."""
+        if self.grad is None:
+            self.grad = grad
+        if self.has_grad:
+            kernels.plus_product(self.grad, self.grad, grad, 1.0 if factor is None else factor)
+        elif factor is not None or self.grad is not grad:
+            kernels.times(self.grad, grad, 1.0 if factor is None else factor)
+        self.has_grad = True
 
 
 class CompiledEncoder:
+    """Each linear layer multiplies by copies of its weight that are laid out for the product."""
+
     def __init__(self, encoder: Encoder) -> None:
-        assert isinstance(encoder, TanhEncoder)
-        self._layers = {each: _Linear(each) for each in encoder.modules() if isinstance(each, nn.Linear)}
-        find = self._layers.get
-        self._first, self._projection = find(encoder.layer), find(encoder.projection)  # type: ignore[arg-type]
-        pairs = zip(getattr(encoder, "transforms", ()), getattr(encoder, "gates", ()), strict=True)
-        self._highways = [(self._layers[transform], self._layers[gate]) for transform, gate in pairs]
-        self._hidden, self._direct = encoder.layer.out_features if encoder.layer else 0, encoder.direct
+        self._encoder = encoder
+        layers = [layer for layer in encoder.modules() if isinstance(layer, nn.Linear)]
+        self.for_forward = {layer: padded(layer.in_features, layer.out_features) for layer in layers}
+        self.for_backward = {layer: padded(layer.out_features, layer.in_features) for layer in layers}
 
     def record_packing(self, tape: Tape, training: bool) -> None:
         """Record the tasks that must run after the weights change, and before `forward`."""
-        for layer in self._layers.values():
-            layer.record_packing(tape, training)
+        for layer, transposed in self.for_forward.items():
+            weight = _array(layer.weight)
+            for rows in blocks(len(weight), _PACKED_ROWS, 16):
+                with tape.task():
+                    transpose(transposed[:, rows], weight[rows])
+                    if training:
+                        kernels.copy(self.for_backward[layer][rows], weight[rows])
 
     def packed(self) -> Self:
         """Lay the weights out once, for forward passes during which they do not change."""
@@ -97,61 +84,174 @@ class CompiledEncoder:
         return self
 
     def forward(
-        self, states: np.ndarray, x: np.ndarray, scratch: Scratch, masks: Masks = lambda name, width: None
+        self,
+        states: np.ndarray,
+        x: Activation,
+        scratch: Scratch,
+        masks: Masks = lambda name, width: None,
+        runs: np.ndarray | None = None,
     ) -> Backward:
-        """Write the states of a block, and overwrite x. The result makes the calls of the backward pass."""
-        (size, inputs), hidden = x.shape, self._hidden
-        if (x_mask := masks("x", inputs)) is not None:
-            times(x, x, x_mask)
-        joined = scratch.take(size, hidden + inputs * self._direct) if self._projection else states
-        if self._first:
-            hidden_backward = self._forward_hidden(joined[:, :hidden], x, scratch, masks("a", hidden))
-        if self._direct:
-            copy(joined[:, hidden:], x)
-        if self._projection:
-            self._projection.forward(states, joined)
+        """Write the states of a block. The result makes the calls that take their gradient to `x.grad`."""
+        ops = TapeOps(self, len(states), scratch, masks, runs)
+        result = self._encoder.encode(ops, x)
+        kernels.copy(states, result.value)
 
-        def backward(grad_states: np.ndarray, grad_x: np.ndarray, add: AddProduct) -> None:
-            grad_joined = grad_states
-            if self._projection:
-                grad_joined = scratch.take(*joined.shape)
-                self._projection.backward(grad_joined, None, grad_states, joined, add)
-            grad_direct = grad_joined[:, hidden:] if self._direct else None
-            if self._first:
-                grad_inner = hidden_backward(grad_joined[:, :hidden], add)
-                self._first.backward(grad_x, grad_direct, grad_inner, x, add)
-            else:
-                copy(grad_x, grad_direct)
-            if x_mask is not None:
-                times(grad_x, grad_x, x_mask)
+        def backward(grad_states: np.ndarray, add: AddProduct) -> None:
+            result.receive(grad_states)
+            for activation, pass_back in reversed(ops.made):
+                if activation.grad is not None:
+                    pass_back(activation.grad, add)
 
         return backward
 
-    def _forward_hidden(
-        self, out: np.ndarray, x: np.ndarray, scratch: Scratch, mask: np.ndarray | None
-    ) -> Callable[[np.ndarray, AddProduct], np.ndarray]:
-        """Write a. The result turns the gradient on it into that on the first layer's input to tanh."""
-        assert self._first
-        first = a = self._first.forward(scratch.take(*out.shape), x)
-        tanh(a, a)
-        kept = []
-        for transform_layer, gate_layer in self._highways:
-            transform, gate = (
-                each.forward(scratch.take(*a.shape), a) for each in (transform_layer, gate_layer)
-            )
-            kept.append((transform_layer, gate_layer, a, transform, gate))
-            below, a = a, scratch.take(*a.shape)
-            highway(a, transform, gate, below, transform, gate)
-        times(out, a, 1.0 if mask is None else mask)
 
-        def backward(grad_a: np.ndarray, add: AddProduct) -> np.ndarray:
-            if mask is not None:
-                times(grad_a, grad_a, mask)
-            for transform_layer, gate_layer, below, transform, gate in reversed(kept):
-                highway_backward(grad_a, transform, gate, grad_a, below, transform, gate)
-                transform_layer.backward(grad_a, grad_a, transform, below, add)
-                gate_layer.backward(grad_a, grad_a, gate, below, add)
-            tanh_backward(grad_a, grad_a, first)
-            return grad_a
+class TapeOps(Ops[Activation]):
+    """Each operation calls its kernels on a block of examples, and leaves its backward pass in `made`."""
 
-        return backward
+    def __init__(
+        self, weights: CompiledEncoder, size: int, scratch: Scratch, masks: Masks, runs: np.ndarray | None
+    ) -> None:
+        self._weights, self._size, self._scratch, self._masks, self._runs = (
+            weights,
+            size,
+            scratch,
+            masks,
+            runs,
+        )
+        self.made: list[tuple[Activation, Backward]] = []
+
+    def _new(self, width: int) -> np.ndarray:
+        return self._scratch.take(self._size, width)
+
+    def _result(self, value: np.ndarray, backward: Backward) -> Activation:
+        self.made.append((result := Activation(value), backward))
+        return result
+
+    def linear(self, layer: nn.Linear, x: Activation) -> Activation:
+        y, bias = self._new(layer.out_features), None if layer.bias is None else _array(layer.bias)
+        multiply(y, x.value, self._weights.for_forward[layer], bias)
+
+        def backward(grad: np.ndarray, add: AddProduct) -> None:
+            if x.grad is None:
+                x.grad = self._new(layer.in_features)
+            multiply(x.grad, grad, self._weights.for_backward[layer], x.grad if x.has_grad else None)
+            x.has_grad = True
+            add(layer.weight, grad.T, x.value)
+            if bias is not None:
+                add(layer.bias, np.ones((1, self._size), np.float32), grad)
+
+        return self._result(y, backward)
+
+    def tanh(self, x: Activation) -> Activation:
+        kernels.tanh(y := self._new(x.value.shape[1]), x.value)
+
+        def backward(grad: np.ndarray, add: AddProduct) -> None:
+            kernels.tanh_backward(grad, grad, y)
+            x.receive(grad)
+
+        return self._result(y, backward)
+
+    def relu_squared(self, x: Activation) -> Activation:
+        kernels.relu_squared(y := self._new(x.value.shape[1]), x.value)
+
+        def backward(grad: np.ndarray, add: AddProduct) -> None:
+            kernels.relu_squared_backward(grad, grad, x.value)
+            x.receive(grad)
+
+        return self._result(y, backward)
+
+    def norm(self, x: Activation) -> Activation:
+        width, scale = x.value.shape[1], self._new(1)
+        dot_rows(scale[:, 0], x.value, x.value)
+        kernels.norm_scale(scale, scale, width)
+        kernels.times(y := self._new(width), x.value, scale)
+
+        def backward(grad: np.ndarray, add: AddProduct) -> None:
+            dot_rows((along_y := self._new(1))[:, 0], grad, y)
+            kernels.times(along_y, along_y, -1 / width)
+            kernels.plus_product(grad, grad, y, along_y)
+            x.receive(grad, scale)
+
+        return self._result(y, backward)
+
+    def add(self, left: Activation, right: Activation) -> Activation:
+        kernels.plus_product(y := self._new(left.value.shape[1]), left.value, right.value, 1.0)
+
+        def backward(grad: np.ndarray, add: AddProduct) -> None:
+            kernels.copy(again := self._new(y.shape[1]), grad)
+            left.receive(grad)
+            right.receive(again)
+
+        return self._result(y, backward)
+
+    def join(self, left: Activation, right: Activation) -> Activation:
+        middle = left.value.shape[1]
+        y = self._new(middle + right.value.shape[1])
+        kernels.copy(y[:, :middle], left.value)
+        kernels.copy(y[:, middle:], right.value)
+
+        def backward(grad: np.ndarray, add: AddProduct) -> None:
+            left.receive(grad[:, :middle])
+            right.receive(grad[:, middle:])
+
+        return self._result(y, backward)
+
+    def dropout(self, name: str, x: Activation) -> Activation:
+        if (mask := self._masks(name, x.value.shape[1])) is None:
+            return x
+        kernels.times(y := self._new(mask.shape[1]), x.value, mask)
+        return self._result(y, lambda grad, add: x.receive(grad, mask))
+
+    def highway(self, transform: nn.Linear, gate: nn.Linear, a: Activation) -> Activation:
+        # Nothing else sees these two, so their room serves for t and g, and then for their own gradients.
+        g, t, y = self.linear(gate, a), self.linear(transform, a), self._new(a.value.shape[1])
+        kernels.highway(y, t.value, g.value, a.value, t.value, g.value)
+
+        def backward(grad: np.ndarray, add: AddProduct) -> None:
+            kernels.highway_backward(grad, t.value, g.value, grad, a.value, t.value, g.value)
+            a.receive(grad)
+            t.receive(t.value)
+            g.receive(g.value)
+
+        return self._result(y, backward)
+
+    def window_and_averages(self, averaging: Averaging, words: Activation) -> Activation:
+        gates, log_rates = _array(averaging.word_gates.weight), _array(averaging.log_rates)
+        (count, features), longest = gates.shape, averaging.context + self._size
+        x = self._new((averaging.window + count) * features)
+        shared = x, self._scratch.take(count * self._size, longest), words.value, gates, log_rates, self._runs
+        summarise(*shared, self._scratch.take(1, longest)[0])
+
+        def backward(grad: np.ndarray, add: AddProduct) -> None:
+            grad_gates, grad_rates = self._scratch.take(count, features), self._scratch.take(1, count)
+            kernels.copy(grad_gates, 0.0)
+            kernels.copy(grad_rates, 0.0)
+            room = self._scratch.take(longest, features + 1)
+            summarise_backward(words.grad, grad_gates, grad_rates[0], grad, *shared, room)
+            add(averaging.word_gates.weight, np.eye(count, dtype=np.float32), grad_gates)
+            add(averaging.log_rates, np.ones((1, 1), np.float32), grad_rates)
+
+        return self._result(x, backward)
+
+    def add_averages(self, state: Activation, shares: Activation, x: Activation) -> Activation:
+        count, width, inputs = (each.value.shape[1] for each in (shares, state, x))
+        averages = [slice(at, at + width) for at in range(inputs - count * width, inputs, width)]
+        y = self._new(width)
+        for k, average in enumerate(averages):
+            kernels.plus_product(y, y if k else state.value, x.value[:, average], shares.value[:, k, None])
+
+        def backward(grad: np.ndarray, add: AddProduct) -> None:
+            grad_shares, grad_x = self._new(count), self._new(inputs)
+            kernels.copy(grad_x[:, : averages[0].start], 0.0)
+            for k, average in enumerate(averages):
+                dot_rows(grad_shares[:, k], grad, x.value[:, average])
+                kernels.times(grad_x[:, average], grad, shares.value[:, k, None])
+            shares.receive(grad_shares)
+            x.receive(grad_x)
+            state.receive(grad)
+
+        return self._result(y, backward)
+
+
+def _array(weight: Tensor) -> np.ndarray:
+    return weight.detach().numpy()

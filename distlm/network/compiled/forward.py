@@ -14,22 +14,22 @@ from torch import Tensor
 from distlm.forks import shared_state
 from distlm.kernels.elementwise import copy
 from distlm.kernels.products import multiply, transpose
-from distlm.kernels.scratch import LINE, Scratch, blocks, cut, padded
+from distlm.kernels.scratch import LINE, Scratch, blocks, cut, padded, zeros
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import read_rows
 from distlm.network.compiled import forward_threads, sweep
-from distlm.network.compiled.encoder import CompiledEncoder, is_compiled
-from distlm.network.compiled.long import CompiledAverages, CompiledLongEncoder
+from distlm.network.compiled.encoder import Activation, CompiledEncoder, is_compiled
 from distlm.network.devices import to_device
-from distlm.network.encoders import Encoder, keep_all
+from distlm.network.encoders import Encoder
 from distlm.network.encoders.long import LongEncoder
+from distlm.network.ops import LONGEST_RUN, keep_all
 from distlm.network.parameter import Parameter
 from distlm.network.runs import runs_of
 
 LookUp = Callable[[np.ndarray], Tensor]
 """This maps rows of word ids to rows of their features, side by side."""
 
-_MOST_EXAMPLES, _ENCODED_TOGETHER, _AVERAGED_TOGETHER = 512, 48, 64
+_MOST_EXAMPLES, _ENCODED_TOGETHER = 8 * LONGEST_RUN, 48
 _PARTS, _MOST_TILES = 32, 4096
 
 
@@ -48,7 +48,10 @@ class _Replayed:
     def _record(self, size: int, width: int) -> _Recording:
         raise NotImplementedError
 
-    def _replay(self, inputs: np.ndarray) -> np.ndarray:
+    def _replay(
+        self, inputs: np.ndarray, load: Callable[[np.ndarray], np.ndarray] = np.asarray
+    ) -> np.ndarray:
+        """Each part of the inputs goes through `load`, just before the tape runs on it."""
         results = []
         with shared_state:
             for start in range(0, max(len(inputs), 1), _MOST_EXAMPLES):
@@ -58,58 +61,61 @@ class _Replayed:
                 if size not in self._recordings:
                     self._recordings[size] = self._record(size, inputs.shape[1])
                 recording = self._recordings[size]
-                recording.inputs[: len(part)] = part
+                recording.inputs[: len(part)], recording.inputs[len(part) :] = load(part), 0
                 recording.tape.run(forward_threads.get() or torch.get_num_threads())
                 results.append(recording.outputs[: len(part)].copy())
         return results[0] if len(results) == 1 else np.concatenate(results)
 
 
-class _CompiledStates(_Replayed):
+class _WindowStates(_Replayed):
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        self._encoder, self._width = compiled(encoder).packed(), encoder.width
+        self._encoder, self._width = CompiledEncoder(encoder).packed(), encoder.width
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(self._replay(x.numpy()))
+    def __call__(self, contexts: np.ndarray, look_up: LookUp) -> Tensor:
+        return torch.from_numpy(self._replay(look_up(contexts).numpy()))
 
     def _record(self, size: int, width: int) -> _Recording:
         tape, x, states = Tape(), padded(size, width), padded(size, self._width)
         for block in blocks(size, _ENCODED_TOGETHER, 2):
             with tape.task():
-                self._encoder.forward(states[block], x[block], Scratch())
+                self._encoder.forward(states[block], Activation(x[block]), Scratch())
         return _Recording(tape, x, states)
 
 
-class _LongStates:
-    """The averages are taken without a tape, because the runs differ from call to call."""
+class _RunStates(_Replayed):
+    """The tape's inputs are the examples' places in their runs, whose words lie in one buffer."""
 
     def __init__(self, encoder: LongEncoder, start_mark: int) -> None:
-        self._encoder, self._start_mark, self._states = encoder, start_mark, _CompiledStates(encoder)
+        super().__init__()
+        self._encoder, self._start_mark = CompiledEncoder(encoder).packed(), start_mark
+        self._words = zeros(_MOST_EXAMPLES * encoder.context, encoder.width)
 
     def __call__(self, contexts: np.ndarray, look_up: LookUp) -> Tensor:
-        words, *rows = runs_of(contexts, self._start_mark, slice(None, None, _AVERAGED_TOGETHER))
-        averages, scratch = CompiledAverages(self._encoder, contexts.shape[1]), Scratch()
+        words, *places = runs_of(contexts, self._start_mark, slice(None, None, LONGEST_RUN))
         features = look_up(words[:, None]).numpy()
-        runs = np.stack(rows)
-        x = padded(len(contexts), averages.inputs)
-        for start in range(0, len(contexts), _AVERAGED_TOGETHER):
-            block = slice(start, start + _AVERAGED_TOGETHER)
-            averages.forward(x[block], features, runs[:, block], scratch.rewind())
-        return self._states(torch.from_numpy(x))
 
+        def load(runs: np.ndarray) -> np.ndarray:
+            first, end = (runs[0, 0], runs[-1, 1] + 1) if len(runs) else (0, 0)
+            self._words[: end - first] = features[first:end]
+            return runs - (first, first, 0)
 
-def compiled(encoder: Encoder) -> CompiledEncoder:
-    return CompiledLongEncoder(encoder) if isinstance(encoder, LongEncoder) else CompiledEncoder(encoder)
+        return torch.from_numpy(self._replay(np.stack(places, 1), load))
+
+    def _record(self, size: int, width: int) -> _Recording:
+        tape, runs, states = Tape(), np.zeros((size, width), np.int64), padded(size, self._words.shape[1])
+        for start in range(0, size, LONGEST_RUN):
+            block = slice(start, start + LONGEST_RUN)
+            with tape.task():
+                self._encoder.forward(states[block], Activation(self._words), Scratch(), runs=runs[block].T)
+        return _Recording(tape, runs, states)
 
 
 def without_gradients(encoder: Encoder, start_mark: int) -> Callable[[np.ndarray, LookUp], Tensor]:
     """Return a function from contexts to their states. It is valid until the encoder's weights change."""
     if not is_compiled(encoder):
         return partial(_on_torch, encoder, start_mark)
-    if isinstance(encoder, LongEncoder):
-        return _LongStates(encoder, start_mark)
-    states = _CompiledStates(encoder)
-    return lambda contexts, look_up: states(look_up(contexts))
+    return _RunStates(encoder, start_mark) if isinstance(encoder, LongEncoder) else _WindowStates(encoder)
 
 
 @torch.no_grad()

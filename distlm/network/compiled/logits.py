@@ -10,7 +10,7 @@ from distlm.kernels.scratch import Scratch, blocks, padded
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import gather_rows
 from distlm.network.compiled import forward_threads
-from distlm.network.compiled.encoder import CompiledEncoder
+from distlm.network.compiled.encoder import Activation, CompiledEncoder
 from distlm.network.encoders import Encoder
 
 _BLOCK, _MOST_EXAMPLES, _WORTH_THREADS = 12, 1020, 256
@@ -31,7 +31,7 @@ class CompiledLogits:
             with self._tape.task(block.start, self._count):
                 for place, words in enumerate(self._contexts[block].T):
                     gather_rows(x[:, place * width : (place + 1) * width], features, words)
-                layers.forward(states, x, Scratch())
+                layers.forward(states, Activation(x), Scratch())
                 dot_rows(logits, states, table[:, :-1], rows)
                 gather_rows(biases, table[:, -1:], rows)
                 plus_product(logits[:, None], logits[:, None], biases, 1.0)

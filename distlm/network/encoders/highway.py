@@ -3,12 +3,12 @@
 Each turns a into g * tanh(f + F a) + (1 - g) * a, with the gate g = sigmoid(e + E a - 1).
 """
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from distlm.config.schema import ModelConfig
 from distlm.network.encoders import ENCODERS
 from distlm.network.encoders.tanh import TanhEncoder
+from distlm.network.ops import A, Ops
 
 
 @ENCODERS.register("highway")
@@ -20,8 +20,8 @@ class HighwayEncoder(TanhEncoder):
             for _ in range(2)
         )
 
-    def hidden(self, x: Tensor) -> Tensor:
-        a = super().hidden(x)
+    def hidden(self, ops: Ops[A], x: A) -> A:
+        a = super().hidden(ops, x)
         for transform, gate in zip(self.transforms, self.gates, strict=True):
-            a = torch.lerp(a, torch.tanh(transform(a)), torch.sigmoid(gate(a) - 1))
+            a = ops.highway(transform, gate, a)  # type: ignore[arg-type]
         return a

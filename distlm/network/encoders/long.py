@@ -13,39 +13,35 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from distlm.config.schema import ModelConfig
-from distlm.kernels.averages import TOTAL_WEIGHT
-from distlm.network.encoders import ENCODERS, Dropout, Inputs, keep_all
+from distlm.network.encoders import ENCODERS, Inputs
 from distlm.network.encoders.highway import HighwayEncoder
+from distlm.network.ops import LONGEST_RUN, A, Ops
 from distlm.network.runs import runs_of
 
 _SHORTEST_MEMORY = 3  # At first, the averages forget over from this many words to a third of the context.
-_LONGEST_RUN = 64
 
 
 @ENCODERS.register("long")
 class LongEncoder(HighwayEncoder):
+    projection: nn.Linear
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config, (config.window + config.averages) * config.features)
-        self.window, self.width = config.window, config.features
+        self.context, self.window, self.width = config.order - 1, config.window, config.features
         self.projection = nn.Linear(config.hidden, self.width, bias=False)
         self.word_gates = nn.Linear(config.features, config.averages, bias=False)
         self.shares = nn.Linear(config.hidden, config.averages)
-        slowest = -math.log(max((config.order - 1) / 3, _SHORTEST_MEMORY))
+        slowest = -math.log(max(self.context / 3, _SHORTEST_MEMORY))
         self.log_rates = nn.Parameter(torch.linspace(slowest, -math.log(_SHORTEST_MEMORY), config.averages))
-
-    def cost(self, config: ModelConfig) -> tuple[int, int]:
-        # The band matrix takes two products for each word, where a weight takes three.
-        summed = 2 * (config.order - 1 + _LONGEST_RUN) // 3 * config.averages * config.features
-        return (config.window + config.averages) * config.features, super().cost(config)[1] + summed
 
     def read(self, contexts: np.ndarray, start_mark: int) -> Inputs:
         """Lay the runs out as rows of equal length, after cutting them to about their average length."""
         size = len(contexts)
         count = int(np.count_nonzero(runs_of(contexts, start_mark, slice(0)).sizes))
-        longest = min(max(2 * size // max(count, 1) - 1, 1), _LONGEST_RUN)
+        longest = min(max(2 * size // max(count, 1) - 1, 1), LONGEST_RUN)
         words, firsts, lasts, sizes = runs_of(contexts, start_mark, slice(None, None, longest))
 
         begins, run_of = np.flatnonzero(sizes), np.cumsum(sizes > 0) - 1
@@ -57,18 +53,8 @@ class LongEncoder(HighwayEncoder):
         window = np.maximum(lasts[:, None] - np.arange(self.window), firsts[:, None])
         return words[:, None], (window, entries, bounds.reshape(2, len(begins), 1, longest, 1), slots)
 
-    def forward(self, x: Tensor, dropout: Dropout = keep_all, *indices: Tensor) -> Tensor:
-        """Map the features of the runs' words, (words, features), to the states. `read` gives `indices`."""
-        window, entries, (firsts, lasts), slots = indices
-        words = x[entries]  # (runs, words, features)
-        places = torch.arange(entries.shape[1], device=x.device)
-        gates = self.word_gates(words).transpose(1, 2)[:, :, None]
-        scores = gates - self.log_rates.exp()[:, None, None] * (
-            lasts - places
-        )  # (runs, averages, examples, words)
-        weights = scores.masked_fill((places < firsts) | (places > lasts), -torch.inf).softmax(3)
-        averages = (weights.flatten(1, 2) @ words).unflatten(1, weights.shape[1:3]).transpose(1, 2)
-        averages = TOTAL_WEIGHT * averages.flatten(0, 1)[slots]  # (examples, averages, features)
-
-        a = dropout("a", self.hidden(dropout("x", torch.cat([x[window], averages], 1).flatten(1))))
-        return dropout("state", self.projection(a) + (self.shares(a)[:, :, None] * averages).sum(1))
+    def encode(self, ops: Ops[A], words: A) -> A:
+        x = ops.window_and_averages(self, words)
+        a = ops.dropout("a", self.hidden(ops, ops.dropout("x", x)))
+        shares = ops.linear(self.shares, a)
+        return ops.dropout("state", ops.add_averages(ops.linear(self.projection, a), shares, x))

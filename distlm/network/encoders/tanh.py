@@ -1,10 +1,10 @@
 """This encoder is the paper's hidden layer, a = tanh(d + H x). `model.direct` adds x to the state."""
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from distlm.config.schema import ModelConfig
-from distlm.network.encoders import ENCODERS, Dropout, Encoder, keep_all
+from distlm.network.encoders import ENCODERS, Encoder
+from distlm.network.ops import A, Ops
 
 
 @ENCODERS.register("tanh")
@@ -17,15 +17,15 @@ class TanhEncoder(Encoder):
         self.layer = nn.Linear(inputs, config.hidden) if config.hidden else None
         self.direct, width = config.direct, config.hidden + inputs * config.direct
         self.width = config.features if config.tied else width
-        self.projection = nn.Identity() if width == self.width else nn.Linear(width, self.width, bias=False)
+        self.projection = None if width == self.width else nn.Linear(width, self.width, bias=False)
 
-    def forward(self, x: Tensor, dropout: Dropout = keep_all) -> Tensor:
-        x = dropout("x", x)
-        if self.layer is None:
-            return self.projection(x)
-        a = dropout("a", self.hidden(x))
-        return self.projection(torch.cat([a, x], dim=1) if self.direct else a)
+    def encode(self, ops: Ops[A], x: A) -> A:
+        state = x = ops.dropout("x", x)
+        if self.layer:
+            a = ops.dropout("a", self.hidden(ops, x))
+            state = ops.join(a, x) if self.direct else a
+        return ops.linear(self.projection, state) if self.projection else state
 
-    def hidden(self, x: Tensor) -> Tensor:
+    def hidden(self, ops: Ops[A], x: A) -> A:
         assert self.layer
-        return torch.tanh(self.layer(x))
+        return ops.tanh(ops.linear(self.layer, x))

@@ -3,6 +3,7 @@
 A step always has room for the same number of examples. Where a batch has fewer, the rest get no weight.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -59,7 +60,7 @@ class Examples:
         self.z = padded(self.size, width + 1)
         self.z[:, -1] = 1
         self.weights, self.losses, self.grad_target = np.zeros((3, self.size), np.float32)
-        self._streams = {name: integers(3) for name in ("x", "a", "state") if self._threshold}
+        self._streams = defaultdict[str, np.ndarray](lambda: integers(3))  # Recording adds the names.
 
     def waves(self, weights: int) -> list[list[slice]]:
         """Return each wave's tasks. Tasks of the same number add to the same sums, for so many weights."""

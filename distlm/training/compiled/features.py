@@ -1,8 +1,6 @@
 """The compiled features add up each source's rows to make x, and pass the gradient on x back to them."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +10,7 @@ from distlm.kernels.rows import add_rows
 from distlm.kernels.scratch import LINE, Scratch, zeros
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import gather_rows
-from distlm.network.compiled.encoder import AddProduct
-from distlm.network.compiled.long import CompiledAverages
-from distlm.network.encoders.long import LongEncoder
+from distlm.network.compiled.encoder import Activation
 from distlm.network.features.rows import RowSource
 from distlm.network.features.spelling import Spelling
 from distlm.network.parameter import Parameter
@@ -26,13 +22,6 @@ from distlm.training.compiled.working_set import CHUNK_ROWS, RowSums, WorkingSet
 from distlm.training.shard import Shard
 
 _SPARE_RUNS = 1024
-
-
-class Gathered(NamedTuple):
-    x: np.ndarray
-    grad_x: np.ndarray
-    backward: Callable[[AddProduct], None]
-    """Once `grad_x` has been written, this takes it on to the entries."""
 
 
 class _Spelling:
@@ -102,13 +91,14 @@ class CompiledFeatures:
             spelling.record_means(tape)
         tape.barrier()
 
-    def gather(self, block: slice, scratch: Scratch) -> Gathered:
+    def gather(self, block: slice, scratch: Scratch) -> tuple[Activation, np.ndarray | None]:
+        """Return the encoder's input for a block, with the place for its gradient, and the block's runs."""
         x = scratch.take(block.stop - block.start, self._context * self._width)
         for number, (table, use, _) in enumerate(self._terms):
             for position, slots in enumerate(use.slots.reshape(-1, self._context)[block].T):
                 out = x[:, position * self._width :][:, : self._width]
                 (add_rows if number else gather_rows)(out, table.values, slots)
-        return Gathered(x, self._grad_entries.reshape(-1, x.shape[1])[block], lambda add: None)
+        return Activation(x, self._grad_entries.reshape(-1, x.shape[1])[block]), None
 
     def record_word_gradients(self, tape: Tape) -> None:
         """Record what comes between the writing of the entries' gradients and the tables' gradients."""
@@ -125,10 +115,8 @@ class CompiledRuns(CompiledFeatures):
         self, shard: Shard, examples: Examples, working_set: Callable[[Parameter], WorkingSet]
     ) -> None:
         super().__init__(shard, examples, working_set)
-        assert isinstance(shard.encoder, LongEncoder)
-        self._averages, self._start_mark = CompiledAverages(shard.encoder, self._context), shard.order.size
         self._words, self._runs = zeros(*self._grad_entries.shape), integers(3, examples.size)
-        self._cuts = np.zeros(examples.size, bool)
+        self._cuts, self._start_mark = np.zeros(examples.size, bool), shard.order.size
 
     def _capacity(self, shard: Shard) -> int:
         """A run begins with a span or a block of examples, or where a span meets a block of the corpus."""
@@ -143,10 +131,8 @@ class CompiledRuns(CompiledFeatures):
         starts = np.append(rows[0], len(words))  # A wave begins with a run, and so with its first word.
         self._want(plan, words, len(words), starts[np.minimum(self._examples.wave_edges, len(contexts))])
 
-    def gather(self, block: slice, scratch: Scratch) -> Gathered:
+    def gather(self, block: slice, scratch: Scratch) -> tuple[Activation, np.ndarray]:
         self._cuts[block.start], runs = True, self._runs[:, block]
-        x, grad_x = (scratch.take(block.stop - block.start, self._averages.inputs) for _ in range(2))
         for number, (table, use, _) in enumerate(self._terms):
             read_runs(self._words, table.values, use.slots, runs, number)
-        backward = self._averages.forward(x, self._words, runs, scratch)
-        return Gathered(x, grad_x, partial(backward, grad_x, self._grad_entries))
+        return Activation(self._words, self._grad_entries), runs

@@ -19,8 +19,7 @@ from distlm.corpus.examples import Examples as Batch
 from distlm.kernels.scratch import Scratch
 from distlm.kernels.tape import Tape
 from distlm.network.compiled import has_kernels
-from distlm.network.compiled.encoder import is_compiled
-from distlm.network.compiled.forward import compiled
+from distlm.network.compiled.encoder import CompiledEncoder, is_compiled
 from distlm.network.encoders.long import LongEncoder
 from distlm.network.softmax.exact import ExactSoftmax
 from distlm.network.softmax.sampled import SampledSoftmax
@@ -62,7 +61,8 @@ class CompiledStep:
         self._tables = tables = Tables(shard.encoder_parameters)
         self._output = _OUTPUTS[type(shard.output)](shard.output, examples, tables)
         features = CompiledRuns if isinstance(shard.encoder, LongEncoder) else CompiledFeatures
-        self._features, self._encoder = features(shard, examples, tables.working_set), compiled(shard.encoder)
+        self._features = features(shard, examples, tables.working_set)
+        self._encoder = CompiledEncoder(shard.encoder)
         self._partial_sums: dict[Tensor, PartialSums] = {
             weight: tables.dense(parameter).new_partial_sums(len(self._output.waves[0]))
             for weight, parameter in zip(shard.encoder.parameters(), shard.encoder_parameters, strict=True)
@@ -143,16 +143,11 @@ class CompiledStep:
             rows.record_update(tape)
 
     def _encode(self, task: int, block: slice, scratch: Scratch) -> Callable[[np.ndarray], None]:
-        examples, (x, grad_x, features_backward) = self._examples, self._features.gather(block, scratch)
-        encoder_backward = self._encoder.forward(
-            examples.z[block, :-1], x, scratch, partial(examples.mask, block, scratch)
-        )
+        x, runs = self._features.gather(block, scratch)
+        masks = partial(self._examples.mask, block, scratch)
+        backward = self._encoder.forward(self._examples.z[block, :-1], x, scratch, masks, runs)
 
         def add_product(weight: Tensor, left: np.ndarray, right: np.ndarray) -> None:
             self._partial_sums[weight].add_product(task, left, right)
 
-        def backward(grad_states: np.ndarray) -> None:
-            encoder_backward(grad_states, grad_x, add_product)
-            features_backward(add_product)
-
-        return backward
+        return lambda grad_states: backward(grad_states, add_product)

@@ -1,0 +1,166 @@
+"""An encoder is written once, against the operations of `Ops`, and three classes give them their meanings.
+
+`TorchOps` computes them under autograd, `compiled.encoder.TapeOps` records their kernel calls forwards and
+backwards, and `Count` adds up their work. Every activation is a matrix with a row for each example.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from distlm.errors import UserError
+from distlm.kernels.averages import TOTAL_WEIGHT
+from distlm.kernels.elementwise import NORM_EPSILON
+
+A = TypeVar("A")
+
+Dropout = Callable[[str, Tensor], Tensor]
+"""A dropout zeroes entries of an (examples, width) activation, whose name selects the random stream."""
+
+LONGEST_RUN = 64
+"""Torch, and scoring, cut a run of consecutive examples to this length."""
+
+
+def keep_all(name: str, activation: Tensor) -> Tensor:
+    return activation
+
+
+class Averaging(Protocol):
+    """These are the sizes and the weights of the averages that `encoders.long` describes."""
+
+    context: int
+    window: int
+    word_gates: nn.Linear
+    log_rates: nn.Parameter
+
+
+class Ops(Protocol[A]):
+    def linear(self, layer: nn.Linear, x: A) -> A:
+        """Return x times the layer's weight, plus its bias."""
+
+    def tanh(self, x: A) -> A:
+        """Return tanh(x)."""
+
+    def relu_squared(self, x: A) -> A:
+        """Return max(x, 0) squared."""
+
+    def norm(self, x: A) -> A:
+        """Divide each row by its root mean square."""
+
+    def add(self, left: A, right: A) -> A:
+        """Return the sum of two activations of one width."""
+
+    def join(self, left: A, right: A) -> A:
+        """Put two activations side by side."""
+
+    def dropout(self, name: str, x: A) -> A:
+        """Apply `model.dropout` in training. The name selects the random stream."""
+
+    def highway(self, transform: nn.Linear, gate: nn.Linear, a: A) -> A:
+        """Return a + g * (tanh(transform(a)) - a), where g = sigmoid(gate(a) - 1)."""
+
+    def window_and_averages(self, averaging: Averaging, words: A) -> A:
+        """Turn the features of the runs' words into each example's last few words, and then its averages."""
+
+    def add_averages(self, state: A, shares: A, x: A) -> A:
+        """Add to the state each of the averages at the end of x, times its column of `shares`."""
+
+
+class TorchOps(Ops[Tensor]):
+    """`indices` are the arrays of the encoder's `read`."""
+
+    def __init__(self, dropout: Dropout, indices: Sequence[Tensor]) -> None:
+        self._dropout, self._indices = dropout, indices
+
+    def linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, layer.weight, layer.bias)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return x.tanh()
+
+    def relu_squared(self, x: Tensor) -> Tensor:
+        return x.relu().square()
+
+    def norm(self, x: Tensor) -> Tensor:
+        return x * (x.square().mean(1, keepdim=True) + NORM_EPSILON).rsqrt()
+
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        return left + right
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.cat([left, right], 1)
+
+    def dropout(self, name: str, x: Tensor) -> Tensor:
+        return self._dropout(name, x)
+
+    def highway(self, transform: nn.Linear, gate: nn.Linear, a: Tensor) -> Tensor:
+        return torch.lerp(a, self.linear(transform, a).tanh(), (self.linear(gate, a) - 1).sigmoid())
+
+    def window_and_averages(self, averaging: Averaging, words: Tensor) -> Tensor:
+        """A run's examples are summed in one product with a band matrix."""
+        window, entries, (firsts, lasts), slots = self._indices
+        runs = words[entries]  # (runs, words, features)
+        places = torch.arange(entries.shape[1], device=words.device)
+        gates = averaging.word_gates(runs).transpose(1, 2)[:, :, None]
+        rates = averaging.log_rates.exp()[:, None, None]
+        scores = gates - rates * (lasts - places)  # (runs, averages, examples, words)
+        weights = scores.masked_fill((places < firsts) | (places > lasts), -torch.inf).softmax(3)
+        averages = (weights.flatten(1, 2) @ runs).unflatten(1, weights.shape[1:3]).transpose(1, 2)
+        return torch.cat([words[window], TOTAL_WEIGHT * averages.flatten(0, 1)[slots]], 1).flatten(1)
+
+    def add_averages(self, state: Tensor, shares: Tensor, x: Tensor) -> Tensor:
+        averages = x.unflatten(1, (-1, state.shape[1]))[:, -shares.shape[1] :]
+        return state + (shares[:, :, None] * averages).sum(1)
+
+
+class Count(Ops[int]):
+    """An activation is only its width here. Widths that do not fit are refused, as kernels check nothing."""
+
+    def __init__(self, inputs: int) -> None:
+        self.inputs = inputs
+        """So many numbers enter the layers for an example."""
+        self.products = 0
+        """An example takes so many multiplications on the way up."""
+
+    def linear(self, layer: nn.Linear, x: int) -> int:
+        self.expect("the input of a linear layer", x, layer.in_features)
+        self.products += sum(weight.numel() for weight in layer.parameters())
+        return layer.out_features
+
+    def tanh(self, x: int) -> int:
+        return x
+
+    relu_squared = norm = tanh
+
+    def add(self, left: int, right: int) -> int:
+        return self.expect("the second term of a sum", right, left)
+
+    def join(self, left: int, right: int) -> int:
+        return left + right
+
+    def dropout(self, name: str, x: int) -> int:
+        return x
+
+    def highway(self, transform: nn.Linear, gate: nn.Linear, a: int) -> int:
+        for layer in (transform, gate):
+            self.expect("the output of a highway layer", self.linear(layer, a), a)
+        return a
+
+    def window_and_averages(self, averaging: Averaging, words: int) -> int:
+        averages, features = averaging.word_gates.weight.shape
+        # The band matrix takes two products for each word, where a weight takes three.
+        summed = 2 * (averaging.context + LONGEST_RUN) // 3
+        self.products += averages * (features + 1 + summed * features)
+        self.inputs = (averaging.window + averages) * features
+        return self.inputs
+
+    def add_averages(self, state: int, shares: int, x: int) -> int:
+        return state
+
+    @staticmethod
+    def expect(what: str, width: int, wanted: int) -> int:
+        if width != wanted:
+            raise UserError(f"in the encoder, {what} is {width} wide, and should be {wanted}")
+        return width
