@@ -12,10 +12,11 @@ import torch
 import typer
 
 from distlm.config.compose import Settings
+from distlm.network.encoders import ENCODERS
 from distlm.parallel import mesh
 from distlm.runs import lease
 
-from support import ROOT, distlm, made_up_text, ngram, train
+from support import ROOT, distlm, example_plugin, made_up_text, ngram, train
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -99,6 +100,18 @@ def models(data, unbroken, tmp_path_factory):
         "mix", unbroken, kneser_ney, "--fit", data, "--out", folder / "mixture", "--weights", "binned"
     ).ok()
     return {"neural": unbroken, "ngram": kneser_ney, "mixture": folder / "mixture"}
+
+
+@pytest.fixture
+def plugin(tmp_path_factory, monkeypatch):
+    """The manual's encoder, in a module that the environment names. This yields the module's folder."""
+    folder = tmp_path_factory.mktemp("plugin")
+    for name, value in example_plugin(folder).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.syspath_prepend(folder)
+    yield folder
+    sys.modules.pop("residual", None)
+    ENCODERS.pop("residual", None)
 
 
 @pytest.fixture(params=["neural", "ngram", "mixture"])

@@ -259,6 +259,14 @@ def assert_normalised(model, data):
     assert np.exp(found).reshape(-1, size).sum(1) == pytest.approx(1, abs=1e-5)
 
 
+def example_plugin(folder):
+    """Save the manual's encoder as its page says, and return the environment in which distlm finds it."""
+    code = (ROOT / "docs/architecture.md").read_text().split("```python\n")[1].split("```")[0]
+    (folder / "residual.py").write_text(code)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "DISTLM_PLUGINS": "residual"}
+
+
 def train_config(*overrides):
     return Settings(TrainConfig, overrides).load()
 

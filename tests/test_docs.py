@@ -17,7 +17,6 @@ import typer
 
 from distlm.cli import app
 from distlm.config.compose import Settings
-from distlm.network.encoders import ENCODERS
 
 from support import ROOT, distlm
 
@@ -168,18 +167,6 @@ def test_the_example_of_reading_prepared_data(stock, tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     exec(block, {})
     assert capsys.readouterr().out.startswith("['")
-
-
-@pytest.mark.slow
-def test_the_example_encoder_trains_and_scores(stock, tmp_path):
-    (block,) = blocks(ROOT / "docs/architecture.md", "python")
-    settings = ["model.encoder=average", "parallel.vocab=1", "parallel.data=1", "tracking.enabled=false"]
-    exec(block, {})
-    try:
-        distlm("train", stock / "data", "--run", tmp_path, "train.epochs=1", *settings).ok()
-        distlm("eval", tmp_path, stock / "data").ok()
-    finally:
-        del ENCODERS["average"]
 
 
 def test_the_table_of_packages_has_the_layers_that_lint_enforces():

@@ -13,6 +13,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from distlm.errors import ClusterError, DistlmError, Interrupted, OutOfMemory, Unreachable, WorkerLost
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import WorkerContext
+from distlm.registry import named_plugins
 from distlm.runtime import probes
 from distlm.runtime.placement import Slot, probe_on
 from distlm.runtime.standby import Standby
@@ -66,7 +67,10 @@ class ActorGroup:
         rendezvous = RayRendezvous(uuid.uuid4().hex)
         contexts = (WorkerContext(self.layout, rank, rendezvous) for rank in range(self.layout.workers))
         self._wait_for(
-            [actor.build.remote(make, context) for actor, context in zip(self._actors, contexts, strict=True)]
+            [
+                actor.build.remote(make, context, named_plugins())
+                for actor, context in zip(self._actors, contexts, strict=True)
+            ]
         )
         rendezvous.clear()
         return self

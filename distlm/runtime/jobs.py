@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,7 +21,7 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus
 
 from distlm.errors import DistlmError, Interrupted, UserError
-from distlm.runs.failures import is_debugging
+from distlm.registry import PLUGINS, named_plugins
 from distlm.runtime.ray_patches import job_client
 from distlm.store.folder import redact
 
@@ -53,12 +54,12 @@ class Jobs:
     def submit(self, command: Sequence[str], environment: dict[str, Any], name: str | None) -> str:
         """Start a job that carries this copy of distlm with it, and return its submission id."""
         with tempfile.TemporaryDirectory() as staging:
-            modules = [_staged_package(Path(staging))]
+            modules = [_staged_package(Path(staging)), *_plugin_sources()]
             command, configs = _with_configs_staged(command, Path(staging), "working_dir" in environment)
             environment = environment | {
                 "py_modules": [*map(str, modules + configs), *environment.get("py_modules", [])],
                 "env_vars": _STOP_WAIT
-                | ({"DISTLM_DEBUG": "1"} if is_debugging() else {})
+                | {name: os.environ[name] for name in ("DISTLM_DEBUG", PLUGINS) if name in os.environ}
                 | environment.get("env_vars", {}),
             }
             entrypoint = shlex.join(["exec", "python", "-P", "-m", "distlm", *command])
@@ -131,6 +132,14 @@ def _staged_package(staging: Path) -> Path:
         source, target = str(resources.files(package)), staging.joinpath(*package.split("."))
         shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
     return staging / "distlm"
+
+
+def _plugin_sources() -> list[Path]:
+    """Return the folder or the file of each plugin that is here. Any other is taken to be on the cluster."""
+    specs = (find_spec(package) for package in {name.partition(".")[0] for name in named_plugins()})
+    return [
+        Path(path) for spec in specs if spec for path in spec.submodule_search_locations or [str(spec.origin)]
+    ]
 
 
 def _with_configs_staged(

@@ -14,6 +14,7 @@ import ray
 from ray.experimental import internal_kv
 
 from distlm.parallel.mesh import WorkerContext
+from distlm.registry import PLUGINS
 from distlm.runtime.connection import restore_home
 
 HEARTBEAT_GROUP = "heartbeat"
@@ -63,8 +64,8 @@ class WorkerActor:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
         return os.getpid()
 
-    def build(self, make: Callable[[WorkerContext], Any], context: WorkerContext) -> None:
-        self._worker = None
+    def build(self, make: Callable[[WorkerContext], Any], context: WorkerContext, plugins: list[str]) -> None:
+        self._worker, os.environ[PLUGINS] = None, ",".join(plugins)
         self._worker = make(context)
 
     def call(self, action: Callable[[Any], Any]) -> Any:

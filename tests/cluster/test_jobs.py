@@ -7,7 +7,7 @@ import pytest
 from drills import SETTINGS, TWO_HOSTS
 from hosts import GATEWAY, Running
 from servers import S3
-from support import DISTLM, ENDLESS, ROOT, rows, status
+from support import DISTLM, ENDLESS, ROOT, example_plugin, rows, status
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +47,13 @@ def test_a_job_gets_the_package_the_configs_and_its_arguments_as_text(cloud, dat
     assert "validation perplexity" in result.out
     assert "on its own head" in result.out
     assert rows(run, "loss") == rows(on_two_hosts, "loss")
+
+
+def test_a_job_gets_its_plugins(cloud, data, tmp_path):
+    command = ["train", data, "--run", tmp_path / "run", *SETTINGS, *TWO_HOSTS, "model.encoder=residual"]
+    submit(cloud, "--", *command, **example_plugin(tmp_path)).finish().ok()
+    assert len({worker["node"] for worker in status(tmp_path / "run")["workers"]}) == 2
+    assert rows(tmp_path / "run", "loss")[-1][1] < rows(tmp_path / "run", "loss")[0][1]
 
 
 def test_a_job_returns_its_exit_code(cloud):
