@@ -123,16 +123,26 @@ def test_uneven_vocabulary_shards_agree_and_one_worker_resumes_them(on_cluster, 
     assert_close(tmp_path / "run", unbroken)
 
 
-def test_sampling_with_sharded_features_keeps_the_guarantees(on_cluster, data, tmp_path):
-    sampled, run = ["softmax=sampled", "softmax.samples=20"], tmp_path / "run"
-    train(data, tmp_path / "alone", *sampled).ok()
-    train(data, run, *sampled, "train.max_steps=30").ok()
-    spread = ["parallel.shard_features=true", "parallel.placement=spread"]
-    on_cluster(run, 2, 1, *sampled, *spread, "train.max_steps=100").ok()
+@pytest.mark.parametrize(
+    ("softmax", "sharding"),
+    [(["softmax=sampled", "softmax.samples=20"], []), ([], ["parallel.shard_features=true"])],
+    ids=["sampled", "exact"],
+)
+def test_features_divided_between_nodes_keep_the_guarantees(on_cluster, data, tmp_path, softmax, sharding):
+    """Sampling divides them unasked. Under the exact softmax it takes a setting."""
+    run = tmp_path / "run"
+    train(data, tmp_path / "alone", *softmax).ok()
+    train(data, run, *softmax, "train.max_steps=30").ok()
+    on_cluster(run, 2, 1, *softmax, *sharding, "parallel.placement=spread", "train.max_steps=100").ok()
     assert len({worker["node_id"] for worker in status(run)["workers"]}) == 2
     assert len(list(checkpoints(run)[-1].glob("features-*"))) == 2
-    train(data, run, *sampled).ok()
+    train(data, run, *softmax).ok()
     assert_close(run, tmp_path / "alone")
+
+
+def test_workers_that_cannot_import_a_plugin_say_so(on_cluster, tmp_path, plugin):
+    """The cluster was started without the plugin's folder on its path."""
+    on_cluster(tmp_path / "run", 1, 2, "model.encoder=residual").refused("plugin residual", "every node")
 
 
 def test_hogwild_shares_a_node_learns_and_resumes_on_any_layout(on_cluster, data, unbroken, tmp_path):
