@@ -44,7 +44,7 @@ bench-cluster: setup
 	$(ON_HOSTS) --capture no tests/cluster/benchmarks.py
 
 bench-prepare: setup
-	$(BIN)/pytest --capture no tests/preparation/benchmarks.py
+	$(BIN)/pytest --capture no tests/data/preparation/benchmarks.py
 
 bench-ngram: setup
 	$(BIN)/pytest --capture no tests/ngram/benchmarks.py
@@ -53,10 +53,10 @@ bench-score: setup
 	$(BIN)/pytest --capture no tests/scoring/benchmarks.py
 
 bench-filter: setup
-	$(BIN)/pytest --capture no tests/scoring/filter_benchmarks.py
+	$(BIN)/pytest --capture no tests/tools/filter_benchmarks.py
 
 bench-extensions: setup
-	$(BIN)/pytest --capture no tests/experiments/benchmarks.py
+	$(BIN)/pytest --capture no tests/studies/benchmarks.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -56,7 +56,7 @@ def train(data: Location | Sequence[Location], run: Location, *settings: str) ->
     """Run `distlm train` with settings such as "model=mlp9". Return what `distlm status --json` prints."""
     from distlm.commands import train as command
     from distlm.config.compose import Settings
-    from distlm.experiments.request import fill_in
+    from distlm.training.request import fill_in
 
     literals: dict[str, str | list[str]] = {"data": _paths(data), "run": os.fspath(run)}
     try:
@@ -66,7 +66,7 @@ def train(data: Location | Sequence[Location], run: Location, *settings: str) ->
 
 
 def _load_pyfunc(path: str) -> object:
-    from distlm.scoring.served import ServedModel
+    from distlm.tools.served import ServedModel
 
     return ServedModel(find_model(path).open())
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from distlm.config.schema import ModelConfig as ModelConfig
-from distlm.network.encoders import ENCODERS
-from distlm.network.encoders import Encoder as Encoder
-from distlm.network.ops import Ops as Ops
+from distlm.model.encoders import ENCODERS
+from distlm.model.encoders import Encoder as Encoder
+from distlm.model.ops import Ops as Ops
 
 
 def register_encoder(name: str) -> Callable[[type[Encoder]], object]:

@@ -12,9 +12,9 @@ import torch
 import typer
 
 from distlm.config.compose import Settings
-from distlm.network.encoders import ENCODERS
+from distlm.model.encoders import ENCODERS
 from distlm.parallel import mesh
-from distlm.runs import lease
+from distlm.training import lease
 
 from support import ROOT, distlm, example_plugin, made_up_text, ngram, train
 

@@ -22,11 +22,11 @@ import torch
 from distlm.cli import main
 from distlm.config.compose import Settings
 from distlm.config.schema import TrainConfig
-from distlm.corpus.dataset import Dataset
-from distlm.corpus.examples import Examples, Reach, chunks_of_records
-from distlm.network.plain import PlainNetwork
-from distlm.network.softmax import OUTPUT_LAYERS
-from distlm.network.stored import StoredNetwork
+from distlm.data.dataset import Dataset
+from distlm.data.examples import Examples, Reach, chunks_of_records
+from distlm.model.plain import PlainNetwork
+from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.stored import StoredNetwork
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.scoring.loading import open_model

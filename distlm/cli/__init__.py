@@ -109,8 +109,8 @@ def _is_broken_pipe(ending: SystemExit) -> bool:
 
 
 def _fail(error: DistlmError) -> None:
-    from distlm.runs.failures import is_debugging, traceback_of
     from distlm.store.folder import redact
+    from distlm.training.failures import is_debugging, traceback_of
 
     if is_debugging() and (handled := sys.exception()):
         _print_to_stderr(traceback_of(handled))

@@ -27,8 +27,8 @@ def doctor(
     """
     settings = line.settings(TrainConfig, data=line.paths, run=run)
     from distlm.commands.doctor import doctor
-    from distlm.experiments.request import fill_in
     from distlm.store.folder import redact
+    from distlm.training.request import fill_in
 
     config, found = fill_in(settings).config, []
     warn_of_unused(config, settings.typed)

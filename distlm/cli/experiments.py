@@ -30,7 +30,7 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
         raise UserError("plan has a model of a mesh of CPUs only; measure GPUs and hogwild with distlm bench")
     from distlm.commands.plan import plan
     from distlm.planning.planner import COLUMNS
-    from distlm.training.schedule import epochs_of
+    from distlm.step.schedule import epochs_of
 
     rows, best, data, hardware, config = plan(settings)
     memory = hardware.node_bytes
@@ -66,7 +66,7 @@ def bench(
     settings = line.settings(BenchConfig, data=line.paths)
     settings.unchecked()  # A mistyped setting is refused before the slow imports.
     from distlm.commands.experiments import bench
-    from distlm.experiments.request import fill_in_bench
+    from distlm.training.request import fill_in_bench
 
     result = bench(line.paths, out, fill_in_bench(settings))
     print(result.summary)
@@ -96,7 +96,7 @@ def reproduce(
     if fixed := [each for each in line.overrides if each.lstrip("+~").startswith(("model=", "recipe"))]:
         raise UserError(f"the table chooses its own models; drop {fixed[0]}")
     from distlm.commands.experiments import reproduce
-    from distlm.experiments.table1 import COLUMNS, RECIPE
+    from distlm.studies.table1 import COLUMNS, RECIPE
 
     folder, rows = reproduce(next(iter(line.paths), None), out, line.settings(TrainConfig, [RECIPE]))
     if rows is None:

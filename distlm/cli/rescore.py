@@ -95,7 +95,7 @@ def rescore(
     from distlm.commands.paths import find_model
     from distlm.commands.rescore import Request, error_rates, rescore
     from distlm.scoring.folding import Folding
-    from distlm.scoring.rescoring import Weights
+    from distlm.tools.rescoring.ranking import Weights
 
     model = find_model(line.paths[0], fast, share_unknown, infer_unknown)
     nbest = line.paths[1] if line.paths[1:] else "-"

@@ -93,7 +93,7 @@ def print_headline(run: str, status: dict[str, Any]) -> None:
 
 
 def print_report(report: "Report", explain_law: bool = False) -> None:
-    from distlm.experiments.scaling_law import FEWEST_POINTS, FEWEST_VALUES
+    from distlm.studies.scaling_law import FEWEST_POINTS, FEWEST_VALUES
 
     no_law = (
         f"A scaling law needs {FEWEST_POINTS} finished runs that differ in size or length, "

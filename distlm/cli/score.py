@@ -54,8 +54,8 @@ def score(
     """
     from distlm.commands.paths import find_model
     from distlm.commands.score import score, score_files
-    from distlm.scoring.report import details, headline
-    from distlm.scoring.selection import Bounds, Selection
+    from distlm.tools.filtering.report import details, headline
+    from distlm.tools.filtering.selection import Bounds, Selection
 
     config = line.settings(ScoreConfig).load({} if out else {"workers ray.*": "without --out"})
     if not line.paths:

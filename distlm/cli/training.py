@@ -16,7 +16,7 @@ from distlm.tables import printable
 
 if TYPE_CHECKING:
     from distlm.config.compose import Settings
-    from distlm.preparation.samples import Preview
+    from distlm.data.preparation.samples import Preview
 
 _PREVIEW_CHARACTERS = 100
 
@@ -87,7 +87,7 @@ def prepare(
       distlm prepare --corpus brown --out data/brown
     """
     from distlm.commands.prepare import prepare
-    from distlm.corpus.standard import CORPORA
+    from distlm.data.standard import CORPORA
 
     if max(len(valid or ()), len(test or ())) > 1:
         raise UserError("give --valid and --test once each; a folder or a quoted glob names several files")
@@ -141,7 +141,7 @@ def train(
         return _sweep(settings)
     settings.unchecked()  # A mistyped setting is refused before the slow imports.
     from distlm.commands.train import train
-    from distlm.experiments.request import fill_in
+    from distlm.training.request import fill_in
 
     result = train(fill_in(settings), started)
     print_headline(str(result.run), result.status)

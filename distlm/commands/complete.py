@@ -2,9 +2,9 @@
 
 from distlm.commands.paths import input_file
 from distlm.config.schema import CompleteConfig
-from distlm.scoring.completion import Accuracy, choose, marked, read_key, read_questions
 from distlm.scoring.handle import Handle
 from distlm.tables import Row
+from distlm.tools.completion import Accuracy, choose, marked, read_key, read_questions
 
 
 def complete(

@@ -8,16 +8,16 @@ from distlm.commands.train import train
 from distlm.config.compose import AUTO, Given, Settings
 from distlm.config.limits import check
 from distlm.config.schema import PrepareConfig, TokenizerConfig, TrainConfig, VocabConfig
-from distlm.corpus.dataset import Dataset
-from distlm.corpus.python_docs import paragraphs
-from distlm.experiments.request import fill_in
-from distlm.lexical.vectors import WordVectors
+from distlm.data.dataset import Dataset
+from distlm.data.python_docs import paragraphs
 from distlm.scoring.loading import open_network
 from distlm.scoring.models import Unigram
 from distlm.scoring.perplexity import evaluate
 from distlm.store.folder import MANIFEST, Folder
 from distlm.store.ledger import ResultFolder
+from distlm.tools.words.vectors import WordVectors
 from distlm.training.identity import LENGTHS, has_saved
+from distlm.training.request import fill_in
 
 _EXAMPLE_WORDS = ("file", "integer", "returns", "two", "should", "first")
 _BUDGET = "train.budget=45s"  # Preparing and evaluating take the rest of a minute.

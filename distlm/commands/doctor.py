@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from distlm.config.schema import TrainConfig
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.errors import ClusterError, WorkerLost
-from distlm.model_folder import committed_checkpoints
 from distlm.parallel.layout import Layout
 from distlm.planning.layouts import LayoutChooser, check_layout, least_layout
 from distlm.runtime.checks import Checks, Requirements
 from distlm.runtime.cluster import Cluster
 from distlm.store.folder import Folder
+from distlm.store.model_folder import committed_checkpoints
 from distlm.training.warm_start import find_warm_start
 
 if TYPE_CHECKING:

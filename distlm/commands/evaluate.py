@@ -7,22 +7,22 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from distlm.config.schema import EvalConfig, MeshConfig
-from distlm.corpus.dataset import WORKSPACE, Dataset
-from distlm.corpus.examples import Reach
-from distlm.corpus.readers.forms import as_trained
-from distlm.corpus.readers.spans import Reading, Span
+from distlm.data.dataset import WORKSPACE, Dataset
+from distlm.data.examples import Reach
+from distlm.data.readers.forms import as_trained
+from distlm.data.readers.spans import Reading, Span
 from distlm.errors import UserError
-from distlm.model_folder import IN_MLFLOW, KIND, StoredModel
 from distlm.ngram.arpa_reader import is_arpa
 from distlm.ngram.model import NgramModel
-from distlm.runs import run_folder
-from distlm.runs.evaluations import about_split, record_evaluation, text_of
-from distlm.runs.own_data import find_data
-from distlm.runs.sync import send_results
+from distlm.scoring.evaluations import about_split, record_evaluation, text_of
 from distlm.scoring.loading import Runner, exactly, read_model, require_left_to_right
 from distlm.scoring.models import StorableModel
 from distlm.scoring.perplexity import Evaluation, evaluate_file, evaluate_split, require_known_split
+from distlm.store import run_folder
 from distlm.store.folder import MANIFEST, Entry, Folder
+from distlm.store.model_folder import IN_MLFLOW, KIND, StoredModel
+from distlm.tracking.sync import send_results
+from distlm.training.own_data import find_data
 
 _OTHER_VOCABULARY = "give eval the text file instead"
 
@@ -55,7 +55,7 @@ def evaluate_models(paths: Sequence[str], split: str | None, config: EvalConfig)
     for stored, texts in zip(found, texts_by_model, strict=True):
         for text in texts:
             if stored and isinstance(text, Dataset):
-                stored.check_vocabulary(text, _OTHER_VOCABULARY)
+                text.check_vocabulary(stored, _OTHER_VOCABULARY)
             elif isinstance(text, Entry) and text.size is None and len(places) > 1:
                 raise UserError(f"{text.place} is a pipe, which only one model can read; save it as a file")
     for place, texts in zip(places, texts_by_model, strict=True):

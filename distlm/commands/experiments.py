@@ -6,18 +6,18 @@ from typing import NamedTuple
 from distlm.commands.prepare import prepare_standard
 from distlm.config.compose import Settings
 from distlm.config.schema import BenchConfig, PrepareConfig, TrainConfig
-from distlm.corpus.dataset import Dataset
-from distlm.corpus.standard import BROWN, is_address
-from distlm.experiments.bench import MEASUREMENTS, OUT_OF_MEMORY, run_bench
-from distlm.experiments.grid import points
-from distlm.experiments.results import PUBLISHED, publish
-from distlm.experiments.table1 import SCORES, Table1
-from distlm.runs.mirror import how_to_open
-from distlm.runs.run_folder import MIRRORS
+from distlm.data.dataset import Dataset
+from distlm.data.standard import BROWN, is_address
 from distlm.runtime.cluster import Cluster
 from distlm.store.folder import Folder
 from distlm.store.ledger import ResultFolder
+from distlm.store.run_folder import MIRRORS
+from distlm.studies.bench import MEASUREMENTS, OUT_OF_MEMORY, run_bench
+from distlm.studies.grid import points
+from distlm.studies.results import PUBLISHED, publish
+from distlm.studies.table1 import SCORES, Table1
 from distlm.tables import Row, as_csv
+from distlm.tracking.mirror import how_to_open
 
 
 class BenchResult(NamedTuple):

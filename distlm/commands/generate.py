@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from distlm.commands.paths import find_model
-from distlm.corpus.vocabulary import UNKNOWN, Vocabulary
-from distlm.scoring.generation import Sampler
+from distlm.data.vocabulary import UNKNOWN, Vocabulary
 from distlm.scoring.interface import Model
+from distlm.tools.generation import Sampler
 
 log = logging.getLogger(__name__)
 

@@ -10,21 +10,21 @@ import numpy as np
 from distlm.commands.paths import new_file
 from distlm.commands.unfinished import MLFLOW_MODEL, MODEL_FOLDER, holds_more, writing
 from distlm.config.schema import NgramConfig
-from distlm.corpus.dataset import Dataset
-from distlm.corpus.examples import Examples
-from distlm.corpus.readers.compression import compressor_for
+from distlm.data.dataset import Dataset
+from distlm.data.examples import Examples
+from distlm.data.readers.compression import compressor_for
 from distlm.errors import UserError
-from distlm.estimation.driver import Estimation
-from distlm.model_folder import NGRAM, StoredModel, new_model_folder
 from distlm.ngram.arpa_writer import write_arpa
+from distlm.ngram.estimation.driver import Estimation
 from distlm.ngram.model import NgramModel
-from distlm.runs.packaging import write_mlflow_model
 from distlm.runtime.runner import runner
 from distlm.scoring.loading import copy_model, open_model, open_network, require_left_to_right, unloaded
 from distlm.scoring.mixture import FITTED_TOKENS, Mixture, part_folder
 from distlm.scoring.perplexity import metered
 from distlm.store.folder import Folder
+from distlm.store.model_folder import NGRAM, StoredModel, new_model_folder
 from distlm.tables import Row
+from distlm.tracking.packaging import write_mlflow_model
 
 _PRIOR_TOKENS = 50_000
 
@@ -78,12 +78,12 @@ def _fit(mixture: Mixture, held_out: Examples, rows: list[Row], suffix: str) -> 
 
 def export_with_prior(model: str, out: str, fit: str) -> list[Row]:
     """Write a network whose rare words are shrunk towards their spelling. Return what fitting that found."""
-    from distlm.lexical.priors import write_with_prior  # These import torch, which n-gram models do not need.
-    from distlm.network.inference import NeuralModel
-    from distlm.network.stored import StoredNetwork
+    from distlm.model.inference import NeuralModel
+    from distlm.model.stored import StoredNetwork
+    from distlm.tools.words.priors import write_with_prior  # N-gram models do not need torch.
 
     data, folder, place = Dataset(Folder(fit)), new_model_folder(out), Folder(model)
-    StoredNetwork.find(place).check_vocabulary(data, "give --prior the data that the model was trained on")
+    data.check_vocabulary(StoredNetwork.find(place), "give --prior the data that the model was trained on")
     with writing(folder, MODEL_FOLDER), tempfile.TemporaryDirectory() as scratch:
         # Fitting reads the weights many times, and a run may replace its own meanwhile.
         copy_model(place, Folder(scratch))
@@ -126,7 +126,7 @@ def _export_arpa(place: Folder, file: Folder) -> tuple[Folder, str]:
 
 
 def _export_word2vec(place: Folder, file: Folder, side: str, binary: bool) -> tuple[Folder, str]:
-    from distlm.lexical.vectors import WordVectors  # imports torch, which n-gram models do not need
+    from distlm.tools.words.vectors import WordVectors  # imports torch, which n-gram models do not need
 
     space = WordVectors.of(open_network(place), side)
     file.put_chunks("", lambda: map(compressor_for(file.name), space.as_word2vec(binary)))

@@ -5,12 +5,12 @@ from typing import Any
 
 from distlm.config.schema import NeighborsConfig
 from distlm.errors import UserError
-from distlm.lexical.lexicon import Lexicon
-from distlm.lexical.vectors import WordVectors
 from distlm.scoring.loading import open_network, require_left_to_right
 from distlm.store.folder import Folder
 from distlm.store.ledger import not_replaced
 from distlm.tables import printable
+from distlm.tools.words.lexicon import Lexicon
+from distlm.tools.words.vectors import WordVectors
 
 _DEFAULT_MAP_WORDS, _MAX_MAP_WORDS = 300, 3000
 
@@ -74,8 +74,8 @@ def _map_file(path: str) -> Folder:
 
 
 def _draw(space: WordVectors, groups: list[list[int]], among: int | None, suffix: str) -> bytes:
-    from distlm.lexical.word_map import draw_map
     from distlm.store.pictures import sealed
+    from distlm.tools.words.word_map import draw_map
 
     ids = [each for group in groups for each in group] or space.commonest(
         among or _DEFAULT_MAP_WORDS

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from distlm.config.compose import AUTO, Settings
 from distlm.config.schema import PlanConfig
 from distlm.config.unused import warn_of_unused
-from distlm.corpus.dataset import Dataset
-from distlm.experiments.request import fill_in
+from distlm.data.dataset import Dataset
 from distlm.machine import local_cores, total_bytes
 from distlm.parallel.layout import Hardware
 from distlm.planning.calibration import calibrate
@@ -15,6 +14,7 @@ from distlm.planning.layouts import check_layout
 from distlm.planning.planner import Planner
 from distlm.planning.recipe import explained
 from distlm.tables import Row
+from distlm.training.request import fill_in
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from distlm.config.compose import Settings
 from distlm.config.limits import check
 from distlm.config.schema import PrepareConfig
 from distlm.config.unused import warn_of_unused
-from distlm.corpus.standard import Corpus
+from distlm.data.preparation.driver import Preparation, Prepared
+from distlm.data.standard import Corpus
 from distlm.errors import UserError
-from distlm.preparation.driver import Preparation, Prepared
 from distlm.runtime.runner import runner
 from distlm.store.folder import Folder
 

@@ -7,18 +7,18 @@ import pyarrow as pa
 
 from distlm.commands.paths import input_file, new_file
 from distlm.config.schema import RescoreConfig
-from distlm.corpus.dataset import fingerprint
+from distlm.data.dataset import fingerprint
 from distlm.errors import UserError
 from distlm.scoring.folding import Folding, folded, warn_of_model_mismatch, warn_of_reference_mismatch
 from distlm.scoring.handle import Handle
-from distlm.scoring.nbest import Lists, read_lists, words_of
-from distlm.scoring.references import read_references
-from distlm.scoring.rescoring import Rescoring, Weights
-from distlm.scoring.saved_weights import SavedWeights, holds_weights, probe_of
 from distlm.scoring.scorer import Marks, Scorer, join_scores
-from distlm.scoring.tuning import tune
-from distlm.scoring.word_errors import WordErrors, are_mismatched
 from distlm.store.folder import Folder
+from distlm.tools.rescoring.nbest import Lists, read_lists, words_of
+from distlm.tools.rescoring.ranking import Rescoring, Weights
+from distlm.tools.rescoring.references import read_references
+from distlm.tools.rescoring.saved_weights import SavedWeights, holds_weights, probe_of
+from distlm.tools.rescoring.tuning import tune
+from distlm.tools.rescoring.word_errors import WordErrors, are_mismatched
 
 _TOKENS_TOGETHER = 2**20
 

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distlm.config.schema import SyncConfig
 from distlm.config.units import seconds_in
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.errors import UserError
-from distlm.runs.mirror import how_to_open
-from distlm.runs.run_folder import REPORT, read_status
-from distlm.runs.sync import send_results
-from distlm.runs.sync import sync as send
 from distlm.store.folder import Folder
 from distlm.store.ledger import LEDGER, ResultFolder, adopt
+from distlm.store.run_folder import REPORT, read_status
 from distlm.tables import as_csv
+from distlm.tracking.mirror import how_to_open
+from distlm.tracking.sync import send_results
+from distlm.tracking.sync import sync as send
 
 if TYPE_CHECKING:
-    from distlm.experiments.report import Comparison
+    from distlm.studies.report import Comparison
 
 _TABLES = "report.csv", REPORT
 _TABLE_START = re.compile(rb'data,|\[\s*{\s*"data":')
@@ -53,8 +53,8 @@ def report(places: Sequence[str], out: str, data: str | None = None, budget: str
 def report_folder(folder: Folder, option: str = "--out") -> ResultFolder:
     """Open a folder for a report. It is refused if a report could replace one of the user's files."""
     # These import torch and matplotlib, which `status` does not need.
-    from distlm.experiments.figures import files_of
-    from distlm.experiments.report_plots import PLOTS
+    from distlm.studies.figures import files_of
+    from distlm.studies.report_plots import PLOTS
 
     names = [*_TABLES, *files_of(PLOTS)]
     if not folder.exists(LEDGER) and _holds_a_sweeps_report(folder):
@@ -71,8 +71,8 @@ def _holds_a_sweeps_report(folder: Folder) -> bool:
 def write_report(
     places: Sequence[Folder], out: ResultFolder, data: Dataset | None = None, budget: float | None = None
 ) -> Report:
-    from distlm.experiments.report import compare
-    from distlm.experiments.report_plots import plot_report
+    from distlm.studies.report import compare
+    from distlm.studies.report_plots import plot_report
 
     comparisons = compare(places, data, budget)
     out.put("report.csv", as_csv([{"data": each.title, **row} for each in comparisons for row in each.rows]))

@@ -7,25 +7,25 @@ from contextlib import ExitStack, closing
 
 from distlm.commands.paths import expand_stdin
 from distlm.config.schema import ScoreConfig
-from distlm.corpus.inputs import Finder, input_files
-from distlm.corpus.readers import read_rows
-from distlm.corpus.readers.forms import as_trained, judge
-from distlm.corpus.readers.spans import JOINED, Reading, Span
+from distlm.data.inputs import Finder, input_files
+from distlm.data.readers import read_rows
+from distlm.data.readers.forms import as_trained, judge
+from distlm.data.readers.spans import JOINED, Reading, Span
+from distlm.data.workspace import Runner
 from distlm.errors import DistlmError
-from distlm.runs.progress import Meter
-from distlm.runs.workspace import Runner
+from distlm.progress import Meter
 from distlm.runtime.runner import runner
-from distlm.scoring import resume
-from distlm.scoring.files import Job, Piece, plan
 from distlm.scoring.handle import Handle
 from distlm.scoring.mixture import networks_in
-from distlm.scoring.report import Report, summarise
-from distlm.scoring.results import Columns
-from distlm.scoring.selection import Bounds, Selection
-from distlm.scoring.tasks import ScoreTask, WriteTask, bundles
 from distlm.scoring.unknown_text import warn_if_mostly_unknown
 from distlm.store.folder import Entry, Folder
 from distlm.store.threads import in_threads
+from distlm.tools.filtering import resume
+from distlm.tools.filtering.files import Job, Piece, plan
+from distlm.tools.filtering.report import Report, summarise
+from distlm.tools.filtering.results import Columns
+from distlm.tools.filtering.selection import Bounds, Selection
+from distlm.tools.filtering.tasks import ScoreTask, WriteTask, bundles
 
 _SMALL_BYTES, _SMALL_BYTES_IF_EXACT = 2**25, 2**19
 """One process scores this much text in the time that Ray takes to start. An exact network is far slower."""

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from distlm.commands.runs import Report, report_folder, write_report
 from distlm.config.compose import Settings
 from distlm.config.schema import TrainConfig
-from distlm.experiments.request import Request
-from distlm.experiments.run import train_run
-from distlm.experiments.sweep import Sweep
-from distlm.runs.mirror import how_to_open, mirrored_ids, send_measured
 from distlm.store.folder import MANIFEST, Folder
+from distlm.studies.sweep import Sweep
+from distlm.tracking.mirror import how_to_open, mirrored_ids, send_measured
+from distlm.training.request import Request
+from distlm.training.run import train_run
 
 
 class TrainResult(NamedTuple):

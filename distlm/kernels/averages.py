@@ -1,6 +1,6 @@
 """These kernels make the long encoder's input from runs of words, and pass its gradient back to them.
 
-`runs` has three rows, which are the `firsts`, `lasts` and `sizes` of `network.runs.Runs` for a block of
+`runs` has three rows, which are the `firsts`, `lasts` and `sizes` of `model.runs.Runs` for a block of
 examples. A row of x holds the features of the example's last few words, and then its averages. `weights`
 has a row for each average of each example, whose columns are the words of the example's run.
 """

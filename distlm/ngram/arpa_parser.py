@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distlm.corpus.readers.lines import blocks, is_clean
-from distlm.corpus.readers.spans import Reading
-from distlm.corpus.vocabulary import is_word
+from distlm.data.readers.lines import blocks, is_clean
+from distlm.data.readers.spans import Reading
+from distlm.data.vocabulary import is_word
 from distlm.errors import UserError
 from distlm.machine import available_bytes
 

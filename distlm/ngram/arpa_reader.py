@@ -7,10 +7,10 @@ from typing import NoReturn
 import numpy as np
 import pyarrow as pa
 
-from distlm.corpus.readers.signatures import whole_file
-from distlm.corpus.readers.spans import Reading
-from distlm.corpus.tokenizers import ARPA, Tokenizer
-from distlm.corpus.vocabulary import END, SPECIAL_WORDS, UNKNOWN, Vocabulary
+from distlm.data.readers.signatures import whole_file
+from distlm.data.readers.spans import Reading
+from distlm.data.tokenizers import ARPA, Tokenizer
+from distlm.data.vocabulary import END, SPECIAL_WORDS, UNKNOWN, Vocabulary
 from distlm.errors import UserError
 from distlm.ngram.arpa_parser import LOG10_ZERO, NO_MODEL, Parser, Table
 from distlm.ngram.backoff import Backoff, with_signed_zeros

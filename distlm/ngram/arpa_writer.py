@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distlm.corpus.readers.compression import compressor_for
-from distlm.corpus.tokens import string_buffers
+from distlm.data.readers.compression import compressor_for
+from distlm.data.tokens import string_buffers
 from distlm.errors import UserError
 from distlm.ngram.backoff import Backoff
 from distlm.ngram.model import NgramModel

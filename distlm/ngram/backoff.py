@@ -10,8 +10,8 @@ from typing import Self
 
 import numpy as np
 
-from distlm.corpus.examples import Examples
-from distlm.corpus.vocabulary import UNKNOWN
+from distlm.data.examples import Examples
+from distlm.data.vocabulary import UNKNOWN
 from distlm.ngram.trie import Arrays, Trie, flatten_levels, levels_of
 
 

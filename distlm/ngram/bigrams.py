@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.ngram.trie import Trie
 
 _BLOCKS_TOGETHER = 256

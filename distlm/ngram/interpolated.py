@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from distlm.corpus.examples import Examples
+from distlm.data.examples import Examples
 from distlm.ngram.trie import Arrays, Trie, flatten_levels, levels_of
 from distlm.ngram.weights import ContextCounts, fit_weights
 

@@ -6,12 +6,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from distlm.corpus.examples import Examples, Reach
-from distlm.corpus.vocabulary import END, UNKNOWN, Vocabulary, ids_of
-from distlm.model_folder import NGRAM, StoredModel, commit_model
+from distlm.data.examples import Examples, Reach
+from distlm.data.vocabulary import END, UNKNOWN, Vocabulary, ids_of
 from distlm.ngram.backoff import Backoff
 from distlm.ngram.interpolated import Interpolated
 from distlm.store.folder import Folder
+from distlm.store.model_folder import NGRAM, StoredModel, commit_model
 from distlm.store.tensors import write_mappable
 
 log = logging.getLogger(__name__)
@@ -97,4 +97,4 @@ class NgramModel:
         arrays, smoothing = stored.arrays(), stored.manifest["model"]["smoothing"]
         ngrams = (Interpolated if smoothing == "interpolated" else Backoff).from_arrays(arrays)
         groups = Groups(arrays["groups.ids"], arrays["groups.log_shares"]) if "groups.ids" in arrays else None
-        return cls(stored.vocabulary(), smoothing, ngrams, groups)
+        return cls(Vocabulary.of_model(stored), smoothing, ngrams, groups)

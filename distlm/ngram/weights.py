@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from distlm.corpus.vocabulary import END
+from distlm.data.vocabulary import END
 from distlm.ngram.trie import Arrays, Trie, flatten_levels, levels_of
 
 

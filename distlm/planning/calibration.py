@@ -8,14 +8,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from distlm.config.schema import TrainConfig
-from distlm.corpus.examples import Examples
-from distlm.network.encoders import encoder_size
+from distlm.data.examples import Examples
+from distlm.model.encoders import encoder_size
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh
 from distlm.planning.costs import Job, Speeds, Work
-from distlm.training.schedule import Rate
-from distlm.training.shard import Shard
-from distlm.training.step import step_for
+from distlm.step.schedule import Rate
+from distlm.step.shard import Shard
+from distlm.step.torch_step import step_for
 
 _MOST_WEIGHTS = 4_000_000
 _ROUNDS, _TURN_SECONDS = 5, 0.1

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from distlm.config.schema import TrainConfig
-from distlm.corpus.vocabulary import END
-from distlm.network.encoders import encoder_cost, encoder_size
-from distlm.network.softmax import OUTPUT_LAYERS
-from distlm.network.softmax.tiling import CPU_SCRATCH_MIB
+from distlm.data.vocabulary import END
+from distlm.model.encoders import encoder_cost, encoder_size
+from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.softmax.tiling import CPU_SCRATCH_MIB
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.mesh import SHORT_SUM_BYTES
-from distlm.training.buckets import BUCKET_BYTES
-from distlm.training.compiled.examples import task_count, wave_edges
+from distlm.step.buckets import BUCKET_BYTES
+from distlm.step.compiled.examples import task_count, wave_edges
 
 IDLE_WORKER_BYTES = 540 * 2**20
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from distlm.config.schema import ParallelConfig, TrainConfig
 from distlm.errors import UserError
-from distlm.network.softmax import check_shards
+from distlm.model.softmax import check_shards
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.costs import Job, Speeds
 

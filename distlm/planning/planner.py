@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distlm.config.schema import PlanConfig
-from distlm.corpus.batches import steps_per_epoch
+from distlm.data.batches import steps_per_epoch
 from distlm.errors import UserError
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.costs import Job, Speeds
 from distlm.planning.layouts import candidates, fastest
+from distlm.step.schedule import adamw_rate, epochs_of
 from distlm.tables import Column, Row
-from distlm.training.schedule import adamw_rate, epochs_of
 
 # With fewer updates, a larger batch learns less from the same tokens. The largest size and the fewest steps
 # are about those of recipe=large on the corpus that it was tuned on, where twice the batch lost 4% more.

@@ -14,11 +14,11 @@ import numpy as np
 
 from distlm.config.schema import TrainConfig, as_typed, with_values
 from distlm.config.units import as_time
-from distlm.corpus.vocabulary import END
+from distlm.data.vocabulary import END
 from distlm.parallel.layout import Hardware
 from distlm.planning.costs import Job, Speeds
 from distlm.planning.layouts import candidates
-from distlm.training.schedule import epochs_of
+from distlm.step.schedule import epochs_of
 
 _WIDTHS = 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512
 _TOKENS_A_SQUARED_WIDTH = 800  # A model needs so many tokens to beat a narrower one in the same time.

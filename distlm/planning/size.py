@@ -3,8 +3,8 @@
 import numpy as np
 
 from distlm.config.schema import TrainConfig
-from distlm.network.encoders import encoder_cost, encoder_size
-from distlm.network.softmax import OUTPUT_LAYERS
+from distlm.model.encoders import encoder_cost, encoder_size
+from distlm.model.softmax import OUTPUT_LAYERS
 
 
 def parameter_count(config: TrainConfig, vocab_size: int) -> int:

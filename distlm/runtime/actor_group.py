@@ -15,10 +15,10 @@ from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import WorkerContext
 from distlm.registry import named_plugins
 from distlm.runtime import probes
+from distlm.runtime.group import Result
 from distlm.runtime.placement import Slot, probe_on
 from distlm.runtime.standby import Standby
 from distlm.runtime.worker_actor import RayRendezvous, new_actor
-from distlm.training.group import Result
 
 _POLL_SECONDS = 1.0
 _START_SECONDS = 300.0  # a node may have a runtime environment to fetch, and torch to read from a cold disk

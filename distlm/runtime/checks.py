@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.errors import ClusterError, WorkerLost
+from distlm.runtime.group import Result
 from distlm.runtime.inspector import MARKER, Inspector, eventually
 from distlm.runtime.versions import differences, versions
 from distlm.store.folder import Folder
-from distlm.training.group import Result
 
 if TYPE_CHECKING:
     from distlm.runtime.actor_group import ActorGroup

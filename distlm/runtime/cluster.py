@@ -12,14 +12,14 @@ import torch
 from distlm.config.schema import TrainConfig
 from distlm.errors import UserError, WorkerLost
 from distlm.machine import local_cores, total_bytes
-from distlm.network.devices import gpu_fault
+from distlm.model.devices import gpu_fault
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.shared_tensors import check_shared_memory
 from distlm.runtime import connection
 from distlm.runtime.checks import Requirements, require
+from distlm.runtime.group import WorkerGroup
+from distlm.runtime.local_group import LocalGroup
 from distlm.runtime.signals import StopSignal
-from distlm.training.group import WorkerGroup
-from distlm.training.local_group import LocalGroup
 
 if TYPE_CHECKING:  # these import Ray, which is slow
     from distlm.runtime.actor_group import ActorGroup

@@ -7,18 +7,18 @@ from functools import cache
 import numpy as np
 
 from distlm.config.schema import EvalConfig, TrainConfig
-from distlm.corpus.examples import Examples
+from distlm.data.examples import Examples
 from distlm.errors import Interrupted
-from distlm.network.inference import NeuralModel, NeuralModelBase, Terms
-from distlm.network.softmax import check_shards
-from distlm.network.stored import StoredNetwork
+from distlm.model.inference import NeuralModel, NeuralModelBase, Terms
+from distlm.model.softmax import check_shards
+from distlm.model.stored import StoredNetwork
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
+from distlm.runtime.group import WorkerGroup
+from distlm.runtime.local_group import set_up_torch
 from distlm.scoring.loading import Runner
-from distlm.training.group import WorkerGroup
-from distlm.training.local_group import set_up_torch
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import torch
 
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.errors import DistlmError
 from distlm.machine import total_bytes
-from distlm.network.devices import gpu_fault
+from distlm.model.devices import gpu_fault
 from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.runtime.versions import versions
 from distlm.store.folder import Folder

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from distlm.config.schema import RayConfig
+from distlm.data.workspace import Runner
 from distlm.errors import Interrupted
 from distlm.machine import local_cores
-from distlm.runs.workspace import Runner
 from distlm.runtime import connection
 from distlm.runtime.signals import StopSignal
 

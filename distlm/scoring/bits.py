@@ -8,7 +8,7 @@ terminator, is one of 257 equally likely symbols. The shares waste probability, 
 import math
 from typing import Any
 
-from distlm.corpus.vocabulary import UNKNOWN, Vocabulary
+from distlm.data.vocabulary import UNKNOWN, Vocabulary
 
 _SYMBOL_BITS = math.log2(257)
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from distlm.corpus.examples import NO_TEXT, Examples, Passage, Reach, examples_at
-from distlm.corpus.vocabulary import END
+from distlm.data.examples import NO_TEXT, Examples, Passage, Reach, examples_at
+from distlm.data.vocabulary import END
 
 MOST_WORDS = 10_000
 

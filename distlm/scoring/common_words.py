@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distlm.corpus.tokens import string_buffers
-from distlm.corpus.vocabulary import SPECIAL_WORDS, UNKNOWN, Encoded, Vocabulary
-from distlm.corpus.words import chunks_of
+from distlm.data.tokens import string_buffers
+from distlm.data.vocabulary import SPECIAL_WORDS, UNKNOWN, Encoded, Vocabulary
+from distlm.data.words import chunks_of
 from distlm.kernels.spellings import KEY_BYTES, SLOT_BITS, key_of, look_up_words, slots_of
 
 _MOST_WORDS = 2**16

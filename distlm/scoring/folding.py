@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from distlm.corpus.tokenizers import ARPA
-from distlm.corpus.vocabulary import MARKS, SPECIAL_WORDS, Vocabulary
+from distlm.data.tokenizers import ARPA
+from distlm.data.vocabulary import MARKS, SPECIAL_WORDS, Vocabulary
 
 _COMMONEST = 5000  # This many of a model's words are enough to show how its text is written.
 _RAREST_MARK = 1e-4  # A punctuation mark with a smaller share of the model's text is dropped.

@@ -12,14 +12,14 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from distlm.corpus.dataset import fingerprint
+from distlm.data.dataset import fingerprint
 from distlm.errors import UserError
-from distlm.model_folder import BEST
-from distlm.runs import run_folder
 from distlm.scoring.loading import copy_model, exactly, quickly, read_model, require_left_to_right
 from distlm.scoring.mixture import networks_in
 from distlm.scoring.scorer import Scorer
+from distlm.store import run_folder
 from distlm.store.folder import Folder
+from distlm.store.model_folder import BEST
 
 _COPY = ".scoring-model"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from distlm.corpus.tokens import as_records
-from distlm.corpus.vocabulary import UNKNOWN
+from distlm.data.tokens import as_records
+from distlm.data.vocabulary import UNKNOWN
 from distlm.errors import UserError
 from distlm.extras import require_extra
 from distlm.scoring.handle import Handle

@@ -6,39 +6,39 @@ from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
 
-from distlm.corpus import trees
-from distlm.corpus.dataset import Dataset
+from distlm.data import trees
+from distlm.data.dataset import Dataset
 from distlm.errors import DamagedError, UserError
-from distlm.model_folder import MIXTURE, NEURAL, NGRAM, Result, StoredModel
 from distlm.ngram.arpa_reader import read_arpa
 from distlm.ngram.model import NgramModel
 from distlm.scoring.mixture import Mixture, networks_in
 from distlm.scoring.models import StorableModel
 from distlm.store.folder import Folder
+from distlm.store.model_folder import MIXTURE, NEURAL, NGRAM, Result, StoredModel
 
 if TYPE_CHECKING:  # These are imported late, because torch takes seconds to import.
-    from distlm.network.inference import NeuralModel
-    from distlm.network.stored import StoredNetwork
+    from distlm.model.inference import NeuralModel
+    from distlm.model.stored import StoredNetwork
 
 Runner = Callable[["StoredNetwork"], StorableModel]
 """A runner turns a stored network into a model, and so decides how the network is run."""
 
 
 def exactly(stored: "StoredNetwork") -> StorableModel:
-    from distlm.network.inference import NeuralModel
+    from distlm.model.inference import NeuralModel
 
     return NeuralModel(stored)
 
 
 def quickly(stored: "StoredNetwork") -> StorableModel:
-    from distlm.network.inference import FastNeuralModel
+    from distlm.model.inference import FastNeuralModel
 
     return FastNeuralModel(stored)
 
 
 def unloaded(stored: "StoredNetwork") -> StorableModel:
     """Return a model that reads no weights. It can be copied whatever its size, but cannot score."""
-    from distlm.network.inference import NeuralModelBase
+    from distlm.model.inference import NeuralModelBase
 
     return NeuralModelBase(stored)
 
@@ -74,7 +74,7 @@ def read_model(
 
     def read(stored: StoredModel) -> Result:
         if data:
-            stored.check_vocabulary(data, cure)
+            data.check_vocabulary(stored, cure)
         try:
             model = _load(stored, run)
         except DamagedError as error:
@@ -102,7 +102,7 @@ def require_left_to_right(model: StorableModel, place: Folder) -> None:
 
 def open_network(place: Folder) -> "NeuralModel":
     """Open the network at `place`, or the first network in the mixture there."""
-    from distlm.network.inference import NeuralModel
+    from distlm.model.inference import NeuralModel
 
     for model in networks_in(open_model(place)):
         assert isinstance(model, NeuralModel)
@@ -112,7 +112,7 @@ def open_network(place: Folder) -> "NeuralModel":
 
 def _load(stored: StoredModel, run: Runner) -> StorableModel:
     if stored.family == NEURAL:
-        from distlm.network.stored import StoredNetwork
+        from distlm.model.stored import StoredNetwork
 
         model = run(StoredNetwork(stored.folder, stored.manifest))
         len(model.vocabulary)  # Read it now, because a run that is still training may replace it.

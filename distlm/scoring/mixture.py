@@ -6,10 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from distlm.corpus.dataset import Dataset
-from distlm.corpus.examples import Examples, Passage, Reach
+from distlm.data.dataset import Dataset
+from distlm.data.examples import Examples, Passage, Reach
 from distlm.errors import DamagedError
-from distlm.model_folder import MIXTURE, StoredModel, commit_model
 from distlm.ngram.bigrams import count_bigrams
 from distlm.ngram.model import NgramModel
 from distlm.ngram.weights import ContextCounts, fit_weights
@@ -17,6 +16,7 @@ from distlm.scoring.cache import Cache, Weighting
 from distlm.scoring.models import StorableModel
 from distlm.store.folder import MANIFEST, Folder
 from distlm.store.manifests import MixtureModel
+from distlm.store.model_folder import MIXTURE, StoredModel, commit_model
 from distlm.store.shapes import check_shape
 from distlm.store.tensors import write_arrays
 

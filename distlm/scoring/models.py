@@ -4,8 +4,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from distlm.corpus.examples import Examples, Reach
-from distlm.corpus.vocabulary import Vocabulary, log_unigram
+from distlm.data.examples import Examples, Reach
+from distlm.data.vocabulary import Vocabulary, log_unigram
 from distlm.store.folder import Folder
 
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distlm.corpus.dataset import Dataset
-from distlm.corpus.examples import CHUNK_EXAMPLES, Examples, Passage, Reach, chunks_of_records
-from distlm.corpus.readers import read_records
-from distlm.corpus.readers.spans import JOINED, Reading
-from distlm.corpus.tokens import record_bytes, with_end_marks
-from distlm.corpus.vocabulary import END, UNKNOWN, Vocabulary
+from distlm.data.dataset import Dataset
+from distlm.data.examples import CHUNK_EXAMPLES, Examples, Passage, Reach, chunks_of_records
+from distlm.data.readers import read_records
+from distlm.data.readers.spans import JOINED, Reading
+from distlm.data.tokens import record_bytes, with_end_marks
+from distlm.data.vocabulary import END, UNKNOWN, Vocabulary
 from distlm.errors import UserError
-from distlm.runs.progress import Meter
+from distlm.progress import Meter
 from distlm.scoring.bits import bits_per_byte
 from distlm.scoring.models import LanguageModel, Normalising
 from distlm.scoring.unknown_text import why_mostly_unknown

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distlm.corpus.examples import CHUNK_EXAMPLES, Examples, chunks_of_records
-from distlm.corpus.vocabulary import END, UNKNOWN
+from distlm.data.examples import CHUNK_EXAMPLES, Examples, chunks_of_records
+from distlm.data.vocabulary import END, UNKNOWN
 from distlm.memo import Memo
 from distlm.ngram.backoff import Backoff
 from distlm.ngram.model import Groups, NgramModel
@@ -20,7 +20,7 @@ from distlm.scoring.mixture import Mixture
 from distlm.scoring.models import StorableModel
 
 if TYPE_CHECKING:
-    from distlm.network.inference import NeuralModel
+    from distlm.model.inference import NeuralModel
 
 Context = Any
 Step = tuple[float, int, Context]

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.examples import CHUNK_EXAMPLES, Examples
-from distlm.corpus.marks import without_marks
-from distlm.corpus.readers import lines_of
-from distlm.corpus.tokens import as_records, record_bytes
-from distlm.corpus.vocabulary import END, UNKNOWN
+from distlm.data.examples import CHUNK_EXAMPLES, Examples
+from distlm.data.marks import without_marks
+from distlm.data.readers import lines_of
+from distlm.data.tokens import as_records, record_bytes
+from distlm.data.vocabulary import END, UNKNOWN
 from distlm.scoring.bits import bits_per_byte, unknown_shares
 from distlm.scoring.common_words import CommonWords
 from distlm.scoring.models import StorableModel

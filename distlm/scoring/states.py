@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import total_ordering
 from typing import NamedTuple
 
-from distlm.corpus.vocabulary import END, UNKNOWN
+from distlm.data.vocabulary import END, UNKNOWN
 from distlm.errors import UserError
 from distlm.memo import Memo
 from distlm.scoring.predictors import Context

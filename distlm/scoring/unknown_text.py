@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pyarrow as pa
 
-from distlm.corpus.patterns import matches
-from distlm.corpus.tokenizers import ARPA
-from distlm.corpus.vocabulary import END, UNKNOWN, Vocabulary
+from distlm.data.patterns import matches
+from distlm.data.tokenizers import ARPA
+from distlm.data.vocabulary import END, UNKNOWN, Vocabulary
 
 _EXAMPLES = 3
 

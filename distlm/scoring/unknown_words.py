@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from distlm.corpus.examples import Examples
-from distlm.corpus.vocabulary import END, UNKNOWN
-from distlm.lexical.new_words import guess_features
-from distlm.network.inference import NeuralModel, NeuralModelBase
+from distlm.data.examples import Examples
+from distlm.data.vocabulary import END, UNKNOWN
+from distlm.model.inference import NeuralModel, NeuralModelBase
+from distlm.model.new_words import guess_features
 from distlm.scoring.mixture import Mixture
 from distlm.scoring.models import StorableModel
 

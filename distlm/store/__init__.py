@@ -1,1 +1,1 @@
-"""This package reads and writes paths and URIs, with retries, manifests and stored tensors."""
+"""This package reads and writes paths and URIs with retries, and knows what each kind of folder holds."""

@@ -1,1 +1,1 @@
-"""Training is a step on each worker (`shard`, `worker`) and a loop that directs the workers (`loop`)."""
+"""This package carries out one `run`: its settings, its `loop`, its workers, checkpoints and recovery."""

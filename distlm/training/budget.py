@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from distlm.config.schema import TrainConfig, with_values
 from distlm.config.units import as_time
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.errors import Interrupted
-from distlm.runs import run_folder
+from distlm.runtime.group import Pacer, WorkerGroup
+from distlm.step.schedule import Rehearsal
+from distlm.store import run_folder
 from distlm.store.folder import MANIFEST, Folder
-from distlm.training.group import Pacer, WorkerGroup
 from distlm.training.identity import fixed_settings, has_saved, stored_config
-from distlm.training.schedule import Rehearsal
 from distlm.training.validation import ValidationSchedule
 from distlm.training.worker import Worker
 

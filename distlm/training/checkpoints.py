@@ -14,16 +14,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from distlm.config.schema import TrainConfig
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.errors import DamagedError, DistlmError, Diverged
-from distlm.model_folder import BEST, CHECKPOINTS, NEURAL, commit_model, committed_checkpoints
-from distlm.network.stored import StoredNetwork
-from distlm.runs.logger import RunLogger
+from distlm.model.stored import StoredNetwork
+from distlm.runtime.group import WorkerGroup
 from distlm.store.folder import MANIFEST, Folder
+from distlm.store.model_folder import BEST, CHECKPOINTS, NEURAL, commit_model, committed_checkpoints
 from distlm.store.shapes import check_shape
 from distlm.store.tensors import Piece
-from distlm.training.group import WorkerGroup
 from distlm.training.identity import fixed_settings
+from distlm.training.logger import RunLogger
 from distlm.training.state import compare_copies
 from distlm.training.warm_start import inheritable
 from distlm.training.worker import Worker

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from distlm.config.schema import TrainConfig
-from distlm.corpus.vocabulary import log_unigram
+from distlm.data.vocabulary import log_unigram
 from distlm.errors import Diverged
 from distlm.training.checkpoints import Position
 

@@ -10,11 +10,11 @@ from dataclasses import replace
 import torch
 
 from distlm.config.schema import TrainConfig
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.parallel.mesh import WorkerContext
 from distlm.parallel.shared_tensors import SharedTensors, check_shared_memory
+from distlm.step.schedule import Schedule
 from distlm.store.folder import Folder
-from distlm.training.schedule import Schedule
 from distlm.training.worker import StepResults, Worker
 
 

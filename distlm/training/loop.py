@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from distlm.config.schema import TrainConfig
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.errors import Diverged
-from distlm.runs.logger import RunLogger
-from distlm.runs.progress import TrainingMeter
+from distlm.progress import TrainingMeter
+from distlm.runtime.group import STRETCH_SECONDS, Pacer, WorkerGroup
+from distlm.step.schedule import Schedule, next_multiple
 from distlm.training.checkpoints import Checkpoints, Position
 from distlm.training.divergence import Watch
-from distlm.training.group import STRETCH_SECONDS, Pacer, WorkerGroup
-from distlm.training.schedule import Schedule, next_multiple
+from distlm.training.logger import RunLogger
 from distlm.training.stepper import Stepper
 from distlm.training.validation import ValidationSchedule, most_tokens
 from distlm.training.warm_start import WarmStart

@@ -9,8 +9,8 @@ rare words do. Each occurrence of the unknown word counts as a word of its own.
 import numpy as np
 
 from distlm import randomness
-from distlm.corpus.examples import Examples
-from distlm.corpus.vocabulary import END, UNKNOWN
+from distlm.data.examples import Examples
+from distlm.data.vocabulary import END, UNKNOWN
 
 _MAX_DISCOUNT = 0.5
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from distlm.errors import DistlmError, Diverged
-from distlm.network.parameter import Parameter
-from distlm.network.stored import StoredNetwork
+from distlm.model.parameter import Parameter
+from distlm.model.stored import StoredNetwork
+from distlm.step.shard import Shard
 from distlm.store.folder import Folder
 from distlm.store.tensors import cut_rows, write_piece
-from distlm.training.shard import Shard
 from distlm.training.writer import Part
 
 _LOG_DECAY = "training.log_decay"

@@ -4,11 +4,11 @@ import math
 import time
 
 from distlm.errors import Diverged
-from distlm.runs.logger import RunLogger
+from distlm.runtime.group import Pacer, WorkerGroup
+from distlm.step.schedule import Schedule
 from distlm.training.checkpoints import Position
 from distlm.training.divergence import Watch
-from distlm.training.group import Pacer, WorkerGroup
-from distlm.training.schedule import Schedule
+from distlm.training.logger import RunLogger
 from distlm.training.worker import Trainer
 
 

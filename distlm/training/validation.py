@@ -9,9 +9,9 @@ import math
 import numpy as np
 
 from distlm.config.schema import TrainConfig
-from distlm.network.encoders import encoder_cost, encoder_size
-from distlm.network.softmax import OUTPUT_LAYERS
-from distlm.training.schedule import Schedule, next_multiple
+from distlm.model.encoders import encoder_cost, encoder_size
+from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.step.schedule import Schedule, next_multiple
 
 _SHARE_OF_TRAINING = 0.1
 _TOKENS_BETWEEN, _MOST_AN_EPOCH = 2_000_000, 20

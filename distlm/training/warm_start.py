@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from distlm.config.schema import TrainConfig, as_typed, dotted
-from distlm.corpus.dataset import Dataset
-from distlm.corpus.vocabulary import SPECIAL_WORDS
+from distlm.data.dataset import Dataset
+from distlm.data.vocabulary import SPECIAL_WORDS
 from distlm.errors import UserError
 from distlm.extras import require_extra
-from distlm.network.features.given import InitialFeatures, read_vectors
-from distlm.network.softmax import OUTPUT_LAYERS
-from distlm.network.stored import StoredNetwork
+from distlm.model.features.given import InitialFeatures, read_vectors
+from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.stored import StoredNetwork
+from distlm.runtime.group import WorkerGroup
 from distlm.store.folder import Folder
 from distlm.store.tensors import cut_rows
-from distlm.training.group import WorkerGroup
 from distlm.training.worker import Worker
 
 WarmStart = Callable[[WorkerGroup[Worker]], object]
@@ -53,7 +53,7 @@ def _set_features(features: InitialFeatures, group: WorkerGroup[Worker]) -> None
 
 def _check_fit(place: Folder, config: TrainConfig, data: Dataset) -> None:
     stored = StoredNetwork.find(place)
-    stored.check_vocabulary(data, f"train.init_from needs the same, so prepare it with vocab.source={place}")
+    data.check_vocabulary(stored, f"train.init_from needs the same, so prepare it with vocab.source={place}")
     require_shape(stored, config)
 
 
@@ -90,7 +90,7 @@ def shape_needed(stored: StoredNetwork, config: TrainConfig) -> dict[str, Any]:
 def _initial_features(source: str, width: int, data: Dataset) -> InitialFeatures:
     if source == "lsi":
         require_extra("analysis", "train.init_features=lsi")
-        from distlm.network.features.lsi import lsi_features
+        from distlm.model.features.lsi import lsi_features
 
         features = lsi_features(data, width)
     else:

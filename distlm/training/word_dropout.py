@@ -7,8 +7,8 @@ by heart from them. So rare words are hidden most. Targets are never changed.
 import numpy as np
 
 from distlm import randomness
-from distlm.corpus.examples import Examples
-from distlm.corpus.vocabulary import END, UNKNOWN
+from distlm.data.examples import Examples
+from distlm.data.vocabulary import END, UNKNOWN
 
 _COMMON_SHARE = 2e-4  # A word with this share of the text is hidden half as often as the rarest.
 

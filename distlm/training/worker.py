@@ -12,25 +12,25 @@ import numpy as np
 import torch
 
 from distlm.config.schema import TrainConfig
-from distlm.corpus.batches import Batches
-from distlm.corpus.dataset import Dataset
-from distlm.corpus.examples import Examples, reach_of
+from distlm.data.batches import Batches
+from distlm.data.dataset import Dataset
+from distlm.data.examples import Examples, reach_of
 from distlm.errors import DistlmError
-from distlm.network.compiled import forward_threads
-from distlm.network.devices import denormals_flushed
-from distlm.network.features.rows import RowSource
-from distlm.network.softmax import OUTPUT_LAYERS
-from distlm.network.stored import StoredNetwork
+from distlm.model.compiled import forward_threads
+from distlm.model.devices import denormals_flushed
+from distlm.model.features.rows import RowSource
+from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.stored import StoredNetwork
 from distlm.parallel.mesh import Mesh, WorkerContext
+from distlm.runtime.local_group import set_up_torch
+from distlm.step.compiled.step import can_compile
+from distlm.step.schedule import Schedule
+from distlm.step.shard import Shard
+from distlm.step.torch_step import Step, step_for
 from distlm.store.folder import Folder
 from distlm.store.tensors import Piece
 from distlm.training import state
-from distlm.training.compiled.step import can_compile
-from distlm.training.local_group import set_up_torch
 from distlm.training.rare import CountFloor
-from distlm.training.schedule import Schedule
-from distlm.training.shard import Shard
-from distlm.training.step import Step, step_for
 from distlm.training.word_dropout import WordDropout
 from distlm.training.writer import Writer
 

@@ -12,10 +12,9 @@ import time
 from pathlib import Path
 
 from distlm.cli import main
-from distlm.experiments import run
 from distlm.parallel.layout import Layout
 from distlm.planning.layouts import LayoutChooser
-from distlm.training import state
+from distlm.training import run, state
 from distlm.training.worker import StepResults, Worker
 
 FOLDER = Path(sys.argv[1])

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from distlm.corpus.dataset import Dataset
-from distlm.network.features.given import read_vectors
+from distlm.data.dataset import Dataset
+from distlm.model.features.given import read_vectors
 from distlm.store.folder import Folder
 
 from support import distlm, perplexity, stored_network

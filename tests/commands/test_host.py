@@ -11,8 +11,8 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 from distlm.parallel.layout import Layout
+from distlm.runtime.local_group import LocalGroup, set_up_torch
 from distlm.runtime.reaper import reaper
-from distlm.training.local_group import LocalGroup, set_up_torch
 
 from support import SMALL, made_up_text, train_config
 

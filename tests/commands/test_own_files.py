@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from distlm.errors import Interrupted, UserError
-from distlm.experiments.figures import save_panels
-from distlm.lexical.word_map import draw_map
 from distlm.store.folder import Folder
 from distlm.store.ledger import LEDGER, ResultFolder
+from distlm.studies.figures import save_panels
+from distlm.tools.words.word_map import draw_map
 
 from support import ROOT, SMALL, distlm, files
 

@@ -7,8 +7,8 @@ import pytest
 
 from distlm.config.compose import Settings
 from distlm.config.schema import PrepareConfig, TrainConfig, dotted
-from distlm.experiments.request import fill_in
 from distlm.parallel.layout import Hardware
+from distlm.training.request import fill_in
 
 from support import ROOT, Result
 

@@ -84,7 +84,7 @@ def test_the_secrets_are_random_private_and_never_replaced(tmp_path):
 def test_mlflow_refuses_strangers_and_tracks_a_nodes_run(definition, data, tmp_path, monkeypatch):
     from mlflow import MlflowClient
 
-    monkeypatch.setattr("distlm.runs.mirror._SERVER_WAIT_SECONDS", 120)  # The machine may be busy.
+    monkeypatch.setattr("distlm.tracking.mirror._SERVER_WAIT_SECONDS", 120)  # The machine may be busy.
     home, kept, lost, run = (tmp_path / name for name in ("home", "kept", "lost", "run"))
     kept.mkdir()
     lost.mkdir()

@@ -6,11 +6,11 @@ import tempfile
 
 import numpy as np
 
-from distlm.corpus.batches import Batches
-from distlm.corpus.examples import Reach
-from distlm.corpus.shards import Shard, Split, write_shard
-from distlm.corpus.tokenizers import Tokenizer
-from distlm.corpus.tokens import as_records
+from distlm.data.batches import Batches
+from distlm.data.examples import Reach
+from distlm.data.shards import Shard, Split, write_shard
+from distlm.data.tokenizers import Tokenizer
+from distlm.data.tokens import as_records
 from distlm.store.folder import Folder
 
 AWKWARD = (

@@ -6,10 +6,10 @@ import re
 import numpy as np
 import pytest
 
-from distlm.corpus.examples import Reach, examples_at
+from distlm.data.examples import Reach, examples_at
 from distlm.kernels import elementwise, library, spellings
 from distlm.kernels.language import Target
-from distlm.network.runs import runs_of
+from distlm.model.runs import runs_of
 from distlm.ngram.trie import Trie
 
 SIZES = [1, 2, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 101, 131, 270]
@@ -122,7 +122,7 @@ def cross_entropy(make):
 
 
 def runs(make, context=37):
-    """Return runs as `network.runs` makes them, with some examples left over, and their number of words."""
+    """Return runs as `model.runs` makes them, with some examples left over, and their number of words."""
     tokens = make.random.randint(0, 30, 400)
     positions = (make.integers(make.rows, context, 300)[:, None] + np.arange(make.one_of(1, 9, 50))).ravel()
     contexts = examples_at(tokens, positions[: make.rows], 30, Reach(context + 1)).contexts

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 import pytest
 
 import distlm as package
-from distlm.corpus.dataset import Dataset
-from distlm.corpus.tokens import string_buffers
+from distlm.data.dataset import Dataset
+from distlm.data.tokens import string_buffers
 from distlm.store.folder import Folder
 
 from support import DISTLM, distlm, manifest, measured, shared_data

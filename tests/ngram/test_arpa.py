@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from distlm.corpus.dataset import Dataset
-from distlm.corpus.examples import Examples
-from distlm.corpus.readers import spans
+from distlm.data.dataset import Dataset
+from distlm.data.examples import Examples
+from distlm.data.readers import spans
 from distlm.ngram import arpa_parser, arpa_writer
 from distlm.scoring.loading import open_model
 from distlm.store.folder import Folder

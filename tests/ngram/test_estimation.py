@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from distlm.errors import Interrupted
-from distlm.estimation import estimating, plan
+from distlm.ngram.estimation import estimating, plan
 
 from support import assert_normalised, distlm, files, log_probs, made_up_text, ngram, records
 

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from distlm.corpus.dataset import Dataset
-from distlm.estimation import plan
-from distlm.estimation.clustering import Exchange
+from distlm.data.dataset import Dataset
 from distlm.ngram.bigrams import count_bigrams
+from distlm.ngram.estimation import plan
+from distlm.ngram.estimation.clustering import Exchange
 from distlm.ngram.model import NgramModel
 from distlm.scoring.loading import open_model
 from distlm.store.folder import Folder

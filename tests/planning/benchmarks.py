@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.machine import local_cores
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.calibration import calibrate

@@ -5,15 +5,15 @@ import pytest
 
 from distlm.config.compose import Settings
 from distlm.config.schema import PlanConfig
-from distlm.corpus.examples import Examples
+from distlm.data.examples import Examples
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.planning import calibration
 from distlm.planning.costs import IDLE_WORKER_BYTES, Hardware, Job, Speeds
 from distlm.planning.planner import Planner
-from distlm.training.schedule import Rate
-from distlm.training.shard import Shard
-from distlm.training.step import step_for
+from distlm.step.schedule import Rate
+from distlm.step.shard import Shard
+from distlm.step.torch_step import step_for
 
 from support import distlm, on_mesh, take_step, train_config
 

@@ -214,7 +214,7 @@ def test_a_run_recovers_from_a_killed_worker_while_its_data_is_away(data, unbrok
 _FAILING = """
 import sys
 from distlm.cli import main
-from distlm.experiments import run
+from distlm.training import run
 from distlm.training.worker import Worker
 
 class Failing(Worker):

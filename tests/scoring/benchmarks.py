@@ -15,8 +15,8 @@ import torch
 from pyctcdecode import build_ctcdecoder
 
 import distlm as package
-from distlm.corpus.standard import BROWN
-from distlm.experiments.probe import kernel_rate
+from distlm.data.standard import BROWN
+from distlm.studies.probe import kernel_rate
 
 from support import LABELS, distlm, emissions, shared_data, stored_network
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from distlm.corpus.examples import Reach, chunks_of_records
+from distlm.data.examples import Reach, chunks_of_records
 from distlm.scoring import cache as module
 from distlm.scoring.cache import Cache, Weighting
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import distlm as package
-from distlm.network.inference import _distinct
+from distlm.model.inference import _distinct
 from distlm.scoring import handle
 from distlm.store.manifests import checksum
 

@@ -10,9 +10,9 @@ import pytest
 
 import distlm as package
 from distlm.commands import score
-from distlm.runs import run_folder
-from distlm.runs.evaluations import read_evaluations
 from distlm.scoring import handle
+from distlm.scoring.evaluations import read_evaluations
+from distlm.store import run_folder
 from distlm.store.folder import Folder
 
 from support import ENDLESS, SMALL, Command, distlm, manifest, perplexity, rows, tensors, train, wait_until

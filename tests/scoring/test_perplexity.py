@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from distlm.corpus.dataset import Dataset
-from distlm.runs.evaluations import read_evaluations
+from distlm.data.dataset import Dataset
+from distlm.scoring.evaluations import read_evaluations
 from distlm.scoring.models import Unigram
 from distlm.scoring.perplexity import evaluate
 from distlm.store.folder import Folder

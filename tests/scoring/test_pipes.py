@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from distlm.config.schema import ReadingConfig
-from distlm.corpus.readers import pipes, read_rows, spans
-from distlm.corpus.readers.spans import Reading, Span
+from distlm.data.readers import pipes, read_rows, spans
+from distlm.data.readers.spans import Reading, Span
 from distlm.errors import UserError
 from distlm.store.folder import Folder
 

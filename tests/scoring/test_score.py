@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import distlm as package
-from distlm.corpus import tokenizers
-from distlm.scoring import files as scored_files
+from distlm.data import tokenizers
+from distlm.tools.filtering import files as scored_files
 
 from support import DISTLM, distlm, files, made_up_text, train
 

@@ -35,8 +35,10 @@ def test_a_rerun_that_has_nothing_to_score_warns_again(model, table, tmp_path):
 def test_work_whose_receipt_has_other_totals_is_done_again(model, table, tmp_path, monkeypatch):
     command = ["score", model, table, "--out", tmp_path / "out", *READING]
     with monkeypatch.context() as patch:
-        patch.setattr("distlm.scoring.tasks.vars", lambda tally: vars(tally) | {"other": 1}, raising=False)
-        patch.setattr("distlm.scoring.resume.tallies", lambda *_: {})
+        patch.setattr(
+            "distlm.tools.filtering.tasks.vars", lambda tally: vars(tally) | {"other": 1}, raising=False
+        )
+        patch.setattr("distlm.tools.filtering.resume.tallies", lambda *_: {})
         distlm(*command)
     receipts = [each for each in (tmp_path / "out").rglob("*.json") if '"other"' in each.read_text()]
     assert receipts

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from distlm.corpus.tables import TableFile
+from distlm.data.tables import TableFile
 from distlm.errors import DamagedError, Unreachable, UserError
 from distlm.store import faults, filesystems
 from distlm.store.folder import Folder

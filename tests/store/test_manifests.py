@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from distlm.errors import UserError
-from distlm.experiments.sweep import Sweep
 from distlm.store import filesystems
 from distlm.store.folder import Folder
 from distlm.store.manifests import checksum
+from distlm.studies.sweep import Sweep
 
 from fuzzing import TIMES
 from support import checkpoints, distlm, manifest, train

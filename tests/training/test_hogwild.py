@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distlm.corpus.dataset import Dataset
+from distlm.data.dataset import Dataset
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import WorkerContext

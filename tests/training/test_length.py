@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import yaml
 
-from distlm.corpus.dataset import Dataset
-from distlm.training import budget, group
-from distlm.training.schedule import Schedule
+from distlm.data.dataset import Dataset
+from distlm.runtime import group
+from distlm.step.schedule import Schedule
+from distlm.training import budget
 from distlm.training.validation import ValidationSchedule
 from distlm.training.worker import Worker
 

@@ -147,7 +147,7 @@ def test_non_finite_weights_never_replace_a_good_checkpoint(
 
     with monkeypatch.context() as patch:
         patch.setattr(Worker, "train", poisoning)
-        patch.setattr("distlm.training.group.STRETCH_SECONDS", 0)
+        patch.setattr("distlm.runtime.group.STRETCH_SECONDS", 0)
         result = train(data, tmp_path, "checkpoint.every_steps=10")
     assert result.code == 1
     assert "the checkpoint of step 20 is kept" in result.err.splitlines()[-1]

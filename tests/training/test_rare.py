@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from distlm.corpus.examples import Examples
+from distlm.data.examples import Examples
 from distlm.training.rare import CountFloor
 
 from support import distlm, log_probs, made_up_text, train

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from distlm.errors import DistlmError
+from distlm.step.shard import Shard
 from distlm.store.folder import Folder
 from distlm.training import state
-from distlm.training.shard import Shard
 
 from support import on_mesh, train_config
 

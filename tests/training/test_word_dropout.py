@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from distlm.corpus.examples import Examples
-from distlm.corpus.vocabulary import UNKNOWN
+from distlm.data.examples import Examples
+from distlm.data.vocabulary import UNKNOWN
 from distlm.training.word_dropout import WordDropout
 
 from support import LONG, rows, train

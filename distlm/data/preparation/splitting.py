@@ -1,0 +1,86 @@
+"""Find the training records that are copies of held-out ones, and divide the others among the splits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from distlm.data.copies import KeySet, Matches, places_of_copies
+from distlm.data.dataset import SPLITS
+from distlm.data.preparation.parts import CURE, Chunk, read_buckets, store_part
+from distlm.data.preparation.passages import TRAIN, Passages
+from distlm.data.tables import as_parquet, read_table
+from distlm.data.workspace import Workspace
+from distlm.store.folder import Folder
+
+PARTITION_KEYS = 2**23
+_COPY_GROUP = 2**13
+
+
+@dataclass(frozen=True)
+class Match:
+    """This task stores the training records that share a key in `buckets` with a held-out record."""
+
+    work: Workspace
+    chunks: list[tuple[Chunk, Passages]]
+    buckets: range
+
+    @property
+    def result(self) -> Folder:
+        return self.work.own / f"copies-{self.buckets.start}-{self.buckets.stop}.parquet"
+
+    def __call__(self) -> Iterator[int]:
+        guarded = []
+        for chunk, passages in self.chunks:
+            if (passages.splits != TRAIN).any():
+                keys, is_long = chunk.keys_in(self.work.pieces, self.buckets)
+                guarded.append(keys.values[(is_long & (passages.of_records() != TRAIN)).take(keys.records)])
+        held_out, found = KeySet(guarded), []
+        for number, (chunk, passages) in enumerate(self.chunks):
+            keys, _ = chunk.keys_in(self.work.pieces, self.buckets)
+            values, records = held_out.matches(keys, passages.of_records() == TRAIN)
+            file = self.work.pieces / f"{chunk.name}.records"
+            about = read_table(file, CURE, ["hash", "length"], None if len(records) else lambda _: ())
+            texts, lengths = (column.to_numpy()[records] for column in about.columns)
+            found.append(Matches(values, records + np.int64(number << 32), texts, lengths))
+        chunks, records = np.divmod(places_of_copies(found), 2**32)
+        self.result.put("", as_parquet(pa.table({"bucket": chunks, "record": records}), _COPY_GROUP))
+        yield 0
+
+
+@dataclass(frozen=True)
+class Divide:
+    """This task divides a chunk into a part for each split. Its result also counts the copies."""
+
+    work: Workspace
+    number: int
+    chunk: Chunk
+    passages: Passages
+    copies: list[Folder]
+    """These are the results of the matches, in which the chunk's number is its bucket."""
+
+    @property
+    def result(self) -> Folder:
+        return self.work.own / f"divided-{self.number}.json"
+
+    def __call__(self) -> Iterator[int]:
+        words, tokens, records = (
+            read_table(self.work.pieces / f"{self.chunk.name}.{kind}", CURE)
+            for kind in ("words", "tokens", "records")
+        )
+        splits, is_copy = self.passages.of_records(), np.zeros(len(records), bool)
+        for file in self.copies:
+            is_copy[read_buckets(file, range(self.number, self.number + 1))["record"].to_numpy()] = True
+        splits[is_copy | ~records["is_kept"].to_numpy()] = -1
+        stream, of_tokens, parts = (
+            tokens["row"].to_numpy(),
+            np.repeat(splits, records["length"].to_numpy()),
+            [],
+        )
+        for number, split in enumerate(SPLITS):
+            if (is_own := splits == number).any():
+                name, own = f"{self.chunk.name}-{split}", stream[of_tokens == number]
+                parts.append(store_part(self.work.own, name, split, words, own, records.filter(is_own)))
+        self.result.put_json("", {"parts": parts, "copies": int(is_copy.sum())})
+        yield len(stream)

@@ -1,0 +1,87 @@
+"""Decode a span's bytes into lines. Only LF, CRLF and CR end a line."""
+
+import codecs
+import io
+from collections.abc import Iterator
+
+from distlm.data.readers import spans
+from distlm.data.readers.pipes import PipeText
+from distlm.data.readers.spans import Reading
+from distlm.data.readers.wrapping import split_off_unfinished
+
+_START_CHARACTERS = 4096
+_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+# A decoder fails for a whole buffer, so bad bytes become a marker that shows which line they are on.
+_UNDECODABLE = "\udfff"
+codecs.register_error("distlm.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+
+
+def blocks(reading: Reading, width: int | None = None) -> Iterator[tuple[int, str]]:
+    """Yield (first line's number, lines joined by LF). The caller must check them with `is_text`.
+
+    If lines are to be wrapped to a `width`, then a long one comes in parts, and may have any length.
+    """
+    unread, reading.unread = reading.unread, None
+    return unread or _blocks(reading, width)
+
+
+def _blocks(reading: Reading, width: int | None) -> Iterator[tuple[int, str]]:
+    number, encoding, limit = 1, reading.config.encoding, spans.MAX_RECORD_CHARACTERS
+    unfinished = ""
+    with reading.explain_damage(lambda: number), reading.span.bytes() as stream:
+        is_followed = reading.follows_pipe and reading.span.file.size is None and not reading.span.compression
+        text = (PipeText if is_followed else io.TextIOWrapper)(stream, encoding, errors="distlm.mark")
+        try:
+            while block := unfinished + text.read(min(spans.BATCH_BYTES, limit)):
+                if number == 1 and not reading.span.start and not unfinished:
+                    _check_start(reading, block[:_START_CHARACTERS])
+                unfinished = ""
+                if width and not block.endswith("\n"):
+                    block += (rest := text.readline(width + 1))
+                    if len(rest) > width and not rest.endswith("\n"):
+                        block, unfinished = split_off_unfinished(block, width)
+                elif not block.endswith("\n"):
+                    whole = block.rfind("\n") + 1
+                    block += text.readline(limit + 1 - (len(block) - whole))
+                    if len(block) - whole > limit and not block.endswith("\n"):
+                        reading.reject_as_long(number + block.count("\n"))
+                        block = block[:whole] + "\n"
+                        while (rest := text.readline(spans.BATCH_BYTES)) and not rest.endswith("\n"):
+                            pass
+                following = number + block.count("\n")
+                reading.awaited_line = following if isinstance(text, PipeText) and text.has_paused else None
+                # Files that were joined together have a byte-order mark where each began.
+                yield number, block.removesuffix("\n").removeprefix("\ufeff").replace("\n\ufeff", "\n")
+                number = following
+        except UnicodeError as error:
+            reading.refuse(number, f"{error}; check encoding={encoding}, or name its byte order: utf-16-le")
+
+
+def is_clean(text: str) -> bool:
+    return _UNDECODABLE not in text and "\0" not in text
+
+
+def is_text(reading: Reading, number: int, record: str) -> bool:
+    """Say whether a record is valid text, and reject it if it is not."""
+    if "\0" in record:
+        reading.reject(number, "holds a NUL character, as binary data and UTF-16 do; mend the file")
+    elif _UNDECODABLE in record:
+        cure = "name the file's encoding with encoding=, such as cp1252 or utf-16"
+        reading.reject(number, f"not valid {reading.config.encoding}; {cure}")
+    return is_clean(record)
+
+
+def _check_start(reading: Reading, start: str) -> None:
+    """Refuse a binary or wrongly decoded file outright, because skipping bad lines would not help."""
+    for mark, name in _MARKS.items():
+        misread = mark.decode(reading.config.encoding, "distlm.mark").removeprefix("\ufeff")
+        if misread and _UNDECODABLE not in misread and start.startswith(misread):
+            reading.refuse(1, f"the byte-order mark says that this file is {name}; set encoding={name}")
+    is_noise = "\0" in start and start.count("\0") + start.count(_UNDECODABLE) > max(len(start) // 10, 4)
+    if is_noise or "\0" in start.partition("\n")[0] or start.startswith(_UNDECODABLE * 2):
+        reading.refuse(
+            1,
+            f"this is not {reading.config.encoding} text; the file is binary, or UTF-16 "
+            "(set encoding=utf-16), or its name lacks a suffix such as .parquet, or .gz for gzip",
+        )

@@ -1,1 +1,0 @@
-"""This package finds a network's word vectors, neighbours and senses, and guesses vectors for new words."""

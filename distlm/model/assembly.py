@@ -1,0 +1,66 @@
+"""One function assembles a worker's part of the network, for training and for scoring alike."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from distlm.config.schema import ModelConfig, SoftmaxConfig
+from distlm.forks import shared_state
+from distlm.model.compiled.forward import LookUp, without_gradients
+from distlm.model.encoders import Encoder, new_encoder
+from distlm.model.features import features_of
+from distlm.model.features.lookup import Features
+from distlm.model.lead_in import LeadIn
+from distlm.model.parameter import Parameter, WeightSource
+from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.softmax.layer import OutputLayer
+from distlm.parallel.mesh import Axis, Mesh
+
+
+class Network(NamedTuple):
+    features: Features
+    encoder: Encoder
+    encoder_parameters: list[Parameter]
+    """These share their memory with `encoder.parameters()`, and are in the same order."""
+    output: OutputLayer
+    lead_in: Callable[[np.ndarray], np.ndarray]
+    """Outside training, contexts pass through this. It changes them only if the network crosses records."""
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        """List every parameter once, from the bottom up. Dense gradients arrive in the reverse order."""
+        tables = [source.table for source in self.features.sources if not source.table.tied]
+        return [*tables, *self.encoder_parameters, *self.output.parameters]
+
+    def encoding(self) -> Callable[[np.ndarray, LookUp], Tensor]:
+        """Return a function from contexts to their states, for validation and scoring.
+
+        It is valid until the encoder's weights change, and does not keep the tables of features alive.
+        """
+        encode, lead_in = without_gradients(self.encoder, self.output.order.size), self.lead_in
+        return lambda contexts, look_up: encode(lead_in(contexts), look_up)
+
+
+def assemble(
+    model: ModelConfig,
+    softmax: SoftmaxConfig,
+    weights: WeightSource,
+    counts: np.ndarray,
+    words: Callable[[], pa.Array],
+    mesh: Mesh,
+    shard_features: bool,
+) -> Network:
+    """Build one worker's part of the network. `words` reads the vocabulary, which only spelling needs."""
+    with shared_state, torch.random.fork_rng(devices=[]):  # Every worker's encoder must start alike.
+        torch.default_generator.manual_seed(weights.seed % 2**63)
+        encoder = new_encoder(model).to(weights.device, weights.dtype)
+    adopted = [weights.adopt(f"hidden.{name}", each) for name, each in encoder.named_parameters()]
+    output = OUTPUT_LAYERS[softmax.name].of(softmax, weights.table, encoder.width, mesh, counts)
+    holders = mesh if shard_features else Mesh(Axis(), mesh.data)
+    features = features_of(model, weights.table, holders, output, words)
+    lead_in = LeadIn(counts, model.order - 1).applied if model.cross_records else np.asarray
+    return Network(features, encoder, adopted, output, lead_in)

@@ -1,0 +1,70 @@
+"""Encoders turn the features of a context into the state that the output layer reads."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distlm.config.schema import ModelConfig
+from distlm.model.ops import A, Count, Dropout, Ops, TorchOps, keep_all
+from distlm.registry import Registry
+
+Inputs = tuple[np.ndarray, tuple[np.ndarray, ...]]
+"""These are the word ids for each row of x, and any arrays that `forward` takes after the dropout."""
+
+
+class Encoder(nn.Module):
+    """An encoder is made from a `ModelConfig`, and maps x, (examples, (order - 1) * features), to the states.
+
+    Write `encode`, and it runs both compiled and through torch. Or write `forward` as for any torch module,
+    and it runs through torch alone. With `model.tied`, `width` must be `model.features`.
+    """
+
+    width: int
+
+    def encode(self, ops: Ops[A], x: A) -> A:
+        raise NotImplementedError("an encoder needs either `encode` or `forward`")
+
+    def forward(self, x: Tensor, dropout: Dropout = keep_all, *indices: Tensor) -> Tensor:
+        return self.encode(TorchOps(dropout, indices), x)
+
+    @property
+    def uses_ops(self) -> bool:
+        return type(self).forward is Encoder.forward
+
+    def read(self, contexts: np.ndarray, start_mark: int) -> Inputs:
+        """Say which words to look up. An encoder whose examples share words can look each up once."""
+        return contexts, ()
+
+    def cost(self, config: ModelConfig) -> tuple[int, int]:
+        """Return the numbers that enter the layers for an example, and the multiplications that it takes."""
+        inputs = (config.order - 1) * config.features
+        if not self.uses_ops:
+            return inputs, sum(weight.numel() for weight in self.parameters())
+        count = Count(inputs)
+        count.expect("the state", self.encode(count, inputs), self.width)
+        return count.inputs, count.products
+
+
+ENCODERS = Registry[Callable[[ModelConfig], Encoder]]("model.encoder", __name__)
+
+
+def new_encoder(config: ModelConfig) -> Encoder:
+    encoder = ENCODERS[config.encoder or ("highway" if config.layers > 1 else "tanh")](config)
+    encoder.cost(config)  # This checks the widths.
+    if config.tied:
+        Count.expect("under model.tied, the state", encoder.width, config.features)
+    return encoder
+
+
+def encoder_cost(config: ModelConfig) -> tuple[int, int]:
+    with torch.device("meta"):
+        return new_encoder(config).cost(config)
+
+
+def encoder_size(config: ModelConfig) -> tuple[int, int]:
+    """Return the width of the encoder's state and the number of its weights, without allocating them."""
+    with torch.device("meta"):
+        encoder = new_encoder(config)
+    return encoder.width, sum(each.numel() for each in encoder.parameters())

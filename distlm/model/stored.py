@@ -1,0 +1,57 @@
+"""A stored network is a model folder of the neural family, whose tensors are read into torch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distlm.config.limits import check
+from distlm.config.schema import ModelConfig
+from distlm.errors import DamagedError, UserError
+from distlm.model.parameter import ALL, ALL_BUT_LAST, Parameter
+from distlm.parallel.ownership import Ownership
+from distlm.store.folder import MANIFEST, Folder
+from distlm.store.manifests import Network
+from distlm.store.model_folder import NEURAL, StoredModel
+from distlm.store.shapes import check_shape
+from distlm.store.tensors import read_rows
+
+
+class StoredNetwork(StoredModel):
+    """This `WeightSource` reads the weights that scoring uses."""
+
+    seed, device, dtype = 0, "cpu", torch.float32
+
+    def __init__(self, folder: Folder, manifest: dict[str, Any] | None = None) -> None:
+        super().__init__(folder, manifest)
+        if self.family != NEURAL:
+            raise UserError(f"{folder} is of the {self.family} family; give a network from `distlm train`")
+        check_shape(self.manifest, Network, folder / MANIFEST)
+        check_shape(self.manifest["model"], ModelConfig, folder / MANIFEST, "model")
+        self.config = ModelConfig(**self.manifest["model"])
+        check(self.config, f"{folder / MANIFEST} is damaged: model.", combinations=False)
+        self.softmax: str = self.manifest["softmax"]
+
+    def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
+        for place, values in read_rows(self.folder, self.manifest["pieces"], name, rows):
+            if values.shape != out[place].shape:
+                raise DamagedError(
+                    f"{self.folder} is damaged: {name} is not of the shape that its manifest says"
+                )
+            out[place] = torch.from_numpy(values)
+        return out
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.read_into(name, range(shape[0]), torch.empty(shape, dtype=dtype))
+
+    def table(
+        self, name: str, ownership: Ownership, width: int, biases: np.ndarray | None = None
+    ) -> Parameter:
+        values = torch.empty(len(ownership.rows), width + (biases is not None), dtype=self.dtype)
+        decayed = ALL if biases is None else ALL_BUT_LAST
+        return Parameter(name, self.read_into(name, ownership.rows, values), ownership, decayed)
+
+    def adopt(self, name: str, weight: torch.nn.Parameter) -> Parameter:
+        whole = Ownership.whole(len(weight))
+        return Parameter(name, self.read_into(name, whole.rows, weight.requires_grad_(False)), whole, ALL)

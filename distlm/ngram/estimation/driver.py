@@ -1,0 +1,125 @@
+"""Estimate an n-gram model in four stages of tasks, which each keep within `memory_mib`.
+
+1. Scattering sorts the training tokens into partitions by their contexts.
+2. Counting makes a trie of each partition. The driver then estimates the discounts and the boundaries.
+3. Estimating smooths and prunes each partition.
+4. Joining writes the model's tensors.
+
+Sums are taken in the same order however the text is divided, so the model is always the same, bit for bit.
+"""
+
+import re
+from dataclasses import asdict
+
+import numpy as np
+
+from distlm.config.schema import NgramConfig
+from distlm.data.dataset import Dataset, fingerprint
+from distlm.data.vocabulary import FILE as VOCABULARY
+from distlm.data.workspace import Runner, Workspace, results
+from distlm.errors import UserError
+from distlm.ngram.backoff import floored_log
+from distlm.ngram.bigrams import count_bigrams
+from distlm.ngram.estimation.batches import read_batch, write_batches
+from distlm.ngram.estimation.boundaries import Boundaries
+from distlm.ngram.estimation.clustering import word_classes
+from distlm.ngram.estimation.counting import Counting
+from distlm.ngram.estimation.estimating import Estimating
+from distlm.ngram.estimation.joining import Joining, unigram_tensors, word_edges
+from distlm.ngram.estimation.plan import Plan, Text, partition_count
+from distlm.ngram.estimation.smoothing import Smoothing
+from distlm.ngram.interpolated import Interpolated
+from distlm.ngram.model import Groups
+from distlm.ngram.trie import Trie, levels_of
+from distlm.store.folder import Folder
+from distlm.store.model_folder import COUNTING, NGRAM, commit_model
+from distlm.store.tensors import Piece, map_piece, write_mappable
+
+_FITTED_TOKENS, _SMALL_TOKENS = 1_000_000, 10_000_000
+_TENSOR_FILE = re.compile(r"(words|logs|counts|firsts|backoffs)\.\d+-0{9}\.safetensors")
+
+
+class Estimation:
+    def __init__(self, data: Dataset, out: Folder, config: NgramConfig) -> None:
+        """Refuse what cannot be done, before anything is written."""
+        data.require_text("an n-gram model")
+        data.verify()
+        data = data.without_copies()
+        partition_count(data, config)
+        if out.exists(VOCABULARY) and not out.exists(COUNTING):
+            raise UserError(f"{out} already has a {VOCABULARY}; move that, or choose another --out")
+        self._data, self._config, self._vocabulary = data, config, data.vocabulary()
+        self._is_interpolated = config.smoothing == "interpolated"
+        self._held_out = (
+            data.to_fit_on(max(config.levels, 2), _FITTED_TOKENS) if self._is_interpolated else None
+        )
+        settings = asdict(config) | {"workers": None, "ray": None}
+        self._work = Workspace(out, fingerprint([data.fingerprint, settings]), "ngram")
+
+    @property
+    def is_small(self) -> bool:
+        """Say whether starting Ray would cost more time than it saves."""
+        return self._data.tokens("train") < _SMALL_TOKENS
+
+    def execute(self, run: Runner) -> list[int]:
+        """Write the model, and return the number of n-grams of each order."""
+        work, config = self._work, self._config
+        work.claim()
+        groups = self._classes() if config.smoothing == "classes" else None
+        plan = Plan.of(work, config, Text(self._data, config.levels, groups.ids if groups else None))
+        work.run_stage(run, "reading", plan.scatterings())
+        work.run_stage(run, "counting", countings := [Counting(plan, each) for each in plan.partitions])
+        smoothing, word_counts, unigrams = _estimate_boundaries(plan, np.sum(results(countings), 0))
+
+        edges = word_edges(plan, word_counts)
+        estimatings = [Estimating(plan, each, smoothing, edges) for each in plan.partitions]
+        work.run_stage(run, "estimating", estimatings)
+        sizes, contexts = np.sum(results(estimatings), 0).tolist()
+        joinings = [
+            Joining(plan, name, level, sizes[level], [*contexts, 0][level + 1], edges)
+            for level in range(1, config.levels)
+            for name in self._tensors_of(level)
+        ]
+        work.run_stage(run, "writing", joinings)
+
+        first = {"words": np.arange(len(unigrams), dtype=np.int32), "logs": unigrams, "counts": word_counts}
+        first |= unigram_tensors(plan, len(edges) - 1) if config.levels > 1 else {}
+        arrays = {f"{name}.0": first[name] for name in self._tensors_of(0)} | (
+            groups.arrays() if groups else {}
+        )
+        self._commit([*write_mappable(work.out, arrays), *results(joinings)])
+        return [len(unigrams), *sizes[1:]]
+
+    def _tensors_of(self, level: int) -> list[str]:
+        own, as_parent = ("counts", ["firsts"]) if self._is_interpolated else ("logs", ["firsts", "backoffs"])
+        return ["words", own, *as_parent * (level + 1 < self._config.levels)]
+
+    def _classes(self) -> Groups:
+        if not (file := self._work.own / "classes").is_file():
+            write_batches(file, [{"ids": word_classes(*count_bigrams(self._data), self._config.classes)}])
+        classes = read_batch(file, 0)["ids"]
+        return Groups.of(classes, int(classes.max()) + 1, self._vocabulary.counts)
+
+    def _commit(self, pieces: list[Piece]) -> None:
+        out = self._work.out
+        if self._held_out:
+            arrays = {each["tensor"]: map_piece(out, each) for each in pieces}
+            fitted = Interpolated.fitted(
+                Trie.from_arrays(arrays), levels_of(arrays, "counts"), self._held_out
+            )
+            pieces += write_mappable(out, {"weights": fitted.weights})
+        self._work.check()
+        for name in set(filter(_TENSOR_FILE.fullmatch, out.names())) - {each["file"] for each in pieces}:
+            out.delete(name)  # An interrupted call with other settings has left it.
+        model = {"smoothing": self._config.smoothing, "order": self._config.levels}
+        commit_model(out, self._vocabulary.stored(), pieces, family=NGRAM, model=model)
+        self._work.root.delete("")
+
+
+def _estimate_boundaries(plan: Plan, frequencies: np.ndarray) -> tuple[Smoothing, np.ndarray, np.ndarray]:
+    """Return the smoothing, and the words' counts and log probabilities, given the other counts of counts."""
+    boundaries = Boundaries(plan)
+    smoothing = Smoothing.estimated(plan.config, plan.text.vocab_size, frequencies + boundaries.frequencies())
+    unigrams = boundaries.answer(smoothing)
+    unigrams[-1] = 0  # The start mark is never predicted.
+    return smoothing, boundaries.word_counts, floored_log(unigrams)

@@ -1,1 +1,0 @@
-"""This package records a run: in its folder, on the terminal, and in MLflow."""

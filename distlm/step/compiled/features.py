@@ -1,0 +1,138 @@
+"""The compiled features add up each source's rows to make x, and pass the gradient on x back to them."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from distlm.kernels.averages import read_runs
+from distlm.kernels.elementwise import copy
+from distlm.kernels.rows import add_rows
+from distlm.kernels.scratch import LINE, Scratch, zeros
+from distlm.kernels.tape import Tape
+from distlm.kernels.update import gather_rows
+from distlm.model.compiled.encoder import Activation
+from distlm.model.features.rows import RowSource
+from distlm.model.features.spelling import Spelling
+from distlm.model.parameter import Parameter
+from distlm.model.runs import runs_of
+from distlm.ragged import ranges
+from distlm.step.compiled.examples import Examples
+from distlm.step.compiled.plan import Plan, integers
+from distlm.step.compiled.working_set import CHUNK_ROWS, RowSums, WorkingSet, chunks, padded_with_missing
+from distlm.step.shard import Shard
+
+_SPARE_RUNS = 1024
+
+
+class _Spelling:
+    """The mean of a word's rows is taken once a step, in a working set of the distinct words."""
+
+    def __init__(self, source: Spelling, table: WorkingSet, grad_entries: np.ndarray) -> None:
+        self._source, self._table = source, table
+        self.words = WorkingSet(len(source.sizes), grad_entries.shape[1])
+        self.use = self.words.new_use(grad_entries)
+        self.sums = RowSums(self.words, self.words.values)
+        most = max(int(np.sort(source.sizes)[-len(self.words.values) :].sum()), 1)
+        self._starts, self._shares = integers(len(self.words.values) + 1), np.zeros(most, np.float32)
+        self._word_of = integers(most)
+        self._rows = table.new_use(self.words.values, self._shares, self._word_of)
+
+    def plan(self, plan: Plan) -> None:
+        words = self.words.plan(plan)
+        self.sums.plan(plan, len(words))
+        sizes = self._source.sizes[words]
+        entries = ranges(sizes, sizes)
+        plan.put(self._starts, entries.firsts, len(entries.owners), CHUNK_ROWS + 1)
+        plan.put(self._word_of, entries.owners)
+        plan.put(self._shares, 1 / sizes[entries.owners])
+        self._table.want(self._rows, self._source.rows_of(words))
+
+    def record_means(self, tape: Tape) -> None:
+        for chunk in chunks(tape, len(self.words.values), self.words.count):
+            means, starts = self.words.values[chunk], self._starts[chunk.start : chunk.stop + 1]
+            copy(means, 0.0)
+            add_rows(means, self._table.values, self._rows.slots, starts, self._shares)
+
+
+class CompiledFeatures:
+    """An entry is one mention of a word in the step. Here each example has an entry for each context word."""
+
+    def __init__(
+        self, shard: Shard, examples: Examples, working_set: Callable[[Parameter], WorkingSet]
+    ) -> None:
+        model = shard.config.model
+        self._examples, self._context, self._width = examples, model.order - 1, model.features
+        self._grad_entries = zeros(self._capacity(shard), self._width)
+        self._terms, self._spellings = [], list[_Spelling]()
+        for source in shard.features.sources:
+            table = working_set(source.table)
+            if isinstance(source, RowSource):
+                self._terms.append((table, table.new_use(self._grad_entries), source.rows_of))
+            else:
+                assert isinstance(source, Spelling)
+                self._spellings.append(spelling := _Spelling(source, table, self._grad_entries))
+                self._terms.append((spelling.words, spelling.use, np.asarray))
+
+    def _capacity(self, shard: Shard) -> int:
+        return self._examples.size * self._context
+
+    def plan(self, plan: Plan, contexts: np.ndarray) -> None:
+        self._want(plan, contexts.ravel(), len(self._grad_entries), self._examples.wave_edges * self._context)
+
+    def _want(self, plan: Plan, words: np.ndarray, size: int, wave_edges: np.ndarray) -> None:
+        for table, use, rows_of in self._terms:
+            table.want(use, padded_with_missing(rows_of(words), size), wave_edges)
+        for spelling in self._spellings:
+            spelling.plan(plan)
+
+    def record_words(self, tape: Tape) -> None:
+        """Record what comes between the fetch and `gather`."""
+        for spelling in self._spellings:
+            spelling.record_means(tape)
+        tape.barrier()
+
+    def gather(self, block: slice, scratch: Scratch) -> tuple[Activation, np.ndarray | None]:
+        """Return the encoder's input for a block, with the place for its gradient, and the block's runs."""
+        x = scratch.take(block.stop - block.start, self._context * self._width)
+        for number, (table, use, _) in enumerate(self._terms):
+            for position, slots in enumerate(use.slots.reshape(-1, self._context)[block].T):
+                out = x[:, position * self._width :][:, : self._width]
+                (add_rows if number else gather_rows)(out, table.values, slots)
+        return Activation(x, self._grad_entries.reshape(-1, x.shape[1])[block]), None
+
+    def record_word_gradients(self, tape: Tape) -> None:
+        """Record what comes between the writing of the entries' gradients and the tables' gradients."""
+        tape.barrier()
+        for spelling in self._spellings:
+            spelling.sums.record(tape)
+        tape.barrier()
+
+
+class CompiledRuns(CompiledFeatures):
+    """For the long encoder, the entries are the words of runs of examples. No run leaves its block."""
+
+    def __init__(
+        self, shard: Shard, examples: Examples, working_set: Callable[[Parameter], WorkingSet]
+    ) -> None:
+        super().__init__(shard, examples, working_set)
+        self._words, self._runs = zeros(*self._grad_entries.shape), integers(3, examples.size)
+        self._cuts, self._start_mark = np.zeros(examples.size, bool), shard.order.size
+
+    def _capacity(self, shard: Shard) -> int:
+        """A run begins with a span or a block of examples, or where a span meets a block of the corpus."""
+        size = self._examples.size
+        runs = 2 * (size // shard.config.train.span + 2) + size // LINE + _SPARE_RUNS
+        return size + min(runs, size) * (self._context - 1)
+
+    def plan(self, plan: Plan, contexts: np.ndarray) -> None:
+        words, *rows = runs_of(contexts, self._start_mark, self._cuts[: len(contexts)])
+        for place, values in zip(self._runs, rows, strict=True):
+            plan.put(place, values, 0)
+        starts = np.append(rows[0], len(words))  # A wave begins with a run, and so with its first word.
+        self._want(plan, words, len(words), starts[np.minimum(self._examples.wave_edges, len(contexts))])
+
+    def gather(self, block: slice, scratch: Scratch) -> tuple[Activation, np.ndarray]:
+        self._cuts[block.start], runs = True, self._runs[:, block]
+        for number, (table, use, _) in enumerate(self._terms):
+            read_runs(self._words, table.values, use.slots, runs, number)
+        return Activation(self._words, self._grad_entries), runs

@@ -1,0 +1,1 @@
+"""This package copies a run's folder to MLflow. No other package imports MLflow."""

@@ -1,0 +1,84 @@
+"""A new encoder and a new output layer need nothing but to be registered."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, pad
+
+import distlm as package
+from distlm.model.encoders import ENCODERS, Encoder, keep_all
+from distlm.model.parameter import ALL
+from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.softmax.layer import OutputLayer
+
+from support import assert_normalised, distlm, perplexity, rows, train
+
+TOYS = ["model.encoder=mean", "softmax.name=autograd"]
+
+
+class MeanEncoder(Encoder):
+    """This encoder has weights that are neither matrices nor biases: a norm, and one for each position."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.width, self.features = config.hidden, config.features
+        self.by_position = nn.Parameter(torch.rand(config.order - 1))
+        self.layers = nn.Sequential(nn.Linear(config.features, self.width), nn.LayerNorm(self.width))
+
+    def forward(self, x, dropout=keep_all):
+        return self.layers(self.by_position @ dropout("x", x).unflatten(1, (-1, self.features)))
+
+
+class AutogradSoftmax(OutputLayer):
+    """This is the exact softmax, written for a single vocabulary shard."""
+
+    def prepare(self, targets):
+        return partial(self.train, targets)
+
+    def train(self, targets, states, gradients):
+        states, table = (each.detach().requires_grad_() for each in (states, self.table.value))
+        rows = torch.from_numpy(targets.rows)
+        losses = cross_entropy(pad(states, (0, 1), value=1.0) @ table.T, rows, reduction="none")
+        grad_states, grad_table = torch.autograd.grad(losses.sum() * targets.weight, [states, table])
+        gradients.add_block(self.table, ALL, grad_table)
+        return losses.detach(), grad_states
+
+    def log_normalisers(self, states):
+        return (pad(states, (0, 1), value=1.0) @ self.table.value.T).logsumexp(1)
+
+
+@pytest.fixture(autouse=True)
+def toys():
+    ENCODERS.register("mean")(MeanEncoder)
+    OUTPUT_LAYERS.register("autograd")(AutogradSoftmax)
+    yield
+    del ENCODERS["mean"], OUTPUT_LAYERS["autograd"]
+
+
+def test_toys_train_resume_export_and_score(data, tmp_path):
+    whole, paused, model = tmp_path / "whole", tmp_path / "paused", tmp_path / "model"
+    train(data, whole, *TOYS).ok()
+    train(data, paused, *TOYS, "train.max_steps=50").ok()
+    train(data, paused, *TOYS).ok()
+    losses = [loss for _, loss in rows(whole, "loss")]
+    assert rows(paused, "loss") == rows(whole, "loss")
+    assert sum(losses[-20:]) < 0.9 * sum(losses[:20])
+
+    distlm("export", whole, "--out", model).ok()
+    best = min(value for _, value in rows(whole, "valid_perplexity"))
+    assert perplexity(model, data, "--split", "valid") == pytest.approx(best, rel=1e-5)
+    assert_normalised(model, data)
+    assert package.load(model).score("w0 w3") > package.load(model).score("w0 w9")
+
+
+def test_the_toy_output_layer_agrees_with_the_exact_one(data, unbroken, tmp_path):
+    train(data, tmp_path, "softmax.name=autograd").ok()
+    assert dict(rows(tmp_path, "loss")) == pytest.approx(dict(rows(unbroken, "loss")), rel=1e-5)
+
+
+@pytest.mark.parametrize(("setting", "choice"), [("model.encoder", "highway"), ("softmax.name", "tree")])
+def test_an_unknown_name_gets_the_choices(data, tmp_path, setting, choice):
+    train(data, tmp_path / "run", f"{setting}=novel").refused(f"{setting}=novel", choice)
+    assert not (tmp_path / "run").exists()
