@@ -67,9 +67,11 @@ class CommandLine:
 
 def _check_names(config: TrainConfig) -> None:
     """Refuse an encoder or an output layer that is not registered. This imports torch."""
-    from distlm.planning.size import parameter_count
+    import numpy as np
 
-    parameter_count(config, vocab_size=3)
+    from distlm.model.size import Size
+
+    Size(config, np.ones(3))
 
 
 def _is_override(argument: str) -> bool:

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from distlm.config.schema import TrainConfig
 from distlm.data.examples import Examples
-from distlm.model.encoders import encoder_size
+from distlm.model.size import Size
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh
 from distlm.planning.costs import Job, Speeds, Work
@@ -33,7 +33,7 @@ _PRIOR_WEIGHT = 0.05
 
 def calibrate(config: TrainConfig, counts: np.ndarray) -> Speeds:
     """Fit the price of each kind of work to steps of this model. Probes take turns, to share the noise."""
-    largest, probes = max(_MOST_WEIGHTS // encoder_size(config.model)[0], 256), []
+    largest, probes = max(_MOST_WEIGHTS // Size(config, counts).width, 256), []
     for name, share, size in _PROBES:
         probe = replace(
             config,

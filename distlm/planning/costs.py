@@ -13,8 +13,7 @@ import numpy as np
 
 from distlm.config.schema import TrainConfig
 from distlm.data.vocabulary import END
-from distlm.model.encoders import encoder_cost, encoder_size
-from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.size import Size
 from distlm.model.softmax.tiling import CPU_SCRATCH_MIB
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.mesh import SHORT_SUM_BYTES
@@ -124,13 +123,11 @@ class Job:
 
     def __init__(self, config: TrainConfig, counts: np.ndarray) -> None:
         self.config, self.vocab_size, model = config, len(counts), config.model
-        self.layer = OUTPUT_LAYERS[config.softmax.name]
-        self._output = output = self.layer.workload(config, counts)
+        self._size = size = Size(config, counts)
+        self.layer, self._width = size.layer, size.width + 1
+        self._output = output = size.output
         self._output_rows = _Rows(output.group_sizes, output.group_shares, output.group_draws)
         self._words = _Rows(np.ones(len(counts)), counts / counts.sum())
-        self._inputs, self._encoder_products = encoder_cost(model)
-        width, self._encoder_weights = encoder_size(model)
-        self._width = width + 1
         # A context ends at the start of its record, and the examples of a span share most of theirs.
         length = (
             (1 - (not model.cross_records) * counts[END] / counts.sum()) ** np.arange(model.order - 1)
@@ -142,9 +139,13 @@ class Job:
         examples, tables = self.config.train.batch_size / layout.data, self._tables(layout)
         recomputed = max(0, 1 - self._scratch_bytes / (self._logit_bytes(layout) or 1))
         multiplied = output.multiplied / layout.vocab * (1 + recomputed / 3) + _GATHER_COST * output.gathered
-        each = self._encoder_products + _PASS_COST * (self._inputs + self._width) + multiplied * self._width
+        each = (
+            self._size.encoder_products
+            + _PASS_COST * (self._size.inputs + self._width)
+            + multiplied * self._width
+        )
 
-        planned = examples * (1 + self._inputs / self.config.model.features + output.gathered)
+        planned = examples * (1 + self._size.inputs / self.config.model.features + output.gathered)
         rows = 0.0
         copied = self._partial_sums(layout)
         for table in tables:
@@ -188,7 +189,11 @@ class Job:
             numbers += table.used * table.width * (table.shards + (0 if layout.data == 1 else 3))
             numbers += 0 if table.is_dense else table.rows / layout.data * (table.width * copies + 2)
         # The exact softmax keeps every example's activations until its sums are complete.
-        kept = self._inputs + self._width if self.layer.is_sparse else 3 * self._inputs + 9 * self._width
+        kept = (
+            self._size.inputs + self._width
+            if self.layer.is_sparse
+            else 3 * self._size.inputs + 9 * self._width
+        )
         numbers += self.config.train.batch_size / layout.data * kept
         logits = min(self._scratch_bytes, self._logit_bytes(layout))
         draws = _BYTES_A_SAMPLE * self.config.softmax.samples * bool(np.any(self._output.group_draws))
@@ -270,11 +275,11 @@ class Job:
         return wave_edges(examples, layout.data if self.layer.is_sparse else 1, layout.threads)
 
     def _dense_weights(self, layout: Layout) -> float:
-        return self._output.dense / layout.vocab * self._width + self._encoder_weights
+        return self._output.dense / layout.vocab * self._width + self._size.encoder_weights
 
     def _partial_sums(self, layout: Layout) -> float:
         """Return the numbers in the gradients that each task of examples keeps for itself."""
-        weights = self._encoder_weights + self.layer.is_sparse * self._output.multiplied * self._width
+        weights = self._size.encoder_weights + self.layer.is_sparse * self._output.multiplied * self._width
         return weights * task_count(self._wave_edges(layout)[1], layout.threads, weights)
 
     def _logit_bytes(self, layout: Layout) -> float:

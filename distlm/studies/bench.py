@@ -7,14 +7,11 @@ from contextlib import closing
 from functools import cache, partial
 from typing import Any
 
-import torch
-
-from distlm.config.schema import BenchConfig, TrainConfig
+from distlm.config.schema import BenchConfig
 from distlm.data.dataset import Dataset
 from distlm.data.synthetic import zipf_dataset
 from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
-from distlm.model.encoders import encoder_size, new_encoder
-from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.size import Size
 from distlm.parallel.layout import Layout
 from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
@@ -104,7 +101,7 @@ def _attempt(base: BenchConfig, point: Point, cluster: Cluster, lease: Lease) ->
             measurement = _measure(probes, stepper, schedule, base.bench.seconds, cluster)
             rates = probes.call(lambda probe: probe.product_rates(needs.precision))
             fastest, plain = map(sum, zip(*rates, strict=True))
-            operations = _operations(config, data)
+            operations = Size(config, data.counts()).limiting_operations
             described = probes.call(lambda _: machine(config.device))
             machines = list({str(each): each for each in described}.values())
             nodes = len({member["node_id"] for member in group.members})
@@ -116,14 +113,6 @@ def _attempt(base: BenchConfig, point: Point, cluster: Cluster, lease: Lease) ->
         return {"failure": str(error)}
     limits = {"limit": fastest / operations, "mm_limit": plain / operations}
     return measurement | limits | {"call": lease.attempt, "nodes": nodes, "machines": machines}
-
-
-def _operations(config: TrainConfig, data: Dataset) -> int:
-    """Count a token's operations in the output layer's products and, if it is sparse, in the encoder's."""
-    layer, (width, _) = OUTPUT_LAYERS[config.softmax.name], encoder_size(config.model)
-    with torch.device("meta"):
-        matrices = sum(each.numel() for each in new_encoder(config.model).parameters() if each.ndim == 2)
-    return 6 * (layer.workload(config, data.counts()).multiplied * width + matrices * layer.is_sparse)
 
 
 def _measure(

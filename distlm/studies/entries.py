@@ -12,7 +12,7 @@ from distlm.config.schema import TrainConfig, dotted, with_values
 from distlm.data.dataset import Dataset
 from distlm.data.vocabulary import load_counts
 from distlm.errors import UserError
-from distlm.planning.size import operations_a_token, parameter_count
+from distlm.model.size import Size
 from distlm.scoring.evaluations import about_split, read_evaluations, record_evaluation
 from distlm.scoring.loading import read_model
 from distlm.scoring.models import StorableModel
@@ -113,8 +113,8 @@ class RunEntry:
         """Count the parameters and the operations, unless the run's layers are not in this distlm."""
         with suppress(UserError):
             counts = load_counts(StoredModel.find(self._folder).folder)
-            operations = operations_a_token(self._config, counts) * self.tokens
-            return {"parameters": parameter_count(self._config, len(counts)), "operations": operations}
+            size = Size(self._config, counts)
+            return {"parameters": size.parameters, "operations": size.operations * self.tokens}
         return {}
 
     def figures(self, data: Dataset | None) -> Row:

@@ -15,11 +15,11 @@ from distlm.config.unused import warn_of_unused
 from distlm.data.dataset import Dataset
 from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
 from distlm.kernels import library
+from distlm.model.size import Size
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.layouts import LayoutChooser, check_layout
 from distlm.planning.memory import check_memory, shortage_cure
 from distlm.planning.recipe import explained
-from distlm.planning.size import parameter_count
 from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
 from distlm.runtime.group import WorkerGroup
@@ -110,7 +110,7 @@ class TrainingRun:
         derived = {
             "optimizer.lr": schedule.lr,
             "optimizer.weight_decay": schedule.weight_decay,
-            "parameters": parameter_count(config, data.vocab_size),
+            "parameters": Size(config, data.counts()).parameters,
             "data.tokens": data.tokens("train"),
         }
         notes = {

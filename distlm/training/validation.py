@@ -9,8 +9,7 @@ import math
 import numpy as np
 
 from distlm.config.schema import TrainConfig
-from distlm.model.encoders import encoder_cost, encoder_size
-from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.size import Size
 from distlm.step.schedule import Schedule, next_multiple
 
 _SHARE_OF_TRAINING = 0.1
@@ -28,12 +27,9 @@ class ValidationSchedule:
         schedule = Schedule(config, train_tokens)
         self._epoch_steps, self._last_step = schedule.epoch_steps, schedule.total_steps
         self._skipped = schedule.skipped_steps
-        work = OUTPUT_LAYERS[config.softmax.name].workload(config, counts)
-        width, encoder = encoder_size(config.model)[0], encoder_cost(config.model)[1]
-        # Training takes three products for each weight, and validation one.
-        cost = (encoder + (work.dense or len(counts)) * width) / (3 * (encoder + work.multiplied * width))
         if schedule.epochs < 1:  # A run that is shorter than an epoch is cut into parts in the same way.
             self._epoch_steps, train_tokens = self._last_step, schedule.tokens_through(self._last_step)
+        cost = Size(config, counts).validation_cost
         affordable = int(_SHARE_OF_TRAINING * train_tokens / cost)
 
         parts = min(max(train_tokens // _TOKENS_BETWEEN, 1), _MOST_AN_EPOCH)

@@ -12,10 +12,10 @@ import yaml
 from distlm.config.compose import Settings
 from distlm.config.limits import check
 from distlm.config.schema import BenchConfig, TrainConfig, dotted, with_values
+from distlm.model.size import Size
 from distlm.parallel.layout import Hardware
 from distlm.parallel.mesh import Mesh
 from distlm.planning.recipe import choose
-from distlm.planning.size import parameter_count
 from distlm.step.shard import Shard
 from distlm.store.folder import Folder
 from distlm.studies.sweep import Sweep
@@ -264,7 +264,7 @@ def test_a_large_batch_that_leaves_few_steps_gets_a_warning(data, tmp_path, toke
 def test_parameters_are_counted_as_the_network_has_them(settings):
     config = train_config(*settings.split())
     shard = Shard(config, np.ones(99), Mesh.alone(), words=lambda: pa.array(list(map(str, range(99)))))
-    assert parameter_count(config, 99) == sum(each.value.numel() for each in shard.parameters)
+    assert Size(config, np.ones(99)).parameters == sum(each.value.numel() for each in shard.parameters)
 
 
 @pytest.mark.slow

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from distlm.config.schema import ModelConfig
@@ -56,15 +55,3 @@ def new_encoder(config: ModelConfig) -> Encoder:
     if config.tied:
         Count.expect("under model.tied, the state", encoder.width, config.features)
     return encoder
-
-
-def encoder_cost(config: ModelConfig) -> tuple[int, int]:
-    with torch.device("meta"):
-        return new_encoder(config).cost(config)
-
-
-def encoder_size(config: ModelConfig) -> tuple[int, int]:
-    """Return the width of the encoder's state and the number of its weights, without allocating them."""
-    with torch.device("meta"):
-        encoder = new_encoder(config)
-    return encoder.width, sum(each.numel() for each in encoder.parameters())
