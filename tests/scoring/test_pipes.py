@@ -84,7 +84,7 @@ def test_a_missing_field_is_not_judged_by_the_first_line():
 
 def test_text_under_another_key_is_refused_before_it_is_answered():
     with piped() as (writer, next_batch):
-        writer.write(b'{"body": "an owl"}\n')
+        writer.write(b'{"body": "an owl flew by"}\n')
         with pytest.raises(UserError, match=r"no field 'text'.*'body'"):
             next_batch()
 
