@@ -97,7 +97,7 @@ def export(model: str, out: str, format: str = "model", vectors: str = "input") 
     if format == "model":
         with writing(folder := new_model_folder(out), MODEL_FOLDER):
             copy_model(place, folder)
-        return folder, "a model folder that needs nothing else"
+        return folder, "a model folder that needs neither the run nor the data"
     if format == "mlflow":
         folder = Folder.for_output(out)
         if holds_more(folder, MLFLOW_MODEL):

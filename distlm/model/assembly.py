@@ -55,11 +55,12 @@ def assemble(
     shard_features: bool,
 ) -> Network:
     """Build one worker's part of the network. `words` reads the vocabulary, which only spelling needs."""
+    layer = OUTPUT_LAYERS[softmax.name]  # This imports the plugins, which must not draw from the seed below.
     with shared_state, torch.random.fork_rng(devices=[]):  # Every worker's encoder must start alike.
         torch.default_generator.manual_seed(weights.seed % 2**63)
         encoder = new_encoder(model).to(weights.device, weights.dtype)
     adopted = [weights.adopt(f"hidden.{name}", each) for name, each in encoder.named_parameters()]
-    output = OUTPUT_LAYERS[softmax.name].of(softmax, weights.table, encoder.width, mesh, counts)
+    output = layer.of(softmax, weights.table, encoder.width, mesh, counts)
     holders = mesh if shard_features else Mesh(Axis(), mesh.data)
     features = features_of(model, weights.table, holders, output, words)
     lead_in = LeadIn(counts, model.order - 1).applied if model.cross_records else np.asarray

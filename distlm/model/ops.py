@@ -5,12 +5,12 @@ backwards, and `Count` adds up their work. Every activation is a matrix with a r
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from distlm.errors import UserError
 from distlm.kernels.averages import TOTAL_WEIGHT
 from distlm.kernels.elementwise import NORM_EPSILON
 
@@ -37,6 +37,8 @@ class Averaging(Protocol):
 
 
 class Ops(Protocol[A]):
+    """The last two are only for the long encoder, whose `read` gives them their runs of words."""
+
     def linear(self, layer: nn.Linear, x: A) -> A:
         """Return x times the layer's weight, plus its bias."""
 
@@ -115,52 +117,63 @@ class TorchOps(Ops[Tensor]):
         return state + (shares[:, :, None] * averages).sum(1)
 
 
-class Count(Ops[int]):
-    """An activation is only its width here. Widths that do not fit are refused, as kernels check nothing."""
+@dataclass(frozen=True)
+class Width:
+    """This is all that a count knows of an activation. It has no arithmetic, so only `Ops` can use it."""
 
-    def __init__(self, inputs: int) -> None:
+    columns: int
+
+    def expect(self, columns: int, what: str) -> "Width":
+        if self.columns != columns:
+            raise ValueError(f"{what} is {self.columns} wide, and should be {columns}")
+        return self
+
+
+class Count(Ops[Width]):
+    """A count also refuses what the tape would get wrong, because kernels check nothing."""
+
+    def __init__(self, encoder: nn.Module, inputs: int) -> None:
+        self._own = {layer for layer in encoder.modules() if type(layer) is nn.Linear}
         self.inputs = inputs
         """So many numbers enter the layers for an example."""
         self.products = 0
         """An example takes so many multiplications on the way up."""
 
-    def linear(self, layer: nn.Linear, x: int) -> int:
-        self.expect("the input of a linear layer", x, layer.in_features)
+    def linear(self, layer: nn.Linear, x: Width) -> Width:
+        if layer not in self._own or not layer.weight.requires_grad:
+            raise ValueError(
+                "a layer must be a plain, trained nn.Linear, in an attribute or an nn.ModuleList"
+            )
+        x.expect(layer.in_features, "the input of a linear layer")
         self.products += sum(weight.numel() for weight in layer.parameters())
-        return layer.out_features
+        return Width(layer.out_features)
 
-    def tanh(self, x: int) -> int:
+    def tanh(self, x: Width) -> Width:
         return x
 
     relu_squared = norm = tanh
 
-    def add(self, left: int, right: int) -> int:
-        return self.expect("the second term of a sum", right, left)
+    def add(self, left: Width, right: Width) -> Width:
+        return right.expect(left.columns, "the second term of a sum")
 
-    def join(self, left: int, right: int) -> int:
-        return left + right
+    def join(self, left: Width, right: Width) -> Width:
+        return Width(left.columns + right.columns)
 
-    def dropout(self, name: str, x: int) -> int:
+    def dropout(self, name: str, x: Width) -> Width:
         return x
 
-    def highway(self, transform: nn.Linear, gate: nn.Linear, a: int) -> int:
+    def highway(self, transform: nn.Linear, gate: nn.Linear, a: Width) -> Width:
         for layer in (transform, gate):
-            self.expect("the output of a highway layer", self.linear(layer, a), a)
+            self.linear(layer, a).expect(a.columns, "the output of a highway layer")
         return a
 
-    def window_and_averages(self, averaging: Averaging, words: int) -> int:
+    def window_and_averages(self, averaging: Averaging, words: Width) -> Width:
         averages, features = averaging.word_gates.weight.shape
         # The band matrix takes two products for each word, where a weight takes three.
         summed = 2 * (averaging.context + LONGEST_RUN) // 3
         self.products += averages * (features + 1 + summed * features)
         self.inputs = (averaging.window + averages) * features
-        return self.inputs
+        return Width(self.inputs)
 
-    def add_averages(self, state: int, shares: int, x: int) -> int:
+    def add_averages(self, state: Width, shares: Width, x: Width) -> Width:
         return state
-
-    @staticmethod
-    def expect(what: str, width: int, wanted: int) -> int:
-        if width != wanted:
-            raise UserError(f"in the encoder, {what} is {width} wide, and should be {wanted}")
-        return width

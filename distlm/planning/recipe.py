@@ -126,7 +126,7 @@ def _choose_network(draft: _Draft, width: int, counts: np.ndarray, has_trees: bo
     if not model.hidden:
         draft.choose("model.direct", True, "without a hidden layer, nothing else reaches the output")
     elif model.encoder != "tanh":
-        draft.choose("model.layers", 3, "two highway layers repay their cost")
+        draft.choose("model.layers", 3, "two more layers repay their cost")
     if not draft.config.train.freeze_features:
         draft.choose("model.tied", True, "one table learns each word from both its uses")
 

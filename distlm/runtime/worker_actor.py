@@ -14,7 +14,7 @@ import ray
 from ray.experimental import internal_kv
 
 from distlm.parallel.mesh import WorkerContext
-from distlm.registry import PLUGINS
+from distlm.registry import PLUGINS, named_plugins
 from distlm.runtime.connection import restore_home
 
 HEARTBEAT_GROUP = "heartbeat"
@@ -65,7 +65,7 @@ class WorkerActor:
         return os.getpid()
 
     def build(self, make: Callable[[WorkerContext], Any], context: WorkerContext, plugins: list[str]) -> None:
-        self._worker, os.environ[PLUGINS] = None, ",".join(plugins)
+        self._worker, os.environ[PLUGINS] = None, ",".join(dict.fromkeys(named_plugins() + plugins))
         self._worker = make(context)
 
     def call(self, action: Callable[[Any], Any]) -> Any:

@@ -65,7 +65,7 @@ class TorchStep:
 
         def backward(gradients: Gradients) -> Tensor:
             x = lookup.read().requires_grad_()
-            states = shard.encoder(x, dropout, *indices)
+            states = shard.encoder.train()(x, dropout, *indices)
             losses, grad_states = train_output(states.detach(), gradients)
             grad_x, *grad_encoder = torch.autograd.grad(states, [x, *shard.encoder.parameters()], grad_states)
             for parameter, gradient in zip(shard.encoder_parameters, grad_encoder, strict=True):

@@ -28,6 +28,7 @@ class MeanEncoder(Encoder):
         self.layers = nn.Sequential(nn.Linear(config.features, self.width), nn.LayerNorm(self.width))
 
     def forward(self, x, dropout=keep_all):
+        assert self.training == torch.is_grad_enabled()
         return self.layers(self.by_position @ dropout("x", x).unflatten(1, (-1, self.features)))
 
 

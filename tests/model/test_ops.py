@@ -136,12 +136,17 @@ def test_the_built_in_encoders_are_the_manuals_formulas(layers, direct):
         (lambda self, ops, x: ops.add(x, ops.linear(self.layer, x)), False, "sum is 7 wide.* 10"),
         (lambda self, ops, x: ops.highway(self.layer, self.layer, x), False, "highway layer is 7 wide"),
         (lambda self, ops, x: x, False, "the state is 10 wide.* 7"),
-        (lambda self, ops, x: ops.linear(self.layer, x), True, "model.tied, the state is 7 wide.* 5"),
+        (lambda self, ops, x: ops.linear(self.layer, x), True, "tied state is 7 wide.* 5"),
+        (lambda self, ops, x: ops.linear(nn.Linear(10, 7), x), False, "nn.ModuleList"),
+        (lambda self, ops, x: ops.linear(self.layer.requires_grad_(False), x), False, "trained nn.Linear"),
+        (lambda self, ops, x: ops.linear(self.layer, x * 1.0), False, "only its `ops`"),
+        (lambda self, ops, x: torch.tanh(x), False, "only its `ops`"),
+        (Encoder.encode, False, "either `encode` or `forward`"),
     ],
 )
-def test_widths_that_do_not_fit_are_refused_before_any_kernel_runs(monkeypatch, encode, tied, message):
+def test_what_the_tape_would_get_wrong_is_refused_before_any_kernel_runs(monkeypatch, encode, tied, message):
     def make(config):
-        encoder = type("Unfit", (Encoder,), {"encode": encode, "width": 7})()
+        encoder = type("Unfit", (Encoder,), {"encode": encode, "width": 7, "cost": lambda *_: (1, 1)})()
         encoder.layer = nn.Linear(10, 7)
         return encoder
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 
 import numpy as np
 import pytest
@@ -54,13 +53,17 @@ def test_a_stored_model_imports_nothing_and_an_entry_point_needs_no_variable(plu
     assert json.loads(evaluated().ok().out)["perplexity"] == pytest.approx(perplexity(tmp_path, data))
 
 
-def test_a_built_in_encoder_needs_no_plugin_to_import(plugin, data, tmp_path, monkeypatch):
-    monkeypatch.setenv("DISTLM_PLUGINS", "absent,residual")
-    train(data, tmp_path / "refused", *RESIDUAL).refused("plugin absent", "PYTHONPATH")
-    train(data, tmp_path / "run", "train.max_steps=1").ok()
-    assert not (tmp_path / "refused").exists() and "residual" not in sys.modules
-
-
-def test_a_plugin_cannot_take_the_name_of_another_encoder():
-    with pytest.raises(package.UserError, match="long is taken by distlm"):
-        package.register_encoder("long")(type("Mine", (package.Encoder,), {}))
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (None, "plugin faulty cannot be imported (ModuleNotFoundError"),
+        ("1 + ''", "plugin faulty cannot be imported (TypeError"),
+        ("import distlm; distlm.register_encoder('tanh')(distlm.Encoder)", "tanh is taken by distlm"),
+    ],
+)
+def test_a_faulty_plugin_is_named_whatever_the_encoder(plugin, data, tmp_path, monkeypatch, code, message):
+    if code:
+        (plugin / "faulty.py").write_text(code)
+    monkeypatch.setenv("DISTLM_PLUGINS", "residual,faulty")
+    train(data, tmp_path / "run").refused(message)
+    assert not (tmp_path / "run").exists()

@@ -122,7 +122,7 @@ def without_gradients(encoder: Encoder, start_mark: int) -> Callable[[np.ndarray
 def _on_torch(encoder: Encoder, start_mark: int, contexts: np.ndarray, look_up: LookUp) -> Tensor:
     words, indices = encoder.read(contexts, start_mark)
     x = look_up(words)
-    return encoder(x, keep_all, *(to_device(each, x.device) for each in indices))
+    return encoder.eval()(x, keep_all, *(to_device(each, x.device) for each in indices))
 
 
 class CompiledSums(_Replayed):

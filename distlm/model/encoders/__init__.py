@@ -6,7 +6,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from distlm.config.schema import ModelConfig
-from distlm.model.ops import A, Count, Dropout, Ops, TorchOps, keep_all
+from distlm.errors import UserError
+from distlm.model.ops import A, Count, Dropout, Ops, TorchOps, Width, keep_all
 from distlm.registry import Registry
 
 Inputs = tuple[np.ndarray, tuple[np.ndarray, ...]]
@@ -38,20 +39,29 @@ class Encoder(nn.Module):
 
     def cost(self, config: ModelConfig) -> tuple[int, int]:
         """Return the numbers that enter the layers for an example, and the multiplications that it takes."""
-        inputs = (config.order - 1) * config.features
         if not self.uses_ops:
-            return inputs, sum(weight.numel() for weight in self.parameters())
-        count = Count(inputs)
-        count.expect("the state", self.encode(count, inputs), self.width)
+            return (config.order - 1) * config.features, sum(weight.numel() for weight in self.parameters())
+        count = _counted(self, config)
         return count.inputs, count.products
+
+
+def _counted(encoder: Encoder, config: ModelConfig) -> Count:
+    count = Count(encoder, (config.order - 1) * config.features)
+    encoder.encode(count, Width(count.inputs)).expect(encoder.width, "the state")
+    return count
 
 
 ENCODERS = Registry[Callable[[ModelConfig], Encoder]]("model.encoder", __name__)
 
 
 def new_encoder(config: ModelConfig) -> Encoder:
-    encoder = ENCODERS[config.encoder or ("highway" if config.layers > 1 else "tanh")](config)
-    encoder.cost(config)  # This checks the widths.
-    if config.tied:
-        Count.expect("under model.tied, the state", encoder.width, config.features)
+    name = config.encoder or ("highway" if config.layers > 1 else "tanh")
+    encoder = ENCODERS[name](config)
+    try:
+        Width(encoder.width).expect(config.features if config.tied else encoder.width, "the tied state")
+        if encoder.uses_ops:
+            _counted(encoder, config)
+    except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
+        cure = "see the rules under 'Adding an encoder' in the manual; `encode` may use only its `ops`"
+        raise UserError(f"model.encoder={name} cannot be used ({error}); {cure}") from error
     return encoder
