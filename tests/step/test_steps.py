@@ -1,4 +1,4 @@
-"""The compiled step must agree with the torch step in float64, which other tests hold to autograd."""
+"""Both steps must agree with the plain network under autograd, on any threads and on any mesh."""
 
 import math
 
@@ -15,8 +15,10 @@ from distlm.step.schedule import Rate, Schedule
 from distlm.step.shard import Shard
 from distlm.step.torch_step import TorchStep, step_for
 
+from oracle import Oracle
 from support import on_mesh, take_step, train_config, whole_tables
 
+ANCHOR = 0.05
 SPELT = "model.subwords=true model.buckets=1024"
 FEATURES = [
     "",
@@ -29,6 +31,12 @@ FEATURES = [
     "softmax.context_words=2 softmax.normalizer_penalty=0.2",
     f"model.encoder=long model.order=40 model.window=1 model.averages=1 model.dropout=0 {SPELT}",
     "train.init_features=vectors.txt softmax.scratch_mib=0.1 softmax.samples=5000",
+]
+MORE_FEATURES = [
+    "model.tied=true",
+    "model.tied=true model.hidden=5 model.nonnegative=true",
+    f"{SPELT} parallel.shard_features=true model.nonnegative=true",
+    f"softmax.normalizer_penalty=0.5 model.tied=true model.layers=2 {SPELT}",
 ]
 SOFTMAXES = ["softmax=exact", "softmax=sampled", "softmax=tree"]
 
@@ -51,20 +59,32 @@ def batch(words, size, order, seed):
     return Examples(np.where(ids[:, 1:] < 1, words, ids[:, 1:]).astype(int), ids[:, 0].astype(int))
 
 
+def batches_for(config, words):
+    size = config.train.batch_size
+    sizes = [size, 2, size, size // 2, size]
+    return [batch(words, each, config.model.order, at) for at, each in enumerate(sizes)]
+
+
+def vocabulary(words):
+    return 1000 // np.arange(1, words + 1), ["</s>", "<unk>", *(f"w{at}" for at in range(2, words))]
+
+
+def new_shard(config, mesh, dtype, words, prepare):
+    counts, spellings = vocabulary(words)
+    shard = Shard(config, counts, mesh, dtype, lambda: pa.array(spellings))
+    for each in shard.parameters:
+        if each.anchor is not None:
+            each.anchor += ANCHOR
+    prepare(shard)
+    return shard
+
+
 def trained(config, vocab=1, data=1, threads=None, words=301, lr=0.3, prepare=lambda shard: None):
     """Return the losses of some steps and of a validation, and the weights. No `threads` means torch."""
-    counts, size = 1000 // np.arange(1, words + 1), config.train.batch_size
-    batches = [
-        batch(words, each, config.model.order, at) for at, each in enumerate([size, 2, size, size // 2, size])
-    ]
+    batches = batches_for(config, words)
 
     def work(mesh):
-        dtype = torch.float32 if threads else torch.float64
-        shard = Shard(config, counts, mesh, dtype, lambda: pa.array([f"w{at}" for at in range(words)]))
-        for each in shard.parameters:
-            if each.anchor is not None:
-                each.anchor += 0.05
-        prepare(shard)
+        shard = new_shard(config, mesh, torch.float32 if threads else torch.float64, words, prepare)
         step = CompiledStep(shard, threads) if threads else TorchStep(shard)
         losses = [take_step(step, mesh, Rate(at, lr, 0.9), each).item() for at, each in enumerate(batches, 1)]
         return shard, mesh.data.sum(torch.tensor(losses + shard.losses(batches[:2]), dtype=torch.float64))
@@ -74,17 +94,40 @@ def trained(config, vocab=1, data=1, threads=None, words=301, lr=0.3, prepare=la
     return losses[0], whole_tables(shards)
 
 
+def by_autograd(config, words=301, lr=0.3, prepare=lambda shard: None):
+    """Return what `trained` should."""
+    batches, shard = (
+        batches_for(config, words),
+        new_shard(config, Mesh.alone(), torch.float64, words, prepare),
+    )
+    anchor = ANCHOR if config.train.init_features == "vectors.txt" else 0
+    oracle = Oracle(config, *vocabulary(words), whole_tables([shard]), anchor)
+    losses = [oracle.train(each, at, lr, 0.9) for at, each in enumerate(batches, 1)]
+    losses += map(oracle.validate, batches[:2])
+    return torch.tensor(losses, dtype=torch.float64), oracle.weights
+
+
 def assert_agree(found, expected, weights_within=2e-5):
     torch.testing.assert_close(found[0], expected[0], rtol=1e-5, atol=0)
     torch.testing.assert_close(found[1], expected[1], rtol=2e-5, atol=weights_within, check_dtype=False)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("softmax", SOFTMAXES)
+@pytest.mark.parametrize("features", FEATURES + MORE_FEATURES)
+def test_the_torch_step_is_autograds_alone_and_on_a_mesh(softmax, features):
+    config = configured(softmax, features)
+    expected = by_autograd(config)
+    for layout in [(1, 1), (3, 2), (2, 3)]:
+        torch.testing.assert_close(trained(config, *layout), expected, rtol=1e-9, atol=1e-12)
+
+
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 @pytest.mark.parametrize("features", FEATURES)
-def test_every_feature_agrees_with_torch_on_threads_and_on_a_mesh(monkeypatch, softmax, features):
+def test_the_compiled_step_is_autograds_on_threads_and_on_a_mesh(monkeypatch, softmax, features):
     monkeypatch.setattr(dense, "BUCKET_BYTES", 2000)
     config = configured(softmax, features)
-    expected = trained(config)
+    expected = by_autograd(config)
     assert_agree(trained(config, threads=1), expected)
     assert_agree(trained(config, threads=3), expected)
     assert_agree(trained(config, vocab=2, data=2, threads=2), expected)
@@ -98,7 +141,7 @@ def test_rows_that_travel_while_examples_run_change_nothing(monkeypatch, softmax
     monkeypatch.setattr(examples, "_WAVE_EXAMPLES_AN_OWNER", 1)
     config = configured(softmax, features, "train.batch_size=500")
     assert len(examples.wave_edges(500 // 3, 3, 2)) == 4
-    assert_agree(trained(config, data=3, threads=2, words=2000), trained(config, words=2000))
+    assert_agree(trained(config, data=3, threads=2, words=2000), by_autograd(config, words=2000))
 
 
 @pytest.mark.parametrize("softmax", SOFTMAXES)
@@ -108,7 +151,7 @@ def test_adamw_agrees_with_torch(softmax):
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_random_shapes_agree_with_torch(seed):
+def test_random_shapes_agree_with_autograd(seed):
     random = np.random.RandomState(seed)
     words, size, order, features, hidden = (
         random.randint(*each) for each in [(3, 2000), (2, 700), (2, 7), (1, 70), (1, 300)]
@@ -116,7 +159,7 @@ def test_random_shapes_agree_with_torch(seed):
     sizes = f"train.batch_size={size} model.order={order} model.features={features} model.hidden={hidden}"
     config = train_config(SOFTMAXES[seed % 3], "optimizer=sgd", *sizes.split())
     found = trained(config, *random.randint(1, [3, 4, 5]).tolist(), words=words, lr=0.1)
-    assert_agree(found, trained(config, words=words, lr=0.1))
+    assert_agree(found, by_autograd(config, words=words, lr=0.1))
 
 
 @pytest.mark.parametrize("softmax", SOFTMAXES)
@@ -135,7 +178,7 @@ def test_extreme_logits_are_shifted_safely(softmax, low, high):
             table.value[:, -1] = torch.where(torch.tensor(table.rows) % 7 == 6, high, low)
 
     config = configured(softmax)
-    found, expected = trained(config, 2, 1, 2, prepare=extreme), trained(config, prepare=extreme)
+    found, expected = trained(config, 2, 1, 2, prepare=extreme), by_autograd(config, prepare=extreme)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-2, check_dtype=False)
 
 
