@@ -54,7 +54,7 @@ class Jobs:
     def submit(self, command: Sequence[str], environment: dict[str, Any], name: str | None) -> str:
         """Start a job that carries this copy of distlm with it, and return its submission id."""
         with tempfile.TemporaryDirectory() as staging:
-            modules = [_staged_package(Path(staging)), *_plugin_sources()]
+            modules = [_staged_package(Path(staging)), *_plugin_folders(Path(staging))]
             command, configs = _with_configs_staged(command, Path(staging), "working_dir" in environment)
             environment = environment | {
                 "py_modules": [*map(str, modules + configs), *environment.get("py_modules", [])],
@@ -134,12 +134,13 @@ def _staged_package(staging: Path) -> Path:
     return staging / "distlm"
 
 
-def _plugin_sources() -> list[Path]:
-    """Return the folder or the file of each plugin that is here. Any other is taken to be on the cluster."""
-    specs = (find_spec(package) for package in {name.partition(".")[0] for name in named_plugins()})
-    return [
-        Path(path) for spec in specs if spec for path in spec.submodule_search_locations or [str(spec.origin)]
-    ]
+def _plugin_folders(staging: Path) -> Iterator[Path]:
+    """Yield the package of each plugin that is here. Any other is taken to be on the cluster."""
+    for spec in filter(None, map(find_spec, {name.partition(".")[0] for name in named_plugins()})):
+        if spec.submodule_search_locations is None:  # Ray uploads only folders, so a lone module becomes one.
+            (staging / spec.name).mkdir()
+            shutil.copyfile(str(spec.origin), staging / spec.name / "__init__.py")
+        yield from map(Path, spec.submodule_search_locations or [str(staging / spec.name)])
 
 
 def _with_configs_staged(

@@ -51,7 +51,10 @@ def test_a_job_gets_the_package_the_configs_and_its_arguments_as_text(cloud, dat
 
 def test_a_job_gets_its_plugins(cloud, data, tmp_path):
     command = ["train", data, "--run", tmp_path / "run", *SETTINGS, *TWO_HOSTS, "model.encoder=residual"]
-    submit(cloud, "--", *command, **example_plugin(tmp_path)).finish().ok()
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/more.py").touch()
+    env = example_plugin(tmp_path) | {"DISTLM_PLUGINS": "residual,mine.more"}
+    submit(cloud, "--", *command, **env).finish().ok()
     assert len({worker["node"] for worker in status(tmp_path / "run")["workers"]}) == 2
     assert rows(tmp_path / "run", "loss")[-1][1] < rows(tmp_path / "run", "loss")[0][1]
 
