@@ -20,7 +20,6 @@ from distlm.config.limits import (
 )
 from distlm.config.units import Count, Seconds
 from distlm.errors import UserError
-from distlm.tables import dotted as dotted
 
 Config = TypeVar("Config")
 

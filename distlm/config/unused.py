@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from distlm.config import schema
+from distlm.tables import dotted
 
 Reasons = Mapping[str, str]
 """Each key holds settings, or patterns such as `tracking.*`, with spaces between them. Its value completes
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def warn_of_unused(config: Any, typed: frozenset[str], others: Reasons | None = None) -> None:
     """`others` has the reasons that lie outside the settings, in the command's options or its inputs."""
-    values, said = schema.dotted(asdict(config)), set[str]()
+    values, said = dotted(asdict(config)), set[str]()
     for patterns, reason in (*(others or {}).items(), *_reasons(config)):
         for key in sorted(typed & values.keys() - said):
             if any(fnmatchcase(key, pattern) for pattern in patterns.split()):

@@ -7,10 +7,11 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from distlm.config.limits import check
-from distlm.config.schema import TrainConfig, dotted, with_values
+from distlm.config.schema import TrainConfig, with_values
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.planning.costs import IDLE_WORKER_BYTES, Job
+from distlm.tables import dotted
 
 _AXES = "vocab", "data", "threads"
 _SIZES = "model.", "softmax.", "train.batch_size"

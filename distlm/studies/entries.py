@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distlm.config.schema import TrainConfig, dotted, with_values
+from distlm.config.schema import TrainConfig, with_values
 from distlm.data.dataset import Dataset
 from distlm.data.vocabulary import load_counts
 from distlm.errors import UserError
@@ -20,7 +20,7 @@ from distlm.scoring.perplexity import evaluate_split
 from distlm.store import run_folder
 from distlm.store.folder import Folder
 from distlm.store.model_folder import KIND, StoredModel
-from distlm.tables import Row
+from distlm.tables import Row, dotted
 from distlm.training.identity import asked_settings
 from distlm.training.own_data import find_data
 
@@ -145,10 +145,10 @@ class RunEntry:
 
     def _recorded(self, data: Dataset, step: int) -> dict[str, dict[str, Any]]:
         """Return the kept results that are of these weights and these tokens, and have every figure."""
-        found = {}
+        found, kept = {}, read_evaluations(self._folder)
         for split in filter(data.tokens, HELD_OUT):
             wanted = about_split(data, split) | {"step": step, "tokens": scored_tokens(data, split)}
-            for result in read_evaluations(self._folder):
+            for result in kept:
                 if wanted.items() <= result.items() and set(FIGURES) <= result.keys():
                     found[split] = result
         return found

@@ -9,7 +9,7 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from distlm.store.folder import Folder
-from distlm.studies.figures import grouped, save_panels
+from distlm.studies.figures import files_of, grouped, save_panels
 from distlm.studies.report import Comparison, Curve
 from distlm.studies.scaling_law import Study
 from distlm.tables import Row
@@ -58,10 +58,8 @@ def plot_report(comparisons: Sequence[Comparison], out: Folder) -> list[str]:
     names += save_panels(out, "frontier", costs, _frontier) if costs else []
     names += save_panels(out, "settings", settings, _setting) if settings else []
     names += save_panels(out, "scaling-law", studies, _law, 4.6) if studies else []
-    for name in out.names():  # An earlier report's plot must not pass for this one's.
-        stem, _, suffix = name.rpartition(".")
-        if stem in PLOTS and suffix in ("png", "svg") and f"{stem}.png" not in names:
-            out.delete(name)
+    for name in files_of(plot for plot in PLOTS if f"{plot}.png" not in names):
+        out.delete(name)  # An earlier report's plot must not pass for this one's.
     return names
 
 

@@ -5,13 +5,13 @@ from statistics import median
 from typing import Any
 
 from distlm.config.compose import without_credentials
-from distlm.config.schema import BenchConfig, dotted
+from distlm.config.schema import BenchConfig
 from distlm.store.folder import Folder
 from distlm.studies.bench import Measurement
 from distlm.studies.bench_plots import PLOTS, plot_bench
 from distlm.studies.figures import files_of
 from distlm.studies.grid import DISTRIBUTED, ONE_PROCESS, Point
-from distlm.tables import Column, Row, as_csv, as_text
+from distlm.tables import Column, Row, as_csv, as_text, dotted
 from distlm.tracking.mirror import publish_group
 
 PUBLISHED = ["results.csv", *files_of(PLOTS)]

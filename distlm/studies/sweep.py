@@ -12,7 +12,7 @@ from fractions import Fraction
 from typing import Any, Self
 
 from distlm.config.compose import Settings, without_credentials
-from distlm.config.schema import TrainConfig, dotted
+from distlm.config.schema import TrainConfig
 from distlm.data.dataset import Dataset
 from distlm.errors import DistlmError, Interrupted, UserError
 from distlm.parallel.layout import Hardware, Layout
@@ -21,6 +21,7 @@ from distlm.store.folder import MANIFEST, Folder, redact
 from distlm.store.ledger import not_replaced
 from distlm.store.manifests import FORMATS
 from distlm.store.run_folder import MIRRORS, read_status
+from distlm.tables import dotted
 from distlm.tracking.mirror import PARENT_TAG, publish_group, tracking_uri
 from distlm.training.identity import fixed_settings
 from distlm.training.request import Request, fill_in, hardware_for

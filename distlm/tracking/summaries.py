@@ -10,10 +10,11 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric
 
-from distlm.config.schema import as_typed, dotted
+from distlm.config.schema import as_typed
 from distlm.scoring.evaluations import read_evaluations
 from distlm.store.folder import Folder, redact
 from distlm.store.run_folder import KIND, REPORT, read_config
+from distlm.tables import dotted
 
 _SHOWN = re.compile(
     r"(report|results)\.(csv|json)|(curves-by-(tokens|time)|frontier|settings|scaling(-law)?|throughput)\.png"

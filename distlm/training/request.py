@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from distlm.config.compose import AUTO, Given, Settings, check_before_recipe
 from distlm.config.limits import check
-from distlm.config.schema import BenchConfig, TrainConfig, as_typed, dotted, with_values
+from distlm.config.schema import BenchConfig, TrainConfig, as_typed, with_values
 from distlm.config.unused import warn_of_unused
 from distlm.data.dataset import Dataset
 from distlm.data.synthetic import VOCAB_SIZE, expected_counts
@@ -22,6 +22,7 @@ from distlm.planning.recipe import Choice, choose, explained
 from distlm.runtime.cluster import Cluster
 from distlm.store import run_folder
 from distlm.store.folder import Folder
+from distlm.tables import dotted
 from distlm.tracking.mirror import PARENT_TAG
 from distlm.training.identity import (
     FREE_TO_CHANGE,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distlm.config.schema import TrainConfig, as_typed, dotted
+from distlm.config.schema import TrainConfig, as_typed
 from distlm.data.dataset import Dataset
 from distlm.data.vocabulary import SPECIAL_WORDS
 from distlm.errors import UserError
@@ -19,6 +19,7 @@ from distlm.model.stored import StoredNetwork
 from distlm.runtime.group import WorkerGroup
 from distlm.store.folder import Folder
 from distlm.store.tensors import cut_rows
+from distlm.tables import dotted
 from distlm.training.worker import Worker
 
 WarmStart = Callable[[WorkerGroup[Worker]], object]

@@ -11,8 +11,8 @@ from distlm.config.schema import (
     PlanConfig,
     PrepareConfig,
     ScoreConfig,
-    dotted,
 )
+from distlm.tables import dotted
 
 from support import ROOT, distlm, train_config
 

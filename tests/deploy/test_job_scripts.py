@@ -6,8 +6,9 @@ from dataclasses import asdict, fields
 import pytest
 
 from distlm.config.compose import Settings
-from distlm.config.schema import PrepareConfig, TrainConfig, dotted
+from distlm.config.schema import PrepareConfig, TrainConfig
 from distlm.parallel.layout import Hardware
+from distlm.tables import dotted
 from distlm.training.request import fill_in
 
 from support import ROOT, Result

@@ -11,7 +11,7 @@ import yaml
 
 from distlm.config.compose import Settings
 from distlm.config.limits import check
-from distlm.config.schema import BenchConfig, TrainConfig, dotted, with_values
+from distlm.config.schema import BenchConfig, TrainConfig, with_values
 from distlm.model.size import Size
 from distlm.parallel.layout import Hardware
 from distlm.parallel.mesh import Mesh
@@ -19,6 +19,7 @@ from distlm.planning.recipe import choose
 from distlm.step.shard import Shard
 from distlm.store.folder import Folder
 from distlm.studies.sweep import Sweep
+from distlm.tables import dotted
 from distlm.training.identity import fixed_settings, stored_config
 from distlm.training.request import fill_in, fill_in_bench
 

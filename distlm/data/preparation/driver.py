@@ -72,10 +72,10 @@ class Preparation:
             for name, share in {"valid": config.split.valid, "test": config.split.test}.items()
             if share and name not in self.sources.spans
         }
-        self._drops_copies = not config.split.keep_copies and len(self._drawn | self.sources.spans) > 1
+        drops_copies = not config.split.keep_copies and len(self._drawn | self.sources.spans) > 1
         tokenizer, chunk_bytes = self._tokenizer.description, scan.PIECE_BYTES * 3 // 2
         self._pieces = [
-            scan.Piece(piece, reading, tokenizer, split, self._drops_copies, chunk_bytes)
+            scan.Piece(piece, reading, tokenizer, split, drops_copies, chunk_bytes)
             for split, spans in self.sources.spans.items()
             for piece in scan.pieces(spans, reading)
         ]

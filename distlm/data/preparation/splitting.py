@@ -73,11 +73,8 @@ class Divide:
         for file in self.copies:
             is_copy[read_buckets(file, range(self.number, self.number + 1))["record"].to_numpy()] = True
         splits[is_copy | ~records["is_kept"].to_numpy()] = -1
-        stream, of_tokens, parts = (
-            tokens["row"].to_numpy(),
-            np.repeat(splits, records["length"].to_numpy()),
-            [],
-        )
+        stream, parts = tokens["row"].to_numpy(), []
+        of_tokens = np.repeat(splits, records["length"].to_numpy())
         for number, split in enumerate(SPLITS):
             if (is_own := splits == number).any():
                 name, own = f"{self.chunk.name}-{split}", stream[of_tokens == number]

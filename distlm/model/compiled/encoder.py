@@ -111,13 +111,8 @@ class TapeOps(Ops[Activation]):
     def __init__(
         self, weights: CompiledEncoder, size: int, scratch: Scratch, masks: Masks, runs: np.ndarray | None
     ) -> None:
-        self._weights, self._size, self._scratch, self._masks, self._runs = (
-            weights,
-            size,
-            scratch,
-            masks,
-            runs,
-        )
+        self._weights, self._size, self._scratch = weights, size, scratch
+        self._masks, self._runs = masks, runs
         self.made: list[tuple[Activation, Backward]] = []
 
     def _new(self, width: int) -> np.ndarray:

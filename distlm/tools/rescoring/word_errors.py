@@ -72,14 +72,15 @@ def are_mismatched(lists: Lists, references: Sequence[str]) -> bool:
         right = max(max(len(reference), len(words)) - edit_distance(reference, words) for words in heard[at])
         return right / max(len(reference), 1)
 
+    compared = list(map(_compared, references))
     fits = np.array(
         [
             [fit(reference, (at + step) % len(heard)) for step in (0, -1, 1)]
-            for at, reference in enumerate(map(_compared, references))
+            for at, reference in enumerate(compared)
         ]
     )
     # In prompted speech neighbours may have the same reference, and then say nothing of the order.
-    texts = np.array([" ".join(_compared(reference)) for reference in references], object)
+    texts = np.array(list(map(" ".join, compared)), object)
     differs = np.stack([texts != np.roll(texts, step) for step in (1, -1)], axis=1)
     leads = (fits[:, :1] - fits[:, 1:]) * differs
     wins, losses, running_lead = (leads > 0).sum(), (leads < 0).sum(), leads.sum(1).cumsum()
