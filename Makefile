@@ -4,7 +4,7 @@ BIN := .venv/bin
 ON_THIS_HOST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
 ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
 
-.PHONY: setup demo test-quick test test-cluster soak bench-scaling bench-cluster bench-prepare bench-ngram bench-score bench-filter bench-extensions lint
+.PHONY: setup demo test-quick test test-cluster soak check-hardware bench-scaling bench-cluster bench-prepare bench-ngram bench-score bench-filter bench-extensions lint
 
 setup: .venv/.kenlm
 
@@ -36,6 +36,11 @@ test-cluster: setup
 
 soak: setup
 	$(ON_HOSTS) --capture no tests/cluster/soak.py
+
+# This installs nothing, so that it also runs in an environment that has torch for the machine's GPU.
+check-hardware:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest --quiet --capture no \
+		-m "gpu and not cluster or hardware" tests/step/test_*.py tests/step/hardware.py
 
 bench-scaling: setup
 	$(BIN)/pytest --capture no tests/planning/benchmarks.py

@@ -14,6 +14,8 @@ import typer
 from distlm.config.compose import Settings
 from distlm.model.encoders import ENCODERS
 from distlm.parallel import mesh
+from distlm.parallel.layout import Layout
+from distlm.runtime.local_group import LocalGroup, set_up_torch
 from distlm.training import lease
 
 from support import ROOT, distlm, example_plugin, made_up_text, ngram, train
@@ -70,6 +72,20 @@ def without_repeated_waits():
         patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
         patch.setattr(os, "fsync", lambda descriptor: None)
         patch.setattr(lease, "_SETTLE_SECONDS", 0)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """Skip a test that is marked `gpu` unless it has its GPUs, and give it a worker's settings of torch."""
+    if not (marker := request.node.get_closest_marker("gpu")):
+        yield
+        return
+    (count,) = marker.args or [1]
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"needs CUDA GPUs: {count}")
+    with LocalGroup(layout := Layout(device="cuda"))._as_worker():
+        set_up_torch(layout)
         yield
 
 

@@ -22,10 +22,6 @@ SOFTMAXES = ["softmax=exact", "softmax=sampled", "softmax=tree"]
 EXTENDED = "model.tied=true model.layers=2 model.subwords=true model.buckets=1024 model.nonnegative=true"
 
 
-def needs_gpus(count):
-    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs CUDA GPUs: {count}")
-
-
 def stepper(device, *overrides):
     config = replace(train_config("model.order=5", "softmax.scratch_mib=0.05", *overrides), device=device)
     (mesh,) = on_mesh(1, 1, lambda mesh: mesh)
@@ -65,7 +61,7 @@ def test_a_gpu_that_cannot_be_used_gets_the_cause(
     train(data, tmp_path / "run", "device=cuda", f"softmax.precision={precision}").refused(words)
 
 
-@needs_gpus(1)
+@pytest.mark.gpu
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 def test_a_cuda_step_does_not_synchronise(softmax):
     step = stepper("cuda", softmax, "softmax.precision=bfloat16")
@@ -84,9 +80,9 @@ def test_a_cuda_step_does_not_synchronise(softmax):
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param("parallel.vocab=1", marks=needs_gpus(1)),
-        pytest.param("parallel.vocab=2", marks=needs_gpus(2)),
-        pytest.param("parallel.data=2", marks=needs_gpus(2)),
+        pytest.param("parallel.vocab=1", marks=pytest.mark.gpu),
+        pytest.param("parallel.vocab=2", marks=[pytest.mark.gpu(2), pytest.mark.cluster]),
+        pytest.param("parallel.data=2", marks=[pytest.mark.gpu(2), pytest.mark.cluster]),
     ],
 )
 def test_cuda_gives_the_cpus_run_and_resumes_it(data, tmp_path, settings, layout):

@@ -31,7 +31,6 @@ SETTINGS = [
     "softmax=sampled model.tied=true model.direct=true softmax.normalizer_penalty=0.1 softmax.samples=900",
     "softmax=sampled train.init_features=lsi train.freeze_features=true",
 ]
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 class Recording(TorchDispatchMode):
@@ -79,7 +78,7 @@ def trained(settings, graph, device="cpu"):
 
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize(
-    ("device", "capture"), [("cpu", Recording), pytest.param("cuda", capture_on_cuda, marks=NEEDS_GPU)]
+    ("device", "capture"), [("cpu", Recording), pytest.param("cuda", capture_on_cuda, marks=pytest.mark.gpu)]
 )
 def test_replays_train_as_plain_steps_do(settings, device, capture):
     captured = []
