@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,8 @@ from distlm.model.stored import StoredNetwork
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.scoring.loading import open_model
+from distlm.step.on_torch import TorchBackEnd
+from distlm.step.step import Step
 from distlm.store.folder import Folder
 
 ROOT = Path(__file__).parents[1]
@@ -302,6 +304,10 @@ def own_share(mesh, batch):
     return batch.take(share), share.start
 
 
+def torch_step(shard, capture=None):
+    return Step(shard, TorchBackEnd(shard, capture))
+
+
 def take_step(step, mesh, rate, batch):
     return step.run(step.plan(rate.step, *own_share(mesh, batch)), rate)
 
@@ -328,7 +334,10 @@ def on_mesh(vocab, data, work, config=None):
         return work(Mesh.connect(WorkerContext(layout, rank, rendezvous)))
 
     with ThreadPoolExecutor(layout.workers) as threads:
-        return list(threads.map(run, range(layout.workers)))
+        results = [threads.submit(run, rank) for rank in range(layout.workers)]
+        for result in as_completed(results):  # The first error is the cause of any others.
+            result.result()
+        return [result.result() for result in results]
 
 
 LABELS = ["", " ", *"abcdefghijklmnopqrstuvwxyz0123456789'"]

@@ -26,6 +26,11 @@ _MULTIPLIERS = 0xD2E7470EE14C6C93, 0xCA5A826395121157
 _KEY_STEPS = 0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B
 
 
+def threshold_of(rate: float) -> int:
+    """Return the least draw that keeps an activation."""
+    return round(rate * LEVELS)
+
+
 def _dropout_mask(out: np.ndarray, stream: np.ndarray, row: int, threshold: int, scale: float) -> None:
     blocks = -(-out.shape[1] // _DRAWS)
     generator = np.random.Philox(key=stream[:2].view(np.uint64), counter=int(stream[2] + row) * blocks)

@@ -9,20 +9,22 @@ from distlm.kernels.library import kernel
 def _number_distinct(
     numbers: np.ndarray, distinct: np.ndarray, count: np.ndarray, keys: np.ndarray, seen: np.ndarray
 ) -> None:
-    found = {key: number for number, key in enumerate(dict.fromkeys(keys[keys >= 0]))}
-    numbers[...] = [found.get(key, -1) for key in keys]
-    distinct[: len(found)], count[...] = list(found), len(found)
+    for at, key in enumerate(keys):
+        if key >= 0 and not seen[key]:
+            distinct[count[0]] = key
+            seen[key] = count[0] = count[0] + 1
+        numbers[at] = seen[key] - 1 if key >= 0 else -1
 
 
 @kernel(_number_distinct)
 def number_distinct(
     numbers: Integers, distinct: Integers, count: Integers, keys: Integers, seen: Integers
 ) -> None:
-    """List and count the distinct keys in order of appearance, and give each key its number in that list.
+    """Add the new keys to a list of `count` distinct ones, and give each key its number in that list.
 
-    A negative key gets -1. `seen` must have a zero for every possible key, and is left that way.
+    A negative key gets -1. For every possible key, `seen` holds its number plus 1, or 0 if it has none.
     """
-    found = Variable(0)
+    found = Variable(count[0])
     for at in loop(0, keys.columns):
         key, numbers[at] = keys[at], -1
         with when(key >= 0):
@@ -31,8 +33,6 @@ def number_distinct(
                 seen[key] = found.value = found.value + 1
             numbers[at] = seen[key] - 1
     count[0] = found.value
-    for at in loop(0, found.value):
-        seen[distinct[at]] = 0
 
 
 def _invert(starts: np.ndarray, order: np.ndarray, keys: np.ndarray) -> None:

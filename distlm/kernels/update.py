@@ -76,12 +76,34 @@ def gather_rows(out: np.ndarray, table: np.ndarray, rows: np.ndarray) -> None:
     read_rows(out, table, rows, 0, 0.0)
 
 
-def _update_rows(
+def _adam(
+    gradient: np.ndarray, mean: np.ndarray, square: np.ndarray, correction: np.ndarray, rows: Optional
+) -> None:
+    for at, row in enumerate(range(len(gradient)) if rows is None else rows):
+        if row >= 0:
+            mean[row] = BETAS[0] * mean[row] + (1 - BETAS[0]) * gradient[at]
+            square[row] = BETAS[1] * square[row] + (1 - BETAS[1]) * gradient[at] ** 2
+            gradient[at] = mean[row] / (np.sqrt(square[row]) * correction[0] + EPSILON)
+
+
+@kernel(_adam)
+def adam(gradient: Floats, mean: Floats, square: Floats, correction: Floats, rows: Integers) -> None:
+    """Update Adam's moments, and overwrite the gradient with its direction."""
+    factor = correction[0]
+    for at, row in _positions(gradient.rows, rows, None, mean, square):
+        with when(row >= 0):
+            for span in spans(gradient.columns):
+                step = gradient[at, span]
+                first = multiply_add(BETAS[0], mean[row, span], (1 - BETAS[0]) * step)
+                second = multiply_add(BETAS[1], square[row, span], (1 - BETAS[1]) * step * step)
+                mean[row, span], square[row, span] = first, second
+                gradient[at, span] = first / multiply_add(intrinsic("sqrt", second), factor, EPSILON)
+
+
+def _descend(
     table: np.ndarray,
-    mean: Optional,
-    square: Optional,
-    gradient: np.ndarray,
-    rates: np.ndarray,
+    direction: np.ndarray,
+    rate: np.ndarray,
     floor: float,
     rows: Optional,
     decayed: int,
@@ -89,28 +111,21 @@ def _update_rows(
     markers: np.ndarray,
     anchor: Optional = None,
 ) -> None:
-    values = np.empty_like(gradient)
+    values = np.empty_like(direction)
     _read_rows(values, table, rows, decayed, log_decay, markers, anchor)
-    index = np.arange(len(table)) if rows is None else rows
-    index, values, step = index[index >= 0], values[index >= 0], gradient[index >= 0]
-    if mean is not None and square is not None:
-        mean[index] = BETAS[0] * mean[index] + (1 - BETAS[0]) * step
-        square[index] = BETAS[1] * square[index] + (1 - BETAS[1]) * step**2
-        step = mean[index] / (np.sqrt(square[index]) * rates[1] + EPSILON)
-    values -= rates[0] * step
+    values -= rate[0] * direction
     values[:, :decayed] = np.maximum(values[:, :decayed], floor)
-    table[index] = values
-    if rows is not None:
-        markers[index] = log_decay[0]
+    if rows is None:
+        table[...] = values
+    else:
+        table[rows[rows >= 0]], markers[rows[rows >= 0]] = values[rows >= 0], log_decay[0]
 
 
-@kernel(_update_rows)
-def update_rows(
+@kernel(_descend)
+def descend(
     table: Floats,
-    mean: Floats,
-    square: Floats,
-    gradient: Floats,
-    rates: Floats,
+    direction: Floats,
+    rate: Floats,
     floor: Floats,
     rows: Integers,
     decayed: Integers,
@@ -118,38 +133,33 @@ def update_rows(
     markers: Doubles,
     anchor: Floats,
 ) -> None:
-    """Decay the rows, take a step of Adam, or of SGD if there are no moments, and clamp at `floor`.
+    """Decay the rows, subtract the rate times the direction, and clamp at `floor`.
 
-    `rates` holds the learning rate and the factor on the root of `square`, with their bias corrections.
     The markers of the listed `rows` are brought up to date. Without `rows`, one marker serves for all.
     """
-    decay, rate, correction, least = _Decay(decayed, log_decay, markers, anchor), rates[0], rates[1], floor[0]
-    for at, row in _positions(gradient.rows, rows, markers, table, mean, square):
+    decay, step, least = _Decay(decayed, log_decay, markers, anchor), 0 - rate[0], floor[0]
+    for at, row in _positions(direction.rows, rows, markers, table):
         with when(row >= 0):
             factor = decay.factor(row)
-            for is_adam in branch(mean.given):
-                for span in spans(gradient.columns):
-                    value, step = decay.apply(table[row, span], row, span, factor), gradient[at, span]
-                    if is_adam:
-                        first = multiply_add(BETAS[0], mean[row, span], (1 - BETAS[0]) * step)
-                        second = multiply_add(BETAS[1], square[row, span], (1 - BETAS[1]) * step * step)
-                        mean[row, span], square[row, span] = first, second
-                        step = first / multiply_add(intrinsic("sqrt", second), correction, EPSILON)
-                    value = multiply_add(0 - rate, step, value)
-                    table[row, span] = select(span.below(decay.columns), maximum(value, least), value)
+            for span in spans(direction.columns):
+                value = multiply_add(
+                    step, direction[at, span], decay.apply(table[row, span], row, span, factor)
+                )
+                table[row, span] = select(span.below(decay.columns), maximum(value, least), value)
             with when(rows.given):
                 markers[row] = log_decay[0]
 
 
 def _positions(
-    count: Value, rows: Integers, markers: Doubles, *tables: Floats
+    count: Value, rows: Integers, markers: Doubles | None, *tables: Floats
 ) -> Iterator[tuple[Value, Value]]:
     """Loop over the rows, and prefetch those that come next from each of the tables."""
     for at in loop(0, count):
         row, later = Variable(at), Variable(at + _AHEAD)
         with when(rows.given):
             row.value, later.value = rows[at], maximum(rows[minimum(at + _AHEAD, count - 1)], 0)
-            markers.prefetch(0, later.value)
+            if markers is not None:
+                markers.prefetch(0, later.value)
         for table in tables:
             table.prefetch_row(later.value)
         yield at, row.value

@@ -12,8 +12,7 @@ from distlm.config.schema import ModelConfig, SoftmaxConfig
 from distlm.forks import shared_state
 from distlm.model.compiled.forward import LookUp, without_gradients
 from distlm.model.encoders import Encoder, new_encoder
-from distlm.model.features import features_of
-from distlm.model.features.lookup import Features
+from distlm.model.features import Features, features_of
 from distlm.model.lead_in import LeadIn
 from distlm.model.parameter import Parameter, WeightSource
 from distlm.model.softmax import OUTPUT_LAYERS
@@ -32,7 +31,7 @@ class Network(NamedTuple):
 
     @property
     def parameters(self) -> list[Parameter]:
-        """List every parameter once, from the bottom up. Dense gradients arrive in the reverse order."""
+        """List every parameter once, from the bottom up."""
         tables = [source.table for source in self.features.sources if not source.table.tied]
         return [*tables, *self.encoder_parameters, *self.output.parameters]
 

@@ -1,12 +1,9 @@
-"""Index arithmetic stays on the host, in NumPy, and only its results go to the device.
-
-A step therefore never has to read anything back, which would stall a GPU.
-"""
+"""This module moves arrays to a device, and multiplies them there in the chosen precision."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,29 +11,44 @@ from torch import Tensor
 
 _AMPERE = 8, 0
 
-graph_input: ContextVar[Callable[[Tensor, torch.device], Tensor] | None] = ContextVar("input", default=None)
-"""This is set while a step is prepared for a CUDA graph, and copies a tensor to the graph's next input."""
+
+def staged(array: np.ndarray, device: torch.device) -> Tensor:
+    """Return a tensor on the host that can be copied to the device without waiting for it."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()  # A copy from pageable memory would wait for the device.
-    if upload := graph_input.get():
-        return upload(tensor, device)
-    return tensor.to(device, non_blocking=True)
+    return staged(array, device).to(device, non_blocking=True)
 
 
-def scalar_like(number: float, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Put a number that changes from step to step on the device. A graph would keep a Python number fixed."""
-    return to_device(torch.tensor(number, dtype=dtype or like.dtype).numpy(), like.device)
+def to_common_length(values: np.ndarray) -> np.ndarray:
+    """Lengthen a list by up to an eighth, by repeating it, so that steps have few different shapes."""
+    unit = 2 ** max(len(values).bit_length() - 4, 3)
+    return np.resize(values, (-(-len(values) // unit) * unit, *values.shape[1:]))
 
 
-def fixed_size(values: np.ndarray, most: int, fill: float | None = None) -> np.ndarray:
-    """For a graph, whose shapes are fixed, extend a list that is not empty with `fill` or its last value."""
-    if graph_input.get() is None or not len(values):
-        return values
-    return np.concatenate([values, np.full(most - len(values), values[-1] if fill is None else fill)])
+class _RoundedProduct(torch.autograd.Function):
+    """This multiplies factors that are rounded to bfloat16, and sums in float32. Only a GPU gains from it."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left := left.bfloat16(), right := right.bfloat16())
+        return (
+            torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        (left, right), grad = ctx.saved_tensors, grad.bfloat16()
+        return _RoundedProduct.apply(grad, right.T), _RoundedProduct.apply(left.T, grad)
+
+
+PRODUCTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "float32": torch.mm,
+    "bfloat16": _RoundedProduct.apply,
+}
+"""On the torch back end, `softmax.precision` selects one of these matrix products."""
 
 
 def gpu_fault(precision: str) -> str | None:

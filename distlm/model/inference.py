@@ -20,7 +20,7 @@ from distlm.model.compiled.encoder import is_compiled
 from distlm.model.compiled.logits import CompiledLogits
 from distlm.model.devices import denormals_flushed
 from distlm.model.encoders.long import LongEncoder
-from distlm.model.features.lookup import Features
+from distlm.model.features import Features
 from distlm.model.features.spelling import Spelling
 from distlm.model.stored import StoredNetwork
 from distlm.parallel.mesh import Axis, Mesh
@@ -253,7 +253,7 @@ def tabulated(features: Features, total: int, own: range, width: int) -> Tensor:
     for batch in _batches(0, total, _TABULATED_WORDS):
         ids = np.arange(batch.start, batch.stop)
         held = torch.from_numpy((ids >= own.start) & (ids < own.stop))
-        table[torch.from_numpy(ids - own.start)[held]] = features.of_words(ids).read()[held]
+        table[torch.from_numpy(ids - own.start)[held]] = features.of_words(ids)[held]
     return table
 
 

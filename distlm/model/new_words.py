@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from distlm.data.vocabulary import END
-from distlm.model.features.lookup import Features
+from distlm.model.features import Features
 from distlm.model.inference import NeuralModel, tabulated
 
 _weighted_cache = WeakKeyDictionary[NeuralModel, Tensor]()

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding
 
 from distlm.kernels.averages import TOTAL_WEIGHT
 from distlm.kernels.elementwise import NORM_EPSILON
@@ -102,15 +103,17 @@ class TorchOps(Ops[Tensor]):
 
     def window_and_averages(self, averaging: Averaging, words: Tensor) -> Tensor:
         """A run's examples are summed in one product with a band matrix."""
-        window, entries, (firsts, lasts), slots = self._indices
-        runs = words[entries]  # (runs, words, features)
+        window, entries, bounds, slots = self._indices
+        (firsts, lasts), runs = bounds.unbind(1), embedding(entries, words)  # (runs, words, features)
         places = torch.arange(entries.shape[1], device=words.device)
         gates = averaging.word_gates(runs).transpose(1, 2)[:, :, None]
         rates = averaging.log_rates.exp()[:, None, None]
         scores = gates - rates * (lasts - places)  # (runs, averages, examples, words)
         weights = scores.masked_fill((places < firsts) | (places > lasts), -torch.inf).softmax(3)
         averages = (weights.flatten(1, 2) @ runs).unflatten(1, weights.shape[1:3]).transpose(1, 2)
-        return torch.cat([words[window], TOTAL_WEIGHT * averages.flatten(0, 1)[slots]], 1).flatten(1)
+        return torch.cat([embedding(window, words), TOTAL_WEIGHT * averages.flatten(0, 1)[slots]], 1).flatten(
+            1
+        )
 
     def add_averages(self, state: Tensor, shares: Tensor, x: Tensor) -> Tensor:
         averages = x.unflatten(1, (-1, state.shape[1]))[:, -shares.shape[1] :]

@@ -1,4 +1,4 @@
-"""A parameter is a worker's rows of a weight. Layers get theirs, and return gradients, through protocols."""
+"""A parameter is a worker's rows of a weight. Layers get theirs from a source of weights."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distlm.parallel.ownership import Ownership
+from distlm.model.devices import to_device
+from distlm.parallel.ownership import Ownership, positions_in, routes
 
 ALL, NONE, ALL_BUT_LAST = slice(None), slice(0), slice(-1)
 
@@ -29,7 +30,7 @@ class Parameter:
     decayed: slice
     """Weight decay applies to this part of the last dimension, which leaves out biases."""
     tied: bool = False
-    """A tied parameter is read by several layers, so its gradient is complete only when the step ends."""
+    """A tied table is the output layer's, and also gives the word features."""
     nonnegative: bool = False
     """If this is set, every update clamps the decayed part at 0."""
     frozen: bool = False
@@ -77,6 +78,16 @@ class Parameter:
         deferred = ((self.applied_decay() if log_decay is None else log_decay) - self.marker[index]).exp_()
         return self.decay(rows, index, deferred.to(rows.dtype)[:, None])
 
+    def fetch(self, rows: np.ndarray) -> Tensor:
+        """Read global rows, with zeros for negative ones. All workers that share the table must call this."""
+        owners, device = self.ownership.owners, self.value.device
+        (route,) = routes(owners, [positions_in(self.ownership.shard, rows)])
+        found = owners.all_to_all(route.wanted, self.read(to_device(route.requested, device)), route.served)
+        values = found.new_zeros(len(rows), found.shape[1]).index_copy_(
+            0, to_device(route.places, device), found
+        )
+        return self.ownership.shards.sum(values)
+
     def decay(self, rows: Tensor, index: Tensor | slice, factor: Tensor | float) -> Tensor:
         """Apply weight decay in place to `rows`, which are the values at `index`."""
         decayed = rows[..., self.decayed].mul_(factor)
@@ -104,13 +115,3 @@ class WeightSource(Protocol):
 
     def adopt(self, name: str, weight: torch.nn.Parameter) -> Parameter:
         """Fill a module's weight, and return a parameter that shares its memory."""
-
-
-class Gradients(Protocol):
-    """Layers pass this sink their data shard's share of the gradient of the batch's loss."""
-
-    def add_block(self, parameter: Parameter, block: slice, gradient: Tensor) -> None:
-        """Add the gradient on consecutive rows. They may be updated at once, so don't read them again."""
-
-    def add_rows(self, parameter: Parameter, index: Tensor, gradient: Tensor) -> None:
-        """Add gradients on the rows at these positions, which may repeat."""

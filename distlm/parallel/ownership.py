@@ -68,18 +68,9 @@ class Route(NamedTuple):
     served: list[int]
     """Each worker wants so many rows of this one."""
 
-    def from_owners(self, served: Tensor) -> Tensor:
-        """Take a row for each of `requested`, and return one for each of `places`."""
-        return self.owners.all_to_all(self.wanted, served, self.served)
-
-    def to_owners(self, gradients: Tensor) -> Tensor:
-        """Take a gradient for each of `places`, and return one for each of `requested`."""
-        return self.owners.all_to_all(self.served, gradients, self.wanted)
-
     def start(self, wanted: Tensor, served: Tensor, to_owners: bool) -> Wait:
-        """Start either exchange between two buffers, which may be longer than is needed."""
-        mine = wanted[: len(self.places)], self.wanted
-        theirs = served[: len(self.requested)], self.served
+        """Start either exchange between a row for each of `places` and a row for each of `requested`."""
+        mine, theirs = (wanted, self.wanted), (served, self.served)
         return self.owners.start_all_to_all(*(theirs + mine if to_owners else mine + theirs))
 
 

@@ -15,7 +15,7 @@ from distlm.parallel.mesh import Mesh
 from distlm.planning.costs import Job, Speeds, Work
 from distlm.step.schedule import Rate
 from distlm.step.shard import Shard
-from distlm.step.torch_step import step_for
+from distlm.step.step import step_for
 
 _MOST_WEIGHTS = 4_000_000
 _ROUNDS, _TURN_SECONDS = 5, 0.1

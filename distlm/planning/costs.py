@@ -14,11 +14,11 @@ import numpy as np
 from distlm.config.schema import TrainConfig
 from distlm.data.vocabulary import END
 from distlm.model.size import Size
-from distlm.model.softmax.tiling import CPU_SCRATCH_MIB
+from distlm.model.softmax.exact import CPU_SCRATCH_MIB
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.mesh import SHORT_SUM_BYTES
-from distlm.step.buckets import BUCKET_BYTES
 from distlm.step.compiled.examples import task_count, wave_edges
+from distlm.step.step import BUCKET_BYTES
 
 IDLE_WORKER_BYTES = 540 * 2**20
 

@@ -11,8 +11,9 @@ from distlm.config.schema import TrainConfig
 from distlm.data.examples import Examples
 from distlm.model.assembly import assemble
 from distlm.model.initial import SeededWeights
+from distlm.model.parameter import Parameter
 from distlm.parallel.mesh import Mesh
-from distlm.step.optimizers import OPTIMIZERS
+from distlm.step.rules import Group, groups_of
 from distlm.step.schedule import Rate
 
 
@@ -40,9 +41,13 @@ class Shard:
             # Decay pulls pretrained vectors back to their initial values, so that rare words keep what was
             # learned from other text. LSI features come from this text alone, and do worse with an anchor.
             tables[0].anchor = torch.zeros_like(tables[0].value)
-        for each in self.parameters:
-            names = () if each.frozen else OPTIMIZERS[config.optimizer.name].moments
-            each.moments = {name: torch.zeros_like(each.value) for name in names}
+        self.groups = groups_of(config.optimizer, [each for each in self.parameters if not each.frozen])
+        for group in self.groups:
+            for parameter in group.parameters:
+                parameter.moments = group.rule.new_moments(parameter.value)
+
+    def group_of(self, parameter: Parameter) -> Group:
+        return next(group for group in self.groups if parameter in group.parameters)
 
     def defer_decay(self, rate: Rate) -> None:
         """Record a step's weight decay, which tables that are updated by row apply when a row is read."""
@@ -55,6 +60,6 @@ class Shard:
         encode, sums = self._encoding(), []
         for batch in batches:
             contexts, targets = batch.take(self.mesh.data.share(batch.size))
-            states = encode(contexts, lambda words: self.features.of_contexts(words).read())
+            states = encode(contexts, self.features.of_contexts)
             sums.append(-self.output.log_probs(states, self.order.rows_of(targets)).sum(dtype=torch.float64))
         return torch.stack(sums).tolist() if sums else []

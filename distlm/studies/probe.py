@@ -21,7 +21,7 @@ from distlm.kernels.products import multiply
 from distlm.kernels.scratch import padded
 from distlm.kernels.tape import Tape
 from distlm.machine import local_cores, total_bytes
-from distlm.model.products import PRODUCTS
+from distlm.model.devices import PRODUCTS
 from distlm.parallel.mesh import WorkerContext
 
 _SIDES = {"cpu": 1024, "cuda": 8192}

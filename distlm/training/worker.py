@@ -18,15 +18,15 @@ from distlm.data.examples import Examples, reach_of
 from distlm.errors import DistlmError
 from distlm.model.compiled import forward_threads
 from distlm.model.devices import denormals_flushed
-from distlm.model.features.rows import RowSource
+from distlm.model.features import RowSource
 from distlm.model.softmax import OUTPUT_LAYERS
 from distlm.model.stored import StoredNetwork
 from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.runtime.local_group import set_up_torch
-from distlm.step.compiled.step import can_compile
+from distlm.step.compiled import can_compile
 from distlm.step.schedule import Schedule
 from distlm.step.shard import Shard
-from distlm.step.torch_step import Step, step_for
+from distlm.step.step import Step, step_for
 from distlm.store.folder import Folder
 from distlm.store.tensors import Piece
 from distlm.training import state
@@ -175,7 +175,7 @@ class Worker:
     def waited_seconds(self) -> float:
         """Return how long the worker has been held up by a collective, or 0. Any thread may call this."""
         axes = [self._mesh.vocab, self._mesh.data]
-        if not (self._is_running and self._is_compiled):
+        if not self._is_running:
             axes.append(self._mesh.data.for_indices)
         return max(axis.waited_seconds() for axis in axes)
 

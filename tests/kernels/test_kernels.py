@@ -103,16 +103,12 @@ def decay(make):
     )
 
 
-def update_rows(make):
-    moments = make.one_of((None, None), (make.floats(), make.positive()))
-    return (
-        make.floats(),
-        *moments,
-        make.floats(),
-        np.float32([0.1, 2]),
-        make.one_of(0.0, -np.inf),
-        *decay(make),
-    )
+def adam(make):
+    return make.floats(), make.floats(), make.positive(), np.float32([2]), decay(make)[0]
+
+
+def descend(make):
+    return make.floats(), make.floats(), np.float32([0.1]), make.one_of(0.0, -np.inf), *decay(make)
 
 
 def cross_entropy(make):
@@ -233,7 +229,7 @@ def formula(name, outputs=1):
 
 ARGUMENTS = {
     each.__name__: each
-    for each in (multiply, add_rows, dot_rows, ragged_cross_entropy, update_rows, cross_entropy)
+    for each in (multiply, add_rows, dot_rows, ragged_cross_entropy, adam, descend, cross_entropy)
 }
 ARGUMENTS |= {
     each.__name__: each for each in (read_runs, summarise, summarise_backward, add_own_terms, own_gradients)
@@ -266,9 +262,10 @@ ARGUMENTS |= {
         make.integers(make.rows, -1, 20),
     ),
     "number_distinct": lambda make: (
-        *(make.integers(size, 0, 9) for size in (make.rows, make.rows, 1)),
+        *(make.integers(size, 0, 9) for size in (make.rows, 20)),
+        np.array([2]),
         make.integers(make.rows, -1, 20),
-        np.zeros(20, int),
+        np.array([0, 2, 0, 1] + [0] * 16),
     ),
 }
 

@@ -1,7 +1,5 @@
 """A new encoder and a new output layer need nothing but to be registered."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import nn
@@ -9,9 +7,8 @@ from torch.nn.functional import cross_entropy, pad
 
 import distlm as package
 from distlm.model.encoders import ENCODERS, Encoder, keep_all
-from distlm.model.parameter import ALL
 from distlm.model.softmax import OUTPUT_LAYERS
-from distlm.model.softmax.layer import OutputLayer
+from distlm.model.softmax.layer import Losses, OutputLayer, Terms
 
 from support import assert_normalised, distlm, perplexity, rows, train
 
@@ -35,16 +32,12 @@ class MeanEncoder(Encoder):
 class AutogradSoftmax(OutputLayer):
     """This is the exact softmax, written for a single vocabulary shard."""
 
-    def prepare(self, targets):
-        return partial(self.train, targets)
+    def plan(self, targets, contexts, key):
+        return Terms([], [targets])
 
-    def train(self, targets, states, gradients):
-        states, table = (each.detach().requires_grad_() for each in (states, self.table.value))
-        rows = torch.from_numpy(targets.rows)
-        losses = cross_entropy(pad(states, (0, 1), value=1.0) @ table.T, rows, reduction="none")
-        grad_states, grad_table = torch.autograd.grad(losses.sum() * targets.weight, [states, table])
-        gradients.add_block(self.table, ALL, grad_table)
-        return losses.detach(), grad_states
+    def losses(self, states, tables, targets):
+        logits = pad(states, (0, 1), value=1.0) @ tables[0].T
+        return Losses(cross_entropy(logits, targets, reduction="none"), logits.logsumexp(1))
 
     def log_normalisers(self, states):
         return (pad(states, (0, 1), value=1.0) @ self.table.value.T).logsumexp(1)

@@ -8,7 +8,7 @@ import pytest
 
 import distlm as package
 from distlm.parallel.mesh import Mesh
-from distlm.step.compiled.step import can_compile
+from distlm.step.compiled import can_compile
 from distlm.step.shard import Shard
 
 from support import Command, assert_normalised, distlm, perplexity, rows, train, train_config

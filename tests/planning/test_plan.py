@@ -13,7 +13,7 @@ from distlm.planning.costs import IDLE_WORKER_BYTES, Hardware, Job, Speeds
 from distlm.planning.planner import Planner
 from distlm.step.schedule import Rate
 from distlm.step.shard import Shard
-from distlm.step.torch_step import step_for
+from distlm.step.step import step_for
 
 from support import distlm, on_mesh, take_step, train_config
 

@@ -14,9 +14,8 @@ import torch
 from distlm.data.examples import Examples
 from distlm.step.schedule import Rate
 from distlm.step.shard import Shard
-from distlm.step.torch_step import TorchStep
 
-from support import LONG, on_mesh, rows, take_step, train, train_config
+from support import LONG, on_mesh, rows, take_step, torch_step, train, train_config
 
 SOFTMAXES = ["softmax=exact", "softmax=sampled", "softmax=tree"]
 EXTENDED = "model.tied=true model.layers=2 model.subwords=true model.buckets=1024 model.nonnegative=true"
@@ -26,7 +25,7 @@ def stepper(device, *overrides):
     config = replace(train_config("model.order=5", "softmax.scratch_mib=0.05", *overrides), device=device)
     (mesh,) = on_mesh(1, 1, lambda mesh: mesh)
     shard = Shard(config, np.arange(1000), mesh, words=lambda: pa.array([f"w{at}" for at in range(1000)]))
-    step = TorchStep(shard)
+    step = torch_step(shard, lambda work: work)
     words = np.random.RandomState(0).randint(0, 1000, (32, 5))
     return lambda number: take_step(step, mesh, Rate(number, 0.01, 0.99), Examples(words[:, 1:], words[:, 0]))
 
@@ -35,7 +34,7 @@ def stepper(device, *overrides):
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 @pytest.mark.parametrize("settings", ["", "softmax.precision=bfloat16", EXTENDED])
 def test_a_step_reads_nothing_back_from_the_device(softmax, settings):
-    assert stepper("meta", softmax, "optimizer=sgd", *settings.split())(1).is_meta  # It has no fused Adam.
+    assert stepper("meta", softmax, *settings.split())(1).is_meta
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

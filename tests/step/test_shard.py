@@ -7,16 +7,16 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from distlm import randomness
 from distlm.data.examples import Examples
 from distlm.model.softmax.layer import RowOrder
 from distlm.model.softmax.sampled import Proposal
-from distlm.step import buckets
-from distlm.step.dropout import SeededDropout
-from distlm.step.schedule import Schedule
+from distlm.parallel.mesh import Mesh
+from distlm.step import step as steps
+from distlm.step.schedule import Rate, Schedule
 from distlm.step.shard import Shard
-from distlm.step.torch_step import TorchStep
 
-from support import on_mesh, own_share, plain_network, take_step, train_config, whole_tables
+from support import on_mesh, plain_network, take_step, torch_step, train_config, whole_tables
 
 V = 101
 COUNTS = 1000 // np.arange(1, V + 1)
@@ -53,9 +53,13 @@ def initial_network(config):
 
 
 def summed_loss(network, config, step, examples, penalty=0):
-    dropout = SeededDropout(config.model.dropout, config.seed, torch.device("cpu")).prepare(
-        step, range(examples.size)
-    )
+    def dropout(name, values):
+        draws = randomness.bits(
+            (config.seed, "dropout", step, name), range(len(values)), values.shape[1], np.uint16
+        )
+        rate = round(config.model.dropout * 2**16) / 2**16
+        return values * torch.from_numpy(draws / 2**16 >= rate) / (1 - rate)
+
     contexts, targets = map(torch.from_numpy, examples)
     logits = network(contexts, dropout)
     if config.softmax.name == "exact":
@@ -69,33 +73,20 @@ def summed_loss(network, config, step, examples, penalty=0):
     return (log_sums - logits[range(len(targets)), targets] + penalty * log_sums.square()).sum()
 
 
-class Recorder:
-    def __init__(self, parameters):
-        self.sums = {each.name: torch.zeros_like(each.value) for each in parameters}
-
-    def add_block(self, parameter, rows, gradient):
-        self.sums[parameter.name][rows] += gradient
-
-    def add_rows(self, parameter, index, gradient):
-        self.sums[parameter.name].index_add_(0, index, gradient)
-
-
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(
     ("vocab", "data", "size"), [(1, 1, 110), (3, 1, 110), (7, 1, 110), (2, 3, 110), (2, 3, 2)]
 )
 def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
-    config, examples = configured(*SHAPES[shape], "train.batch_size=110"), batch(size)
+    config, examples = configured(*SHAPES[shape], "train.batch_size=110", "optimizer=sgd"), batch(size)
 
     def work(mesh):
         shard = Shard(config, COUNTS, mesh, torch.float64)
-        recorder = Recorder(shard.parameters)
-        loss = mesh.data.sum(TorchStep(shard).prepare(9, *own_share(mesh, examples))(recorder)[None])
+        before = [each.value.clone() for each in shard.parameters]
+        loss = mesh.data.sum(take_step(torch_step(shard), mesh, Rate(9, 1.0, 1.0), examples)[None])
         assert mesh.vocab.traffic.collectives <= 1 + 2 * config.parallel.shard_features
-        for each in shard.parameters:  # An owner already has the other data shards' gradients.
-            each.value = recorder.sums[each.name]
-            if each.marker is None:
-                mesh.data.sum(each.value)
+        for each, initial in zip(shard.parameters, before, strict=True):
+            each.value = initial - each.value  # At this rate, a weight moves by its gradient.
         return shard, loss.item()
 
     workers, losses = zip(*on_mesh(vocab, data, work, config), strict=True)
@@ -107,11 +98,11 @@ def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
     torch.testing.assert_close(whole(config, workers).state_dict(), expected, rtol=1e-9, atol=1e-13)
 
 
-def trained(config, vocab, data, steps):
+def trained(config, vocab, data, length):
     def work(mesh):
-        shard, schedule = Shard(config, COUNTS, mesh, torch.float64), Schedule(config, 10 * steps)
-        step = TorchStep(shard)
-        for at in range(1, steps + 1):
+        shard, schedule = Shard(config, COUNTS, mesh, torch.float64), Schedule(config, 10 * length)
+        step = torch_step(shard)
+        for at in range(1, length + 1):
             take_step(step, mesh, schedule.rate(at), batch(10, at))
         return shard
 
@@ -121,7 +112,7 @@ def trained(config, vocab, data, steps):
 @pytest.mark.parametrize("shape", ["direct", "sampled", "few-samples"])
 @pytest.mark.parametrize(("vocab", "data"), [(1, 1), (3, 2)])
 def test_sgd_is_the_papers_also_where_rows_get_their_decay_late(monkeypatch, shape, vocab, data):
-    monkeypatch.setattr(buckets, "BUCKET_BYTES", 1000)
+    monkeypatch.setattr(steps, "BUCKET_BYTES", 1000)
     settings = ["optimizer=sgd", "optimizer.lr=0.02", "optimizer.weight_decay=0.1", "optimizer.slowdown=0.01"]
     config = configured(*SHAPES[shape], *settings, "train.batch_size=10")
     network = initial_network(config)
@@ -174,8 +165,15 @@ def test_validation_is_exact_and_scores_each_example_once_on_three_data_shards(s
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
-    dropout = SeededDropout(0.25, 0, torch.device("cpu"))
-    first, second = (dropout.prepare(step, range(1000))("x", torch.ones(1000, 100)) for step in (1, 2))
+    config, mesh = train_config("model.order=2", "model.features=100", "model.dropout=0.25"), Mesh.alone()
+    shard, masks = Shard(config, COUNTS, mesh), []
+    shard.encoder.register_forward_pre_hook(
+        lambda _, given: masks.append(given[1]("x", torch.ones(1000, 100)))
+    )
+    step, ids = torch_step(shard), np.zeros((1000, 1), int)
+    for number in (1, 2):
+        take_step(step, mesh, Rate(number, 0.0, 1.0), Examples(ids, ids[:, 0]))
+    first, second = masks
     assert first.unique().tolist() == pytest.approx([0, 4 / 3])
     assert first.mean().item() == pytest.approx(1, abs=0.01)
     assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(1 / 16, abs=0.005)

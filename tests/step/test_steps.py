@@ -9,14 +9,14 @@ import torch
 
 from distlm.data.examples import Examples, Reach, examples_at
 from distlm.parallel.mesh import Mesh
-from distlm.step.compiled import dense, examples
-from distlm.step.compiled.step import CompiledStep, can_compile
+from distlm.step import step as steps
+from distlm.step.compiled import CompiledBackEnd, can_compile, examples
 from distlm.step.schedule import Rate, Schedule
 from distlm.step.shard import Shard
-from distlm.step.torch_step import TorchStep, step_for
+from distlm.step.step import Step, step_for
 
 from oracle import Oracle
-from support import on_mesh, take_step, train_config, whole_tables
+from support import on_mesh, take_step, torch_step, train_config, whole_tables
 
 ANCHOR = 0.05
 SPELT = "model.subwords=true model.buckets=1024"
@@ -85,7 +85,7 @@ def trained(config, vocab=1, data=1, threads=None, words=301, lr=0.3, prepare=la
 
     def work(mesh):
         shard = new_shard(config, mesh, torch.float32 if threads else torch.float64, words, prepare)
-        step = CompiledStep(shard, threads) if threads else TorchStep(shard)
+        step = Step(shard, CompiledBackEnd(shard, threads)) if threads else torch_step(shard)
         losses = [take_step(step, mesh, Rate(at, lr, 0.9), each).item() for at, each in enumerate(batches, 1)]
         return shard, mesh.data.sum(torch.tensor(losses + shard.losses(batches[:2]), dtype=torch.float64))
 
@@ -125,7 +125,7 @@ def test_the_torch_step_is_autograds_alone_and_on_a_mesh(softmax, features):
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 @pytest.mark.parametrize("features", FEATURES)
 def test_the_compiled_step_is_autograds_on_threads_and_on_a_mesh(monkeypatch, softmax, features):
-    monkeypatch.setattr(dense, "BUCKET_BYTES", 2000)
+    monkeypatch.setattr(steps, "BUCKET_BYTES", 2000)
     config = configured(softmax, features)
     expected = by_autograd(config)
     assert_agree(trained(config, threads=1), expected)
@@ -202,7 +202,7 @@ def test_only_what_has_no_kernels_takes_the_torch_path():
 
 
 @pytest.mark.parametrize(
-    "make_step", [TorchStep, lambda shard: step_for(shard, 1)], ids=["torch", "compiled"]
+    "make_step", [torch_step, lambda shard: step_for(shard, 1)], ids=["torch", "compiled"]
 )
 def test_decay_that_float32_cannot_hold_in_one_step_still_reaches_the_weights(make_step):
     config, mesh = train_config("model.features=8", "model.hidden=8", "model.order=2"), Mesh.alone()

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from distlm.config.schema import ModelConfig
+from distlm.model.devices import to_common_length
 from distlm.model.encoders import ENCODERS, Inputs
 from distlm.model.encoders.highway import HighwayEncoder
 from distlm.model.ops import LONGEST_RUN, A, Ops
@@ -51,7 +52,9 @@ class LongEncoder(HighwayEncoder):
         bounds = np.zeros((2, len(begins) * longest), np.int64)
         bounds[:, slots] = np.stack([firsts, lasts]) - firsts[begins][run_of]
         window = np.maximum(lasts[:, None] - np.arange(self.window), firsts[:, None])
-        return words[:, None], (window, entries, bounds.reshape(2, len(begins), 1, longest, 1), slots)
+        bounds = bounds.reshape(2, len(begins), 1, longest, 1).swapaxes(0, 1)
+        words, entries, bounds = map(to_common_length, (words, entries, bounds))  # Nothing reads the repeats.
+        return words[:, None], (window, entries, bounds, slots)
 
     def encode(self, ops: Ops[A], words: A) -> A:
         x = ops.window_and_averages(self, words)

@@ -1,18 +1,61 @@
-"""The word features C are a sum over sources, each of which has the interface in `lookup`."""
+"""The word features C are a sum over sources. A source gives each word the mean of a bag of its rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch import Tensor
 
 from distlm.config.schema import ModelConfig
-from distlm.model.features.lookup import Features, Source
-from distlm.model.features.rows import RowSource
+from distlm.model.devices import to_device
 from distlm.model.features.spelling import Spelling
-from distlm.model.parameter import NewTable
+from distlm.model.parameter import NewTable, Parameter
 from distlm.model.softmax.layer import OutputLayer
 from distlm.parallel.mesh import Axis, Mesh
-from distlm.parallel.ownership import Ownership
+from distlm.parallel.ownership import Ownership, positions_in
+
+
+class RowSource(NamedTuple):
+    """A row source reads a word's features from one row of a table, which may be the output layer's."""
+
+    table: Parameter
+    """Its column of biases, if it has one, is not part of the features."""
+    rows_of: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """This maps word ids to global rows. An id with a negative row gets zeros."""
+
+    def bags_of(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the words' rows one after another, and where each word's begin."""
+        return self.rows_of(words), np.arange(len(words))
+
+    def of_words(self, words: np.ndarray) -> Tensor:
+        return self.table.fetch(self.rows_of(words))[:, self.table.decayed]
+
+    def assign(self, words: np.ndarray, values: Tensor) -> None:
+        """Before training, set the features of those words whose rows are here."""
+        positions = positions_in(self.table.rows, self.rows_of(words))
+        held = np.flatnonzero(positions >= 0)
+        for tensor in (self.table.value, self.table.anchor):
+            if tensor is not None:
+                tensor[:, self.table.decayed][positions[held]] = values[held].to(tensor)
+
+
+class Features(NamedTuple):
+    """Every worker that shares a table must make the same look-ups. The id V is the start mark."""
+
+    sources: Sequence[RowSource | Spelling]
+    """The first has a row for each word."""
+
+    def of_words(self, words: np.ndarray) -> Tensor:
+        return reduce(torch.add, (source.of_words(words) for source in self.sources))
+
+    def of_contexts(self, contexts: np.ndarray) -> Tensor:
+        """Look up x, (examples, (order - 1) * features)."""
+        words, mentions = np.unique(contexts, return_inverse=True)
+        found = self.of_words(words)
+        return found[to_device(mentions.reshape(contexts.shape), found.device)].flatten(1)
 
 
 def features_of(
@@ -27,7 +70,7 @@ def features_of(
     def output_rows(ids: np.ndarray) -> np.ndarray:
         return np.where(ids < size, output.order.rows_of(ids % size), -1)
 
-    sources: list[Source]
+    sources: list[RowSource | Spelling]
     if config.tied:
         output.table.tied = True
         start = new_source("start", 1, Mesh(Axis(), mesh.data))._replace(rows_of=lambda ids: ids - size)
@@ -35,5 +78,5 @@ def features_of(
     else:
         sources = [new_source("features", size + 1)]
     if config.subwords:
-        sources.append(Spelling(new_source("spelling", config.buckets), words()))
+        sources.append(Spelling(new_source("spelling", config.buckets).table, words()))
     return Features(sources)

@@ -8,13 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from distlm.data.vocabulary import SPECIAL_WORDS
 from distlm.model.devices import to_device
-from distlm.model.features.rows import RowSource
-from distlm.model.fetching import Lookup
-from distlm.model.parameter import Gradients
+from distlm.model.parameter import Parameter
+from distlm.model.rows import mean_rows
 from distlm.ragged import ranges
 
 _SHORTEST, _LONGEST = 3, 5
@@ -41,8 +39,8 @@ def hashed_ngrams(words: Sequence[str], buckets: int) -> tuple[np.ndarray, np.nd
 class Spelling:
     """This source gives zeros for the end mark, the unknown word and the start mark."""
 
-    def __init__(self, rows: RowSource, words: pa.Array) -> None:
-        self.table, self._rows, first = rows.table, rows, len(SPECIAL_WORDS)
+    def __init__(self, table: Parameter, words: pa.Array) -> None:
+        self.table, first = table, len(SPECIAL_WORDS)
         chunks = [
             hashed_ngrams(words[at : at + _CHUNK_WORDS].to_pylist(), self.table.ownership.total)
             for at in range(first, len(words), _CHUNK_WORDS)
@@ -51,28 +49,19 @@ class Spelling:
         self.sizes = np.concatenate([[0] * first, *(sizes for _, sizes in chunks), [0]])
         self._starts = np.cumsum(self.sizes) - self.sizes
 
-    def rows_of(self, words: np.ndarray) -> np.ndarray:
-        """Return the words' rows one after another. A word has `sizes[word]` of them."""
-        return self._buckets[ranges(self._starts[words], self.sizes[words]).values].astype(np.int64)
+    def bags_of(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the words' rows one after another, and where each word's begin."""
+        entries = ranges(self._starts[words], self.sizes[words])
+        return self._buckets[entries.values].astype(np.int64), entries.firsts
 
-    def look_up(self, words: np.ndarray) -> Lookup:
-        return self._mean(self.rows_of(words), self.sizes[words])
+    def of_words(self, words: np.ndarray) -> Tensor:
+        return self._means(*self.bags_of(words))
 
     def of_new(self, words: Sequence[str]) -> Tensor:
         """Return the spelling features of words that need not be in the vocabulary."""
-        return self._mean(*hashed_ngrams(words, self.table.ownership.total)).read()
+        buckets, sizes = hashed_ngrams(words, self.table.ownership.total)
+        return self._means(buckets.astype(np.int64), np.cumsum(sizes) - sizes)
 
-    def _mean(self, buckets: np.ndarray, sizes: np.ndarray) -> Lookup:
-        rows, places = np.unique(buckets, return_inverse=True)
-        found, table = self._rows.look_up(rows.astype(np.int64)), self.table.value
-        shares = to_device(1 / np.maximum(sizes, 1), table.device).to(table.dtype)[:, None]
-        runs = ranges(sizes, sizes)
-        index, owners, firsts = (to_device(each, table.device) for each in (places, runs.owners, runs.firsts))
-
-        def backward(grad_means: Tensor, gradients: Gradients) -> None:
-            grad_each = (grad_means * shares).index_select(0, owners)
-            found.backward(
-                table.new_zeros(len(rows), table.shape[1]).index_add_(0, index, grad_each), gradients
-            )
-
-        return Lookup(lambda: embedding_bag(index, found.read(), firsts, mode="sum") * shares, backward)
+    def _means(self, buckets: np.ndarray, firsts: np.ndarray) -> Tensor:
+        (rows, slots), device = np.unique(buckets, return_inverse=True), self.table.value.device
+        return mean_rows(self.table.fetch(rows), to_device(slots, device), to_device(firsts, device))

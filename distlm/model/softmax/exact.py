@@ -9,25 +9,31 @@ The paper's logits are y = b + U a + W x. With z = (a, x, 1) and T this shard's 
 
 That is three matrix products and one exponential over the logits, which are never normalised. The shift is
 the highest logit so far. Examples run along the last dimension. The last entry of z needs no gradient, so s
-takes its place in G. A penalty on (log s)^2 multiplies each 1 / s by 1 + 2 penalty log s.
+takes its place in G.
 """
 
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from distlm.model.compiled import has_kernels
 from distlm.model.compiled.forward import CompiledSums
-from distlm.model.parameter import Gradients
-from distlm.model.products import product
 from distlm.model.softmax import OUTPUT_LAYERS
-from distlm.model.softmax.layer import OutputLayer, Targets, Train
-from distlm.model.softmax.tiling import tiling
+from distlm.model.softmax.layer import Losses, OutputLayer, Terms
 from distlm.parallel.mesh import Axis
 from distlm.parallel.ownership import positions_in
+from distlm.randomness import Key
+
+CPU_SCRATCH_MIB = 512.0
+
+_CPU_TILE_BYTES = 2**21
+_GPU_TILE_BYTES = 2**27  # A tile of this size hides the time that its kernels take to launch.
+_GPU_SCRATCH_SHARE = 0.25
 
 
 class _Tile(NamedTuple):
@@ -38,31 +44,39 @@ class _Tile(NamedTuple):
 
 @OUTPUT_LAYERS.register("exact")
 class ExactSoftmax(OutputLayer):
-    is_replayable = True
+    def plan(self, targets: np.ndarray, contexts: np.ndarray, key: Key) -> Terms:
+        return Terms([], [positions_in(self.table.rows, targets)])
 
-    def prepare(self, targets: Targets) -> Train:
-        return partial(self._train, self._index(positions_in(self.table.rows, targets.rows)), targets.weight)
-
-    def _train(
-        self, positions: Tensor, weight: float, states: Tensor, gradients: Gradients
-    ) -> tuple[Tensor, Tensor]:
-        z, width = pad(states, (0, 1), value=1.0), states.shape[1] + 1  # (B, D)
+    def losses(self, states: Tensor, tables: Sequence[Tensor], *terms: Tensor) -> Losses:
+        (positions,), width = terms, states.shape[1] + 1
+        z = pad(states, (0, 1), value=1.0)  # (B, D)
         own_targets = self.table.read(positions.clamp(min=0)) * (positions >= 0)[:, None]
-
-        sums, tiles = self._sweep(z, training=True)
+        sums, tiles = self._sweep(z.detach(), training=True)
         parts = self.axis.gather(torch.cat([own_targets.T, sums]))  # (shards, target + G + s + shift, B)
-        target_rows, (sums, log_sum) = parts[:, :width].sum(0).T, _combined(parts[:, width:])
-        grad_log_sum = self._grad_log_sum(log_sum) * weight
-        grad_states = (sums[:-1] * (grad_log_sum / sums[-1])).T - target_rows[:, :-1] * weight  # (B, D - 1)
+        target_rows, (sums, log_sums) = parts[:, :width].sum(0).T, _combined(parts[:, width:])
+        in_tiles = partial(self._gradient, tiles, z.detach(), log_sums, positions)
+        # The added term is zero, and tells autograd that the gradient of log s on the states is G / s.
+        log_sums = log_sums + ((states - states.detach()) * (sums[:-1] / sums[-1]).T).sum(1)
+        return Losses(log_sums - (target_rows * z).sum(1), log_sums, in_tiles)
 
-        for block, shift, powers in tiles:
+    def _gradient(
+        self,
+        tiles: list[_Tile],
+        z: Tensor,
+        log_sums: Tensor,
+        positions: Tensor,
+        grad_log_sums: Tensor,
+        weight: float,
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Run step 3. A tile's rows may be updated as soon as it has been yielded."""
+        while tiles:
+            block, shift, powers = tiles.pop(0)
             if powers is None:
                 powers = self.product(self.table.read(block), z.T).sub_(shift).exp_()
-            gradient = self.product(powers, z * (grad_log_sum * torch.exp(shift - log_sum))[:, None])
-            nearest = positions.clamp(block.start, block.stop - 1)  # Other tiles' targets add zeros there.
-            gradient.index_add_(0, nearest - block.start, z * (nearest == positions)[:, None], alpha=-weight)
-            gradients.add_block(self.table, block, gradient)
-        return log_sum - (target_rows * z).sum(1), grad_states
+            gradient = self.product(powers, z * (grad_log_sums * torch.exp(shift - log_sums))[:, None])
+            places = (positions - block.start) % len(gradient)  # Other tiles' targets add zeros somewhere.
+            is_here = places + block.start == positions
+            yield block, gradient.index_add_(0, places, z * is_here[:, None], alpha=-weight)
 
     def log_normalisers(self, states: Tensor) -> Tensor:
         return self._log_sums(states, self.axis)
@@ -82,18 +96,31 @@ class ExactSoftmax(OutputLayer):
     def _sweep(self, z: Tensor, training: bool) -> tuple[Tensor, list[_Tile]]:
         """Run step 1, and return the rows G, s and shift in one matrix. Only training has G."""
         sums, shift = z.new_zeros(z.shape[1] if training else 1, len(z)), z.new_full([len(z)], -torch.inf)
-        blocks, kept = tiling(len(self.table.rows), z, self.config.scratch_mib)
+        blocks, kept = _tiling(len(self.table.rows), z, self.config.scratch_mib)
         tiles = list[_Tile]()
         for block in blocks:
             rows = self.table.read(block)  # (rows, D)
-            powers = (self.product if training else product)(rows, z.T)  # Only training uses bfloat16.
+            powers = (self.product if training else torch.mm)(rows, z.T)  # Only training uses bfloat16.
             before, shift = shift, torch.maximum(shift, powers.amax(0))
             sums *= torch.exp(before - shift)
             sums[-1] += powers.sub_(shift).exp_().sum(0)
             if training:
-                self.product(rows.T[:-1], powers, onto=sums[:-1])
+                sums[:-1] += self.product(rows.T[:-1], powers)
                 tiles.append(_Tile(block, shift, powers if len(tiles) < kept else None))
         return torch.cat([sums, shift[None]]), tiles
+
+
+def _tiling(rows: int, z: Tensor, scratch_mib: float | None) -> tuple[list[slice], int]:
+    """Return the tiles for z of shape (B, D), and how many of them can be kept beside the two in use."""
+    row_bytes = max(len(z), 1) * z.element_size()
+    if z.is_cuda:
+        scratch = _GPU_SCRATCH_SHARE * torch.cuda.get_device_properties(z.device).total_memory
+        most = _GPU_TILE_BYTES // row_bytes
+    else:
+        scratch, most = CPU_SCRATCH_MIB * 2**20, max(_CPU_TILE_BYTES // row_bytes, 256)
+    scratch_rows = int(scratch if scratch_mib is None else scratch_mib * 2**20) // row_bytes
+    size = max(1, min(most, scratch_rows // 2))
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)], scratch_rows // size - 2
 
 
 def _combined(parts: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
@@ -16,10 +16,8 @@ from distlm.config.schema import SoftmaxConfig, TrainConfig
 from distlm.data.vocabulary import log_unigram
 from distlm.kernels.rows import dot_rows
 from distlm.model.compiled import has_kernels
-from distlm.model.devices import to_device
-from distlm.model.fetching import fetch
-from distlm.model.parameter import Gradients, NewTable, Parameter
-from distlm.model.products import PRODUCTS
+from distlm.model.devices import PRODUCTS, to_device
+from distlm.model.parameter import NewTable, Parameter
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh
 from distlm.parallel.ownership import Ownership
@@ -50,25 +48,19 @@ class RowOrder:
         return np.arange(rows.start, rows.stop, rows.step) * pow(self._stride, -1, self.size) % self.size
 
 
-class Targets(NamedTuple):
-    """The targets say what a training step is to predict."""
+class Terms(NamedTuple):
+    """These say which terms a step's losses have."""
 
-    rows: np.ndarray
-    """These are the targets of this worker's examples, as global rows."""
-    weight: float
-    """Each example's loss is multiplied by this in the gradient."""
-    key: Key
-    """This seeds any random draw. It is the same on every worker, and new at each step."""
-    contexts: np.ndarray | None = None
-    """These are the examples' contexts, as word ids."""
+    rows: Sequence[np.ndarray]
+    """A sparse layer needs the global rows in these arrays. A negative number stands for no row."""
+    arrays: Sequence[np.ndarray]
 
 
-Train = Callable[[Tensor, Gradients], tuple[Tensor, Tensor]]
-"""Given the states, this returns each example's loss and the gradient on the states.
-
-It passes the tables' gradients to the sink. The gradients include those of the penalty on the normaliser, and
-the losses leave it out.
-"""
+class Losses(NamedTuple):
+    losses: Tensor
+    log_normalisers: Tensor
+    in_tiles: Callable[[Tensor, float], Iterator[tuple[slice, Tensor]]] | None = None
+    """This yields the table's gradient in place of autograd, given those on the two fields above."""
 
 
 class Workload(NamedTuple):
@@ -102,8 +94,6 @@ class OutputLayer(ABC):
     """A sparse layer's step touches few rows, which it fetches from their owners."""
     is_flat: ClassVar[bool] = True
     """In a flat layer, a word's logit is the product of its row and the state."""
-    is_replayable: ClassVar[bool] = False
-    """A CUDA graph can replay this layer: all that varies enters through `to_device`, in `prepare`."""
 
     def __init__(self, config: SoftmaxConfig, table: Parameter, counts: np.ndarray) -> None:
         """`counts` has every word's training count, by id."""
@@ -139,8 +129,19 @@ class OutputLayer(ABC):
         return table.update_by_row() if cls.is_sparse else table
 
     @abstractmethod
-    def prepare(self, targets: Targets) -> Train:
-        """Do a training step's index arithmetic on the host, and return the rest of the step."""
+    def plan(self, targets: np.ndarray, contexts: np.ndarray, key: Key) -> Terms:
+        """Do a training step's index arithmetic, for targets as global rows and contexts as word ids.
+
+        `key` seeds any random draw. It is the same on every worker, and new at each step.
+        """
+
+    @abstractmethod
+    def losses(self, states: Tensor, tables: Sequence[Tensor], *terms: Tensor) -> Losses:
+        """Return the training losses, for autograd to differentiate.
+
+        `tables` has the values of each of `parameters`, or the fetched rows of a sparse layer's table.
+        `terms` are the slots of the planned rows among those, and then the planned arrays.
+        """
 
     def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
         """Return the logit of each global row i for state i, or for state `which[i]`."""
@@ -148,7 +149,7 @@ class OutputLayer(ABC):
             table, found = self.table.value.numpy(), np.empty(len(rows), np.float32)
             dot_rows(found, states.numpy() if which is None else states.numpy()[which], table[:, :-1], rows)
             return torch.from_numpy(found + table[rows, -1])
-        values = fetch(self.table, rows).read()
+        values = self.table.fetch(rows)
         states = states if which is None else states.index_select(0, self._index(which))
         return (values[:, :-1] * states).sum(1).add_(values[:, -1])
 
@@ -173,10 +174,6 @@ class OutputLayer(ABC):
     def vectors(self) -> Tensor:
         """Return the rows without their biases. The network must be stored and unsharded."""
         return self.table.value[:, :-1]
-
-    def _grad_log_sum(self, log_sum: Tensor) -> Tensor:
-        """Return the derivative of log s + penalty * (log s)^2 with respect to log s."""
-        return 1 + log_sum * (2 * self.config.normalizer_penalty)
 
     def _index(self, positions: np.ndarray) -> Tensor:
         return to_device(positions, self.table.value.device)

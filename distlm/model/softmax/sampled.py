@@ -8,8 +8,8 @@ seen. With `softmax.context_words`, the words of an example's own context theref
 target does, and are left out of that example's draws.
 """
 
-from functools import cached_property, partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,12 +18,12 @@ from torch.nn.functional import pad
 
 from distlm import randomness
 from distlm.config.schema import SoftmaxConfig, TrainConfig
-from distlm.model.devices import fixed_size
-from distlm.model.fetching import Lookup, fetch
-from distlm.model.parameter import Gradients, Parameter
+from distlm.kernels.softmax import NO_LOGIT
+from distlm.model.parameter import Parameter
+from distlm.model.rows import dot_rows, gather
 from distlm.model.softmax import OUTPUT_LAYERS
 from distlm.model.softmax.exact import ExactSoftmax
-from distlm.model.softmax.layer import Targets, Train, Workload
+from distlm.model.softmax.layer import Losses, Terms, Workload
 
 PROPOSAL_POWER = 0.6
 
@@ -47,16 +47,6 @@ class Proposal:
         points = (np.arange(samples) + randomness.uniform((*key, "samples"), range(1), samples)[0]) / samples
         rows, draws = np.unique(np.searchsorted(self._edges[1:-1], points, side="right"), return_counts=True)
         return rows, draws / (samples * (self._edges[rows + 1] - self._edges[rows]))
-
-
-class _Terms(NamedTuple):
-    """These are the terms of a step's normalisers. An example's own rows are its target and its context."""
-
-    places: Tensor
-    """Each draw, and then each example's own rows, are here among the rows that were fetched."""
-    log_weights: Tensor
-    is_missing: Tensor
-    among_draws: Tensor
 
 
 @OUTPUT_LAYERS.register("sampled")
@@ -98,51 +88,33 @@ class SampledSoftmax(ExactSoftmax):
         is_dropped[:, 1:] |= rows[:, 1:] == rows[:, :-1]
         return np.where(is_dropped, -1, rows)
 
-    def prepare(self, targets: Targets) -> Train:
-        drawn, weights = self.proposal.draw(targets.key, self.config.samples)
-        most, own = min(self.config.samples, self.order.size), targets.rows[:, None]
-        if targets.contexts is not None:
-            own = np.hstack([own, self.context_rows(targets.contexts, targets.rows)])
-        present = np.where(own >= 0, own, own[:, :1])  # A missing row becomes the target's, with no weight.
-        wanted = np.concatenate([fixed_size(drawn, most), present.ravel()])
-        rows, places = np.unique(wanted, return_inverse=True)
-        lookup = fetch(self.table, fixed_size(rows, min(len(wanted), max(self.order.size, most))))
-        # A row that was not drawn is taken out of a spare column, after the draws.
-        among, spare = drawn.searchsorted(present).clip(max=len(drawn) - 1), len(wanted) - own.size
-        arrays = (
-            places,
-            fixed_size(np.log(weights), most, -np.inf),
-            own < 0,
-            np.where(drawn[among] == present, among, spare),
+    def draws(self, key: randomness.Key) -> tuple[np.ndarray, np.ndarray]:
+        """Return a step's distinct draws and the logs of their weights, padded to one length with no row."""
+        rows, weights = self.proposal.draw(key, self.config.samples)
+        missing = min(self.config.samples, self.order.size) - len(rows)
+        return np.append(rows, np.full(missing, -1)), np.append(np.log(weights), np.full(missing, NO_LOGIT))
+
+    def plan(self, targets: np.ndarray, contexts: np.ndarray, key: randomness.Key) -> Terms:
+        """An example's own rows are its target, and then those of its context."""
+        drawn, log_weights = self.draws(key)
+        return Terms(
+            [drawn, np.hstack([targets[:, None], self.context_rows(contexts, targets)])], [log_weights]
         )
-        return partial(self._train_on_draws, lookup, _Terms(*map(self._index, arrays)), targets.weight)
 
-    def _train_on_draws(
-        self, rows: Lookup, terms: _Terms, weight: float, states: Tensor, gradients: Gradients
-    ) -> tuple[Tensor, Tensor]:
-        table, draws = rows.read(), len(terms.log_weights)  # (touched, D)
-        candidates = table.index_select(0, terms.places[:draws])
-        own_rows = table.index_select(0, terms.places[draws:]).view(*terms.is_missing.shape, table.shape[1])
-        z = pad(states, (0, 1), value=1.0)  # (B, D)
+    def losses(self, states: Tensor, tables: Sequence[Tensor], *terms: Tensor) -> Losses:
+        (table,), (drawn, own, log_weights) = tables, terms
+        z, spare = pad(states, (0, 1), value=1.0), len(drawn)
+        logits = self.product(z, gather(table, drawn).T) + log_weights.to(z.dtype)  # (B, draws)
+        # The draws have the first slots. An own row that is not among them marks a spare column.
+        columns = torch.where((own >= 0) & (own < spare), own, spare)
+        is_own = logits.new_zeros(len(z), spare + 1, dtype=torch.bool).scatter_(1, columns, True)[:, :-1]
 
-        logits = self.product(z, candidates.T).add_(terms.log_weights.to(z.dtype))  # (B, k)
-        is_own = logits.new_zeros(len(z), draws + 1, dtype=torch.bool).scatter_(1, terms.among_draws, True)
-        logits.masked_fill_(is_own[:, :-1], -torch.inf)
-        own = (
-            (z[:, None] * own_rows).sum(2).masked_fill_(terms.is_missing, -torch.inf)
-        )  # The target is first.
-        log_sum = torch.logaddexp(logits.logsumexp(1), own.logsumexp(1))
-
-        grad_log_sum = self._grad_log_sum(log_sum) * weight
-        grad_logits = logits.sub_(log_sum[:, None]).exp_().mul_(grad_log_sum[:, None])
-        grad_own = ((own - log_sum[:, None]).exp_() * grad_log_sum[:, None])[:, :, None]
-        grad_own[:, 0] -= weight
-        grad_states = self.product(
-            grad_logits, candidates[:, :-1], onto=(own_rows[:, :, :-1] * grad_own).sum(1)
-        )
-        grad_each = torch.cat([self.product(grad_logits.T, z), (z[:, None] * grad_own).flatten(0, 1)])
-        rows.backward(torch.zeros_like(table).index_add_(0, terms.places, grad_each), gradients)
-        return log_sum - own[:, 0], grad_states
+        examples = torch.arange(len(z), device=z.device)
+        bags = examples.repeat_interleave(own.shape[1])
+        own_logits = dot_rows(z, table, own.flatten(), bags, examples * own.shape[1]).view_as(own)
+        kept = logits.masked_fill(is_own, -torch.inf), own_logits.masked_fill(own < 0, -torch.inf)
+        log_sums = torch.cat(kept, 1).logsumexp(1)
+        return Losses(log_sums - own_logits[:, 0], log_sums)
 
     def log_normalisers(self, states: Tensor) -> Tensor:
         """Sum over all rows. Owners have different examples, so each sums over its rows for all of them."""

@@ -5,25 +5,26 @@ target's class alone. The table of classes is small, so every worker has a copy 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import pad
 
 from distlm.config.schema import SoftmaxConfig, TrainConfig
 from distlm.data.vocabulary import log_unigram
-from distlm.model.fetching import Lookup, fetch
-from distlm.model.parameter import Gradients, NewTable, Parameter
+from distlm.model.parameter import NewTable, Parameter
+from distlm.model.rows import dot_rows
 from distlm.model.softmax import OUTPUT_LAYERS
 from distlm.model.softmax.exact import ExactSoftmax
-from distlm.model.softmax.layer import OutputLayer, RowOrder, Targets, Train, Workload
+from distlm.model.softmax.layer import Losses, OutputLayer, RowOrder, Terms, Workload
 from distlm.parallel.mesh import Mesh
 from distlm.parallel.ownership import Ownership
-from distlm.ragged import Ragged, ranges
+from distlm.ragged import ranges
+from distlm.randomness import Key
 
 _CLASSES_PER_ROOT = 6  # A class's row is in a dense product, so it costs far less than a gathered word's.
 
@@ -76,13 +77,6 @@ class ClassOrder(RowOrder):
         return np.add.reduceat(values, self._id_edges[:-1])[self._runs]
 
 
-class _Within(NamedTuple):
-    """This holds the softmaxes within classes. A pair is an example and one row of its target's class."""
-
-    pairs: Ragged  # Each example has a run of positions in the rows that were read.
-    log_probs: Tensor  # (pairs,)
-
-
 @OUTPUT_LAYERS.register("tree")
 class TreeSoftmax(OutputLayer):
     Order, growth, is_sparse, is_flat = ClassOrder, 0.5, True, False
@@ -107,37 +101,32 @@ class TreeSoftmax(OutputLayer):
         shares = order.by_class(counts / counts.sum())
         return Workload(order.classes, order.classes, float(shares @ order.sizes), order.sizes, shares)
 
-    def prepare(self, targets: Targets) -> Train:
-        return partial(self._train, targets)
+    def plan(self, targets: np.ndarray, contexts: np.ndarray, key: Key) -> Terms:
+        """A pair is an example and one row of its target's class."""
+        classes = self.order.classes_of(targets)
+        pairs = ranges(self.order.edges[classes], self.order.sizes[classes])
+        hits = pairs.firsts + targets - self.order.edges[classes]
+        return Terms([pairs.values], [pairs.owners, pairs.firsts, hits, classes])
 
-    def _train(self, targets: Targets, states: Tensor, gradients: Gradients) -> tuple[Tensor, Tensor]:
-        classes, z = self.order.classes_of(targets.rows), pad(states, (0, 1), value=1.0)  # (B, D)
-        lookup, starts = self._fetch_classes(classes)
-        table = lookup.read()
-        within = self._within(table, z, starts, self.order.sizes[classes])
-        firsts = self._index(within.pairs.firsts)
-        hits = firsts + self._index(targets.rows - self.order.edges[classes])
-
-        grad_logits = within.log_probs.exp().index_add_(0, hits, z.new_ones(len(z)), alpha=-1)
-        grad_logits.mul_(targets.weight)
-        grad_z = embedding_bag(
-            self._index(within.pairs.values), table, firsts, mode="sum", per_sample_weights=grad_logits
-        )
-        lookup.backward(self._by_row(within, grad_logits, z, len(table)), gradients)
-
-        losses, grad_states = self.classes.prepare(targets._replace(rows=classes))(states, gradients)
-        return losses - within.log_probs[hits], grad_states + grad_z[:, :-1]
+    def losses(self, states: Tensor, tables: Sequence[Tensor], *terms: Tensor) -> Losses:
+        (table, class_rows), (slots, examples, firsts, hits, classes) = tables, terms
+        z = pad(states, (0, 1), value=1.0)  # (B, D)
+        logits = self.product(z, class_rows.T)
+        log_sums, within = logits.logsumexp(1), _within(z, table, slots, examples, firsts)
+        return Losses(log_sums - logits.gather(1, classes[:, None])[:, 0] - within[hits], log_sums)
 
     def logits(self, states: Tensor, rows: np.ndarray, which: np.ndarray | None = None) -> Tensor:
         """Return the class's logit plus the log probability within the class."""
-        classes, count = self.order.classes_of(rows), self.order.classes
-        keys = (np.arange(len(rows)) if which is None else which) * count + classes
+        order, classes = self.order, self.order.classes_of(rows)
+        keys = (np.arange(len(rows)) if which is None else which) * order.classes + classes
         keys, key_of = np.unique(keys, return_inverse=True)  # Each state and class is computed once.
-        z = pad(states, (0, 1), value=1.0).index_select(0, self._index(keys // count))
-        lookup, starts = self._fetch_classes(keys % count)
-        within = self._within(lookup.read(), z, starts, self.order.sizes[keys % count])
-        hits = self._index(within.pairs.firsts[key_of] + rows - self.order.edges[classes])
-        return within.log_probs[hits] + self.classes.logits(states, classes, which)
+        distinct, class_of = np.unique(keys % order.classes, return_inverse=True)
+        fetched = ranges(order.edges[distinct], order.sizes[distinct])
+        pairs = ranges(fetched.firsts[class_of], order.sizes[distinct][class_of])
+        z = pad(states, (0, 1), value=1.0).index_select(0, self._index(keys // order.classes))
+        within = _within(z, self.table.fetch(fetched.values), *map(self._index, pairs))
+        hits = self._index(pairs.firsts[key_of] + rows - order.edges[classes])
+        return within[hits] + self.classes.logits(states, classes, which)
 
     def log_normalisers(self, states: Tensor) -> Tensor:
         return self.classes.log_normalisers(states)
@@ -152,35 +141,15 @@ class TreeSoftmax(OutputLayer):
         """Return each word's row plus its class's row."""
         return super().vectors() + self.classes.vectors()[self.order.classes_of(np.arange(self.order.size))]
 
-    def _fetch_classes(self, classes: np.ndarray) -> tuple[Lookup, np.ndarray]:
-        """Fetch the rows of each distinct class once. Return them, and where each of `classes` starts."""
-        distinct, which = np.unique(classes, return_inverse=True)
-        rows = ranges(self.order.edges[distinct], self.order.sizes[distinct])
-        return fetch(self.table, rows.values), rows.firsts[which]
 
-    def _within(self, table: Tensor, z: Tensor, starts: np.ndarray, sizes: np.ndarray) -> _Within:
-        """Take each example's softmax over its class, which has `sizes` rows of `table` from `starts`."""
-        pairs = ranges(starts, sizes)
-        places, examples, firsts = map(self._index, pairs)
-        # The kernel behind the gradient on embedding_bag's weights gives each pair's dot product without
-        # copying its two vectors.
-        logits = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-            z, table, places, firsts, examples, 0
-        )
-        return _Within(pairs, _log_softmax(logits, examples, len(z)))
-
-    def _by_row(self, within: _Within, weights: Tensor, z: Tensor, rows: int) -> Tensor:
-        """Return, for each row, the sum of weight * z over its pairs."""
-        places, examples, _ = within.pairs
-        order = np.argsort(places, kind="stable")
-        firsts = self._index(places[order].searchsorted(np.arange(rows)))
-        weights = weights[self._index(order)]
-        return embedding_bag(self._index(examples[order]), z, firsts, mode="sum", per_sample_weights=weights)
+def _within(z: Tensor, table: Tensor, slots: Tensor, examples: Tensor, firsts: Tensor) -> Tensor:
+    """Return each pair's log probability among its example's pairs."""
+    return _log_softmax(dot_rows(z, table, slots, examples, firsts), examples, len(z))
 
 
 def _log_softmax(logits: Tensor, groups: Tensor, count: int) -> Tensor:
     """Take the log softmax along the first dimension, separately within each group."""
     blank = logits.new_zeros(count, *logits.shape[1:])
     spread = groups.view(-1, *[1] * (logits.ndim - 1)).expand_as(logits)
-    logits = logits - blank.scatter_reduce(0, spread, logits, "amax", include_self=False)[groups]
-    return logits.sub_(blank.index_add_(0, groups, logits.exp()).log_()[groups])
+    logits = logits - blank.scatter_reduce(0, spread, logits.detach(), "amax", include_self=False)[groups]
+    return logits - blank.index_add(0, groups, logits.exp()).log()[groups]

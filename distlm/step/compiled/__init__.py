@@ -1,5 +1,83 @@
-"""The compiled step records a whole training step as kernel calls, and replays it on the worker's threads.
+"""The compiled back end records a step as kernel calls, which the worker's threads share task by task.
 
-Read `step` first. `examples` takes a block of examples up to its states and back, and `exact` and `sparse`
-are the output layers. `rows`, `exchange` and `dense` bring weights in and take their gradients to the update.
+`rows` has its row operations. `features` and `examples` take a block of examples up to its states and back,
+and `exact` and `sparse` are the output layers.
 """
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distlm.data.examples import Examples as Batch
+from distlm.kernels.scratch import Scratch
+from distlm.model.compiled import has_kernels
+from distlm.model.compiled.encoder import CompiledEncoder, is_compiled
+from distlm.model.encoders.long import LongEncoder
+from distlm.model.softmax.exact import ExactSoftmax
+from distlm.model.softmax.sampled import SampledSoftmax
+from distlm.model.softmax.tree import TreeSoftmax
+from distlm.step.back_end import Plan
+from distlm.step.compiled.exact import CompiledExact
+from distlm.step.compiled.examples import Examples
+from distlm.step.compiled.features import CompiledFeatures, CompiledRuns
+from distlm.step.compiled.rows import CompiledOps
+from distlm.step.compiled.sparse import CompiledSampled, CompiledTree
+from distlm.step.shard import Shard
+
+_OUTPUTS: dict[type, Any] = {
+    ExactSoftmax: CompiledExact,
+    SampledSoftmax: CompiledSampled,
+    TreeSoftmax: CompiledTree,
+}
+
+
+def can_compile(shard: Shard) -> bool:
+    is_float32 = has_kernels(shard.output.table.value) and shard.config.softmax.precision == "float32"
+    return is_float32 and is_compiled(shard.encoder) and type(shard.output) in _OUTPUTS
+
+
+class CompiledBackEnd:
+    def __init__(self, shard: Shard, threads: int) -> None:
+        self._order, self.ops = shard.order, CompiledOps(shard, threads)
+        self._examples = examples = Examples(shard, threads)
+        self._output = _OUTPUTS[type(shard.output)](shard.output, examples, self.ops)
+        features = CompiledRuns if isinstance(shard.encoder, LongEncoder) else CompiledFeatures
+        self._features = features(shard, examples, self.ops)
+        self._encoder, self.waves = CompiledEncoder(shard.encoder), len(self._output.waves)
+        self._partial_sums = {
+            weight: self.ops.dense(parameter).new_partial_sums(len(self._output.waves[0]))
+            for weight, parameter in zip(shard.encoder.parameters(), shard.encoder_parameters, strict=True)
+        }
+
+    def plan(self, plan: Plan, examples: Batch) -> None:
+        self._examples.plan(plan)
+        self._output.plan(plan, self._order.rows_of(examples.targets), examples.contexts)
+        self._features.plan(plan, examples.contexts)
+
+    def record_preparation(self) -> None:
+        self._encoder.record_packing(self.ops.tape, training=True)
+
+    def record_wave(self, wave: int) -> None:
+        if wave == 0:
+            self._features.record_words()
+        self.ops.tape.barrier()
+        self._output.record(self.ops.tape, self._output.waves[wave], self._encode)
+        if wave == self.waves - 1:
+            self._features.record_word_gradients()
+
+    def loss(self, plan: Plan) -> Tensor:
+        return torch.as_tensor(self._examples.losses[: plan.size].sum(dtype=np.float64))
+
+    def _encode(self, task: int, block: slice, scratch: Scratch) -> Callable[[np.ndarray], None]:
+        x, runs = self._features.gather(block, scratch)
+        masks = partial(self._examples.mask, block, scratch)
+        backward = self._encoder.forward(self._examples.z[block, :-1], x, scratch, masks, runs)
+
+        def add_product(weight: Any, left: np.ndarray, right: np.ndarray) -> None:
+            self._partial_sums[weight].add_product(task, left, right)
+
+        return lambda grad_states: backward(grad_states, add_product)

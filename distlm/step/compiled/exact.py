@@ -16,28 +16,31 @@ from distlm.kernels.scratch import LINE, Scratch, blocks, cut, padded, zeros
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import gather_rows
 from distlm.model.compiled import sweep
+from distlm.model.softmax.exact import CPU_SCRATCH_MIB
 from distlm.model.softmax.layer import OutputLayer
-from distlm.model.softmax.tiling import CPU_SCRATCH_MIB
 from distlm.parallel.ownership import positions_in
-from distlm.step.compiled.dense import DenseTable
+from distlm.step.back_end import Plan
 from distlm.step.compiled.examples import Encode, Examples
-from distlm.step.compiled.plan import Plan, integers
-from distlm.step.compiled.tables import Tables
-from distlm.step.compiled.working_set import padded_with_missing
+from distlm.step.compiled.rows import (
+    CompiledOps,
+    integers,
+    padded_with_missing,
+    put,
+)
 
 _BLOCK_EXAMPLES, _PARTS_A_THREAD = 64, 6
 _MOST_TILES = 2**15  # This bounds the size of the tape, where both the vocabulary and the batch are large.
 
 
 class CompiledExact:
-    def __init__(self, layer: OutputLayer, examples: Examples, tables: Tables) -> None:
+    def __init__(self, layer: OutputLayer, examples: Examples, ops: CompiledOps) -> None:
         self._layer, self._examples, self._threads = layer, examples, examples.threads
         self._table, size = layer.table.value.numpy(), examples.size
-        self.waves = examples.waves(tables.encoder_weights)
+        self.waves = examples.waves(0)
         self._columns = blocks(size, sweep.COLUMNS, 2 * LINE)
         self._tiles = sweep.tiles(self._table, max(_MOST_TILES // len(self._columns), 1))
 
-        dense: DenseTable = tables.dense(layer.table)
+        dense = ops.dense(layer.table)
         dense.blocks, dense.start = self._tiles, self._start_gradient
         self._targets, self._scatter = integers(size), dense.new_scatter(examples.z, examples.grad_target)
         self._z = padded(self._table.shape[1], size)  # (D, B)
@@ -56,7 +59,7 @@ class CompiledExact:
 
     def plan(self, plan: Plan, targets: np.ndarray, contexts: np.ndarray) -> None:
         positions = positions_in(self._layer.table.rows, targets)
-        plan.put(self._targets, padded_with_missing(positions, len(self._targets)))
+        put(plan, self._targets, padded_with_missing(positions, len(self._targets)))
         self._scatter.plan(plan, positions)
 
     def record(self, tape: Tape, tasks: list[slice], encode: Encode) -> None:

@@ -10,20 +10,23 @@ from itertools import pairwise
 import numpy as np
 
 from distlm import randomness
-from distlm.config.schema import TrainConfig
-from distlm.kernels.dropout import LEVELS, dropout_mask
+from distlm.kernels.dropout import LEVELS, dropout_mask, threshold_of
 from distlm.kernels.elementwise import cross_entropy, plus_product, times
 from distlm.kernels.products import transpose
 from distlm.kernels.scratch import LINE, Scratch, cut, padded
-from distlm.step.compiled.plan import Plan, integers
-from distlm.step.dropout import dropout_key, dropout_threshold
+from distlm.step.back_end import Plan
+from distlm.step.compiled.rows import (
+    integers,
+    put,
+)
+from distlm.step.shard import Shard
 
 _TASKS_A_THREAD, _TASK_EXAMPLES, _PARTIAL_SUM_WEIGHTS = 8, 128, 2**23
 _WAVE_EXAMPLES_AN_OWNER = 1024
 
 
 def wave_edges(examples: int, data_shards: int, threads: int) -> list[int]:
-    """Return the edges of the waves in which a worker takes its examples, as `exchange` describes.
+    """Return the edges of the waves in which a worker takes its examples, as `step` describes.
 
     There is one wave, unless three would each keep the threads busy and still send each owner long messages.
     """
@@ -50,29 +53,31 @@ def task_count(examples: int, threads: int, weights: int) -> int:
 class Examples:
     """This holds what the step keeps for each example, and makes the calls that all output layers share."""
 
-    def __init__(
-        self, config: TrainConfig, data_shards: int, width: int, threads: int, is_sparse: bool
-    ) -> None:
-        self._config, self._threshold = config, dropout_threshold(config.model.dropout)
+    def __init__(self, shard: Shard, threads: int) -> None:
+        config, data_shards = shard.config, shard.mesh.data.size
+        self._config, self._threshold = config, threshold_of(config.model.dropout)
+        self._encoder_weights = sum(parameter.value.numel() for parameter in shard.encoder_parameters)
         self.size = -(-config.train.batch_size // (data_shards * LINE)) * LINE
         self.threads = threads
-        self.wave_edges = np.array(wave_edges(self.size, data_shards if is_sparse else 1, threads))
-        self.z = padded(self.size, width + 1)
+        self.wave_edges = np.array(
+            wave_edges(self.size, data_shards if shard.output.is_sparse else 1, threads)
+        )
+        self.z = padded(self.size, shard.encoder.width + 1)
         self.z[:, -1] = 1
         self.weights, self.losses, self.grad_target = np.zeros((3, self.size), np.float32)
         self._streams = defaultdict[str, np.ndarray](lambda: integers(3))  # Recording adds the names.
 
-    def waves(self, weights: int) -> list[list[slice]]:
-        """Return each wave's tasks. Tasks of the same number add to the same sums, for so many weights."""
+    def waves(self, output_weights: int) -> list[list[slice]]:
+        """Return each wave's tasks. Those of one number share their sums for the encoder and the output."""
         edges = self.wave_edges.tolist()
-        count = task_count(edges[1], self.threads, weights)
+        count = task_count(edges[1], self.threads, self._encoder_weights + output_weights)
         return [cut(slice(*pair), count, LINE) for pair in pairwise(edges)]
 
     def plan(self, plan: Plan) -> None:
-        plan.put(self.weights, np.full(plan.size, 1 / self._config.train.batch_size, np.float32), 0)
+        put(plan, self.weights, np.full(plan.size, 1 / self._config.train.batch_size, np.float32), 0)
         for name, stream in self._streams.items():
-            key = randomness.philox_key(dropout_key(self._config.seed, plan.step, name))
-            plan.put(stream, np.append(key.view(np.int64), plan.first))
+            key = randomness.philox_key(plan.dropout_key(name))
+            put(plan, stream, np.append(key.view(np.int64), plan.first))
 
     def mask(self, block: slice, scratch: Scratch, name: str, width: int) -> np.ndarray | None:
         if not self._threshold:

@@ -1,24 +1,28 @@
 """The compiled features add up each source's rows to make x, and pass the gradient on x back to them."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from distlm.kernels.averages import read_runs
 from distlm.kernels.elementwise import copy
 from distlm.kernels.rows import add_rows
 from distlm.kernels.scratch import LINE, Scratch, zeros
-from distlm.kernels.tape import Tape
 from distlm.kernels.update import gather_rows
 from distlm.model.compiled.encoder import Activation
-from distlm.model.features.rows import RowSource
+from distlm.model.features import RowSource
 from distlm.model.features.spelling import Spelling
-from distlm.model.parameter import Parameter
 from distlm.model.runs import runs_of
 from distlm.ragged import ranges
+from distlm.step.back_end import Plan
 from distlm.step.compiled.examples import Examples
-from distlm.step.compiled.plan import Plan, integers
-from distlm.step.compiled.working_set import CHUNK_ROWS, RowSums, WorkingSet, chunks, padded_with_missing
+from distlm.step.compiled.rows import (
+    CHUNK_ROWS,
+    Chunks,
+    CompiledOps,
+    CompiledSet,
+    integers,
+    padded_with_missing,
+    put,
+)
 from distlm.step.shard import Shard
 
 _SPARE_RUNS = 1024
@@ -27,50 +31,51 @@ _SPARE_RUNS = 1024
 class _Spelling:
     """The mean of a word's rows is taken once a step, in a working set of the distinct words."""
 
-    def __init__(self, source: Spelling, table: WorkingSet, grad_entries: np.ndarray) -> None:
-        self._source, self._table = source, table
-        self.words = WorkingSet(len(source.sizes), grad_entries.shape[1])
-        self.use = self.words.new_use(grad_entries)
-        self.sums = RowSums(self.words, self.words.values)
-        most = max(int(np.sort(source.sizes)[-len(self.words.values) :].sum()), 1)
-        self._starts, self._shares = integers(len(self.words.values) + 1), np.zeros(most, np.float32)
+    def __init__(self, source: Spelling, ops: CompiledOps, grad_entries: np.ndarray) -> None:
+        self._source, self._ops, self._table = source, ops, ops.working_set(source.table)
+        self.words = CompiledSet(len(source.sizes), grad_entries.shape[1])
+        self.use, self._chunks = self.words.new_use(grad_entries), Chunks(ops.tape, self.words.capacity)
+        most = max(int(np.sort(source.sizes)[-self.words.capacity :].sum()), 1)
+        self._starts, self._shares = integers(self.words.capacity + 1), np.zeros(most, np.float32)
         self._word_of = integers(most)
-        self._rows = table.new_use(self.words.values, self._shares, self._word_of)
+        self._rows = self._table.new_use(self.words.values, self._shares, self._word_of)
 
     def plan(self, plan: Plan) -> None:
-        words = self.words.plan(plan)
-        self.sums.plan(plan, len(words))
+        words = self.words.rows
+        self._chunks.plan(plan, len(words))
+        self._plan_sums(plan)
         sizes = self._source.sizes[words]
         entries = ranges(sizes, sizes)
-        plan.put(self._starts, entries.firsts, len(entries.owners), CHUNK_ROWS + 1)
-        plan.put(self._word_of, entries.owners)
-        plan.put(self._shares, 1 / sizes[entries.owners])
-        self._table.want(self._rows, self._source.rows_of(words))
+        put(plan, self._starts, entries.firsts, len(entries.owners), CHUNK_ROWS + 1)
+        put(plan, self._word_of, entries.owners)
+        put(plan, self._shares, 1 / sizes[entries.owners])
+        self._rows.plan(plan, self._source.bags_of(words)[0])
 
-    def record_means(self, tape: Tape) -> None:
-        for chunk in chunks(tape, len(self.words.values), self.words.count):
+    def record_means(self) -> None:
+        for chunk in self._chunks.tasks():
             means, starts = self.words.values[chunk], self._starts[chunk.start : chunk.stop + 1]
             copy(means, 0.0)
             add_rows(means, self._table.values, self._rows.slots, starts, self._shares)
+
+    def record_sums(self) -> None:
+        self._ops.tape.barrier()
+        self._plan_sums = self._ops.sum_all(self.words)
 
 
 class CompiledFeatures:
     """An entry is one mention of a word in the step. Here each example has an entry for each context word."""
 
-    def __init__(
-        self, shard: Shard, examples: Examples, working_set: Callable[[Parameter], WorkingSet]
-    ) -> None:
+    def __init__(self, shard: Shard, examples: Examples, ops: CompiledOps) -> None:
         model = shard.config.model
         self._examples, self._context, self._width = examples, model.order - 1, model.features
         self._grad_entries = zeros(self._capacity(shard), self._width)
         self._terms, self._spellings = [], list[_Spelling]()
         for source in shard.features.sources:
-            table = working_set(source.table)
             if isinstance(source, RowSource):
+                table = ops.working_set(source.table)
                 self._terms.append((table, table.new_use(self._grad_entries), source.rows_of))
             else:
-                assert isinstance(source, Spelling)
-                self._spellings.append(spelling := _Spelling(source, table, self._grad_entries))
+                self._spellings.append(spelling := _Spelling(source, ops, self._grad_entries))
                 self._terms.append((spelling.words, spelling.use, np.asarray))
 
     def _capacity(self, shard: Shard) -> int:
@@ -80,16 +85,17 @@ class CompiledFeatures:
         self._want(plan, contexts.ravel(), len(self._grad_entries), self._examples.wave_edges * self._context)
 
     def _want(self, plan: Plan, words: np.ndarray, size: int, wave_edges: np.ndarray) -> None:
-        for table, use, rows_of in self._terms:
-            table.want(use, padded_with_missing(rows_of(words), size), wave_edges)
+        for spelling in self._spellings:
+            spelling.words.clear()
+        for _, use, rows_of in self._terms:
+            use.plan(plan, padded_with_missing(rows_of(words), size), wave_edges)
         for spelling in self._spellings:
             spelling.plan(plan)
 
-    def record_words(self, tape: Tape) -> None:
+    def record_words(self) -> None:
         """Record what comes between the fetch and `gather`."""
         for spelling in self._spellings:
-            spelling.record_means(tape)
-        tape.barrier()
+            spelling.record_means()
 
     def gather(self, block: slice, scratch: Scratch) -> tuple[Activation, np.ndarray | None]:
         """Return the encoder's input for a block, with the place for its gradient, and the block's runs."""
@@ -100,21 +106,17 @@ class CompiledFeatures:
                 (add_rows if number else gather_rows)(out, table.values, slots)
         return Activation(x, self._grad_entries.reshape(-1, x.shape[1])[block]), None
 
-    def record_word_gradients(self, tape: Tape) -> None:
+    def record_word_gradients(self) -> None:
         """Record what comes between the writing of the entries' gradients and the tables' gradients."""
-        tape.barrier()
         for spelling in self._spellings:
-            spelling.sums.record(tape)
-        tape.barrier()
+            spelling.record_sums()
 
 
 class CompiledRuns(CompiledFeatures):
     """For the long encoder, the entries are the words of runs of examples. No run leaves its block."""
 
-    def __init__(
-        self, shard: Shard, examples: Examples, working_set: Callable[[Parameter], WorkingSet]
-    ) -> None:
-        super().__init__(shard, examples, working_set)
+    def __init__(self, shard: Shard, examples: Examples, ops: CompiledOps) -> None:
+        super().__init__(shard, examples, ops)
         self._words, self._runs = zeros(*self._grad_entries.shape), integers(3, examples.size)
         self._cuts, self._start_mark = np.zeros(examples.size, bool), shard.order.size
 
@@ -127,7 +129,7 @@ class CompiledRuns(CompiledFeatures):
     def plan(self, plan: Plan, contexts: np.ndarray) -> None:
         words, *rows = runs_of(contexts, self._start_mark, self._cuts[: len(contexts)])
         for place, values in zip(self._runs, rows, strict=True):
-            plan.put(place, values, 0)
+            put(plan, place, values, 0)
         starts = np.append(rows[0], len(words))  # A wave begins with a run, and so with its first word.
         self._want(plan, words, len(words), starts[np.minimum(self._examples.wave_edges, len(contexts))])
 

@@ -10,18 +10,23 @@ from distlm.kernels.elementwise import copy, times
 from distlm.kernels.products import multiply, transpose
 from distlm.kernels.rows import add_rows, dot_rows
 from distlm.kernels.scratch import LINE, Scratch, blocks
-from distlm.kernels.softmax import NO_LOGIT, add_own_terms, exclude, own_gradients, ragged_cross_entropy
+from distlm.kernels.softmax import add_own_terms, exclude, own_gradients, ragged_cross_entropy
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import gather_rows
 from distlm.model.compiled import sweep
 from distlm.model.softmax.sampled import SampledSoftmax
 from distlm.model.softmax.tree import TreeSoftmax
 from distlm.ragged import Ragged, ranges
-from distlm.step.compiled.dense import PartialSums
+from distlm.step.back_end import Plan
 from distlm.step.compiled.examples import Encode, Examples
-from distlm.step.compiled.plan import Plan, integers
-from distlm.step.compiled.tables import Tables
-from distlm.step.compiled.working_set import WorkingSet, padded_with_missing
+from distlm.step.compiled.rows import (
+    CompiledOps,
+    CompiledSet,
+    PartialSums,
+    integers,
+    padded_with_missing,
+    put,
+)
 
 _BLOCK_EXAMPLES = 96
 
@@ -29,25 +34,24 @@ _BLOCK_EXAMPLES = 96
 class _Pairs:
     """A pair is an example and a row that it reads by itself. An example's pairs are consecutive."""
 
-    def __init__(self, examples: Examples, rows: WorkingSet, most_each: int) -> None:
-        self._examples, self._rows, most = examples, rows, examples.size * most_each
+    def __init__(self, examples: Examples, rows: CompiledSet, most_each: int) -> None:
+        self._examples, most = examples, examples.size * most_each
         self.logits = np.zeros(most, np.float32)
         self._example_of = integers(most)
         self.starts = integers(examples.size + 1)
         self.use = rows.new_use(examples.z, self.logits, self._example_of)
 
     def plan(self, plan: Plan, pairs: Ragged) -> None:
-        plan.put(self.starts, pairs.firsts, len(pairs.values))
-        plan.put(self._example_of, pairs.owners)
-        self._rows.want(self.use, pairs.values, pairs.owners.searchsorted(self._examples.wave_edges))
+        put(plan, self.starts, pairs.firsts, len(pairs.values))
+        put(plan, self._example_of, pairs.owners)
+        self.use.plan(plan, pairs.values, pairs.owners.searchsorted(self._examples.wave_edges))
 
 
 class _CompiledSparse:
     _partial_sums: PartialSums
 
-    def __init__(self, examples: Examples, tables: Tables, candidates: int) -> None:
-        self._examples, weights = examples, tables.encoder_weights + candidates * examples.z.shape[1]
-        self.waves = examples.waves(weights)
+    def __init__(self, examples: Examples, candidates: int) -> None:
+        self._examples, self.waves = examples, examples.waves(candidates * examples.z.shape[1])
         self._scratches = [Scratch() for _ in self.waves[0]]
 
     def record(self, tape: Tape, tasks: list[slice], encode: Encode) -> None:
@@ -112,28 +116,25 @@ class _CompiledSparse:
 
 
 class CompiledSampled(_CompiledSparse):
-    def __init__(self, layer: SampledSoftmax, examples: Examples, tables: Tables) -> None:
+    def __init__(self, layer: SampledSoftmax, examples: Examples, ops: CompiledOps) -> None:
         most = min(layer.config.samples, layer.order.size)
-        super().__init__(examples, tables, most)
-        self._layer, self._rows = layer, tables.working_set(layer.table)
+        super().__init__(examples, most)
+        self._layer, self._rows = layer, ops.working_set(layer.table)
         self._partial_sums = PartialSums(len(self.waves[0]), most, examples.z.shape[1])
-        # The draws are distinct and are the table's first use, so they take the first slots.
         self._draws = self._rows.new_use(self._partial_sums.stacked, copies=len(self.waves[0]))
         self._targets = self._rows.new_use(examples.z, examples.grad_target)
         self._log_weights, words = np.zeros(most, np.float32), layer.config.context_words
         self._context = _Pairs(examples, self._rows, words) if words else None
 
     def plan(self, plan: Plan, targets: np.ndarray, contexts: np.ndarray) -> None:
+        drawn, log_weights = self._layer.draws(plan.key)
+        put(plan, self._log_weights, log_weights)
+        self._draws.plan(plan, drawn)  # They are distinct, so they take the first slots.
+        self._targets.plan(plan, padded_with_missing(targets, self._examples.size), self._examples.wave_edges)
         if self._context:
             rows = self._layer.context_rows(contexts, targets)
             sizes = (is_kept := rows >= 0).sum(1)
             self._context.plan(plan, ranges(sizes, sizes)._replace(values=rows[is_kept].astype(np.int64)))
-        drawn, weights = self._layer.proposal.draw(plan.key, self._layer.config.samples)
-        plan.put(self._log_weights, np.log(weights), NO_LOGIT)
-        self._rows.want(self._draws, padded_with_missing(drawn, len(self._log_weights)))
-        self._rows.want(
-            self._targets, padded_with_missing(targets, self._examples.size), self._examples.wave_edges
-        )
 
     def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
         return self._softmax(
@@ -150,21 +151,21 @@ class CompiledSampled(_CompiledSparse):
 class CompiledTree(_CompiledSparse):
     """Each example is paired with the rows of its target's class."""
 
-    def __init__(self, layer: TreeSoftmax, examples: Examples, tables: Tables) -> None:
-        super().__init__(examples, tables, layer.order.classes)
+    def __init__(self, layer: TreeSoftmax, examples: Examples, ops: CompiledOps) -> None:
+        super().__init__(examples, layer.order.classes)
         self._order, self._class_rows, size = layer.order, layer.classes.table.value.numpy(), examples.size
-        dense = tables.dense(layer.classes.table)
+        dense = ops.dense(layer.classes.table)
         self._partial_sums = dense.new_partial_sums(len(self.waves[0]))
         self._classes = integers(size)
         self._class_scatter = dense.new_scatter(examples.z, examples.grad_target)
 
-        self._targets, self._rows = integers(size), tables.working_set(layer.table)
+        self._targets, self._rows = integers(size), ops.working_set(layer.table)
         self._pairs = _Pairs(examples, self._rows, int(layer.order.sizes.max()))
 
     def plan(self, plan: Plan, targets: np.ndarray, contexts: np.ndarray) -> None:
         classes = self._order.classes_of(targets)
-        plan.put(self._classes, classes, -1)
-        plan.put(self._targets, targets - self._order.edges[classes])
+        put(plan, self._classes, classes, -1)
+        put(plan, self._targets, targets - self._order.edges[classes])
         self._class_scatter.plan(plan, classes)
         self._pairs.plan(plan, ranges(self._order.edges[classes], self._order.sizes[classes]))
 

@@ -6,14 +6,13 @@ import torch
 from gensim.models import KeyedVectors
 
 from distlm.data.dataset import Dataset
+from distlm.data.examples import Examples
 from distlm.model.features.lsi import lsi_features
-from distlm.step.optimizers import Sgd
 from distlm.step.schedule import Rate
 from distlm.step.shard import Shard
-from distlm.step.updater import Updater
 from distlm.store.folder import Folder
 
-from support import distlm, on_mesh, stored_network, train, train_config, vocabulary
+from support import distlm, on_mesh, stored_network, take_step, torch_step, train, train_config, vocabulary
 
 WORDS = ["W1", "w2", "W2", "martian", "w3"]
 VALUES = np.random.RandomState(0).randn(len(WORDS), 8).astype(np.float32)
@@ -124,10 +123,8 @@ def test_decay_draws_given_features_to_their_given_values(settings):
     shard, words = Shard(config, np.ones(9), mesh), np.array([3, 5])
     shard.features.sources[0].assign(words[:1], torch.from_numpy(VALUES[:1]))
     shard.features.sources[0].table.value.add_(1)
-    before, updater = shard.features.of_words(words).read(), Updater(shard.parameters, Sgd(), mesh.data)
-    for step in (1, 2, 3):
-        updater.set_rate(rate := Rate(step, 0.1, 0.5))
-        updater.finish()
-        shard.defer_decay(rate)
+    before, step = shard.features.of_words(words), torch_step(shard)
+    for number in (1, 2, 3):
+        take_step(step, mesh, Rate(number, 0.0, 0.5), Examples(np.full((1, 5), 3), words[:1]))
     expected = torch.stack([torch.from_numpy(VALUES[0]) + 1 / 8, before[1] / 8])
-    torch.testing.assert_close(shard.features.of_words(words).read(), expected)
+    torch.testing.assert_close(shard.features.of_words(words), expected)

@@ -6,20 +6,14 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from distlm.config.schema import SoftmaxConfig
+from distlm.model.devices import PRODUCTS
 from distlm.model.parameter import NONE, Parameter
-from distlm.model.products import PRODUCTS, product
 from distlm.model.softmax.exact import ExactSoftmax
-from distlm.model.softmax.layer import RowOrder, Targets
+from distlm.model.softmax.layer import RowOrder
 from distlm.parallel.layout import share
 from distlm.parallel.ownership import Ownership
 
 from support import on_mesh
-
-
-class Blocks(list):
-    def add_block(self, parameter, block, gradient):
-        self.append(gradient)
-        parameter.value[block] = torch.nan  # An update may change the rows once it has their gradient.
 
 
 def problem(size, examples, dtype, seed=0, width=5):
@@ -37,13 +31,18 @@ def sharded(table, states, targets, shards, scratch_mib=512.0):
     def work(mesh):
         ownership = Ownership.in_ranges(len(table), mesh.vocab)
         mine = Parameter("output", table[ownership.rows].clone(), ownership, NONE)
-        layer, blocks = (
-            ExactSoftmax(SoftmaxConfig(scratch_mib=scratch_mib), mine, np.ones(len(table))),
-            Blocks(),
-        )
+        layer, blocks = ExactSoftmax(SoftmaxConfig(scratch_mib=scratch_mib), mine, np.ones(len(table))), []
         log_probs = layer.log_probs(states, targets)
         mesh.vocab.traffic.__init__()
-        losses, grad_states = layer.prepare(Targets(targets, 0.25, ()))(states, blocks)
+        leaf, terms = (
+            states.clone().requires_grad_(),
+            map(torch.from_numpy, layer.plan(targets, None, ()).arrays),
+        )
+        losses, log_sums, in_tiles = layer.losses(leaf, [], *terms)
+        grad_states, grad_log_sums = torch.autograd.grad(0.25 * losses.sum(), [leaf, log_sums])
+        for tile, gradient in in_tiles(grad_log_sums, 0.25):
+            blocks.append(gradient)
+            mine.value[tile] = torch.nan  # An update may change the rows once it has their gradient.
         largest_logit = float(table.abs().sum(1).max())
         rounding = 4 * torch.finfo(table.dtype).eps * largest_logit
         torch.testing.assert_close(log_probs, -losses, rtol=0, atol=rounding)
@@ -107,8 +106,8 @@ def test_traffic_does_not_grow_with_the_vocabulary():
 def test_scratch_memory_is_capped(monkeypatch):
     alive, peaks = [], []
 
-    def watched(left, right, onto=None):
-        result = product(left, right, onto)
+    def watched(left, right):
+        result = left @ right
         if result.shape[1] == 64 and len(result) > 6:
             alive.append(weakref.ref(result))
             peaks.append(sum(each().nbytes for each in alive if each() is not None))

@@ -8,9 +8,9 @@ from distlm.model.softmax.sampled import Proposal
 from distlm.parallel.mesh import Mesh
 from distlm.step.schedule import Rate
 from distlm.step.shard import Shard
-from distlm.step.torch_step import TorchStep, step_for
+from distlm.step.step import step_for
 
-from support import on_mesh, plain_network, take_step, train_config, whole_tables
+from support import on_mesh, plain_network, take_step, torch_step, train_config, whole_tables
 
 SAMPLED = ["softmax=sampled", "softmax.samples=16", "model.order=3", "model.features=4", "model.hidden=6"]
 
@@ -98,7 +98,7 @@ def test_the_loss_and_gradients_with_context_words_are_those_of_the_formula(word
     loss = ((logits.exp() * factors).sum(1).log() - logits[range(30), batch.targets]).sum()
     loss.backward()
 
-    found = take_step(TorchStep(shard), shard.mesh, Rate(1, config.train.batch_size, 1.0), batch)
+    found = take_step(torch_step(shard), shard.mesh, Rate(1, config.train.batch_size, 1.0), batch)
     after = whole_tables([shard])
     torch.testing.assert_close(found, loss.detach())
     torch.testing.assert_close(before["output"][:, :-1] - after["output"][:, :-1], network.output.weight.grad)
