@@ -7,7 +7,6 @@ Records are compared by their words, in any case and without punctuation. There 
 - A long record also has the bands of a MinHash of its trigrams, some of which survive scattered edits.
 """
 
-import itertools
 import logging
 from collections.abc import Iterator
 from functools import lru_cache
@@ -17,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distlm.data.hashing import mix, text_hashes
 from distlm.data.shards import NO_RANGES, Split
+from distlm.data.tokens import batch_ranges, string_buffers
 from distlm.data.trees import CLOSE
 from distlm.data.vocabulary import END
 
@@ -54,9 +53,8 @@ class Words:
     def keys(self, indices: np.ndarray, lengths: np.ndarray) -> Keys:
         """Return the keys of records of the given `lengths`, whose tokens are `indices` into these."""
         edges = np.append(0, np.cumsum(lengths))
-        cuts = np.flatnonzero(np.diff(edges[:-1] // _AT_ONCE)) + 1
         values, records = [], []
-        for first, stop in itertools.pairwise([0, *cuts, len(lengths)]):
+        for first, stop in batch_ranges(lengths, _AT_ONCE):
             for keys in self._keys(indices[edges[first] : edges[stop]], lengths[first:stop]):
                 values.append(keys.values)
                 records.append(keys.records.astype(np.int32) + np.int32(first))
@@ -157,11 +155,9 @@ def _key_sets(words: Words, held_out: Split) -> Iterator[KeySet]:
 
 
 def report_copies(count: int) -> None:
+    what = "record that is a copy or a near copy" if count == 1 else "records that are copies or near copies"
+    cure = "prepare's split.keep_copies=true would keep them"
     if count:
-        what = (
-            "record that is a copy or a near copy" if count == 1 else "records that are copies or near copies"
-        )
-        cure = "prepare's split.keep_copies=true would keep them"
         log.info(f"training leaves out {count:,} {what} of held-out text; {cure}")
 
 
@@ -207,11 +203,37 @@ def _band_keys(hashes: np.ndarray, sizes: np.ndarray) -> Keys:
     is_long, bins = sizes >= _LONG_WORDS, _BANDS * _BAND_BINS
     records, hashes = np.flatnonzero(is_long), hashes[np.repeat(is_long, sizes)]
     owners, base = np.repeat(np.arange(len(records)), sizes[records]), np.uint64(_BASE)
-    trigrams = mix((hashes[:-2] * base + hashes[1:-1]) * base + hashes[2:])
+    trigrams = _mix((hashes[:-2] * base + hashes[1:-1]) * base + hashes[2:])
     places = owners[2:] * bins + ((trigrams.view(np.int64) & 0xFFFF) * bins >> 16)
     trigrams[owners[2:] != owners[:-2]] = _EMPTY
     least = np.full(len(records) * bins, _EMPTY, np.uint64)
     np.minimum.at(least, places, trigrams)
     bands = least.reshape(-1, _BAND_BINS)
     filled = np.flatnonzero(np.count_nonzero(bands != _EMPTY, axis=1) >= _FEWEST_BINS)
-    return Keys(mix(bands[filled].sum(axis=1)), records[filled // _BANDS])
+    return Keys(_mix(bands[filled].sum(axis=1)), records[filled // _BANDS])
+
+
+def text_hashes(texts: pa.Array) -> np.ndarray:
+    """Hash each text by its length, and by the exclusive or of all its runs of eight bytes.
+
+    A manifest's `text_fingerprint` depends on these hashes.
+    """
+    content, edges = string_buffers(texts)
+    runs = np.zeros(len(content) // 8 + 1, "<u8")
+    runs.view(np.uint8)[: len(content)] = content
+    places, bits = edges >> 3, (edges & 7).view(np.uint64) << 3
+    partial = runs[places] >> bits << bits
+    before = np.bitwise_xor.accumulate(runs, out=runs)[places] ^ partial
+    folded = before[1:] ^ before[:-1]
+    aligned = folded >> bits[:-1] | folded << (-bits[:-1] & 63)
+    return _mix(_mix(aligned) + np.diff(edges + np.arange(len(edges))).view(np.uint64))
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """Scramble the values in place, with the finaliser of SplitMix64."""
+    values ^= values >> np.uint64(30)
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> np.uint64(27)
+    values *= np.uint64(0x94D049BB133111EB)
+    values ^= values >> np.uint64(31)
+    return values

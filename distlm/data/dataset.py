@@ -92,9 +92,7 @@ class Dataset:
         for manifest, own in zip(self.manifests, self._shards, strict=True):
             train = self._joined([own], "train")
             if not manifest["split"]["keep_copies"]:
-                held_out = self._joined(
-                    [other for other in self._shards if other is not own], "valid", "test"
-                )
+                held_out = self._joined([rest for rest in self._shards if rest is not own], "valid", "test")
                 ranges.append(start + find_copies(words, train, held_out, counts))
             start += train.tokens
         if not counts.any():
@@ -129,9 +127,8 @@ class Dataset:
         skipped = self._skipped if name == "train" else NO_RANGES
         reach = reach if isinstance(reach, Reach) else Reach(reach)
         if self.has_trees:
-            return TreeSplit(
-                found, self.vocab_size, reach.order, self.vocabulary().id_of(trees.CLOSE), skipped
-            )
+            close = self.vocabulary().id_of(trees.CLOSE)
+            return TreeSplit(found, self.vocab_size, reach.order, close, skipped)
         return Split(found, self.vocab_size, reach, skipped)
 
     @property

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from distlm.data.examples import NO_TEXT, Examples, Reach, examples_at
 from distlm.data.tables import TableFile, as_parquet
@@ -48,18 +47,13 @@ class Shard:
     def verify(self, stored: TableFile, footer: dict[bytes, bytes] | None) -> None:
         in_footer = (footer or {}).get(b"sha256", b"").decode(errors="replace")
         if self.sha256 and not (in_footer or self.found_sha256):
-            digest, first = hashlib.sha256(), 0
-            while len(table := stored.read(groups=partial(_next_blocks, first))):
+            digest = hashlib.sha256()
+            for table in stored.in_parts(["token"], _BLOCKS_IN_ORDER):
                 digest.update(_as_bytes(table["token"].to_numpy()))
-                first += _BLOCKS_IN_ORDER
             self.found_sha256 = digest.hexdigest()
         if self.sha256 and self.sha256 != (in_footer or self.found_sha256):
             self.found_sha256 = None
             raise DamagedError(f"{self.file} is not the shard that the manifest lists; {_CURE}")
-
-
-def _next_blocks(first: int, stored: pq.FileMetaData) -> range:
-    return range(stored.num_row_groups)[first : first + _BLOCKS_IN_ORDER]
 
 
 class Split:
@@ -74,7 +68,7 @@ class Split:
     ) -> None:
         self._shards, self._vocab_size, self._reach, self._skipped = shards, vocab_size, reach, skipped
         self._files = [
-            TableFile(each.file, _CURE, at < _MOST_OPEN, is_listed=True) for at, each in enumerate(shards)
+            TableFile(shard.file, _CURE, at < _MOST_OPEN, is_listed=True) for at, shard in enumerate(shards)
         ]
         lengths = np.array([shard.tokens for shard in shards], np.int64)
         sizes = np.array([shard.block_tokens for shard in shards], np.int64)
@@ -173,9 +167,8 @@ class TreeSplit(Split):
 
     def read(self, blocks: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         tokens, positions = super().read(blocks)
-        return np.stack(
-            [tokens, heads_in(tokens, self._close)], dtype=np.int32, casting="same_kind"
-        ), positions
+        heads = heads_in(tokens, self._close)
+        return np.stack([tokens, heads], dtype=np.int32, casting="same_kind"), positions
 
     def examples(self, tokens: np.ndarray, positions: np.ndarray) -> Examples:
         return tree_examples(tokens[0], tokens[1], positions, self._vocab_size, self._reach.order)

@@ -14,21 +14,22 @@ import urllib.request
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from distlm import __version__
-from distlm.data import brown
 from distlm.errors import UserError
 from distlm.store.folder import Folder, redact
 
+_DAMAGE = zipfile.BadZipFile, tarfile.TarError, zlib.error, gzip.BadGzipFile, EOFError, RuntimeError
 _MAX_BYTES = 64 * 2**20  # The largest archive has 33 MiB, and the largest text 13 MiB.
 _TIMEOUT_SECONDS = 30
+_BROWN_VALID_FROM, _BROWN_TEST_FROM = 800_000, 1_000_000
 _AS_PUBLISHED = "tokenizer=whitespace", "split.keep_copies=true"
 
 Splits = dict[str, str]
+
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,17 @@ def _one_file_each(files: dict[str, bytes]) -> Splits:
         for name in ("train", "valid", "test")
     }
     return {name: "".join(" ".join(line.split()) + "\n" for line in own) for name, own in lines.items()}
+
+
+def _brown_splits(files: dict[str, bytes]) -> Splits:
+    """Drop the tags, put a paragraph on each line, and split as nearly like the paper as the text allows."""
+    paragraphs, start = {name: list[str]() for name in ("train", "valid", "test")}, 0
+    for name in sorted(files):
+        for tokens in filter(None, map(str.split, re.split(r"\n\s*\n", files[name].decode("latin-1")))):
+            split = "train" if start < _BROWN_VALID_FROM else "valid" if start < _BROWN_TEST_FROM else "test"
+            paragraphs[split].append(" ".join(token.rpartition("/")[0] for token in tokens))
+            start += len(tokens) + 1  # This counts the words and the end mark.
+    return {split: "\n".join(lines) for split, lines in paragraphs.items()}
 
 
 class Corpus(NamedTuple):
@@ -77,23 +89,13 @@ class Corpus(NamedTuple):
         return found
 
     def _verified(self, source: Folder | bytes) -> Splits | None:
-        with suppress(
-            zipfile.BadZipFile,
-            tarfile.TarError,
-            zlib.error,
-            gzip.BadGzipFile,
-            EOFError,
-            RuntimeError,
-            ValueError,
-            KeyError,
-        ):
-            found = self.split(self._files(source))
-            return (
-                found
-                if hashlib.sha256("\n".join(found.values()).encode()).hexdigest() == self.sha256
-                else None
-            )
-        return None
+        """Return the splits, or None if the source cannot be read as this corpus or has other text."""
+        try:
+            splits = self.split(self._files(source))
+        except (*_DAMAGE, ValueError, KeyError):
+            return None
+        digest = hashlib.sha256("\n".join(splits.values()).encode()).hexdigest()
+        return splits if digest == self.sha256 else None
 
     def _files(self, source: Folder | bytes) -> dict[str, bytes]:
         """Read the corpus's files, up to a limit on their total size."""
@@ -106,12 +108,10 @@ class Corpus(NamedTuple):
                 return self._read({name: partial(zipped.open, name) for name in zipped.namelist()})
         content.seek(0)
         with tarfile.open(fileobj=content) as tar:
-            members = [
-                each
-                for each in itertools.takewhile(lambda each: each.offset + each.size < 4 * _MAX_BYTES, tar)
-                if each.isfile()
-            ]
-            return self._read({each.name: partial(tar.extractfile, each) for each in members})
+            members = itertools.takewhile(lambda member: member.offset + member.size < 4 * _MAX_BYTES, tar)
+            return self._read(
+                {file.name: partial(tar.extractfile, file) for file in members if file.isfile()}
+            )
 
     def _read(self, openers: Mapping[str, Callable[[], Any]]) -> dict[str, bytes]:
         files, left = {}, _MAX_BYTES
@@ -149,7 +149,7 @@ BROWN = Corpus(
     "https://raw.githubusercontent.com/nltk/nltk_data/gh-pages/packages/corpora/brown.zip",
     (*_AS_PUBLISHED, "vocab.min_count=4", "vocab.count_on=all"),
     r"(c[a-r]\d\d)",
-    brown.splits,
+    _brown_splits,
     "adc98f70ff327b25200bb18c0692e4fe110ba13253da6ddd1291cf9cc749666a",
 )
 _PTB = Corpus(
@@ -170,4 +170,4 @@ _WIKITEXT2 = Corpus(
     _one_file_each,
     "9ca8ce78f2be5c4ae1da168cbc9703d86c271f59910c33191848771ab7041061",
 )
-CORPORA = {each.name: each for each in (BROWN, _PTB, _WIKITEXT2)}
+CORPORA = {corpus.name: corpus for corpus in (BROWN, _PTB, _WIKITEXT2)}

@@ -1,22 +1,26 @@
-"""Prepared data and models carry their tokenizer, so that new text is split in the same way."""
+"""Split text into tokens. Prepared data and models carry their tokenizer, so new text is split alike.
+
+The rules of `words` and `whitespace` are in `distlm.data.words`. Hugging Face's library serves `hf`.
+"""
 
 import hashlib
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from tokenizers import Tokenizer as SubwordTokenizer
 
 from distlm.config.schema import TokenizerConfig
-from distlm.data import subwords
-from distlm.data.patterns import replace_matches
-from distlm.data.tokens import Tokens, as_records, from_buffers, string_buffers
-from distlm.data.words import split_at_whitespace, split_into_words, words_in
-from distlm.errors import DamagedError
+from distlm.data.tokens import Tokens, as_records, batch_ranges, from_buffers, string_buffers
+from distlm.data.words import replace_matches, split_at_whitespace, split_into_words, words_in
+from distlm.errors import DamagedError, UserError
 from distlm.store.folder import Folder
 
 ARPA = "arpa"
@@ -24,6 +28,10 @@ ARPA = "arpa"
 
 _PIECE_BYTES = 3 * 2**19  # This exceeds a reader's batch, unless a record is very long.
 _DIGIT = re.compile(r"\d")
+
+_FILE = "tokenizer.json"
+_BATCH_BYTES = 2**18  # The library needs about 50 times the text's size in memory.
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(?<!\.json)")
 
 
 @dataclass(frozen=True)
@@ -36,16 +44,16 @@ class Tokenizer:
 
     @classmethod
     def configured(cls, config: TokenizerConfig) -> "Tokenizer":
-        definition = subwords.fetch(config.path) if config.path else ""
+        definition = _fetch(config.path) if config.path else ""
         return cls(config.name, config.lowercase, config.fold_digits, definition)
 
     @classmethod
     def load(cls, folder: Folder, description: dict[str, Any]) -> "Tokenizer":
-        is_stored = "sha256" in description and folder.is_file(subwords.FILE)
-        definition = folder.get(subwords.FILE).decode(errors="replace") if is_stored else ""
+        is_stored = "sha256" in description and folder.is_file(_FILE)
+        definition = folder.get(_FILE).decode(errors="replace") if is_stored else ""
         found = cls(description["name"], description["lowercase"], description["fold_digits"], definition)
         if found.description != description:
-            raise DamagedError(f"{folder / subwords.FILE} is missing or damaged; restore it from a copy")
+            raise DamagedError(f"{folder / _FILE} is missing or damaged; restore it from a copy")
         return found
 
     @cached_property
@@ -60,15 +68,15 @@ class Tokenizer:
         return " and ".join(itertools.compress(("case", "digits"), (self.lowercase, self.fold_digits)))
 
     def files(self) -> dict[str, bytes]:
-        return {subwords.FILE: self.definition.encode()} if self.definition else {}
+        return {_FILE: self.definition.encode()} if self.definition else {}
 
     def own_words(self) -> pa.Array:
         """Return every token that this tokenizer can produce, or none if they are not a fixed set."""
-        return subwords.words_of(self.definition) if self.definition else pa.array([], pa.large_string())
+        return _loaded(self.definition)[1] if self.definition else as_records([])
 
     def __call__(self, records: pa.Array) -> Tokens:
         if self.definition:
-            return subwords.split_into_subwords(self._fold(records), self.definition)
+            return _split_into_subwords(self._fold(records), self.definition)
         if self.name == "words":
             return split_into_words(records, self._fold)
         return split_at_whitespace(records, self._fold, only_ascii=self.name == ARPA)
@@ -101,7 +109,8 @@ class Tokenizer:
 
     def joined(self, words: list[str]) -> str:
         """Join tokens back into text."""
-        return subwords.joined(words, self.definition) if self.definition else " ".join(words)
+        decoder = _loaded(self.definition)[0].decoder if self.definition else None
+        return str(decoder.decode(words)) if decoder and words else " ".join(words)
 
     def _fold(self, text: pa.Array) -> pa.Array:
         if self.lowercase:  # Arrow does not know that sigma has another form at a word's end.
@@ -109,3 +118,51 @@ class Tokenizer:
         if self.fold_digits:
             text = replace_matches(text, r"\p{Nd}", "0")
         return text
+
+
+def _fetch(path: str) -> str:
+    """Fetch a definition from a file, a folder or the hub. Turn off truncation, padding and dropout."""
+    place = Folder(path) / _FILE if Folder(path).is_folder() else Folder(path)
+    if not (is_file := place.is_file()) and not _HUB_NAME.fullmatch(path):
+        raise UserError(f"{place} does not exist; set tokenizer.path to a {_FILE} or a hub name")
+    try:
+        if is_file:
+            found = SubwordTokenizer.from_str(place.get("").decode("utf-8-sig"))
+        else:
+            found = SubwordTokenizer.from_pretrained(path)
+    except Exception as error:  # The library raises no narrower class.
+        what = f"is not a {_FILE}" if is_file else "is neither a file nor a model that the hub gives"
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"tokenizer.path={place} {what} ({reason}); check the name") from error
+    found.no_truncation()
+    found.no_padding()
+    if getattr(found.model, "dropout", None):
+        found.model.dropout = None
+    return str(found.to_str())
+
+
+@lru_cache(maxsize=1)
+def _loaded(definition: str) -> tuple[SubwordTokenizer, pa.Array]:
+    """Return the library's tokenizer, and its tokens in order of id, with `<unk>` for its unknown one."""
+    tokenizer, model = SubwordTokenizer.from_str(definition), json.loads(definition)["model"]
+    ids = tokenizer.get_vocab()
+    unknown = ids.get(model.get("unk_token"), model.get("unk_id"))
+    words = ["<unk>"] * (max(ids.values(), default=0) + 1)
+    for word, index in ids.items():
+        if index != unknown:
+            words[index] = word
+    return tokenizer, pa.array(words, pa.large_string())
+
+
+def _split_into_subwords(records: pa.Array, definition: str) -> Tokens:
+    tokenizer, words = _loaded(definition)
+    records = pc.replace_substring_regex(pc.utf8_trim_whitespace(records), r"\r\n?", "\n")
+    batches = []
+    for start, stop in batch_ranges(pc.binary_length(records).to_numpy() + 1, _BATCH_BYTES):
+        try:
+            encoded = tokenizer.encode_batch_fast(records[start:stop].to_pylist(), add_special_tokens=False)
+        except Exception as error:
+            raise UserError(f"the tokenizer fails on this text ({error}); mend its {_FILE}") from error
+        batches.append(pa.array([record.ids for record in encoded], pa.list_(pa.int32())))
+    ids = pa.concat_arrays(batches)
+    return Tokens(words, ids.values.to_numpy(), np.diff(ids.offsets.to_numpy()))

@@ -1,5 +1,7 @@
-"""Hold tokenised records as arrays."""
+"""Hold many records, or their tokens, as arrays, and work on all of them at once."""
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.errors import UserError
+
+_MARKS_AROUND = r"^\s*<s>\s*|\s*</s>\s*$"
 
 
 class Tokens(NamedTuple):
@@ -35,6 +39,12 @@ def record_bytes(records: pa.Array) -> np.ndarray:
     return np.asarray(pc.binary_length(pc.utf8_trim_whitespace(records)).to_numpy() + 1)
 
 
+def batch_ranges(sizes: np.ndarray, batch_size: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and the stop of runs of items, whose `sizes` add up to about `batch_size`."""
+    cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // batch_size)) + 1
+    return itertools.pairwise([0, *cuts.tolist(), len(sizes)])
+
+
 def string_buffers(words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Return the bytes of a large-string array, and the offsets of each string and of the end."""
     _, offsets, content = words.buffers()
@@ -44,3 +54,23 @@ def string_buffers(words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 def from_buffers(content: np.ndarray | bytes, edges: np.ndarray) -> pa.Array:
     return pa.LargeStringArray.from_buffers(len(edges) - 1, pa.py_buffer(edges), pa.py_buffer(content))
+
+
+def _is_marked(records: pa.Array) -> pa.Array:
+    """Say which records end with an end mark, or have a start mark alone, as some toolkits write them."""
+    trimmed = pc.ascii_trim_whitespace(records)
+    if (is_started := pc.starts_with(trimmed, "<s>")).true_count:
+        is_started = pc.and_not(is_started, pc.match_substring(trimmed, "</s>"))
+    return pc.or_(is_started, pc.ends_with(trimmed, "</s>"))
+
+
+def drop_marks(records: pa.Array) -> tuple[pa.Array, int]:
+    """Drop the `<s>` and `</s>` that other toolkits put around a record. Count the records with any."""
+    marked = _is_marked(records)
+    if count := marked.true_count:
+        records = pc.if_else(marked, pc.replace_substring_regex(records, _MARKS_AROUND, ""), records)
+    return records, count
+
+
+def without_marks(records: pa.Array) -> pa.Array:
+    return drop_marks(records)[0]

@@ -1,16 +1,20 @@
 """Implement the `whitespace` tokenizer, and the `words` tokenizer, which splits further.
 
 Text is first cut into chunks at ASCII spaces, which is quick. The rest is done once for each distinct chunk.
+
+Arrow compiles a pattern at every call, which takes 20 ms if it has Unicode classes. For short text, each
+class is therefore first narrowed to the blocks of Unicode that the text uses.
 """
 
+import re
 import unicodedata
 from collections.abc import Callable
+from functools import cache, lru_cache
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distlm.data.patterns import blocks_of, in_python, matches, replace_matches
 from distlm.data.tokens import Tokens, from_buffers, string_buffers
 
 _ALONE = r"\p{Han}\p{Hiragana}"
@@ -31,6 +35,11 @@ _FEWEST_SIGNS = 3
 
 Transform = Callable[[pa.Array], pa.Array]
 
+_SHORT_BYTES = 2**13
+_BLOCK, _LATIN = 256, frozenset([0])
+_CLASS = re.compile(r"\[[^]]*\\[pP][^]]*\]|\\[pP](?:\{\w+\}|\w)")
+_NOTHING = r"^\x00-\x{10ffff}"
+
 
 def split_at_whitespace(records: pa.Array, change: Transform, only_ascii: bool = False) -> Tokens:
     """Split at white space, after applying `change`, which may insert more, to each distinct chunk."""
@@ -48,8 +57,9 @@ def split_at_whitespace(records: pa.Array, change: Transform, only_ascii: bool =
         return Tokens(distinct.dictionary, distinct.indices.to_numpy().take(coded.indices), np.diff(firsts))
     distinct = pc.dictionary_encode(pieces.values.filter(is_token))
     edges = np.concatenate([[0], np.cumsum(is_token)])[pieces.offsets.to_numpy()].astype(np.int32)
-    indices, ends = _gather_runs(distinct.indices.to_numpy(), edges, coded.indices.to_numpy())
-    return Tokens(distinct.dictionary, indices, np.diff(ends[firsts].astype(np.int64)))
+    by_chunk = pa.ListArray.from_arrays(edges, distinct.indices).take(coded.indices)
+    lengths = np.diff(by_chunk.offsets.to_numpy()[firsts].astype(np.int64))
+    return Tokens(distinct.dictionary, by_chunk.values.to_numpy(), lengths)
 
 
 def chunks_of(records: pa.Array) -> tuple[pa.Array, np.ndarray]:
@@ -60,15 +70,6 @@ def chunks_of(records: pa.Array) -> tuple[pa.Array, np.ndarray]:
     is_cut[starts] = True
     cuts = np.flatnonzero(is_cut)
     return from_buffers(content, cuts), cuts.searchsorted(starts)
-
-
-def _gather_runs(values: np.ndarray, edges: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Concatenate the chosen runs of `values`. Also return the offsets of each run and of the end."""
-    sizes, starts = np.diff(edges).take(chosen), np.zeros(len(chosen) + 1, np.int32)
-    np.cumsum(sizes, out=starts[1:])
-    places = np.repeat(edges.take(chosen) - starts[:-1], sizes)
-    places += np.arange(len(places), dtype=np.int32)
-    return values.take(places), starts
 
 
 def is_split_again(records: pa.Array) -> bool:
@@ -82,10 +83,9 @@ def is_split_again(records: pa.Array) -> bool:
         counts[matches(given.words, pattern).to_numpy(zero_copy_only=False)].sum()
         for pattern in (_APART, _JOINED)
     )
-    is_tokenised = apart >= _FEWEST_SIGNS and apart > 10 * joined
-    return bool(is_tokenised) and len(split_into_words(records, lambda text: text).indices) > len(
-        given.indices
-    )
+    if apart < _FEWEST_SIGNS or apart <= 10 * joined:
+        return False
+    return len(split_into_words(records, lambda text: text).indices) > len(given.indices)
 
 
 def split_into_words(records: pa.Array, fold: Transform) -> Tokens:
@@ -103,4 +103,44 @@ def split_into_words(records: pa.Array, fold: Transform) -> Tokens:
 def words_in(chunk: str, fold: Callable[[str], str]) -> list[str]:
     """Do what `split_into_words` does, for printable text without spaces."""
     text = unicodedata.normalize("NFC", fold(unicodedata.normalize("NFC", chunk.replace("\u2019", "'"))))
-    return in_python(_TOKEN, blocks_of(text)).findall(text)
+    return _in_python(_TOKEN, _blocks_of(text)).findall(text)
+
+
+def matches(text: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(text, _pattern_for(text, pattern))
+
+
+def replace_matches(text: pa.Array, pattern: str, replacement: str) -> pa.Array:
+    return pc.replace_substring_regex(text, _pattern_for(text, pattern), replacement)
+
+
+@lru_cache(maxsize=256)
+def _in_python(pattern: str, blocks: frozenset[int]) -> re.Pattern[str]:
+    """Compile one of Arrow's patterns for text in those blocks. Python's own lack Unicode's classes."""
+    return re.compile(re.sub(r"\\x\{(\w+)\}", lambda found: rf"\U{found[1]:0>8}", _narrowed(pattern, blocks)))
+
+
+def _blocks_of(text: str) -> frozenset[int]:
+    return _LATIN if text.isascii() else frozenset(ord(letter) // _BLOCK for letter in set(text))
+
+
+def _pattern_for(text: pa.Array, pattern: str) -> str:
+    if text.nbytes > _SHORT_BYTES:
+        return pattern
+    return _narrowed(pattern, _blocks_of("".join(text.to_pylist())))
+
+
+@lru_cache(maxsize=256)
+def _narrowed(pattern: str, blocks: frozenset[int]) -> str:
+    return _CLASS.sub(
+        lambda found: f"[{''.join(_members(found[0], block) for block in blocks) or _NOTHING}]", pattern
+    )
+
+
+@cache
+def _members(character_class: str, block: int) -> str:
+    first = block * _BLOCK
+    characters = pa.array(map(chr, range(first, first + _BLOCK)), pa.string())
+    is_member = pc.match_substring_regex(characters, character_class).to_numpy(zero_copy_only=False)
+    runs = first + np.flatnonzero(np.diff(is_member, prepend=False, append=False)).reshape(-1, 2)
+    return "".join(rf"\x{{{start:x}}}-\x{{{stop - 1:x}}}" for start, stop in runs)

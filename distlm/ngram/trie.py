@@ -7,14 +7,17 @@ without its earliest word. A level is sorted by parent, and then by that word.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Self
 
 import numpy as np
 
+from distlm.data.dataset import Dataset
 from distlm.kernels.tries import find_children
 
 Arrays = Mapping[str, np.ndarray]
+
+_BLOCKS_TOGETHER = 256
 
 
 @dataclass
@@ -89,3 +92,20 @@ def flatten_levels(**levels: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
 
 def levels_of(arrays: Arrays, name: str) -> list[np.ndarray]:
     return [arrays[f"{name}.{level}"] for level in range(sum(key.startswith(f"{name}.") for key in arrays))]
+
+
+def count_bigrams(data: Dataset) -> tuple[Trie, list[np.ndarray]]:
+    """Return the training split's trie of two levels, and the counts of its nodes.
+
+    This works in one process, whose memory follows the number of distinct pairs.
+    """
+    base, blocks = data.vocab_size + 1, iter(data.split("train", 2))
+    keys, counts = np.empty((2, 0), np.int64)
+    while pairs := [
+        targets * base + contexts[:, 0] for contexts, targets in islice(blocks, _BLOCKS_TOGETHER)
+    ]:
+        new_keys, new_counts = np.unique(np.concatenate(pairs), return_counts=True)
+        keys, which = np.unique(np.append(keys, new_keys), return_inverse=True)
+        counts = np.bincount(which, np.append(counts, new_counts)).astype(np.int64)
+    word_counts = np.bincount(keys // base, counts, base).astype(np.int64)
+    return Trie.of_keys([np.arange(base), keys]), [word_counts, counts]

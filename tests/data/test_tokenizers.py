@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from distlm.data import patterns, tokenizers
+from distlm.data import tokenizers
 from distlm.data.tokenizers import Tokenizer
 from distlm.data.tokens import as_records
 from distlm.data.vocabulary import MARKS, Vocabulary
@@ -84,7 +84,7 @@ def test_the_shortcuts_for_short_and_for_long_text_change_nothing(tokenizer, mon
     ]
     texts = ["".join(draw.choices(alphabet, k=draw.randrange(30))) for _ in range(150)]
     alone = [tokenize(text, tokenizer) for text in texts]
-    monkeypatch.setattr(patterns, "_SHORT_BYTES", -1)
+    monkeypatch.setattr("distlm.data.words._SHORT_BYTES", -1)
     assert tokenize_all(texts, tokenizer) == alone
 
     monkeypatch.setattr(tokenizers, "_PIECE_BYTES", 500)

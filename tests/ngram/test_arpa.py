@@ -11,7 +11,7 @@ import pytest
 from distlm.data.dataset import Dataset
 from distlm.data.examples import Examples
 from distlm.data.readers import spans
-from distlm.ngram import arpa_parser, arpa_writer
+from distlm.ngram import arpa_reader, arpa_writer
 from distlm.scoring.loading import open_model
 from distlm.store.folder import Folder
 
@@ -167,7 +167,7 @@ def test_other_mistakes(data, unbroken, tmp_path, monkeypatch):
     (tmp_path / "closed").write_text(PRUNED.replace("<unk>", "c"))
     (tmp_path / "text").write_text("a c\n")
     assert "no <unk>" in distlm("eval", tmp_path / "closed", tmp_path / "text").ok().err
-    monkeypatch.setattr(arpa_parser, "available_bytes", lambda: 100)
+    monkeypatch.setattr(arpa_reader, "available_bytes", lambda: 100)
     distlm("eval", tmp_path / "closed", data).refused("13 n-grams", "prune")
 
     options = ["--format", "arpa", "--out", tmp_path / "out"]

@@ -9,8 +9,7 @@ import pytest
 import safetensors.numpy
 
 import distlm as package
-from distlm.ngram.backoff import Backoff
-from distlm.ngram.reader import Reader
+from distlm.ngram.backoff import Backoff, Reader
 from distlm.store import digests, tensors
 
 from support import distlm, made_up_text, manifest

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from distlm.data.dataset import Dataset
-from distlm.ngram.bigrams import count_bigrams
 from distlm.ngram.estimation import plan
 from distlm.ngram.estimation.clustering import Exchange
 from distlm.ngram.model import NgramModel
+from distlm.ngram.trie import count_bigrams
 from distlm.scoring.loading import open_model
 from distlm.store.folder import Folder
 

@@ -15,13 +15,13 @@ from distlm.config.unused import Reasons
 from distlm.data import shards, trees
 from distlm.data.copies import report_copies
 from distlm.data.dataset import SPLITS, WORKSPACE, Dataset, describe_dataset, fingerprint
-from distlm.data.preparation import choosing, merge, scan, splitting
+from distlm.data.preparation import counting, scan, splitting
 from distlm.data.preparation.encode import Encode, shard_ranges
 from distlm.data.preparation.parts import Chunk, Part, partitions
-from distlm.data.preparation.passages import Passages
 from distlm.data.preparation.report import report
 from distlm.data.preparation.samples import Preview, Sample, as_read, previews
 from distlm.data.preparation.sources import OUTPUT, SHARD, Sources
+from distlm.data.preparation.splitting import Passages
 from distlm.data.readers import TABLES
 from distlm.data.readers.spans import TREES, USUAL_WRAP
 from distlm.data.tables import as_parquet
@@ -60,7 +60,7 @@ class Preparation:
             reading, config = _for_trees(reading, config)
         self._reading, self.sources = reading, Sources(inputs, held_out, out, reading)
         self.is_small = self.sources.text_bytes < SMALL_BYTES
-        self._given = choosing.given_vocabulary(config)
+        self._given = counting.given_vocabulary(config)
         self._tokenizer = self._given.tokenizer if self._given else Tokenizer.configured(config.tokenizer)
         if (self._tokenizer.name == trees.TOKENIZER) != (config.contexts == "tree"):
             other = "neighbors" if config.contexts == "tree" else "tree"
@@ -201,15 +201,15 @@ class Preparation:
     def _merge(self, run: Runner, parts: list[Part]) -> Vocabulary:
         config = self._config.vocab
         if self._given:
-            self._work.own.put(merge.GIVEN, as_parquet(pa.table({"word": self._given.words})))
+            self._work.own.put(counting.GIVEN, as_parquet(pa.table({"word": self._given.words})))
         deciding = [part for part in parts if part.split == "train" or config.count_on == "all"]
-        ranges = partitions(sum(part.words for part in deciding), merge.PARTITION_WORDS)
-        tasks = [merge.Merge(self._work, deciding, buckets, config) for buckets in ranges]
+        ranges = partitions(sum(part.words for part in deciding), counting.PARTITION_WORDS)
+        tasks = [counting.Merge(self._work, deciding, buckets, config) for buckets in ranges]
         self._work.run_stage(run, "counting", tasks)
         members = [task.result for task in tasks]
         if self._given:
-            return choosing.recount_vocabulary(self._given, members, parts)
-        return choosing.choose_vocabulary(members, parts, config, self._tokenizer)
+            return counting.recount_vocabulary(self._given, members, parts)
+        return counting.choose_vocabulary(members, parts, config, self._tokenizer)
 
     def _encode(self, run: Runner, parts: list[Part]) -> dict[str, list[dict[str, Any]]]:
         block, size = shards.BLOCK_TOKENS, shards.BLOCK_TOKENS * shards.SHARD_BLOCKS

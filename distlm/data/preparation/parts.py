@@ -11,9 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from distlm.data.copies import FEWEST_TOKENS, Keys, Words
+from distlm.data.copies import FEWEST_TOKENS, Keys, Words, text_hashes
 from distlm.data.dataset import WORKSPACE
-from distlm.data.hashing import text_hashes
 from distlm.data.tables import as_parquet, read_table
 from distlm.data.tokens import Tokens, with_end_marks
 from distlm.data.vocabulary import END, MARKS, UNKNOWN, ids_of

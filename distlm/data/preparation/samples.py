@@ -1,6 +1,7 @@
 """Keep the first records of each kind of file, so that `prepare` can show how it read them."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -8,15 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.config.schema import ReadingConfig
-from distlm.data.preparation import hints
 from distlm.data.readers.spans import JOINED, Span
 from distlm.data.tokens import as_records
 from distlm.data.vocabulary import Vocabulary, ids_of
+from distlm.data.words import is_split_again
 
 _RECORDS, _CHARACTERS = 300, 1000
 _SHOWN_RECORDS, _SHOWN_CHARACTERS = 3, 200
 _MOST_KINDS = 16
 _LONG_LINE_BYTES = 2**17
+
+# These are the scripts from Thai to Burmese, and Khmer, the kana and the Han characters.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_UNSPACED_LETTERS = 5  # Words in those scripts are shorter than this on average, once they are spaced.
 
 
 class Sample(NamedTuple):
@@ -66,7 +71,7 @@ class Sampler:
             shown = [each[:_SHOWN_CHARACTERS] for each in kept.records if each.strip()][:_SHOWN_RECORDS]
             is_by_line = kept.span.format == "text" and config.format == "auto" and not config.joins_lines
             is_long = is_by_line and not config.wrap and kept.size > _LONG_LINE_BYTES * len(kept.records)
-            token_hints = list(hints.of_tokens(kept.records, tokenizer))
+            token_hints = list(_token_hints(kept.records, tokenizer))
             found.append(
                 Sample(kind, str(kept.span.file.place), shown, kept.span.format, is_long, token_hints)
             )
@@ -93,3 +98,18 @@ def previews(samples: list[Sample], vocabulary: Vocabulary) -> list[Preview]:
             ids = ids_of(tokens.words, vocabulary.words).take(tokens.indices)
             found.append(Preview(sample.file, text, vocabulary.words.take(ids).to_pylist()))
     return found
+
+
+def _token_hints(records: list[str], tokenizer: str) -> Iterator[str]:
+    """Yield what seems amiss with the tokenizer, and the cure, as sentences that follow the file's name."""
+    text = " ".join(records)
+    if tokenizer == "words" and is_split_again(pa.array(records, pa.large_string())):
+        yield (
+            "looks already tokenised, and some of its tokens were split again; "
+            "keep them with tokenizer=whitespace"
+        )
+    if tokenizer != "hf" and len(_UNSPACED.findall(text)) > _UNSPACED_LETTERS * len(text.split()):
+        yield (
+            "is in a script without spaces, so its tokens are not words; "
+            "split it into subwords with tokenizer=hf tokenizer.path=TOKENIZER"
+        )

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from distlm.config.schema import PrepareConfig, ReadingConfig
 from distlm.data.readers import read_rows
-from distlm.data.readers.headers import NoHeaderError, warn_of_total
+from distlm.data.readers.delimited import NoHeaderError, warn_of_total
 from distlm.data.readers.spans import SKIPPING_CURE, Reading, Span
 from distlm.data.tokenizers import Tokenizer
 from distlm.data.vocabulary import SPECIAL_WORDS, Vocabulary, is_word

@@ -1,4 +1,4 @@
-"""Read records from files. Each format is a module whose `read` yields the rows of a span."""
+"""Read records from files. Each format has a function that yields the rows of a span."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,23 +7,23 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distlm.data.marks import drop_marks
-from distlm.data.readers import arrow, conllu, delimited, jsonl, kaldi, parquet, text
+from distlm.data.readers import columns, delimited, jsonl, text
 from distlm.data.readers.forms import judge
 from distlm.data.readers.spans import JOINED, TREES, Reading, Rows
+from distlm.data.tokens import drop_marks
 from distlm.errors import UserError
 
 _FORMATS: dict[str, Callable[[Reading], Iterator[Rows]]] = {
-    "text": text.read,
-    JOINED: text.read,
+    "text": text.read_text,
+    JOINED: text.read_text,
     "jsonl": jsonl.read,
-    "parquet": parquet.read,
-    "arrow": arrow.read,
-    "kaldi": kaldi.read,
+    "parquet": columns.read_parquet,
+    "arrow": columns.read_arrow,
+    "kaldi": text.read_kaldi,
     "csv": delimited.read,
     "tsv": delimited.read,
-    "conllu": conllu.read,
-    TREES: conllu.read_trees,
+    "conllu": text.read_conllu,
+    TREES: text.read_conllu,
 }
 TABLES = ("csv", "tsv", "jsonl", "parquet", "arrow")
 """These formats have columns, which `text_field` chooses among."""

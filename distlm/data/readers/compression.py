@@ -6,7 +6,7 @@ import io
 import lzma
 from collections.abc import Callable
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
@@ -39,20 +39,37 @@ class _Streams(io.RawIOBase):
         return len(content)
 
 
-DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("gz", "gzip"), gzip.open),
-    **dict.fromkeys(("zst", "zstd"), partial(pa.CompressedInputStream, compression="zstd")),
-    **dict.fromkeys(("bz2", "bzip2"), lambda file: io.BufferedReader(_Streams(file, bz2.BZ2Decompressor))),
-    "xz": lambda file: io.BufferedReader(_Streams(file, lzma.LZMADecompressor)),
-}
-_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
-    **dict.fromkeys(("gz", "gzip"), partial(gzip.compress, compresslevel=4, mtime=0)),
-    **dict.fromkeys(("zst", "zstd"), partial(pa.compress, codec="zstd", asbytes=True)),
-    **dict.fromkeys(("bz2", "bzip2"), bz2.compress),
-    "xz": lzma.compress,
+class Compression(NamedTuple):
+    signature: bytes
+    """Every such file starts with these bytes."""
+    open: Callable[[Any], Any]
+    compress: Callable[[bytes], bytes]
+
+
+_GZIP = Compression(b"\x1f\x8b", gzip.open, partial(gzip.compress, compresslevel=4, mtime=0))
+_ZSTD = Compression(
+    b"\x28\xb5\x2f\xfd",
+    partial(pa.CompressedInputStream, compression="zstd"),
+    partial(pa.compress, codec="zstd", asbytes=True),
+)
+_BZIP2 = Compression(
+    b"BZh", lambda file: io.BufferedReader(_Streams(file, bz2.BZ2Decompressor)), bz2.compress
+)
+_XZ = Compression(
+    b"\xfd7zXZ\0", lambda file: io.BufferedReader(_Streams(file, lzma.LZMADecompressor)), lzma.compress
+)
+COMPRESSIONS = {
+    "gz": _GZIP,
+    "gzip": _GZIP,
+    "zst": _ZSTD,
+    "zstd": _ZSTD,
+    "bz2": _BZIP2,
+    "bzip2": _BZIP2,
+    "xz": _XZ,
 }
 
 
 def compressor_for(name: str) -> Callable[[bytes], bytes]:
     """Return a function that compresses bytes into one stream, if the name's suffix asks for that."""
-    return _COMPRESSORS.get(name.lower().rpartition(".")[2], bytes)
+    compression = COMPRESSIONS.get(name.lower().rpartition(".")[2])
+    return compression.compress if compression else bytes

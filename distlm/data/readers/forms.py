@@ -8,11 +8,11 @@ import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from statistics import fmean, median
 from typing import Any, TypeVar
 
 from distlm.config.schema import ReadingConfig
 from distlm.data.readers.lines import blocks
-from distlm.data.readers.paragraphs import has_paragraphs, is_hard_wrapped
 from distlm.data.readers.spans import AS_LINES, JOINED, Reading
 from distlm.errors import UserError
 
@@ -49,6 +49,12 @@ _OPENINGS = {
     r'\{[ \t]*\n\s*"[^"]*"\s*:': ("one JSON document", "write one JSON object a line"),
     r"__label__": ("labelled for fastText", "remove the labels first"),
 }
+
+_SENTENCE_END = re.compile(r"[.!?\u3002]\W*$")
+_LONGEST_SENTENCE, _LONGEST_PARAGRAPH = 200, 50
+"""These are typical lengths, in characters and in lines."""
+_WIDTHS, _RAGGED_WIDTHS = range(30, 133), range(60, 133)
+_FEWEST_BREAKS, _LONGEST_WORD = 4, 15
 
 
 def as_trained(config: Config, trained: Mapping[str, Any]) -> Config:
@@ -154,15 +160,15 @@ def _joined_record(lines: list[str], reading: Reading) -> str | None:
         return None
     is_whole = sum(map(len, lines)) + len(lines) <= _JUDGED_CHARACTERS
     if record in ("paragraph", "file"):
-        is_unparted = len(lines) > _FEW_LINES and not has_paragraphs(lines)
-        is_wrapped = is_hard_wrapped(lines, is_whole and not is_unparted)
+        is_unparted = len(lines) > _FEW_LINES and not _has_paragraphs(lines)
+        is_wrapped = _is_hard_wrapped(lines, is_whole and not is_unparted)
         if is_wrapped and is_unparted and record == "paragraph":
             raise UserError(
                 f"{reading.span.file.place} is hard-wrapped, but no blank lines part the paragraphs that the "
                 "model expects; add them, or set record=file for one record or record=line for many"
             )
-        return record if is_wrapped or has_paragraphs(lines, _FEW_LINES) else None
-    if config.record != "auto" or not (has_paragraphs(lines) and is_hard_wrapped(lines, is_whole)):
+        return record if is_wrapped or _has_paragraphs(lines, _FEW_LINES) else None
+    if config.record != "auto" or not (_has_paragraphs(lines) and _is_hard_wrapped(lines, is_whole)):
         return None
     if reading.follows_pipe:  # Results that come without their text are matched to it by counting.
         raise UserError(
@@ -170,3 +176,43 @@ def _joined_record(lines: list[str], reading: Reading) -> str | None:
             "set record=paragraph for a result for each paragraph, or record=line for one for each line"
         )
     return "paragraph"
+
+
+def _has_paragraphs(lines: list[str], most_lines: int = _LONGEST_PARAGRAPH) -> bool:
+    """Say whether blank lines part the text into groups of lines, which are not paragraphs themselves."""
+    paragraphs = _paragraphs(lines)
+    lengths = [len(line) for paragraph in paragraphs for line in paragraph[:-1]]
+    is_parted = len(paragraphs) > 1 and 0 < len(lengths) < most_lines * len(paragraphs)
+    return is_parted and median(lengths) <= _LONGEST_SENTENCE
+
+
+def _is_hard_wrapped(lines: list[str], is_whole: bool) -> bool:
+    """Say whether lines break in mid-sentence where the next word would not fit, until a paragraph ends.
+
+    Verse has lines of like lengths too, but they start with capitals, or a stanza's last is no shorter.
+    """
+    paragraphs = [paragraph for paragraph in _paragraphs(lines) if len(paragraph) > 1]
+    breaks = [pair for paragraph in paragraphs for pair in itertools.pairwise(paragraph)]
+    last_lines = [paragraph[-1] for paragraph in (paragraphs if is_whole else paragraphs[:-1])]
+    if len(breaks) < _FEWEST_BREAKS:
+        return False
+    width = sorted(len(line) for line, _ in breaks)[len(breaks) * 95 // 100]
+    needed = [len(line) + 1 + min(len(following.split()[0]), _LONGEST_WORD) for line, following in breaks]
+    # A book may have been wrapped by hand, and starts with a table of contents.
+    margin, share = (width * 0.9, 2 / 3) if width in _RAGGED_WIDTHS else (width, 0.9)
+    if width not in _WIDTHS or sum(length > margin for length in needed) < min(
+        share * len(breaks) + 1, len(breaks)
+    ):
+        return False
+    if fmean(following.lstrip()[0].isupper() and not following.isupper() for _, following in breaks) > 2 / 3:
+        return False
+    if fmean(bool(_SENTENCE_END.search(line[-8:])) for line, _ in breaks) > 1 / 3:
+        return False
+    if not last_lines:
+        return True
+    is_exact = min(needed) > width and all(_SENTENCE_END.search(line[-8:]) for line in last_lines)
+    return is_exact or fmean(len(line) < width * 3 / 4 for line in last_lines) >= 1 / 3
+
+
+def _paragraphs(lines: list[str]) -> list[list[str]]:
+    return [list(group) for is_filled, group in itertools.groupby(map(str.rstrip, lines), bool) if is_filled]

@@ -1,13 +1,13 @@
-"""Decode a span's bytes into lines. Only LF, CRLF and CR end a line."""
+"""Decode a span's bytes into lines, and cut long ones to a width. Only LF, CRLF and CR end a line."""
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 
 from distlm.data.readers import spans
 from distlm.data.readers.pipes import PipeText
 from distlm.data.readers.spans import Reading
-from distlm.data.readers.wrapping import split_off_unfinished
 
 _START_CHARACTERS = 4096
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -40,7 +40,7 @@ def _blocks(reading: Reading, width: int | None) -> Iterator[tuple[int, str]]:
                 if width and not block.endswith("\n"):
                     block += (rest := text.readline(width + 1))
                     if len(rest) > width and not rest.endswith("\n"):
-                        block, unfinished = split_off_unfinished(block, width)
+                        block, unfinished = _split_off_unfinished(block, width)
                 elif not block.endswith("\n"):
                     whole = block.rfind("\n") + 1
                     block += text.readline(limit + 1 - (len(block) - whole))
@@ -85,3 +85,18 @@ def _check_start(reading: Reading, start: str) -> None:
             f"this is not {reading.config.encoding} text; the file is binary, or UTF-16 "
             "(set encoding=utf-16), or its name lacks a suffix such as .parquet, or .gz for gzip",
         )
+
+
+def _pieces(width: int) -> re.Pattern[str]:
+    return re.compile(rf"(?![ \t])(?:.{{1,{width}}}(?<![ \t])(?![^ \t])|.{{{width}}})")
+
+
+def wrapped(line: str, width: int) -> list[str]:
+    return [line] if len(line) <= width else _pieces(width).findall(line)
+
+
+def _split_off_unfinished(block: str, width: int) -> tuple[str, str]:
+    """Split a block that stops within a line, before any record that the line's rest may change."""
+    starts = (found.start() for found in _pieces(width).finditer(block, block.rfind("\n") + 1))
+    cut = next((start for start in starts if start + width >= len(block)), len(block))
+    return block[:cut].rstrip(" \t"), block[cut:]

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple, NoReturn
 import pyarrow as pa
 
 from distlm.config.schema import ReadingConfig
-from distlm.data.readers.compression import DECOMPRESSORS
+from distlm.data.readers.compression import COMPRESSIONS
 from distlm.errors import UserError
 from distlm.store.folder import Entry
 
@@ -62,7 +62,7 @@ class Span:
     @classmethod
     def of(cls, file: Entry, config: ReadingConfig) -> "Span":
         suffixes = ["", *_SHARD_NUMBER.sub("", file.place.name.lower()).split(".")[1:]]
-        compression = suffixes.pop() if suffixes[-1] in DECOMPRESSORS else None
+        compression = suffixes.pop() if suffixes[-1] in COMPRESSIONS else None
         if config.format != "auto":
             return cls(file, config.format, compression)
         if cure := _CURES.get(suffixes[-1]):
@@ -94,7 +94,7 @@ class Span:
         """Open the span's lines as a decompressed stream."""
         with self.file.place.stream(max(self.start - 1, 0)) as stream:
             if self.compression:
-                yield DECOMPRESSORS[self.compression](stream)
+                yield COMPRESSIONS[self.compression].open(stream)
             elif self.stop is None:
                 yield stream
             else:
@@ -217,3 +217,14 @@ class Reading:
             if "Frame requires too much memory" in str(error):
                 cure = "read it through a pipe from `zstd -dc --long=31`, and name its format="
             self.refuse(number(), f"cannot read on from here ({error}); {cure}")
+
+
+def whole_file(file: Entry, encoding: str = "utf-8") -> Reading:
+    """Open a file of model parameters, whose first bytes tell its compression better than its name does."""
+    config = ReadingConfig(format="text", encoding=encoding)
+    span = Span.of(file, config)
+    start = Reading(replace(span, compression=None), config).first_bytes()
+    signed = (
+        suffix for suffix, compression in COMPRESSIONS.items() if start.startswith(compression.signature)
+    )
+    return Reading(replace(span, compression=next(signed, span.compression)), config)

@@ -19,18 +19,14 @@ from distlm.data.vocabulary import FILE as VOCABULARY
 from distlm.data.workspace import Runner, Workspace, results
 from distlm.errors import UserError
 from distlm.ngram.backoff import floored_log
-from distlm.ngram.bigrams import count_bigrams
-from distlm.ngram.estimation.batches import read_batch, write_batches
-from distlm.ngram.estimation.boundaries import Boundaries
 from distlm.ngram.estimation.clustering import word_classes
-from distlm.ngram.estimation.counting import Counting
-from distlm.ngram.estimation.estimating import Estimating
-from distlm.ngram.estimation.joining import Joining, unigram_tensors, word_edges
-from distlm.ngram.estimation.plan import Plan, Text, partition_count
+from distlm.ngram.estimation.counting import Boundaries, Counting
+from distlm.ngram.estimation.estimating import Estimating, Joining, unigram_tensors, word_edges
+from distlm.ngram.estimation.plan import Plan, Text, partition_count, read_batch, write_batches
 from distlm.ngram.estimation.smoothing import Smoothing
 from distlm.ngram.interpolated import Interpolated
 from distlm.ngram.model import Groups
-from distlm.ngram.trie import Trie, levels_of
+from distlm.ngram.trie import Trie, count_bigrams, levels_of
 from distlm.store.folder import Folder
 from distlm.store.model_folder import COUNTING, NGRAM, commit_model
 from distlm.store.tensors import Piece, map_piece, write_mappable

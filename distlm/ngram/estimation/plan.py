@@ -6,25 +6,29 @@ n-grams of its context, and the longer and shorter ones that end as it does. The
 that a boundary cuts through, which `boundaries` deals with.
 """
 
+import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 
 from distlm.config.schema import NgramConfig
 from distlm.data.dataset import Dataset
 from distlm.data.workspace import Workspace
 from distlm.errors import UserError
-from distlm.ngram.estimation.batches import write_batches
 from distlm.store.folder import Folder
+from distlm.store.threads import in_threads
 
 MOST_PARTITIONS = 4096
 
 _TOKEN_BYTES, _LEVEL_BYTES = 150, 50  # These are per token, in the worst case that no n-gram repeats.
 _SAMPLED_BLOCKS, _BLOCKS_TOGETHER, _SAMPLE_STEP = 128, 8, 37
 _TIES = 2**16
+
+Batch = Mapping[str, np.ndarray]
 
 
 def partition_tokens(config: NgramConfig) -> int:
@@ -131,3 +135,33 @@ class Scattering:
         parts = np.split(windows.take(owners.argsort(kind="stable"), 0), ends[:-1])
         write_batches(self.result, ({"ids": part.ravel()} for part in parts))
         yield len(windows)
+
+
+def write_batches(file: Folder, batches: Iterable[Batch]) -> None:
+    tables = [pa.record_batch(dict(each)) for each in batches]
+
+    def chunks() -> Iterator[bytes]:
+        """Hand over each batch's bytes at once, so that the whole file is never in memory."""
+        with pa.ipc.new_file(written := io.BytesIO(), tables[0].schema) as writer:
+            for table in tables:
+                writer.write_batch(table)
+                yield written.getvalue()
+                written.truncate(written.seek(0))
+        yield written.getvalue()
+
+    file.put_chunks("", chunks)
+
+
+def read_batch(file: Folder, number: int) -> Batch:
+    def read() -> pa.RecordBatch:
+        with file.open() as source:
+            return pa.ipc.open_file(source).get_batch(number)
+
+    batch = file.with_retries(read)
+    return {name: batch[name].to_numpy(zero_copy_only=False) for name in batch.schema.names}
+
+
+def read_joined(files: Sequence[Folder], number: int, names: Sequence[str]) -> Batch:
+    """Return some columns of the same batch of each file, one after another."""
+    found = list(in_threads(lambda file: read_batch(file, number), files))
+    return {name: np.concatenate([each[name] for each in found]) for name in names}

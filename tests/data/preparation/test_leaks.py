@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from distlm.data.dataset import SPLITS
-from distlm.data.preparation.passages import Passages
+from distlm.data.preparation.splitting import Passages
 
 from support import distlm, manifest, records, vocabulary
 

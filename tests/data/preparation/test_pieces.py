@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from distlm.data import shards
-from distlm.data.preparation import driver, merge, scan, splitting
+from distlm.data.preparation import counting, driver, scan, splitting
 from distlm.data.preparation.encode import Encode
 from distlm.data.tokenizers import Tokenizer
 from distlm.store.folder import Folder
@@ -39,7 +39,7 @@ def small_shards(monkeypatch):
 def small_pieces(monkeypatch):
     def shrink(piece_bytes=3000):
         monkeypatch.setattr(scan, "PIECE_BYTES", piece_bytes)
-        monkeypatch.setattr(merge, "PARTITION_WORDS", 500)
+        monkeypatch.setattr(counting, "PARTITION_WORDS", 500)
         monkeypatch.setattr(splitting, "PARTITION_KEYS", 2000)
         monkeypatch.setattr("distlm.data.readers.spans.BATCH_BYTES", 500)
 
