@@ -72,16 +72,16 @@ def test_ray_workers_make_the_same_model(corpus, tmp_path):
 
 
 def test_an_interrupted_count_goes_on(corpus, tmp_path, monkeypatch):
-    unbroken, levels = ngram(corpus, tmp_path / "unbroken"), estimating.Estimating._levels
+    unbroken, levels = ngram(corpus, tmp_path / "unbroken"), estimating._estimated_levels
     with_partitions_of(monkeypatch, 10_000)
 
-    def interrupted(task):
-        if task.partition == 2:
+    def interrupted(plan, smoothing, partition):
+        if partition == 2:
             raise Interrupted("stopped")
-        return levels(task)
+        return levels(plan, smoothing, partition)
 
     with monkeypatch.context() as patch:
-        patch.setattr(estimating.Estimating, "_levels", interrupted)
+        patch.setattr(estimating, "_estimated_levels", interrupted)
         assert distlm("ngram", corpus, "--out", tmp_path / "model").code == 75
     distlm("eval", tmp_path / "model", corpus).refused("not finished", "distlm ngram")
     shutil.copytree(tmp_path / "model", tmp_path / "other")

@@ -199,6 +199,18 @@ def test_outputs_under_old_thresholds_do_not_outlive_an_interruption(score, tmp_
     assert not outputs(out)
 
 
+def test_a_call_stops_once_one_with_other_options_has_taken_the_folder(score, tmp_path, monkeypatch):
+    source, out, rank = corpus(tmp_path / "in"), tmp_path / "out", Selection.bounds_of_parts
+
+    def overtaken(selection, sources):
+        bounds = rank(selection, sources)
+        score(source / "0.jsonl", out, "--prefix", "lm_").ok()
+        return bounds
+
+    monkeypatch.setattr(Selection, "bounds_of_parts", overtaken)
+    score(source, out, "--keep", 0.5).refused("another command has begun")
+
+
 @pytest.mark.parametrize("lines", [1, 500])
 def test_an_input_that_changes_between_the_passes_is_noticed(score, tmp_path, monkeypatch, lines):
     source, out, rank = corpus(tmp_path / "in"), tmp_path / "out", Selection.bounds_of_parts

@@ -5,9 +5,8 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
+from functools import partial
 from typing import Any, NamedTuple
-
-import pyarrow as pa
 
 from distlm.config.compose import without_credentials
 from distlm.config.schema import PrepareConfig, ReadingConfig
@@ -16,18 +15,14 @@ from distlm.data import shards, trees
 from distlm.data.copies import report_copies
 from distlm.data.dataset import SPLITS, WORKSPACE, Dataset, describe_dataset, fingerprint
 from distlm.data.preparation import counting, scan, splitting
-from distlm.data.preparation.encode import Encode, shard_ranges
-from distlm.data.preparation.parts import Chunk, Part, partitions
-from distlm.data.preparation.report import report
-from distlm.data.preparation.samples import Preview, Sample, as_read, previews
+from distlm.data.preparation.parts import PIECES, Part, encode_shard, shard_ranges
+from distlm.data.preparation.samples import Preview, Sample, as_read, previews, report_samples
 from distlm.data.preparation.sources import OUTPUT, SHARD, Sources
-from distlm.data.preparation.splitting import Passages
 from distlm.data.readers import TABLES
 from distlm.data.readers.spans import TREES, USUAL_WRAP
-from distlm.data.tables import as_parquet
 from distlm.data.tokenizers import Tokenizer
-from distlm.data.vocabulary import Vocabulary
-from distlm.data.workspace import Runner, Workspace, results
+from distlm.data.vocabulary import MARKS
+from distlm.data.workspace import Runner, Workspace
 from distlm.errors import UserError
 from distlm.store.folder import MANIFEST, Folder
 
@@ -55,7 +50,7 @@ class Preparation:
         is_ours = self._earlier or out.exists(WORKSPACE)
         if not is_ours and (taken := next(filter(OUTPUT.fullmatch, out.names()), None)):
             raise UserError(f"{out} already holds a {taken}, which prepare may replace; choose another --out")
-        reading = ReadingConfig(**{each.name: getattr(config, each.name) for each in fields(ReadingConfig)})
+        reading = ReadingConfig(**{key.name: getattr(config, key.name) for key in fields(ReadingConfig)})
         if config.contexts == "tree":
             reading, config = _for_trees(reading, config)
         self._reading, self.sources = reading, Sources(inputs, held_out, out, reading)
@@ -77,13 +72,13 @@ class Preparation:
         self._pieces = [
             scan.Piece(piece, reading, tokenizer, split, drops_copies, chunk_bytes)
             for split, spans in self.sources.spans.items()
-            for piece in scan.pieces(spans, reading)
+            for piece in scan.in_pieces(spans, reading)
         ]
         words = self._given.description if self._given else None
         once = uuid.uuid4().hex if self.sources.has_pipe else None
         settings = [asdict(config.vocab), asdict(config.split), config.skip_bad]
         origin = [[piece.key for piece in self._pieces], settings, words, once]
-        self._work = Workspace(out, fingerprint(origin))
+        self._work = Workspace(out, WORKSPACE, fingerprint(origin))
 
     def finished(self) -> Prepared | None:
         """Return the data if exactly these inputs and settings have already produced it."""
@@ -104,26 +99,32 @@ class Preparation:
             raise
 
     def execute(self, run: Runner) -> Prepared:
-        if self.sources.has_pipe:  # A pipe's name says nothing of its content, so nothing is reused.
-            self._work.pieces.delete("")
-        self._work.claim()
-        found = self._scan(run)
-        found.parts, copies = self._divide(run, found.chunks)
-        self._check_splits(found, copies)
-        parts = found.parts
-        chosen = self._merge(run, parts)
+        work, config = self._work, self._config
+        work.claim(
+            keep=[] if self.sources.has_pipe else [PIECES]
+        )  # A pipe's name says nothing of its content.
+        work.own.put_all(self._tokenizer.files())
+        found = scan.scan_pieces(work, run, self._pieces, config.skip_bad)
+        parts, copies = splitting.split_chunks(work, run, found.chunks, self._drawn)
+        self._check_splits(found, parts, copies)
+
+        chosen = counting.count_vocabulary(work, run, parts, config.vocab, self._tokenizer, self._given)
         if self._tokenizer.name == trees.TOKENIZER and trees.CLOSE not in chosen.ids:
-            raise UserError(
-                f"the vocabulary lacks the trees' closing token {trees.CLOSE}; "
-                "add it to vocab.source, or lower vocab.min_count"
-            )
+            cure = "add it to vocab.source, or lower vocab.min_count"
+            raise UserError(f"the vocabulary lacks the trees' closing token {trees.CLOSE}; {cure}")
         vocabulary = replace(chosen, reading=asdict(as_read(self._reading, found.samples))).stored()
         if self._earlier and self._earlier.vocab_fingerprint != vocabulary.description["vocab_fingerprint"]:
             raise self._holds_other_data()
-        self._work.own.put_all(vocabulary.files)
-        notes = {"vocab": without_credentials(asdict(self._config.vocab))}
-        notes |= {"split": asdict(self._config.split), "skipped": found.skipped_records, "copies": copies}
-        notes |= {} if self.is_small else {"origin": self._work.origin}
+        work.own.put_all(vocabulary.files)
+
+        notes = {
+            "vocab": without_credentials(asdict(config.vocab)),
+            "split": asdict(config.split),
+            "skipped": sum(bad.records for _, bad in found.skipped),
+            "copies": copies,
+        }
+        if not self.is_small:
+            notes["origin"] = work.origin
         manifest = describe_dataset(vocabulary, self._encode(run, parts), **notes)
         for name, split in manifest["splits"].items():
             own = [part for part in parts if part.split == name]
@@ -131,13 +132,26 @@ class Preparation:
             split["unknown_bytes"] = sum(shard.pop("unknown_bytes") for shard in split["shards"])
             split["text_fingerprint"] = f"{sum(part.text_hash for part in own) % 2**64:016x}"
         self._commit(manifest, vocabulary.files)
+        self._report(found, parts, copies)
+        return Prepared(Dataset(self._out), previews(found.samples, chosen), self._unused(found.samples))
 
+    def _report(self, found: scan.Findings, parts: list[Part], copies: int) -> None:
+        """Tell the user what was met in the text."""
         self.sources.report()
-        report(found, may_change_tokenizer=not self._given)
+        if found.skipped:
+            log.warning("%s", scan.describe_skipped(found.skipped))
+        if marked := found.marked_records:
+            records = f"{marked:,} record{'s' * (marked > 1)}"
+            log.info("dropped <s> and </s> from around %s; distlm adds its own", records)
+        counts = {mark: sum(part.reserved[mark] for part in parts) for mark in MARKS}
+        if listed := ", ".join(f"{count:,} {mark}" for mark, count in counts.items() if count):
+            # Published corpora have their rare words as <unk>, so that alone is expected.
+            level = logging.WARNING if counts["<s>"] or counts["</s>"] else logging.INFO
+            log.log(level, "the text has reserved tokens, which count as the unknown word: %s", listed)
+        report_samples(found.samples, may_change_tokenizer=not self._given)
         report_copies(copies)
         for name in self._drawn.keys() - {part.split for part in parts}:
             log.warning("no record fell in the %s split; raise split.%s, or give --%s", name, name, name)
-        return Prepared(Dataset(self._out), previews(found.samples, chosen), self._unused(found.samples))
 
     def _unused(self, samples: list[Sample]) -> Reasons:
         unused = {f"split.{name}": "when files give that split" for name in self.sources.spans}
@@ -145,45 +159,8 @@ class Preparation:
             unused["text_field quoting"] = "on files without columns"
         return unused
 
-    def _scan(self, run: Runner) -> scan.Findings:
-        self._work.own.put_all(self._tokenizer.files())
-        tasks = [scan.Scan(self._work, piece) for piece in self._pieces]
-        if not self._config.skip_bad:  # Rescan any piece in which an earlier attempt skipped records.
-            stored = set(self._work.pieces.names())
-            done = [task for task in tasks if task.result.name in stored]
-            for task, result in zip(done, results(done), strict=True):
-                if any(result["skipped"]):
-                    task.result.delete("")
-        self._work.run_stage(run, "reading", tasks)
-        found = scan.Findings()
-        for piece, result in zip(self._pieces, results(tasks), strict=True):
-            found.add(piece, result)
-        return found
-
-    def _divide(self, run: Runner, chunks: list[Chunk]) -> tuple[list[Part], int]:
-        """Return the splits' parts, and the number of copies that training leaves out."""
-        records = sum(chunk.records for chunk in chunks if chunk.split == "train")
-        drawn = Passages.drawn(records, self._drawn.get("valid", 0), self._drawn.get("test", 0))
-        placed, start = [], 0
-        for chunk in filter(lambda chunk: chunk.records, chunks):
-            if chunk.split == "train":
-                placed.append((chunk, drawn.within(start, start + chunk.records)))
-                start += chunk.records
-            else:
-                placed.append((chunk, Passages.whole(chunk.records, SPLITS.index(chunk.split))))
-        keys = sum(chunk.keys for chunk in chunks)
-        ranges = partitions(keys, splitting.PARTITION_KEYS) if keys else []
-        matches = [splitting.Match(self._work, placed, buckets) for buckets in ranges]
-        self._work.run_stage(run, "matching", matches)
-        copies = [task.result for task in matches]
-        tasks = [splitting.Divide(self._work, number, *pair, copies) for number, pair in enumerate(placed)]
-        self._work.run_stage(run, "splitting", tasks)
-        found = results(tasks)
-        parts = [Part(*stored) for result in found for stored in result["parts"]]
-        return parts, sum(result["copies"] for result in found)
-
-    def _check_splits(self, found: scan.Findings, copies: int) -> None:
-        filled = {part.split for part in found.parts}
+    def _check_splits(self, found: scan.Findings, parts: list[Part], copies: int) -> None:
+        filled = {part.split for part in parts}
         if "train" not in filled and copies:
             cure = "hold out other text with --valid and --test, or set split.keep_copies=true"
             raise UserError(f"every training record is a copy or a near copy of a held-out one; {cure}")
@@ -198,29 +175,16 @@ class Preparation:
                 why = f" ({scan.describe_skipped(skipped)})" if skipped else ""
                 raise UserError(f"{what} is empty: no text in {self.sources.named(split)}{why}")
 
-    def _merge(self, run: Runner, parts: list[Part]) -> Vocabulary:
-        config = self._config.vocab
-        if self._given:
-            self._work.own.put(counting.GIVEN, as_parquet(pa.table({"word": self._given.words})))
-        deciding = [part for part in parts if part.split == "train" or config.count_on == "all"]
-        ranges = partitions(sum(part.words for part in deciding), counting.PARTITION_WORDS)
-        tasks = [counting.Merge(self._work, deciding, buckets, config) for buckets in ranges]
-        self._work.run_stage(run, "counting", tasks)
-        members = [task.result for task in tasks]
-        if self._given:
-            return counting.recount_vocabulary(self._given, members, parts)
-        return counting.choose_vocabulary(members, parts, config, self._tokenizer)
-
     def _encode(self, run: Runner, parts: list[Part]) -> dict[str, list[dict[str, Any]]]:
-        block, size = shards.BLOCK_TOKENS, shards.BLOCK_TOKENS * shards.SHARD_BLOCKS
-        tasks: dict[str, list[Encode]] = {split: [] for split in SPLITS}
+        """Write the shards, and return each split's entries in the manifest."""
+        planned = []
         for split in SPLITS:
-            split_parts = [part for part in parts if part.split == split]
-            for index, ranges in enumerate(shard_ranges(split_parts, size)):
-                name = shards.shard_name(split, index)
-                tasks[split].append(Encode(self._work, name, ranges, block, not self._earlier))
-        self._work.run_stage(run, "encoding", [task for group in tasks.values() for task in group])
-        return {split: results(group) for split, group in tasks.items()}
+            own = [part for part in parts if part.split == split]
+            for index, ranges in enumerate(shard_ranges(own, shards.BLOCK_TOKENS * shards.SHARD_BLOCKS)):
+                planned.append((shards.shard_name(split, index), ranges))
+        encode = partial(encode_shard, self._work, shards.BLOCK_TOKENS, not self._earlier)
+        entries = self._work.map(run, "encoding", encode, planned)
+        return {split: [entry for entry in entries if entry["file"].startswith(split)] for split in SPLITS}
 
     def _commit(self, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
         self._work.check()
@@ -245,6 +209,5 @@ def _for_trees(reading: ReadingConfig, config: PrepareConfig) -> tuple[ReadingCo
         raise UserError(
             "contexts=tree reads the words of CoNLL-U as they are; drop format, record and tokenizer"
         )
-    return replace(reading, format=TREES), replace(
-        config, tokenizer=replace(config.tokenizer, name=trees.TOKENIZER)
-    )
+    tokenizer = replace(config.tokenizer, name=trees.TOKENIZER)
+    return replace(reading, format=TREES), replace(config, tokenizer=tokenizer)

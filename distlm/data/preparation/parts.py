@@ -1,9 +1,11 @@
-"""Tokenised text that has no vocabulary yet is stored as a table of words, and a stream of its rows.
+"""Store tokenised text that has no vocabulary yet, as a table of words and a stream of its rows.
 
-A chunk is such text as it was read. A part is what one split takes from a chunk.
+A chunk is such text as it was read. A part is what one split takes from a chunk. Once there is a vocabulary,
+each shard is assembled from ranges of the parts.
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +15,17 @@ import pyarrow.parquet as pq
 
 from distlm.data.copies import FEWEST_TOKENS, Keys, Words, text_hashes
 from distlm.data.dataset import WORKSPACE
+from distlm.data.shards import describe_shard, write_shard
 from distlm.data.tables import as_parquet, read_table
-from distlm.data.tokens import Tokens, with_end_marks
+from distlm.data.tokenizers import Tokenizer
+from distlm.data.tokens import Tokens, record_bytes, with_end_marks
 from distlm.data.vocabulary import END, MARKS, UNKNOWN, ids_of
+from distlm.data.vocabulary import FILE as VOCABULARY
+from distlm.data.workspace import Receipt, Workspace
 from distlm.store.folder import Folder
 
+PIECES = "pieces"
+"""This folder of the workspace holds the chunks. Their names tell their input, so they outlive an origin."""
 CURE = f"delete the {WORKSPACE} folder, and run the same command again"
 
 _BUCKETS = 256  # There are no more because each partition reads a little of every chunk or part.
@@ -75,24 +83,34 @@ class Chunk(NamedTuple):
 
 
 def store_chunk(
-    folder: Folder, name: str, texts: pa.Array, tokens: Tokens, keep_blank: bool, with_keys: bool
-) -> int:
-    """Store records, given as `texts` and as `tokens`. Return the number of their keys."""
+    folder: Folder,
+    name: str,
+    split: str,
+    records: pa.Array,
+    tokenizer: Tokenizer,
+    keep_blank: bool,
+    with_keys: bool,
+) -> Chunk:
+    """Tokenise and store records. The text says which are blank, so any tokenizer gives the same splits."""
+    texts = pc.utf8_trim_whitespace(records)
+    if not keep_blank and (is_filled := pc.not_equal(texts, "")).false_count:
+        records, texts = records.filter(is_filled), texts.filter(is_filled)
+    tokens = tokenizer(records)
     words = Words(tokens.words)
-    records = {
-        "length": tokens.lengths.astype(np.int32),
-        "is_kept": (tokens.lengths > 0) | keep_blank,
-        "bytes": pc.binary_length(texts).to_numpy() + 1,
-        "hash": text_hashes(texts),
-    }
     tables = {
         "words": {"bucket": _bucket_of(words.hashes), "word": tokens.words},
         "tokens": {"row": tokens.indices},
-        "records": records,
+        "records": {
+            "length": tokens.lengths.astype(np.int32),
+            "is_kept": (tokens.lengths > 0) | keep_blank,
+            "bytes": record_bytes(texts),
+            "hash": text_hashes(texts),
+        },
     }
     for kind, columns in tables.items():
         folder.put(f"{name}.{kind}", as_parquet(pa.table(columns), compression="none"))
-    return _store_keys(folder / f"{name}.keys", words, tokens) if with_keys else 0
+    keys = _store_keys(folder / f"{name}.keys", words, tokens) if with_keys else 0
+    return Chunk(name, split, len(texts), len(tokens.indices), keys)
 
 
 def _store_keys(file: Folder, words: Words, tokens: Tokens) -> int:
@@ -124,9 +142,6 @@ class Part(NamedTuple):
     text_hash: int
     """This is the sum of the hashes of the records' text."""
 
-    def counts(self, folder: Folder, buckets: range) -> pa.Table:
-        return read_buckets(folder / f"{self.name}.words", buckets)
-
     def ids(
         self, folder: Folder, start: int, stop: int, vocabulary: pa.ChunkedArray
     ) -> tuple[np.ndarray, int]:
@@ -154,3 +169,36 @@ def store_part(
     reserved = {mark: int(counts[np.asarray(pc.equal(words["word"], mark))].sum()) for mark in MARKS}
     size, text_hash = (int(records[column].to_numpy().sum()) for column in ("bytes", "hash"))
     return Part(name, split, len(records), len(stream), len(used), reserved, size, text_hash)
+
+
+Range = tuple[Part, int, int]
+
+
+def shard_ranges(parts: list[Part], shard_tokens: int) -> Iterator[list[Range]]:
+    """Yield each shard's ranges. All but the last are full, however the input was divided."""
+    ranges, room = list[Range](), shard_tokens
+    for part in parts:
+        start = 0
+        while start < part.tokens:
+            stop = min(part.tokens, start + room)
+            ranges.append((part, start, stop))
+            start, room = stop, room - (stop - start)
+            if not room:
+                yield ranges
+                ranges, room = [], shard_tokens
+    if ranges:
+        yield ranges
+
+
+def encode_shard(
+    work: Workspace, block_tokens: int, is_stored: bool, shard: tuple[str, list[Range]]
+) -> Receipt:
+    """Return a shard's entry in the manifest. Without `is_stored` it is only described, to compare it."""
+    name, ranges = shard
+    words = read_table(work.own / VOCABULARY, CURE, ["word"])["word"]
+    found = (part.ids(work.own, start, stop, words) for part, start, stop in ranges)
+    runs, unknown_bytes = zip(*found, strict=True)
+    ids = np.concatenate(runs)
+    work.check()
+    entry = write_shard(work.out, name, ids, block_tokens) if is_stored else describe_shard(name, ids)
+    return entry | {"unknown_bytes": sum(unknown_bytes)}

@@ -1,5 +1,6 @@
-"""Keep the first records of each kind of file, so that `prepare` can show how it read them."""
+"""Keep the first records of each kind of file, to show how `prepare` read them and what seems amiss."""
 
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlm.config.schema import ReadingConfig
-from distlm.data.readers.spans import JOINED, Span
+from distlm.data.readers.spans import JOINED, USUAL_WRAP, Span
 from distlm.data.tokens import as_records
 from distlm.data.vocabulary import Vocabulary, ids_of
 from distlm.data.words import is_split_again
@@ -23,6 +24,21 @@ _LONG_LINE_BYTES = 2**17
 _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _UNSPACED_LETTERS = 5  # Words in those scripts are shorter than this on average, once they are spaced.
 
+_FOUND_FORMS = {
+    JOINED: "is hard-wrapped, so each paragraph is a record; record=line would keep its lines apart",
+    "kaldi": "is read as Kaldi's text, without the id that starts each line",
+}
+_LONG_LINES = f"has very long lines, each of which falls in one split; cut them up with wrap={USUAL_WRAP}"
+_SPLIT_AGAIN = (
+    "looks already tokenised, and some of its tokens were split again; keep them with tokenizer=whitespace"
+)
+_WITHOUT_SPACES = (
+    "is in a script without spaces, so its tokens are not words; "
+    "split it into subwords with tokenizer=hf tokenizer.path=TOKENIZER"
+)
+
+log = logging.getLogger(__name__)
+
 
 class Sample(NamedTuple):
     """A sample stands for a piece's files of one kind. `file` is the first of them."""
@@ -31,8 +47,8 @@ class Sample(NamedTuple):
     file: str
     shown: list[str]
     format: str
-    has_long_lines: bool
-    token_hints: list[str]
+    hints: list[str]
+    """Each says what seems amiss, and the cure, after the file's name. A hint never changes the data."""
 
 
 class Preview(NamedTuple):
@@ -65,17 +81,38 @@ class Sampler:
             kept.records += pc.utf8_slice_codeunits(taken, 0, _CHARACTERS).to_pylist()
             kept.size += taken.nbytes
 
-    def samples(self, config: ReadingConfig, tokenizer: str) -> list[Sample]:
-        found = []
+    def samples(self, config: ReadingConfig, tokenizer: str) -> Iterator[Sample]:
         for kind, kept in self._kinds.items():
-            shown = [each[:_SHOWN_CHARACTERS] for each in kept.records if each.strip()][:_SHOWN_RECORDS]
-            is_by_line = kept.span.format == "text" and config.format == "auto" and not config.joins_lines
-            is_long = is_by_line and not config.wrap and kept.size > _LONG_LINE_BYTES * len(kept.records)
-            token_hints = list(_token_hints(kept.records, tokenizer))
-            found.append(
-                Sample(kind, str(kept.span.file.place), shown, kept.span.format, is_long, token_hints)
-            )
-        return found
+            shown = [record[:_SHOWN_CHARACTERS] for record in kept.records if record.strip()]
+            hints = list(_hints(kept, config, tokenizer))
+            yield Sample(kind, str(kept.span.file.place), shown[:_SHOWN_RECORDS], kept.span.format, hints)
+
+
+def _hints(kept: _Kept, config: ReadingConfig, tokenizer: str) -> Iterator[str]:
+    is_by_line = kept.span.format == "text" and config.format == "auto" and not config.joins_lines
+    if is_by_line and not config.wrap and kept.size > _LONG_LINE_BYTES * len(kept.records):
+        yield _LONG_LINES
+    if tokenizer == "words" and is_split_again(as_records(kept.records)):
+        yield _SPLIT_AGAIN
+    text = " ".join(kept.records)
+    if tokenizer != "hf" and len(_UNSPACED.findall(text)) > _UNSPACED_LETTERS * len(text.split()):
+        yield _WITHOUT_SPACES
+
+
+def report_samples(samples: list[Sample], may_change_tokenizer: bool) -> None:
+    """Say which forms were found and give each hint, with the first file that it is true of."""
+    for form, how in _FOUND_FORMS.items():
+        if files := [sample.file for sample in samples if sample.format == form]:
+            log.info("%s %s", files[0], how)
+    first_files: dict[str, str] = {}
+    for sample in samples:
+        for hint in sample.hints:
+            if may_change_tokenizer or hint == _LONG_LINES:
+                first_files.setdefault(hint, sample.file)
+    for hint, file in first_files.items():
+        log.warning("%s %s", file, hint)
+    if first_files:
+        log.info("to prepare the text again, delete the data or choose a new --out")
 
 
 def as_read(config: ReadingConfig, samples: list[Sample]) -> ReadingConfig:
@@ -98,18 +135,3 @@ def previews(samples: list[Sample], vocabulary: Vocabulary) -> list[Preview]:
             ids = ids_of(tokens.words, vocabulary.words).take(tokens.indices)
             found.append(Preview(sample.file, text, vocabulary.words.take(ids).to_pylist()))
     return found
-
-
-def _token_hints(records: list[str], tokenizer: str) -> Iterator[str]:
-    """Yield what seems amiss with the tokenizer, and the cure, as sentences that follow the file's name."""
-    text = " ".join(records)
-    if tokenizer == "words" and is_split_again(pa.array(records, pa.large_string())):
-        yield (
-            "looks already tokenised, and some of its tokens were split again; "
-            "keep them with tokenizer=whitespace"
-        )
-    if tokenizer != "hf" and len(_UNSPACED.findall(text)) > _UNSPACED_LETTERS * len(text.split()):
-        yield (
-            "is in a script without spaces, so its tokens are not words; "
-            "split it into subwords with tokenizer=hf tokenizer.path=TOKENIZER"
-        )

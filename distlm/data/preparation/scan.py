@@ -1,34 +1,32 @@
 """The first stage reads each piece of the input once, and tokenises it into chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from distlm import __version__
 from distlm.config.schema import ReadingConfig
 from distlm.data.dataset import fingerprint
-from distlm.data.preparation.parts import Chunk, Part, store_chunk
+from distlm.data.preparation.parts import PIECES, Chunk, store_chunk
 from distlm.data.preparation.samples import Sample, Sampler
 from distlm.data.readers import read_records
 from distlm.data.readers.spans import Reading, Skipped, Span
 from distlm.data.tokenizers import Tokenizer
-from distlm.data.workspace import Workspace
+from distlm.data.workspace import Receipt, Receipts, Runner, Workspace
 from distlm.errors import UserError
-from distlm.store.folder import Folder
 
 PIECE_BYTES = 16 * 2**20
 _PIECE_FILES = 500
 _RECORD_BYTES = 16  # Even a blank record takes this much memory.
 
 
-def pieces(spans: list[Span], reading: ReadingConfig) -> Iterator[tuple[Span, ...]]:
+def in_pieces(spans: list[Span], reading: ReadingConfig) -> Iterator[tuple[Span, ...]]:
     """Yield pieces of similar size in order, by cutting large files and grouping small ones."""
     piece, size = list[Span](), 0
-    for span in (each for whole in spans for each in whole.cut(PIECE_BYTES, reading)):
+    for span in (part for whole in spans for part in whole.cut(PIECE_BYTES, reading)):
         if piece and (size + span.text_bytes > PIECE_BYTES or len(piece) == _PIECE_FILES):
             yield tuple(piece)
             piece, size = [], 0
@@ -52,18 +50,12 @@ class Piece:
     def key(self) -> str:
         """Fingerprint what the chunks depend on. `skip_bad` matters only with bad records, so omit it."""
         spans = [
-            (each.file.place.identity, each.file.size, each.file.modified, each.start, each.stop)
-            for each in self.spans
+            (span.file.place.identity, span.file.size, span.file.modified, span.start, span.stop)
+            for span in self.spans
         ]
         reading = asdict(self.reading) | {"skip_bad": None}
         storing = [self.split, self.with_keys, self.chunk_bytes]
         return fingerprint([__version__, spans, reading, self.tokenizer, storing])
-
-
-def describe_skipped(skipped: list[tuple[Span, Skipped]]) -> str:
-    """Count the bad records of all these spans, and name the first."""
-    span, first = skipped[0]
-    return first._replace(records=sum(each.records for _, each in skipped)).describe(span)
 
 
 @dataclass
@@ -71,82 +63,74 @@ class Findings:
     """This is what the scans of all pieces found."""
 
     chunks: list[Chunk] = field(default_factory=list)
-    parts: list[Part] = field(default_factory=list)
-    """The chunks are later divided into these."""
     skipped: list[tuple[Span, Skipped]] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     marked_records: int = 0
 
-    def add(self, piece: Piece, result: dict[str, Any]) -> None:
-        self.chunks += [Chunk(*stored) for stored in result["chunks"]]
-        self.skipped += [
-            (span, Skipped(*bad)) for span, bad in zip(piece.spans, result["skipped"], strict=True) if bad
-        ]
-        samples = [Sample(*each) for each in result["samples"]]
-        self.samples += samples if piece.split == "train" else [each._replace(shown=[]) for each in samples]
-        self.marked_records += result["marked_records"]
-
-    @property
-    def skipped_records(self) -> int:
-        return sum(each.records for _, each in self.skipped)
+    def add(self, piece: Piece, receipt: Receipt) -> None:
+        self.chunks += [Chunk(*stored) for stored in receipt["chunks"]]
+        for span, skipped in zip(piece.spans, receipt["skipped"], strict=True):
+            if skipped:
+                self.skipped.append((span, Skipped(*skipped)))
+        for sample in map(Sample._make, receipt["samples"]):
+            self.samples.append(sample if piece.split == "train" else sample._replace(shown=[]))
+        self.marked_records += receipt["marked_records"]
 
 
-@dataclass(frozen=True)
-class Scan:
-    """This task scans one piece. Its result is for `Findings.add`."""
+def describe_skipped(skipped: list[tuple[Span, Skipped]]) -> str:
+    """Count the bad records of all these spans, and name the first."""
+    span, first = skipped[0]
+    return first._replace(records=sum(bad.records for _, bad in skipped)).describe(span)
 
-    work: Workspace
-    piece: Piece
 
-    @property
-    def result(self) -> Folder:
-        return self.work.pieces / f"{self.piece.key}.json"
+def scan_pieces(work: Workspace, run: Runner, pieces: list[Piece], skip_bad: bool) -> Findings:
+    def is_stale(key: str, receipt: Receipt) -> bool:
+        return not skip_bad and any(receipt["skipped"])  # An earlier attempt was allowed to skip records.
 
-    def __call__(self) -> Iterator[int]:
-        tokenizer, folder = Tokenizer.load(self.work.own, self.piece.tokenizer), self.work.pieces
-        readings, chunks = [Reading(span, self.piece.reading) for span in self.piece.spans], []
-        sampler = Sampler()
-        for number, records in enumerate(self._gather_records(readings, sampler)):
-            name = f"{self.piece.key}-{number}"
-            # A retry must read a stream from its start, but need not tokenise the stored chunks again.
-            if folder.is_file(f"{name}.json"):
-                chunk = Chunk(*folder.get_json(f"{name}.json"))
-            else:
-                chunk = self._store(name, tokenizer, records)
-                folder.put_json(f"{name}.json", chunk)
-            chunks.append(chunk)
-            yield chunk.tokens
-        result = {
-            "chunks": chunks,
-            "skipped": [each.skipped for each in readings],
-            "samples": sampler.samples(self.piece.reading, tokenizer.name),
-            "marked_records": sum(each.marked_records for each in readings),
-        }
-        self.result.put_json("", result)
+    tasks = {piece.key: partial(_scan, work, piece) for piece in pieces}
+    receipts = work.run_stage(run, "reading", tasks, Receipts(work.root / f"{PIECES}/reading"), is_stale)
+    found = Findings()
+    for piece in pieces:
+        found.add(piece, receipts[piece.key])
+    return found
 
-    def _gather_records(self, readings: list[Reading], sampler: Sampler) -> Iterator[pa.Array]:
-        batches, size = list[pa.Array](), 0
-        for reading in readings:
-            _check_unchanged(reading.span)
-            for batch in read_records(reading):
-                sampler.add(reading.span, batch)
-                if size > self.piece.chunk_bytes:
-                    records, batches, size = pa.concat_arrays(batches), [], 0
-                    yield records
-                batches.append(batch)
-                size += batch.nbytes + _RECORD_BYTES * len(batch)
-        if size:
-            records, batches = pa.concat_arrays(batches), []
-            yield records
 
-    def _store(self, name: str, tokenizer: Tokenizer, records: pa.Array) -> Chunk:
-        """Store the records. The text says which are blank, so the splits are the same for any tokenizer."""
-        keep_blank, texts = self.piece.reading.keep_blank, pc.utf8_trim_whitespace(records)
-        if not keep_blank and (is_filled := pc.not_equal(texts, "")).false_count:
-            records, texts = records.filter(is_filled), texts.filter(is_filled)
-        tokens = tokenizer(records)
-        keys = store_chunk(self.work.pieces, name, texts, tokens, keep_blank, self.piece.with_keys)
-        return Chunk(name, self.piece.split, len(texts), len(tokens.indices), keys)
+def _scan(work: Workspace, piece: Piece) -> Generator[int, None, Receipt]:
+    tokenizer, folder = Tokenizer.load(work.own, piece.tokenizer), work.root / PIECES
+    readings, sampler, chunks = [Reading(span, piece.reading) for span in piece.spans], Sampler(), []
+    for number, records in enumerate(_gather_records(readings, sampler, piece.chunk_bytes)):
+        name = f"{piece.key}-{number}"
+        # A retry must read a stream from its start, but need not tokenise the stored chunks again.
+        if folder.is_file(f"{name}.json"):
+            chunk = Chunk(*folder.get_json(f"{name}.json"))
+        else:
+            keep_blank = piece.reading.keep_blank
+            chunk = store_chunk(folder, name, piece.split, records, tokenizer, keep_blank, piece.with_keys)
+            folder.put_json(f"{name}.json", chunk)
+        chunks.append(chunk)
+        yield chunk.tokens
+    return {
+        "chunks": chunks,
+        "skipped": [reading.skipped for reading in readings],
+        "samples": list(sampler.samples(piece.reading, tokenizer.name)),
+        "marked_records": sum(reading.marked_records for reading in readings),
+    }
+
+
+def _gather_records(readings: list[Reading], sampler: Sampler, chunk_bytes: int) -> Iterator[pa.Array]:
+    batches, size = list[pa.Array](), 0
+    for reading in readings:
+        _check_unchanged(reading.span)
+        for batch in read_records(reading):
+            sampler.add(reading.span, batch)
+            if size > chunk_bytes:
+                records, batches, size = pa.concat_arrays(batches), [], 0
+                yield records
+            batches.append(batch)
+            size += batch.nbytes + _RECORD_BYTES * len(batch)
+    if size:
+        records, batches = pa.concat_arrays(batches), []
+        yield records
 
 
 def _check_unchanged(span: Span) -> None:

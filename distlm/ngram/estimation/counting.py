@@ -5,14 +5,12 @@ estimated in one place, from the counts of all partitions, and the first partiti
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from distlm.ngram.estimation.plan import Batch, Plan, read_batch, read_joined, write_batches
 from distlm.ngram.estimation.smoothing import Level, Smoothing, counts_of_counts, discounted_counts
-from distlm.store.folder import Folder
 
 INSIDE = -1
 
@@ -44,56 +42,44 @@ def numbered(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ordered[is_first], places
 
 
-def read_nodes(plan: Plan, partition: int, level: int) -> Nodes:
-    return Nodes(**read_batch(plan.file("counts", partition), level))
+def count_partition(plan: Plan, partition: int) -> list[list[int]]:
+    """Store a partition's trie and its boundaries' n-grams. Return the others' counts of counts, by level."""
+    levels, shared, frequencies = list(_counted_levels(plan, partition)), list[Batch](), []
+    write_batches(plan.file("counts", partition), (nodes._asdict() for nodes in levels))
+    for nodes, above in zip(levels, [*levels[1:], None], strict=True):
+        children = above.parents[above.boundaries == INSIDE] if above else np.empty(0, np.int32)
+        preceded, is_cut = np.bincount(children, minlength=len(nodes.words)), nodes.boundaries != INSIDE
+        counts = discounted_counts(plan.config, nodes.counts, preceded)
+        frequencies.append(counts_of_counts(counts[~is_cut]).tolist())
+        columns = {"boundaries": nodes.boundaries, "lasts": nodes.lasts, "counts": nodes.counts}
+        shared.append({name: column[is_cut] for name, column in (columns | {"preceded": preceded}).items()})
+    write_batches(plan.file("cut", partition), shared)
+    return frequencies
 
 
-@dataclass(frozen=True)
-class Counting:
-    """This task stores a partition's trie, its boundaries' n-grams, and the others' counts of counts."""
-
-    plan: Plan
-    partition: int
-
-    @property
-    def result(self) -> Folder:
-        return self.plan.file("frequencies", self.partition)
-
-    def __call__(self) -> Iterator[int]:
-        levels, shared, frequencies = list(self._levels()), list[Batch](), []
-        write_batches(self.plan.file("counts", self.partition), (each._asdict() for each in levels))
-        for nodes, above in zip(levels, [*levels[1:], None], strict=True):
-            children = above.parents[above.boundaries == INSIDE] if above else np.empty(0, np.int32)
-            preceded, is_cut = np.bincount(children, minlength=len(nodes.words)), nodes.boundaries != INSIDE
-            frequencies.append(
-                counts_of_counts(discounted_counts(self.plan.config, nodes.counts, preceded)[~is_cut])
-            )
-            columns = {"boundaries": nodes.boundaries, "lasts": nodes.lasts, "counts": nodes.counts}
-            shared.append({name: each[is_cut] for name, each in (columns | {"preceded": preceded}).items()})
-        write_batches(self.plan.file("cut", self.partition), shared)
-        self.result.put_json("", np.array(frequencies).tolist())
-        yield int(levels[0].counts.sum())
-
-    def _levels(self) -> Iterator[Nodes]:
-        plan, start_mark = self.plan, self.plan.text.vocab_size
-        files = [each.result for each in plan.scatterings()]
-        windows = read_joined(files, self.partition, ["ids"])["ids"].reshape(-1, plan.text.order)
-        rows, nodes = np.arange(len(windows), dtype=np.int32), np.zeros(len(windows), np.int64)
-        own = [each for each in (self.partition - 1, self.partition) if each in range(len(plan.boundaries))]
-        for level in range(plan.text.order):
-            earliest = windows[rows, level]
-            keys, nodes = numbered(nodes * (start_mark + 1) + earliest)
-            parents, words = (each.astype(np.int32) for each in np.divmod(keys, start_mark + 1))
-            if level == 0:  # Every boundary cuts through the empty context.
-                lasts, boundaries = words, np.zeros(len(words), np.int16)
-                follows = np.ones((len(own), len(words)), bool)
-            else:
-                lasts, boundaries = lasts[parents], np.full(len(words), INSIDE, np.int16)
-                follows = follows[:, parents] & (words == plan.boundaries[own, level - 1, None])
-                for number, mask in zip(own, follows, strict=True):
-                    boundaries[mask] = number
-            yield Nodes(words, parents, np.bincount(nodes).astype(np.int32), lasts, boundaries)
-            rows, nodes = rows[earliest != start_mark], nodes[earliest != start_mark]
+def _counted_levels(plan: Plan, partition: int) -> Iterator[Nodes]:
+    """Yield the levels of a partition's trie, with one sort for each."""
+    files, start_mark = (
+        [plan.file("windows", blocks.start) for blocks in plan.block_ranges()],
+        plan.vocab_size,
+    )
+    windows = read_joined(files, partition, ["ids"])["ids"].reshape(-1, plan.order)
+    rows, nodes = np.arange(len(windows), dtype=np.int32), np.zeros(len(windows), np.int64)
+    own = [number for number in (partition - 1, partition) if number in range(len(plan.boundaries))]
+    for level in range(plan.order):
+        earliest = windows[rows, level]
+        keys, nodes = numbered(nodes * (start_mark + 1) + earliest)
+        parents, words = (ids.astype(np.int32) for ids in np.divmod(keys, start_mark + 1))
+        if level == 0:  # Every boundary cuts through the empty context.
+            lasts, boundaries = words, np.zeros(len(words), np.int16)
+            follows = np.ones((len(own), len(words)), bool)
+        else:
+            lasts, boundaries = lasts[parents], np.full(len(words), INSIDE, np.int16)
+            follows = follows[:, parents] & (words == plan.boundaries[own, level - 1, None])
+            for number, mask in zip(own, follows, strict=True):
+                boundaries[mask] = number
+        yield Nodes(words, parents, np.bincount(nodes).astype(np.int32), lasts, boundaries)
+        rows, nodes = rows[earliest != start_mark], nodes[earliest != start_mark]
 
 
 class _Sums(NamedTuple):
@@ -106,15 +92,15 @@ class _Sums(NamedTuple):
 
 class Boundaries:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._base = plan, plan.text.vocab_size + 1
+        self._plan, self._base = plan, plan.vocab_size + 1
         differs = np.diff(plan.boundaries, axis=0, prepend=-1) != 0
         numbers = np.arange(len(differs))
         self._firsts = [np.zeros(len(differs) + 1, np.int64)] + [
-            np.maximum.accumulate(numbers * differs[:, :level].any(1)) for level in range(1, plan.text.order)
+            np.maximum.accumulate(numbers * differs[:, :level].any(1)) for level in range(1, plan.order)
         ]
         """For each level, this maps a boundary to the first one that cuts through the same context."""
         self._levels: list[_Sums] = []
-        for level in range(plan.text.order):
+        for level in range(plan.order):
             self._add_level(level)
 
     @property
@@ -146,31 +132,30 @@ class Boundaries:
 
     def frequencies(self) -> np.ndarray:
         """Return each level's counts of counts."""
-        counts = (discounted_counts(self._plan.config, each.counts, each.preceded) for each in self._levels)
+        counts = (discounted_counts(self._plan.config, sums.counts, sums.preceded) for sums in self._levels)
         return np.array(list(map(counts_of_counts, counts)))
 
     def answer(self, smoothing: Smoothing) -> np.ndarray:
         """Store the estimates that each partition needs, and return the unigrams' probabilities."""
         estimates = list(self._estimates(smoothing))
-        seen = [
-            (np.zeros(len(each.keys), bool), np.zeros(len(self._firsts[0]), bool)) for each in self._levels
-        ]
+        nodes_seen = [np.zeros(len(sums.keys), bool) for sums in self._levels]
+        contexts_seen = np.zeros((len(self._levels), len(self._firsts[0])), bool)
+
+        def answer_level(partition: int, level: int) -> Batch:
+            sums, (probs, weights) = self._levels[level], estimates[level]
+            keys = self._keys(level, read_batch(self._plan.file("cut", partition), level))
+            nodes, contexts = sums.keys.searchsorted(keys), keys // self._base
+            answers = {
+                "probs": probs[nodes],
+                "counts": sums.counts[nodes],
+                "is_repeat": nodes_seen[level][nodes],
+                "weights": np.where(contexts_seen[level, contexts], np.nan, weights[contexts]),
+            }
+            nodes_seen[level][nodes] = contexts_seen[level, contexts] = True
+            return answers
+
         for partition in self._plan.partitions:
-            answers = []
-            for level, (sums, (probs, weights), (nodes_seen, contexts_seen)) in enumerate(
-                zip(self._levels, estimates, seen, strict=True)
-            ):
-                keys = self._keys(level, read_batch(self._plan.file("cut", partition), level))
-                nodes, contexts = sums.keys.searchsorted(keys), keys // self._base
-                answers.append(
-                    {
-                        "probs": probs[nodes],
-                        "counts": sums.counts[nodes],
-                        "is_repeat": nodes_seen[nodes],
-                        "weights": np.where(contexts_seen[contexts], np.nan, weights[contexts]),
-                    }
-                )
-                nodes_seen[nodes] = contexts_seen[contexts] = True
+            answers = [answer_level(partition, level) for level in range(self._plan.order)]
             write_batches(self._plan.file("answers", partition), answers)
         return estimates[0][0]
 
@@ -179,9 +164,6 @@ class Boundaries:
         for level, sums in enumerate(self._levels):
             contexts = sums.keys // self._base
             earliest = self._plan.boundaries[contexts, level - 1] if level else sums.keys
-            probs, weights = smoothing(
-                Level(
-                    level, sums.counts, sums.preceded, probs[sums.parents], earliest == start_mark, contexts
-                )
-            )
+            lower, is_first = probs[sums.parents], earliest == start_mark
+            probs, weights = smoothing(Level(level, sums.counts, sums.preceded, lower, is_first, contexts))
             yield probs, weights

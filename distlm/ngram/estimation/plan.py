@@ -3,13 +3,14 @@
 A token's window is the token and then its context, nearest word first. Partitions are ranges of the windows
 in order of context. So an n-gram lies in the same partition as all else that its estimate needs: the other
 n-grams of its context, and the longer and shorter ones that end as it does. The exceptions are the contexts
-that a boundary cuts through, which `boundaries` deals with.
+that a boundary cuts through, which `counting.Boundaries` deals with.
+
+Tasks pass arrays to each other as Arrow files, from which one batch can be read without the others.
 """
 
 import io
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -17,6 +18,7 @@ import pyarrow as pa
 
 from distlm.config.schema import NgramConfig
 from distlm.data.dataset import Dataset
+from distlm.data.tokens import batch_ranges
 from distlm.data.workspace import Workspace
 from distlm.errors import UserError
 from distlm.store.folder import Folder
@@ -43,21 +45,40 @@ def partition_count(data: Dataset, config: NgramConfig) -> int:
     return count
 
 
-@dataclass(frozen=True)
-class Text:
-    """This is the training split, with each word replaced by its class if there are any."""
+def _sort_keys(windows: np.ndarray) -> list[np.ndarray]:
+    """Return the context's words and then an evenly spread number, which can divide the commonest context."""
+    return [*windows.T[1:], np.arange(len(windows)) * 40_503 % _TIES]
 
+
+@dataclass(frozen=True)
+class Plan:
+    work: Workspace
+    config: NgramConfig
     data: Dataset
-    order: int
     classes: np.ndarray | None
-    """These V + 1 ids end with the start mark's."""
+    """If there are classes, each word is replaced by its own. These V + 1 ids end with the start mark's."""
+    boundaries: np.ndarray
+    """Row p is the sort key at which partition p ends and the next begins."""
+
+    @classmethod
+    def of(cls, work: Workspace, config: NgramConfig, data: Dataset, classes: np.ndarray | None) -> Self:
+        """Put the boundaries at even quantiles of a sample."""
+        undivided = cls(work, config, data, classes, np.empty(0))
+        count, blocks = partition_count(data, config), len(data.split("train", 2).block_sizes)
+        sampled = min(blocks, max(_SAMPLED_BLOCKS, 2 * count))
+        keys = np.stack(
+            _sort_keys(undivided.windows(np.arange(sampled) * blocks // sampled, _SAMPLE_STEP)), 1
+        )
+        order = np.lexsort(keys.T[::-1])
+        return replace(undivided, boundaries=keys[order[np.arange(1, count) * len(keys) // count]])
+
+    @property
+    def order(self) -> int:
+        return self.config.levels
 
     @property
     def vocab_size(self) -> int:
         return self.data.vocab_size if self.classes is None else int(self.classes[-1])
-
-    def block_sizes(self) -> np.ndarray:
-        return self.data.split("train", 2).block_sizes
 
     def windows(self, blocks: np.ndarray, step: int = 1) -> np.ndarray:
         """Return the windows of every `step`-th token in some blocks, with the shape (tokens, order)."""
@@ -69,30 +90,6 @@ class Text:
             parts.append((ids if self.classes is None else self.classes[ids]).astype(np.int32))
         return np.concatenate(parts)
 
-
-def _sort_keys(windows: np.ndarray) -> list[np.ndarray]:
-    """Return the context's words and then an evenly spread number, which can divide the commonest context."""
-    return [*windows.T[1:], np.arange(len(windows)) * 40_503 % _TIES]
-
-
-@dataclass(frozen=True)
-class Plan:
-    work: Workspace
-    config: NgramConfig
-    text: Text
-    boundaries: np.ndarray
-    """Row p is the sort key at which partition p ends and the next begins."""
-
-    @classmethod
-    def of(cls, work: Workspace, config: NgramConfig, text: Text) -> Self:
-        """Put the boundaries at even quantiles of a sample."""
-        count, blocks = partition_count(text.data, config), len(text.block_sizes())
-        sampled = min(blocks, max(_SAMPLED_BLOCKS, 2 * count))
-        keys = np.stack(_sort_keys(text.windows(np.arange(sampled) * blocks // sampled, _SAMPLE_STEP)), 1)
-        return cls(
-            work, config, text, keys[np.lexsort(keys.T[::-1])[np.arange(1, count) * len(keys) // count]]
-        )
-
     @property
     def partitions(self) -> range:
         return range(len(self.boundaries) + 1)
@@ -102,7 +99,7 @@ class Plan:
 
     def partition_of(self, windows: np.ndarray) -> np.ndarray:
         """Count the boundaries below each window. Only the windows that tie with one need another column."""
-        base, rows = max(self.text.vocab_size + 1, _TIES), np.arange(len(windows))
+        base, rows = max(self.vocab_size + 1, _TIES), np.arange(len(windows))
         found, firsts = np.zeros(len(windows), np.int64), np.zeros(len(self.boundaries), np.int64)
         for column, own in zip(_sort_keys(windows), self.boundaries.T, strict=True):
             keys, wanted = np.append(firsts * base + own, 2**62), found[rows] * base + column[rows]
@@ -110,35 +107,24 @@ class Plan:
             rows, firsts = rows[keys[places] == wanted], keys.searchsorted(keys[:-1])
         return found
 
-    def scatterings(self) -> list["Scattering"]:
-        ends = np.cumsum(self.text.block_sizes()) - 1
-        cuts = np.flatnonzero(np.diff(ends // partition_tokens(self.config))) + 1
-        return [Scattering(self, range(*pair)) for pair in itertools.pairwise([0, *cuts, len(ends)])]
+    def block_ranges(self) -> list[range]:
+        """Divide the text's blocks among the tasks that scatter them."""
+        sizes = self.data.split("train", 2).block_sizes
+        return [range(start, stop) for start, stop in batch_ranges(sizes, partition_tokens(self.config))]
 
 
-@dataclass(frozen=True)
-class Scattering:
-    """This task reads some blocks of the text, and stores their windows as a batch for each partition."""
-
-    plan: Plan
-    blocks: range
-
-    @property
-    def result(self) -> Folder:
-        return self.plan.file("windows", self.blocks.start)
-
-    def __call__(self) -> Iterator[int]:
-        self.plan.text.data.mark_reachable()
-        windows = self.plan.text.windows(np.array(self.blocks))
-        owners = self.plan.partition_of(windows).astype(np.uint16)  # NumPy sorts this type in linear time.
-        ends = np.cumsum(np.bincount(owners, minlength=len(self.plan.partitions)))
-        parts = np.split(windows.take(owners.argsort(kind="stable"), 0), ends[:-1])
-        write_batches(self.result, ({"ids": part.ravel()} for part in parts))
-        yield len(windows)
+def scatter(plan: Plan, blocks: range) -> None:
+    """Read some blocks of the text, and store their windows as a batch for each partition."""
+    plan.data.mark_reachable()
+    windows = plan.windows(np.array(blocks))
+    owners = plan.partition_of(windows).astype(np.uint16)  # NumPy sorts this type in linear time.
+    ends = np.cumsum(np.bincount(owners, minlength=len(plan.partitions)))
+    parts = np.split(windows.take(owners.argsort(kind="stable"), 0), ends[:-1])
+    write_batches(plan.file("windows", blocks.start), ({"ids": part.ravel()} for part in parts))
 
 
 def write_batches(file: Folder, batches: Iterable[Batch]) -> None:
-    tables = [pa.record_batch(dict(each)) for each in batches]
+    tables = [pa.record_batch(dict(batch)) for batch in batches]
 
     def chunks() -> Iterator[bytes]:
         """Hand over each batch's bytes at once, so that the whole file is never in memory."""
@@ -164,4 +150,4 @@ def read_batch(file: Folder, number: int) -> Batch:
 def read_joined(files: Sequence[Folder], number: int, names: Sequence[str]) -> Batch:
     """Return some columns of the same batch of each file, one after another."""
     found = list(in_threads(lambda file: read_batch(file, number), files))
-    return {name: np.concatenate([each[name] for each in found]) for name in names}
+    return {name: np.concatenate([batch[name] for batch in found]) for name in names}

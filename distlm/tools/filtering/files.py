@@ -10,14 +10,15 @@ from functools import cached_property
 from typing import Any
 
 from distlm.config.schema import ReadingConfig
+from distlm.data.dataset import fingerprint
 from distlm.data.inputs import input_files, split_glob
 from distlm.data.readers.spans import Span
+from distlm.data.workspace import Receipts, Workspace
 from distlm.errors import UserError
 from distlm.scoring.handle import Handle
 from distlm.store.digests import sha256_of
 from distlm.store.folder import Entry, Folder
 from distlm.store.threads import in_threads
-from distlm.tools.filtering.notes import Receipts
 from distlm.tools.filtering.results import Columns
 from distlm.tools.filtering.selection import Selection
 
@@ -41,7 +42,7 @@ class Job:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Return what must stay the same in one output folder, under the names that a user knows."""
-        reading = {each.name: getattr(self.reading, each.name) for each in fields(ReadingConfig)}
+        reading = {key.name: getattr(self.reading, key.name) for key in fields(ReadingConfig)}
         model = Folder(self.model.location).entry()
         return reading | {
             "MODEL": _version(model) if model and model.size else self.model.version,
@@ -55,26 +56,22 @@ class Job:
             "--buckets": len(self.selection.shares) > 1,
         }
 
+    @cached_property
+    def work(self) -> Workspace:
+        return Workspace(self.out, _NOTES, fingerprint(self.settings))
+
     @property
     def tables(self) -> Folder:
         """This folder holds the scores that are stored for ranking."""
-        return self.out / f"{_NOTES}/tables"
+        return self.work.root / "tables"
 
     @property
     def scored(self) -> Receipts:
-        return Receipts(self.out / f"{_NOTES}/scored")
+        return Receipts(self.work.root / "scored")
 
     @property
     def written(self) -> Receipts:
-        return Receipts(self.out / f"{_NOTES}/written")
-
-    def require_shared(self) -> None:
-        """Refuse to work on a node that does not see the plan in the output folder."""
-        self.out.mark_reachable()
-        if not self.out.is_file(f"{_NOTES}/{_PLAN}"):
-            raise UserError(
-                f"{self.out} is not shared; put --out on storage that every node has, or set workers=1"
-            )
+        return Receipts(self.work.root / "written")
 
 
 @dataclass(frozen=True)
@@ -95,14 +92,14 @@ class Piece:
 
 def plan(job: Job, inputs: Sequence[str]) -> list[Piece]:
     """Return every piece, finished or not, and delete the outputs that no longer belong in the folder."""
-    out, notes = job.out, job.out / _NOTES
+    out, notes = job.out, job.work.root
     empty: dict[str, Any] = {"format": _FORMAT, "settings": {}, "inputs": [], "names": {}}
     before = notes.get_json(_PLAN) if notes.is_file(_PLAN) else empty
     if before.get("format") != _FORMAT:
         raise UserError(f"{out} was scored by another release of distlm; delete it, or choose another --out")
-    receipts = job.written.read(lambda name, receipt: False).values()
+    receipts = job.written.read().values()
     listed = {name: receipt for receipt in receipts for name in receipt["outputs"]}
-    written = {name: listed[name]["origin"][0] for name in passing(out.is_file, listed)}
+    written = {name: listed[name]["origin"][0] for name in _passing(out.is_file, listed)}
     changed = [key for key, value in job.settings.items() if before["settings"].get(key) != value]
     if changed and written:
         raise UserError(f"{out} was scored with another {changed[0]}; delete it, or choose another --out")
@@ -115,12 +112,12 @@ def plan(job: Job, inputs: Sequence[str]) -> list[Piece]:
     withdrawn = set(before["inputs"]) - named if is_repeated else set()
 
     at_stake = [name for name, source in written.items() if source in named or source in withdrawn]
-    for name in passing(lambda name: sha256_of(out / name) != listed[name]["outputs"][name], at_stake):
+    for name in _passing(lambda name: sha256_of(out / name) != listed[name]["outputs"][name], at_stake):
         if written[name] in named:  # The user has edited or replaced it, so it must stay.
             del written[name]
         else:
             withdrawn.discard(written[name])
-    if taken := passing(out.exists, (name for name in sources if written.get(name) != sources[name])):
+    if taken := _passing(out.exists, (name for name in sources if written.get(name) != sources[name])):
         raise UserError(
             f"{out / taken[0]} exists, and is not as it was written from {sources[taken[0]]}; "
             "move it, or choose another --out"
@@ -139,11 +136,9 @@ def plan(job: Job, inputs: Sequence[str]) -> list[Piece]:
         )
     # The outputs of an input that is now divided differently go too.
     list(in_threads(out.delete, list(written.keys() - sources.keys() - set(others))))
-    if changed:
-        notes.delete("")
-    notes.put_json(
-        _PLAN, {"format": _FORMAT, "settings": job.settings, "inputs": sorted(named), "names": names}
-    )
+    job.work.claim(keep=[] if changed else notes.names())
+    planned = {"format": _FORMAT, "settings": job.settings, "inputs": sorted(named), "names": names}
+    notes.put_json(_PLAN, planned)
     return pieces
 
 
@@ -171,7 +166,7 @@ def _version(file: Entry) -> str:
     return f"{file.size} {(file.modified or 0) // 10**9}"
 
 
-def passing(test: Callable[[str], bool], names: Iterable[str]) -> list[str]:
+def _passing(test: Callable[[str], bool], names: Iterable[str]) -> list[str]:
     """Return the names that pass a test which has to ask the storage."""
     names = list(names)
     return list(itertools.compress(names, in_threads(test, names)))
@@ -187,7 +182,7 @@ def _named_files(inputs: Sequence[str], out: Folder) -> Iterator[tuple[str, Entr
     if pipes := [file for file in files.values() if file.size is None]:
         raise UserError(f"{pipes[0].place} is a pipe, and --out needs files; save it first, or drop --out")
     places = [Folder(path if Folder(path).exists() else split_glob(path)[0]) for path in inputs]
-    folders = [_path(each) if each.is_folder() else posixpath.dirname(_path(each)) for each in places]
+    folders = [_path(place) if place.is_folder() else posixpath.dirname(_path(place)) for place in places]
     root = posixpath.commonpath(folders)
     return ((key, file, posixpath.relpath(_path(file.place), root)) for key, file in files.items())
 

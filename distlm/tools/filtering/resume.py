@@ -1,18 +1,70 @@
-"""Find the work that `score --out` has finished, by holding its receipts against the files of today."""
+"""Find the work that `score --out` has finished, by holding its receipts against the files of today.
+
+A piece has one receipt once its scores are stored for ranking, and another once its outputs are written.
+"""
 
 from collections import defaultdict
-from dataclasses import fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distlm.data.tables import TableFile
+from distlm.data.workspace import Receipt
+from distlm.scoring.scorer import Scores
+from distlm.store.folder import Folder
 from distlm.tools.filtering.files import Job, Piece
-from distlm.tools.filtering.notes import Receipt, StoredScores
 from distlm.tools.filtering.report import Tally
 from distlm.tools.filtering.selection import Bounds
+
+SCORES = pa.schema(
+    {
+        "piece": pa.int64(),
+        "perplexity": pa.float64(),
+        "log10_prob": pa.float64(),
+        "tokens": pa.int64(),
+        "oov": pa.int64(),
+        "bits_per_byte": pa.float64(),
+    }
+)
+"""A stored table has a row for each record. `piece` counts from the first piece of the task."""
+
+
+@dataclass(frozen=True)
+class StoredScores:
+    """These are the scores of some of the pieces in one stored table."""
+
+    table: Folder
+    pieces: Sequence[int]
+
+    def perplexities(self) -> Iterator[np.ndarray]:
+        return (group["perplexity"].to_numpy() for group in self._groups(["perplexity"]))
+
+    def reader(self) -> Callable[[int], Scores]:
+        """Return a function that gives the next so many scores, or fewer if they have run out."""
+        groups, held = self._groups(Scores._fields), SCORES.empty_table().select(Scores._fields)
+
+        def take(count: int) -> Scores:
+            nonlocal held
+            while len(held) < count and (group := next(groups, None)) is not None:
+                held = pa.concat_tables([held, group])
+            taken, held = held[:count], held[count:]
+            return Scores(*(column.to_numpy() for column in taken.columns))
+
+        return take
+
+    def _groups(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        file = TableFile(self.table, "delete it, and run the same command again", stays_open=True)
+        for group in file.in_parts(["piece", *columns]):
+            yield group.filter(pc.is_in(group["piece"], pa.array(self.pieces))).select(columns)
 
 
 def tallies(job: Job, pieces: list[Piece], bounds: list[Bounds]) -> dict[str, Tally]:
     """Return by name the totals of the finished pieces, and delete the outputs of any other piece."""
-    named, stored_bounds = {piece.name: piece for piece in pieces}, [list(each) for each in bounds]
-    totals = {each.name for each in fields(Tally)}  # Another release may have kept other totals.
+    named, stored_bounds = {piece.name: piece for piece in pieces}, list(map(list, bounds))
+    totals = {total.name for total in fields(Tally)}  # Another release may have kept other totals.
 
     def is_stale(name: str, receipt: Receipt) -> bool:
         if (piece := named.get(name)) is None or (

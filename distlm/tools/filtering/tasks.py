@@ -22,8 +22,8 @@ from distlm.store.folder import Folder
 from distlm.store.threads import in_threads
 from distlm.tools.filtering import results
 from distlm.tools.filtering.files import Job, Piece
-from distlm.tools.filtering.notes import SCORES, StoredScores
 from distlm.tools.filtering.report import Tally
+from distlm.tools.filtering.resume import SCORES, StoredScores
 from distlm.tools.filtering.selection import Bounds
 
 BUNDLE_BYTES = 2**18
@@ -63,7 +63,7 @@ class ScoreTask:
 
     def __call__(self) -> Iterator[int]:
         """Yield token counts as progress."""
-        job, name = self.job, f"{fingerprint([(each.name, each.origin) for each in self.pieces])}.parquet"
+        job, name = self.job, f"{fingerprint([(piece.name, piece.origin) for piece in self.pieces])}.parquet"
         with _written_whole(job.tables, [name]) as files, pq.ParquetWriter(files[name], SCORES) as writer:
             for batch in _batches(job, _readings(job, self.pieces)):
                 scores = yield from _score(job, batch)
@@ -71,12 +71,10 @@ class ScoreTask:
                 writable = [results.writable_rows(rows, self.pieces[at].span) for at, rows in batch]
                 perplexity = np.where(np.concatenate(writable), scores.perplexity, np.nan)
                 writer.write_table(pa.table([numbers, perplexity, *scores], schema=SCORES), _GROUP_ROWS)
-        job.scored.put(
-            {
-                each.name: {"origin": each.origin, "table": name, "number": at}
-                for at, each in enumerate(self.pieces)
-            }
-        )
+        receipts = {}
+        for number, piece in enumerate(self.pieces):
+            receipts[piece.name] = {"origin": piece.origin, "table": name, "number": number}
+        job.scored.put(receipts)
 
 
 @dataclass(frozen=True)
@@ -142,7 +140,7 @@ class WriteTask:
 
 
 def _readings(job: Job, pieces: list[Piece]) -> list[Reading]:
-    job.require_shared()
+    job.work.check()
     return [Reading(piece.span, job.reading, keeps_columns=True) for piece in pieces]
 
 

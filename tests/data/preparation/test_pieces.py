@@ -15,7 +15,6 @@ import pytest
 
 from distlm.data import shards
 from distlm.data.preparation import counting, driver, scan, splitting
-from distlm.data.preparation.encode import Encode
 from distlm.data.tokenizers import Tokenizer
 from distlm.store.folder import Folder
 
@@ -162,17 +161,18 @@ def test_it_goes_on_after_a_crash_at_any_write(whole, mixed, tmp_path, small_pie
 
 
 def test_work_on_other_input_is_not_taken_for_this(whole, text, tmp_path, monkeypatch):
-    out, encode = tmp_path / "data", Encode.__call__
+    out, encode = tmp_path / "data", driver.encode_shard
 
-    def failing(task):
-        if task.name.startswith("valid"):
+    def failing(*arguments):
+        name, _ = arguments[-1]
+        if name.startswith("valid"):
             raise Crash
-        return encode(task)
+        return encode(*arguments)
 
     for content, settings in [(LINES, []), (LINES[::-1] * 2, ["vocab.min_count=5"]), (LINES[::-1], [])]:
         text.write_text("\n".join(content))
         with monkeypatch.context() as patch, pytest.raises(Crash):
-            patch.setattr(Encode, "__call__", failing)
+            patch.setattr(driver, "encode_shard", failing)
             distlm("prepare", text, "--out", out, *settings)
     text.write_text("\n".join(LINES))
     distlm("prepare", text, "--out", out).ok()
@@ -204,7 +204,7 @@ def test_a_signal(tmp_path, number, monkeypatch):
         (tmp_path / f"text/{file}.txt").write_text("\n".join(LINES[file % 500 :][:100]))
     command = ["prepare", tmp_path / "text", "--out", tmp_path / "data"]
     with Command(*command) as running:
-        wait_until(lambda: list(tmp_path.glob("data/.preparing/pieces/" + "?" * 16 + ".json")))
+        wait_until(lambda: list(tmp_path.glob("data/.preparing/pieces/reading/*.json")))
         running.process.send_signal(number)
         assert running.finish().code == (75 if number == signal.SIGTERM else -number)
     assert not (tmp_path / "data/manifest.json").exists()
