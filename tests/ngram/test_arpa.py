@@ -11,7 +11,6 @@ import pytest
 from distlm.data.dataset import Dataset
 from distlm.data.examples import Examples
 from distlm.data.readers import spans
-from distlm.ngram import arpa_reader, arpa_writer
 from distlm.scoring.loading import open_model
 from distlm.store.folder import Folder
 
@@ -63,7 +62,7 @@ def kenlm_scores(file, lines):
 
 @pytest.mark.parametrize("smoothing", ["kneser_ney", "katz", "additive"])
 def test_kenlm_and_our_reader_give_our_scores(data, tmp_path, smoothing, monkeypatch):
-    monkeypatch.setattr(arpa_writer, "_CHUNK_LINES", 700)
+    monkeypatch.setattr("distlm.ngram.arpa._CHUNK_LINES", 700)
     monkeypatch.setattr(spans, "BATCH_BYTES", 5000)
     model = ngram(data, tmp_path / "model", f"smoothing={smoothing}")
     file, expected = exported(model, tmp_path / "model.arpa"), log_probs(model, data)
@@ -167,7 +166,7 @@ def test_other_mistakes(data, unbroken, tmp_path, monkeypatch):
     (tmp_path / "closed").write_text(PRUNED.replace("<unk>", "c"))
     (tmp_path / "text").write_text("a c\n")
     assert "no <unk>" in distlm("eval", tmp_path / "closed", tmp_path / "text").ok().err
-    monkeypatch.setattr(arpa_reader, "available_bytes", lambda: 100)
+    monkeypatch.setattr("distlm.ngram.arpa.available_bytes", lambda: 100)
     distlm("eval", tmp_path / "closed", data).refused("13 n-grams", "prune")
 
     options = ["--format", "arpa", "--out", tmp_path / "out"]

@@ -8,8 +8,7 @@ import pytest
 
 from distlm import State, load
 from distlm.errors import UserError
-from distlm.ngram.arpa_reader import read_arpa
-from distlm.ngram.arpa_writer import write_arpa
+from distlm.ngram.arpa import read_arpa, write_arpa
 from distlm.scoring import scorer
 from distlm.scoring.scorer import Scorer
 from distlm.store.folder import Folder
