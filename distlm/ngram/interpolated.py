@@ -1,6 +1,6 @@
 """Mix distributions with weights, fitted by EM, that depend on how often the context occurred in training.
 
-The paper's interpolated trigram, at any order, so mixes the uniform distribution with relative frequencies.
+The paper's interpolated trigram, at any order, is such a mixture of the uniform and relative frequencies.
 """
 
 import math

@@ -42,6 +42,7 @@ def listed(batches):
     return [tuple(row) for batch in batches for row in np.column_stack(batch).tolist()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_keys", [2**24, 100])
 def test_joined_sets_train_as_if_they_never_had_the_copies(prepare, tmp_path, monkeypatch, most_keys):
     monkeypatch.setattr(copies, "_MOST_KEYS", most_keys)
@@ -83,6 +84,7 @@ def without_footers(data):
     (data / "manifest.json").write_text(json.dumps(found | {"format": 1}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_old", [False, True])
 def test_a_swapped_shard_is_noticed(prepare, tmp_path, is_old):
     data = prepare("data", LINES[:200], LINES[200:])

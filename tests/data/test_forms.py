@@ -192,6 +192,7 @@ def tokens(model, file, *settings):
     return distlm("eval", model, file, *settings, "--json").json()["tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [["record=paragraph"], []])
 def test_a_model_of_paragraphs_joins_only_text_that_has_them(trained, tmp_path, settings):
     model = trained(wrapped(TOLD), *settings)

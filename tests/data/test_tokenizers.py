@@ -96,6 +96,7 @@ def test_the_shortcuts_for_short_and_for_long_text_change_nothing(tokenizer, mon
     assert sum(each.lengths for each in pieces).tolist() == list(map(len, alone))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["words", "whitespace", "arpa"])
 @pytest.mark.parametrize("folds", [False, True])
 def test_the_shortcuts_of_scoring_split_text_as_arrow_does(name, folds):

@@ -44,6 +44,7 @@ def test_contexts_are_ancestors_also_across_blocks(tmp_path, monkeypatch):
     assert Counter(row[1:] for row in found if row[0] == "</w>") == Counter(path[:3] for path in paths)
 
 
+@pytest.mark.slow
 def test_such_a_model_gives_vectors_and_no_scores(tmp_path):
     file, data, run = tmp_path / "t.conllu", tmp_path / "data", tmp_path / "run"
     file.write_text(random_trees(200)[0])

@@ -160,6 +160,7 @@ def test_a_broken_file_gets_one_line(data, tmp_path, old, new, words):
     distlm("eval", tmp_path / "file", data).refused(*words)
 
 
+@pytest.mark.slow
 def test_other_mistakes(data, unbroken, tmp_path, monkeypatch):
     (tmp_path / "cut.gz").write_bytes(gzip.compress(PRUNED.encode())[:-20])
     distlm("eval", tmp_path / "cut.gz", data).refused("cut short")

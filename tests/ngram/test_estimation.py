@@ -12,6 +12,7 @@ from distlm.ngram.estimation import estimating, plan
 
 from support import assert_normalised, distlm, files, log_probs, made_up_text, ngram, records
 
+COMMON = "w1 w2 w1 w2 w1 w2\n" * 2000
 KINDS = [
     [],
     ["order=1"],
@@ -35,9 +36,14 @@ def prepared(folder, text):
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
-    """Three blocks of text, in which one record is so common that boundaries cut through all its contexts."""
-    text = made_up_text(2500, words=3000) + "w1 w2 w1 w2 w1 w2\n" * 2000
-    return prepared(tmp_path_factory.mktemp("corpus"), text)
+    """Three blocks of text, in which one record is very common."""
+    return prepared(tmp_path_factory.mktemp("corpus"), made_up_text(2500, words=3000) + COMMON)
+
+
+@pytest.fixture(scope="module")
+def repetitive(tmp_path_factory):
+    """Two blocks of text, in which that record is so common that boundaries cut through all its contexts."""
+    return prepared(tmp_path_factory.mktemp("repetitive"), made_up_text(600, words=3000) + COMMON)
 
 
 def with_partitions_of(monkeypatch, tokens):
@@ -45,11 +51,12 @@ def with_partitions_of(monkeypatch, tokens):
     monkeypatch.setattr(plan, "_TOKEN_BYTES", 512 * 2**20 // tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", KINDS, ids=" ".join)
-def test_partitions_do_not_change_a_bit(corpus, tmp_path, monkeypatch, settings):
-    whole = ngram(corpus, tmp_path / "whole", *settings)
+def test_partitions_do_not_change_a_bit(repetitive, tmp_path, monkeypatch, settings):
+    whole = ngram(repetitive, tmp_path / "whole", *settings)
     with_partitions_of(monkeypatch, 2500)
-    assert files(ngram(corpus, tmp_path / "parts", *settings)) == files(whole)
+    assert files(ngram(repetitive, tmp_path / "parts", *settings)) == files(whole)
 
 
 @pytest.mark.slow
@@ -71,6 +78,7 @@ def test_ray_workers_make_the_same_model(corpus, tmp_path):
     assert files(ngram(corpus, tmp_path / "on_ray", "workers=2", "memory_mib=8")) == files(alone)
 
 
+@pytest.mark.slow
 def test_an_interrupted_count_goes_on(corpus, tmp_path, monkeypatch):
     unbroken, levels = ngram(corpus, tmp_path / "unbroken"), estimating._estimated_levels
     with_partitions_of(monkeypatch, 10_000)

@@ -94,6 +94,7 @@ def test_thresholds_cut_where_a_sort_does(seed):
     assert [np.flatnonzero(each.contains(values)).tolist() for each in found] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "span_bytes", "bundle_bytes"), [(1, 2**24, 0), (2, 900, 3000), (30, 2**24, 9000)]
 )
@@ -142,6 +143,7 @@ def test_the_printed_thresholds_give_the_same_files(score, tmp_path):
     assert [sum(name in line for line in histogram) for name in BUCKETS] == [1, 1, 0]
 
 
+@pytest.mark.slow
 def test_only_new_records_are_scored_when_the_inputs_or_the_share_change(score, scored_texts, tmp_path):
     source, out = corpus(tmp_path / "in"), tmp_path / "out"
     score(source, out, "--keep", 0.5).ok()
@@ -161,6 +163,7 @@ def test_only_new_records_are_scored_when_the_inputs_or_the_share_change(score, 
         assert outputs(out) == outputs(tmp_path / f"fresh{step}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--buckets", "1,1,1"]])
 @pytest.mark.parametrize("seed", range(4))
 def test_an_interrupted_call_goes_on(score, scored_texts, tmp_path, monkeypatch, options, seed):
@@ -227,6 +230,7 @@ def test_an_input_that_changes_between_the_passes_is_noticed(score, tmp_path, mo
     assert [row["n"] for row in rows_in(out)].count(-1) == lines
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--keep", 0.5], ["--buckets", "1,1,1"]])
 @pytest.mark.parametrize("seed", range(2))
 def test_after_any_change_to_the_inputs_the_folder_is_as_a_new_one(score, tmp_path, options, seed):

@@ -160,6 +160,7 @@ def test_it_goes_on_after_a_crash_at_any_write(whole, mixed, tmp_path, small_pie
     assert files(out) == whole
 
 
+@pytest.mark.slow
 def test_work_on_other_input_is_not_taken_for_this(whole, text, tmp_path, monkeypatch):
     out, encode = tmp_path / "data", driver.encode_shard
 
