@@ -129,9 +129,8 @@ class Job:
         self._output_rows = _Rows(output.group_sizes, output.group_shares, output.group_draws)
         self._words = _Rows(np.ones(len(counts)), counts / counts.sum())
         # A context ends at the start of its record, and the examples of a span share most of theirs.
-        length = (
-            (1 - (not model.cross_records) * counts[END] / counts.sum()) ** np.arange(model.order - 1)
-        ).sum()
+        goes_on = 1.0 if model.cross_records else 1 - counts[END] / counts.sum()
+        length = (goes_on ** np.arange(model.order - 1)).sum()
         self._words_an_example = 1 + (length - 1) / config.train.span
 
     def work(self, layout: Layout) -> Work:
@@ -139,23 +138,22 @@ class Job:
         examples, tables = self.config.train.batch_size / layout.data, self._tables(layout)
         recomputed = max(0, 1 - self._scratch_bytes / (self._logit_bytes(layout) or 1))
         multiplied = output.multiplied / layout.vocab * (1 + recomputed / 3) + _GATHER_COST * output.gathered
-        each = (
-            self._size.encoder_products
-            + _PASS_COST * (self._size.inputs + self._width)
-            + multiplied * self._width
-        )
+        passes = _PASS_COST * (self._size.inputs + self._width)
+        products = self._size.encoder_products + passes + multiplied * self._width
 
         planned = examples * (1 + self._size.inputs / self.config.model.features + output.gathered)
         rows = 0.0
         copied = self._partial_sums(layout)
         for table in tables:
             owners = 1 if table.is_dense else layout.data
-            planned += table.used * (owners > 1) * 2
+            if owners > 1:
+                planned += 2 * table.used
             copied += table.used * table.width * (2 if owners == 1 else 5)
-            # The owner with the most rows to update sets the pace. Its excess is that of a Poisson count.
-            mean = table.touched / owners * (not table.is_dense)
-            rows += (mean + math.sqrt(2 * mean * math.log(owners))) * table.width
-        return Work(1, planned, examples * each, self._dense_weights(layout), rows, copied)
+            if not table.is_dense:
+                # The owner with the most rows to update sets the pace. Its excess is that of a Poisson count.
+                mean = table.touched / owners
+                rows += (mean + math.sqrt(2 * mean * math.log(owners))) * table.width
+        return Work(1, planned, examples * products, self._dense_weights(layout), rows, copied)
 
     def estimate(self, layout: Layout, hardware: Hardware, speeds: Speeds) -> Estimate:
         seconds = Work(*np.multiply(self.work(layout), speeds.seconds).tolist())
@@ -165,16 +163,19 @@ class Job:
 
         on_node = hardware.workers_on_a_node(layout)
         exchange = sockets = sent = 0.0
-        for each in self._collectives(self.layer.training_layout(layout)):
-            own = each.wire * speeds.byte_seconds + each.messages * speeds.message_seconds
-            local = min(each.members, max(1, on_node // each.stride))
-            # A ring leaves a node once, however many of its members are there.
-            leaving = 1 / local if each.is_ring else (each.members - local) / (each.members - 1)
-            link = (local < each.members) * each.wire * leaving * on_node / (hardware.link_gbps * 1e9 / 8)
-            latency = each.rounds * (_NETWORK_LATENCY if local < each.members else _SOCKET_LATENCY)
+        for call in self._collectives(self.layer.training_layout(layout)):
+            own = call.wire * speeds.byte_seconds + call.messages * speeds.message_seconds
+            local = min(call.members, max(1, on_node // call.stride))
+            link, latency = 0.0, _SOCKET_LATENCY
+            if local < call.members:
+                # A ring leaves a node once, however many of its members are there.
+                leaving = 1 / local if call.is_ring else (call.members - local) / (call.members - 1)
+                link = call.wire * leaving * on_node / (hardware.link_gbps * 1e9 / 8)
+                latency = _NETWORK_LATENCY
             # Even an exchange that nothing waits for takes its share of the cores.
-            exchange += max(latency + max(link, own) - each.overlap * compute, own / layout.threads)
-            sockets, sent = sockets + own, sent + each.size
+            waited = call.rounds * latency + max(link, own) - call.overlap * compute
+            exchange += max(waited, own / layout.threads)
+            sockets, sent = sockets + own, sent + call.size
         compute = max(compute, seconds.planned - exchange)
         return Estimate(compute, exchange, sum(seconds) + sockets, sent, self.memory_bytes(layout))
 
@@ -188,12 +189,10 @@ class Job:
         for table in self._tables(layout):
             numbers += table.used * table.width * (table.shards + (0 if layout.data == 1 else 3))
             numbers += 0 if table.is_dense else table.rows / layout.data * (table.width * copies + 2)
-        # The exact softmax keeps every example's activations until its sums are complete.
-        kept = (
-            self._size.inputs + self._width
-            if self.layer.is_sparse
-            else 3 * self._size.inputs + 9 * self._width
-        )
+        if self.layer.is_sparse:
+            kept = self._size.inputs + self._width
+        else:  # The exact softmax keeps every example's activations until its sums are complete.
+            kept = 3 * self._size.inputs + 9 * self._width
         numbers += self.config.train.batch_size / layout.data * kept
         logits = min(self._scratch_bytes, self._logit_bytes(layout))
         draws = _BYTES_A_SAMPLE * self.config.softmax.samples * bool(np.any(self._output.group_draws))
@@ -208,28 +207,19 @@ class Job:
         shards, tables = layout.vocab if self.config.parallel.shard_features else 1, []
 
         def add(rows: int, width: int, distinct: list[float], shards: int, is_dense: bool = False) -> None:
-            used, touched, awaited = (each / shards for each in distinct)
+            used, touched, awaited = (count / shards for count in distinct)
             tables.append(_Table(rows / shards, width, used, touched, awaited, shards, is_dense))
 
         if model.tied:  # The targets are mostly among the words of the contexts.
-            add(
-                self.vocab_size,
-                self._width,
-                list(map(max, words, outputs)),
-                layout.vocab,
-                not self.layer.is_sparse,
-            )
+            both = list(map(max, words, outputs))
+            add(self.vocab_size, self._width, both, layout.vocab, is_dense=not self.layer.is_sparse)
         else:
             add(self.vocab_size, model.features, words, shards)
             if self.layer.is_sparse:
                 add(self.vocab_size, self._width, outputs, 1)
         if model.subwords:
-            add(
-                model.buckets,
-                model.features,
-                [min(_NGRAMS_A_WORD * each, model.buckets) for each in words],
-                shards,
-            )
+            ngrams = [min(_NGRAMS_A_WORD * count, model.buckets) for count in words]
+            add(model.buckets, model.features, ngrams, shards)
         return tables
 
     def _collectives(self, layout: Layout) -> list[_Collective]:
@@ -241,15 +231,12 @@ class Job:
             if members > 2 and size <= SHORT_SUM_BYTES:
                 found.append(_Collective(members, stride, wire, wire, steps, min(rounds, 2)))
             else:
-                found.append(
-                    _Collective(members, stride, size, wire, parts * 2 * steps, rounds, is_ring=True)
-                )
+                messages = parts * 2 * steps
+                found.append(_Collective(members, stride, size, wire, messages, rounds, is_ring=True))
 
         if vocab > 1:
-            size = self.config.train.batch_size / data * (2 * self._width + 1) * _FLOAT
-            found.append(
-                _Collective(vocab, 1, size, size * (vocab - 1), 2 * (vocab - 1), vocab - 1, is_ring=True)
-            )
+            size, others = self.config.train.batch_size / data * (2 * self._width + 1) * _FLOAT, vocab - 1
+            found.append(_Collective(vocab, 1, size, size * others, 2 * others, others, is_ring=True))
         for table in tables:
             if table.shards > 1:
                 add_sum(vocab, 1, table.used * table.shards * table.width * _FLOAT, 1, 2 * (vocab - 1))
@@ -258,13 +245,15 @@ class Job:
             remote, messages = (data - 1) / data, len(spread) * (data - 1)
             is_split = len(self._wave_edges(layout)) > 2
             awaited = remote * sum(table.awaited * table.width for table in spread) * _FLOAT
-            others = remote * sum(table.used * table.width for table in spread) * _FLOAT - awaited
-            indices = remote * sum(table.used for table in spread) * _INDEX * (1 + is_split)
-            found += [_Collective(data, vocab, awaited, awaited, messages, 1)] * 2 * bool(spread)
-            found += [_Collective(data, vocab, others, others, messages, 1, overlap=0.25)] * 2 * is_split
-            found += [_Collective(data, vocab, indices, indices, 2 * (data - 1), 2, overlap=0.5)] * bool(
-                spread
-            )
+            later = remote * sum(table.used * table.width for table in spread) * _FLOAT - awaited
+            indices = remote * sum(table.used for table in spread) * _INDEX * (2 if is_split else 1)
+            # Rows are fetched, and then their gradients return, so those exchanges come twice.
+            if spread:
+                found += 2 * [_Collective(data, vocab, awaited, awaited, messages, 1)]
+            if is_split:
+                found += 2 * [_Collective(data, vocab, later, later, messages, 1, overlap=0.25)]
+            if spread:
+                found.append(_Collective(data, vocab, indices, indices, 2 * (data - 1), 2, overlap=0.5))
             # The dense sum starts while the gradients return, and only the rest of it is waited for.
             size = self._dense_weights(layout) * _FLOAT
             add_sum(data, vocab, size, 1 + size // (BUCKET_BYTES * layout.threads), (data - 1) / 2)

@@ -1,17 +1,28 @@
-"""This predicts speed and memory for a data set, a model and a cluster, and recommends settings from that."""
+"""`distlm plan` predicts speed and memory for a data set, a model and a cluster, and recommends settings.
+
+It first calibrates the cost model: a few seconds of real steps measure this machine's prices.
+"""
 
 import math
+import time
 from dataclasses import dataclass, replace
+from statistics import median
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from distlm.config.schema import PlanConfig
+from distlm.config.schema import PlanConfig, TrainConfig
 from distlm.data.batches import steps_per_epoch
+from distlm.data.examples import Examples
 from distlm.errors import UserError
+from distlm.model.size import Size
 from distlm.parallel.layout import Hardware, Layout
-from distlm.planning.costs import Job, Speeds
+from distlm.parallel.mesh import Mesh
+from distlm.planning.costs import Job, Speeds, Work
 from distlm.planning.layouts import candidates, fastest
-from distlm.step.schedule import adamw_rate, epochs_of
+from distlm.step.schedule import Rate, adamw_rate, epochs_of
+from distlm.step.shard import Shard
+from distlm.step.torch_step import step_for
 from distlm.tables import Column, Row
 
 # With fewer updates, a larger batch learns less from the same tokens. The largest size and the fewest steps
@@ -22,6 +33,19 @@ _MOST_EXAMPLES_A_SAMPLE = 16
 _LARGER_BATCH_GAIN, _SAMPLING_GAIN = 1.15, 2.0
 _CHECKED_CORES = 2
 _SHOWN_LAYOUTS = 5
+
+_MOST_WEIGHTS = 4_000_000
+_ROUNDS, _TURN_SECONDS = 5, 0.1
+# Each probe has a softmax, a share of the largest vocabulary that is tried, and a batch size.
+_PROBES = (
+    ("exact", 1 / 64, 32),
+    ("exact", 1 / 64, 1024),
+    ("exact", 1, 32),
+    ("exact", 1 / 4, 256),
+    ("sampled", 1, 128),
+    ("sampled", 1, 4096),
+)
+_PRIOR_WEIGHT = 0.05
 
 COLUMNS = [
     Column("softmax", "softmax"),
@@ -60,34 +84,31 @@ class Planner:
         shown += [row for row in alone if row not in shown]
 
         if only_layout:
-            normalised, sampled = (
-                self._best_layout(self.config.softmax.name, self.config.train.batch_size),
-                None,
-            )
-        elif self.config.softmax.name == "tree":  # a different model, so no other softmax can replace it
-            normalised, sampled = self._best_batch("tree"), None
+            best = self._best_layout(self.config.softmax.name, self.config.train.batch_size)
         else:
-            normalised, sampled = self._best_batch("exact"), self._best_batch("sampled")
-        if not (normalised or sampled):
+            best = self._best_softmax()
+        if not best:
             raise UserError(
                 "the model fits no layout of this cluster; raise cluster.nodes or cluster.memory_gib"
             )
-        if (
-            normalised
-            and sampled
-            and sampled["tokens_per_second"] < _SAMPLING_GAIN * normalised["tokens_per_second"]
-        ):
-            return shown, normalised
-        return shown, sampled or normalised or {}
+        return shown, best
+
+    def _best_softmax(self) -> Row | None:
+        """Choose the exact softmax, unless sampling is much faster."""
+        if self.config.softmax.name == "tree":  # a different model, so no other softmax can replace it
+            return self._best_batch("tree")
+        exact, sampled = self._best_batch("exact"), self._best_batch("sampled")
+        if exact and sampled and sampled["tokens_per_second"] < _SAMPLING_GAIN * exact["tokens_per_second"]:
+            return exact
+        return sampled or exact
 
     def _best_batch(self, softmax: str) -> Row | None:
         """Choose a batch size, and take a larger one only if it is clearly faster."""
         tokens, best = int(self.counts.sum()), None
         for size in _BATCH_SIZES:
             steps = steps_per_epoch(tokens, size)
-            if best and (
-                steps < _FEWEST_EPOCH_STEPS or steps * epochs_of(self.config, tokens) < _FEWEST_STEPS
-            ):
+            all_steps = steps * epochs_of(self.config, tokens)
+            if best and (steps < _FEWEST_EPOCH_STEPS or all_steps < _FEWEST_STEPS):
                 break
             row = self._best_layout(softmax, size)
             to_beat = _LARGER_BATCH_GAIN * best["tokens_per_second"] if best else 0
@@ -129,11 +150,10 @@ class Planner:
         needed = math.inf if budget and not config.train.tokens else epochs_of(config, tokens) * tokens / rate
         hours = min(needed, budget or math.inf) / 3600
         fits = job.node_bytes(layout, self.hardware) <= self.hardware.node_bytes
-        is_extrapolated = layout.cores > min(_CHECKED_CORES, self.hardware.cores)
         notes = {
             "out of memory": not fits,
             "one process": layout.workers == 1,
-            "extrapolated": is_extrapolated,
+            "extrapolated": layout.cores > min(_CHECKED_CORES, self.hardware.cores),
         }
         suited = {
             "train.span": (config.train.span, self.config.train.span),
@@ -162,3 +182,52 @@ class Planner:
             "note": ", ".join(note for note, applies in notes.items() if applies),
             "overrides": [f"{key}={value}" for key, value in overrides.items()],
         }
+
+
+def calibrate(config: TrainConfig, counts: np.ndarray) -> Speeds:
+    """Fit the price of each kind of work to steps of this model. Probes take turns, to share the noise."""
+    largest, probes = max(_MOST_WEIGHTS // Size(config, counts).width, 256), []
+    for name, share, size in _PROBES:
+        probe = replace(
+            config,
+            device="cpu",
+            model=replace(config.model, subwords=False),  # The made-up words have no spelling.
+            softmax=replace(config.softmax, name=name),
+            train=replace(config.train, batch_size=size, span=min(config.train.span, size)),
+        )
+        probes.append(_Probe(probe, np.resize(counts, int(largest * share)) + 0.1))
+    seconds = np.median([[probe.seconds() for probe in probes] for _ in range(_ROUNDS)], axis=0)
+    return Speeds(fit_prices([probe.work for probe in probes], seconds.tolist()))
+
+
+def fit_prices(works: list[Work], seconds: list[float]) -> Work:
+    """Minimise the relative errors. Prices that the timings cannot tell apart keep their typical ratios."""
+    typical = np.array(Speeds().seconds)
+    shares = np.array(works) * typical / np.array(seconds)[:, None]
+    overall = 1 / np.median(shares.sum(axis=1))
+    system = np.vstack([shares * overall, _PRIOR_WEIGHT * np.eye(len(typical))])
+    wanted = np.concatenate([np.ones(len(seconds)), np.full(len(typical), _PRIOR_WEIGHT)])
+    return Work(*(np.linalg.lstsq(system, wanted)[0].clip(0.05) * overall * typical).tolist())
+
+
+class _Probe:
+    def __init__(self, config: TrainConfig, counts: np.ndarray) -> None:
+        self.work = Job(config, counts).work(Layout())
+        self._step = step_for(Shard(config, counts, Mesh.alone()), threads=1)
+        self._edges = np.cumsum(counts / counts.sum())[:-1]
+        self._size, self._order, span = config.train.batch_size, config.model.order, config.train.span
+        self._shape = -(-self._size // span), span + self._order - 1
+        self._number = 0
+
+    def seconds(self) -> float:
+        """Return the time of a step on one thread. The first is left out, since it warms the caches."""
+        times: list[float] = []
+        while len(times) < 2 or sum(times[1:]) < _TURN_SECONDS:
+            self._number += 1
+            spans = np.searchsorted(self._edges, np.random.default_rng(self._number).random(self._shape))
+            words = sliding_window_view(spans, self._order, 1).reshape(-1, self._order)[: self._size, ::-1]
+            start = time.perf_counter()
+            plan = self._step.plan(self._number, Examples(words[:, 1:], words[:, 0]), 0)
+            self._step.run(plan, Rate(self._number, 1e-4, 0.9999))
+            times.append(time.perf_counter() - start)
+        return median(times[1:])

@@ -38,10 +38,9 @@ class Choice(NamedTuple):
 
 
 def explained(choices: Sequence[Choice]) -> str:
-    words = [f"{each.key}={as_typed(each.value)}" for each in choices]
-    lines = (
-        f"  {word:{max(map(len, words))}}  {each.reason}" for word, each in zip(words, choices, strict=True)
-    )
+    words = [f"{choice.key}={as_typed(choice.value)}" for choice in choices]
+    width = max(map(len, words), default=0)
+    lines = (f"  {word:{width}}  {choice.reason}" for word, choice in zip(words, choices, strict=True))
     return "\n".join(["recipe=auto has chosen these settings, any of which you can give yourself:", *lines])
 
 
@@ -65,42 +64,41 @@ def choose(
         hardware = Hardware(1, _CORES_A_GPU)
     # Only a budget lets the layout change the choices, because it changes how much the budget holds.
     layouts = candidates(Job(TrainConfig(parallel=config.parallel), counts), hardware)
-    cores = max(each.cores for each in layouts) if config.train.budget else hardware.nodes * hardware.cores
+    budget = config.train.budget
+    cores = max(layout.cores for layout in layouts) if budget else hardware.nodes * hardware.cores
 
     def drafted(width: int) -> tuple[_Draft, float]:
         draft = _Draft(config, given)
-        _choose_network(
-            draft, config.model.features if "model.features" in given else width, counts, has_trees
-        )
+        _choose_network(draft, width, counts, has_trees)
         tokens = _usual_tokens(draft, corpus)
-        for _ in range(2 * bool(config.train.budget)):  # The batch and the speed depend on one another.
-            _choose_batch(trial := _Draft(draft.config, given), tokens, cores)
-            tokens = min(
-                _tokens_in_budget(trial.config, counts, hardware),
-                config.train.tokens or _MOST_EPOCHS * corpus,
-            )
+        if budget:
+            most = config.train.tokens or _MOST_EPOCHS * corpus
+            for _ in range(2):  # The batch and the speed depend on one another.
+                _choose_batch(trial := _Draft(draft.config, given), tokens, cores)
+                tokens = min(_tokens_in_budget(trial.config, counts, hardware), most)
         return draft, tokens
 
-    draft, tokens = drafted(_WIDTHS[0])
-    for width in () if "model.features" in given else _WIDTHS[1:]:
-        wider, fewer = drafted(width)
+    narrowest, *widths = [config.model.features] if "model.features" in given else _WIDTHS
+    draft, tokens = drafted(narrowest)
+    for width in widths:
         if config.train.init_features == "lsi" and width > len(counts):  # It finds a feature a word at most.
             break
+        wider, fewer = drafted(width)
         if fewer < width**2 * min(_TOKENS_A_SQUARED_WIDTH, _EPOCHS_AT_128 * corpus / 128**2):
             break
         draft, tokens = wider, fewer
 
     _choose_batch(draft, tokens, cores)
     _choose_training(draft, tokens, corpus)
-    where = (
-        f"{as_time(config.train.budget)} on {cores} core{'s' * (cores > 1)}"
-        if config.train.budget and config.device == "cpu"
-        else "the run"
-    )
-    reason = (
-        f"the widest that about {float(f'{tokens:.2g}'):,.0f} tokens can train, which {where} should hold"
-    )
-    return [each._replace(reason=reason) if each.key == "model.features" else each for each in draft.choices]
+    where = "the run"
+    if budget and config.device == "cpu":
+        where = f"{as_time(budget)} on {cores} core{'s' * (cores > 1)}"
+    reason = f"the widest that about {_roughly(tokens)} tokens can train, which {where} should hold"
+    return [choice._replace(reason=choice.reason or reason) for choice in draft.choices]
+
+
+def _roughly(number: float) -> str:
+    return f"{float(f'{number:.2g}'):,.0f}"
 
 
 def _choose_network(draft: _Draft, width: int, counts: np.ndarray, has_trees: bool) -> None:
@@ -110,19 +108,15 @@ def _choose_network(draft: _Draft, width: int, counts: np.ndarray, has_trees: bo
     if has_use and model.hidden and not (model.direct or is_short):
         draft.choose("model.encoder", "long", f"records of {length:,.0f} tokens hold more than a window does")
     if draft.config.model.encoder == "long":
-        is_far = (length >= 40 or model.cross_records) and width >= 128
-        reason = (
-            "a wide model can afford to look far"
-            if is_far
-            else "a longer context would cost more than it brings"
-        )
-        draft.choose("model.order", max(65 if is_far else 33, model.window + 3), reason)
+        if (length >= 40 or model.cross_records) and width >= 128:
+            order, reason = 65, "a wide model can afford to look far"
+        else:
+            order, reason = 33, "a longer context would cost more than it brings"
+        draft.choose("model.order", max(order, model.window + 3), reason)
     else:
         draft.choose("model.order", 5, "further words cost more in a plain window than they bring")
-    draft.choose("model.features", width, "")
-    draft.choose(
-        "model.hidden", -(-draft.config.model.features * 3 // 32) * 16, "half as many again as the features"
-    )
+    draft.choose("model.features", width, "")  # The reason is known only once the length is.
+    draft.choose("model.hidden", -(-width * 3 // 32) * 16, "half as many again as the features")
     if not model.hidden:
         draft.choose("model.direct", True, "without a hidden layer, nothing else reaches the output")
     elif model.encoder != "tanh":
@@ -158,7 +152,7 @@ def _tokens_in_budget(config: TrainConfig, counts: np.ndarray, hardware: Hardwar
 def _choose_batch(draft: _Draft, tokens: float, cores: int) -> None:
     wanted = max(1024 * math.sqrt(tokens / 5e6), _EXAMPLES_A_CORE * cores)
     size = 2 ** round(math.log2(max(min(wanted, tokens / _FEWEST_STEPS / 1.4, _LARGEST_BATCH), 64)))
-    draft.choose("train.batch_size", size, f"this leaves about {float(f'{tokens / size:.2g}'):,.0f} steps")
+    draft.choose("train.batch_size", size, f"this leaves about {_roughly(tokens / size)} steps")
     if draft.config.model.encoder == "long":
         span = min(max(draft.config.train.batch_size // 64, 8), 64)
         draft.choose("train.span", span, "consecutive examples share the sums over their context")

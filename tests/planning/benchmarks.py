@@ -9,8 +9,8 @@ from matplotlib.ticker import EngFormatter, NullLocator
 from distlm.data.dataset import Dataset
 from distlm.machine import local_cores
 from distlm.parallel.layout import Hardware, Layout
-from distlm.planning.calibration import calibrate
 from distlm.planning.costs import Job, Speeds, Work
+from distlm.planning.planner import calibrate
 from distlm.store.folder import Folder
 
 from support import ROOT, distlm, prepare_europarl, train_config
