@@ -12,11 +12,11 @@ from distlm.config.units import as_time
 from distlm.data.dataset import Dataset
 from distlm.errors import Interrupted
 from distlm.runtime.group import Pacer, WorkerGroup
-from distlm.step.schedule import Rehearsal
+from distlm.step.schedule import Rehearsal, Schedule
 from distlm.store import run_folder
 from distlm.store.folder import MANIFEST, Folder
 from distlm.training.identity import fixed_settings, has_saved, stored_config
-from distlm.training.validation import ValidationSchedule
+from distlm.training.loop import ValidationSchedule
 from distlm.training.worker import Worker
 
 _REHEARSED_SHARE, _SHORTEST_REHEARSAL, _LONGEST_REHEARSAL = 0.04, 0.5, 30.0
@@ -59,13 +59,17 @@ def with_measured_length(config: TrainConfig, measured: Measured | None) -> Trai
 
 
 def measure(
-    deadline: float, config: TrainConfig, data: Dataset, group: WorkerGroup[Worker], stop: Callable[[], bool]
+    started: float, config: TrainConfig, data: Dataset, group: WorkerGroup[Worker], stop: Callable[[], bool]
 ) -> Measured:
-    """Find the length of the run that would end at `deadline`, a monotonic time. No weight changes."""
+    """Find the length at which the run would use up its budget, and make the workers ready to train for it.
+
+    The budget counts from `started`, a monotonic time. No weight changes.
+    """
+    budget = config.train.budget or 0
     epoch, counts = data.tokens("train"), data.counts()
     rehearsal = Rehearsal(config, epoch)
     group.call(lambda worker: worker.start_over(rehearsal))
-    seconds = min(max(_REHEARSED_SHARE * (config.train.budget or 0), _SHORTEST_REHEARSAL), _LONGEST_REHEARSAL)
+    seconds = min(max(_REHEARSED_SHARE * budget, _SHORTEST_REHEARSAL), _LONGEST_REHEARSAL)
     step_seconds = _step_seconds(group, seconds, stop)
     validated_seconds = _validated_token_seconds(group) if data.tokens("valid") else 0
     save_seconds = max(group.call(lambda worker: worker.saved_bytes())) / _SAVED_BYTES_A_SECOND
@@ -73,17 +77,26 @@ def measure(
     def run_seconds(steps: int) -> float:
         planned = with_values(config, {"train.tokens": rehearsal.tokens_through(steps)})
         validations = ValidationSchedule(planned, counts, epoch, data.tokens("valid"))
-        each = validations.tokens * validated_seconds + save_seconds
-        return steps * step_seconds + validations.count * each + save_seconds
+        validation_seconds = validations.tokens * validated_seconds + save_seconds
+        return steps * step_seconds + validations.count * validation_seconds + save_seconds
 
-    left = deadline - time.monotonic() - _CLOSING_SECONDS - _MLFLOW_SECONDS * config.tracking.enabled
+    left = started + budget - time.monotonic() - _CLOSING_SECONDS - _MLFLOW_SECONDS * config.tracking.enabled
     steps = bisect_right(range(1, int(left / step_seconds) + 1), left, key=run_seconds)
+    setting = f"train.budget={as_time(budget)}"
     if not steps:
-        budget = as_time(config.train.budget or 0)
-        log.warning("starting has used up train.budget=%s, so the run takes only one step; raise it", budget)
+        log.warning("starting has used up %s, so the run takes only one step; raise it", setting)
     many = max(steps, rehearsal.epoch_steps)
     rate = rehearsal.tokens_through(many) / run_seconds(many)
-    return Measured(config.train.budget or 0, rehearsal.tokens_through(max(steps, 1)), rate)
+    measured = Measured(budget, rehearsal.tokens_through(max(steps, 1)), rate)
+
+    schedule = Schedule(with_measured_length(config, measured), epoch)
+    group.call(lambda worker: worker.start_over(schedule))
+    tokens = schedule.tokens_through(schedule.total_steps)
+    more = "" if tokens >= measured.tokens else " more, but train.tokens ends the run at"
+    log.info(
+        "%s has room for%s %s tokens, which is %.3g epochs", setting, more, f"{tokens:,}", schedule.epochs
+    )
+    return measured
 
 
 def _step_seconds(group: WorkerGroup[Worker], seconds: float, stop: Callable[[], bool]) -> float:

@@ -23,7 +23,7 @@ from distlm.store.model_folder import BEST, CHECKPOINTS, NEURAL, commit_model, c
 from distlm.store.shapes import check_shape
 from distlm.store.tensors import Piece
 from distlm.training.identity import fixed_settings
-from distlm.training.logger import RunLogger
+from distlm.training.lease import Lease
 from distlm.training.state import compare_copies
 from distlm.training.warm_start import inheritable
 from distlm.training.worker import Worker
@@ -68,10 +68,15 @@ class _Save(NamedTuple):
 
 class Checkpoints:
     def __init__(
-        self, logger: RunLogger, group: WorkerGroup[Worker], config: TrainConfig, data: Dataset
+        self,
+        config: TrainConfig,
+        data: Dataset,
+        group: WorkerGroup[Worker],
+        lease: Lease,
+        flush_metrics: Callable[[], None],
     ) -> None:
-        self._logger, self._lease, self._group = logger, logger.lease, group
-        self._config, self._folder = config, logger.lease.run / CHECKPOINTS
+        self._config, self._group, self._folder = config, group, lease.run / CHECKPOINTS
+        self._lease, self._flush_metrics = lease, flush_metrics
         self._vocabulary = data.vocabulary().stored()
         writers_by_node = Counter(member["node"] for member in group.members)
         self._buffer_bytes = int(config.checkpoint.buffer_mib * 2**20 / max(writers_by_node.values()))
@@ -113,13 +118,14 @@ class Checkpoints:
         self._best_step = None
         if not self._latest or self._latest[1] != position:
             name = self._name(position)
-            self._start(_Save(self._folder / name, "", partial(self._commit, name, replace(position))), True)
+            commit = partial(self._commit, name, replace(position))
+            self._start(_Save(self._folder / name, "", commit), resumable=True)
 
     def save_best(self, position: Position) -> None:
         self.collect(wait=True)
         self._best_step, name = position.step, self._name(position)
         commit = partial(self._commit_best, name, replace(position))
-        self._start(_Save(self._lease.run / BEST, f"{name}/", commit), False)
+        self._start(_Save(self._lease.run / BEST, f"{name}/", commit), resumable=False)
 
     def collect(self, wait: bool) -> None:
         """Commit what the workers have written, and raise any error that a save met."""
@@ -128,7 +134,7 @@ class Checkpoints:
             written = self._written(save.folder, save.prefix, wait)
             if None in written:
                 break
-            pieces = [piece for each in written for piece in each or ()]
+            pieces = [piece for own in written for piece in own or ()]
             earlier = list(self._committing)
             self._committing.append(self._committer.submit(self._commit_after, save, pieces, earlier))
             self._writing.popleft()
@@ -166,9 +172,9 @@ class Checkpoints:
             raise
 
     def _commit_after(self, save: _Save, pieces: list[Piece], earlier: list[Future[None]]) -> None:
-        for each in earlier:
-            each.result()  # A checkpoint must not refer to best weights that failed to commit.
-        self._logger.flush()
+        for commit in earlier:
+            commit.result()  # A checkpoint must not refer to best weights that failed to commit.
+        self._flush_metrics()
         self._lease.confirm()
         save.commit(pieces)
 
@@ -185,11 +191,18 @@ class Checkpoints:
         _prune(folder, {name})
 
     def _commit_model(self, folder: Folder, pieces: list[Piece], position: Position, **sections: Any) -> None:
-        about = {"family": NEURAL, "model": asdict(self._config.model), "step": position.step}
-        softmax = self._config.softmax
-        about |= {"softmax": softmax.name, "normalizer_penalty": softmax.normalizer_penalty}
-        about |= {"settings": inheritable(fixed_settings(self._config))}
-        commit_model(folder, self._vocabulary, pieces, **about, **sections)
+        commit_model(
+            folder,
+            self._vocabulary,
+            pieces,
+            family=NEURAL,
+            model=asdict(self._config.model),
+            step=position.step,
+            softmax=self._config.softmax.name,
+            normalizer_penalty=self._config.softmax.normalizer_penalty,
+            settings=inheritable(fixed_settings(self._config)),
+            **sections,
+        )
 
     def _set_latest(self, name: str, position: Position) -> None:
         self._latest = name, position

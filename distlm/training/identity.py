@@ -10,6 +10,7 @@ from distlm.config.limits import check
 from distlm.config.schema import TrainConfig, as_typed, with_values
 from distlm.data.dataset import Dataset
 from distlm.errors import DamagedError, UserError
+from distlm.model.size import Size
 from distlm.model.stored import StoredNetwork
 from distlm.step.schedule import Schedule, epochs_of
 from distlm.store import run_folder
@@ -70,7 +71,7 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
     stored = asked_settings(run)
     for key, now in fixed_settings(config).items():
         is_lowered = (
-            key == RATE and not finished and rate_of(config, data) < rate_of(stored_config(run), data)
+            key == RATE and not finished and _rate_of(config, data) < _rate_of(stored_config(run), data)
         )
         if now != stored[key] and not is_lowered:
             was = f"{key} was {as_typed(stored[key])} in {run} and cannot become {as_typed(now)}"
@@ -81,16 +82,15 @@ def check_run(run: Folder, config: TrainConfig, data: Dataset) -> bool:
         )
     if epochs < (before := (status.get("checkpoint") or manifest)["epochs"]):
         key = "budget" if config.train.budget else "tokens" if config.train.tokens else "epochs"
-        length = (
-            f"{before} epochs"
-            if key == "epochs" and before % 1 == 0
-            else f"{round(before * data.tokens('train')):,} tokens"
-        )
+        if key == "epochs" and before % 1 == 0:
+            length = f"{before} epochs"
+        else:
+            length = f"{round(before * data.tokens('train')):,} tokens"
         refuse(f"train.{key} would shorten {run}, whose {length} can only rise; leave it out to resume")
     return finished
 
 
-def rate_of(config: TrainConfig, data: Dataset) -> float:
+def _rate_of(config: TrainConfig, data: Dataset) -> float:
     return Schedule(config, data.tokens("train")).lr
 
 
@@ -120,6 +120,7 @@ def _new_run(run: Folder, config: TrainConfig, data: Dataset) -> str:
 
 def describe_run(run: Folder, config: TrainConfig, asked: TrainConfig, data: Dataset, **notes: Any) -> None:
     """Write the manifest and config. `config` has the actual layout and length, and `asked` the user's."""
+    schedule = Schedule(config, data.tokens("train"))
     manifest = {
         "kind": run_folder.KIND,
         "format": FORMATS[run_folder.KIND],
@@ -129,6 +130,13 @@ def describe_run(run: Folder, config: TrainConfig, asked: TrainConfig, data: Dat
         "epochs": epochs_of(config, data.tokens("train")),
         "settings": _all_settings(asked),
         "changes": _changes(run, asked, data),
+        "held_out_fingerprint": data.held_out_fingerprint,
+        "derived": {
+            "optimizer.lr": schedule.lr,
+            "optimizer.weight_decay": schedule.weight_decay,
+            "parameters": Size(config, data.counts()).parameters,
+            "data.tokens": data.tokens("train"),
+        },
     }
     run.put_json(MANIFEST, manifest | notes)
     run.put(run_folder.CONFIG, to_yaml(asdict(config)).encode())
@@ -139,7 +147,7 @@ def _changes(run: Folder, config: TrainConfig, data: Dataset) -> list[dict[str, 
     if not (run.exists(MANIFEST) and has_saved(run)):
         return []
     changes = list(run.manifest(run_folder.KIND)["changes"])
-    if (now := rate_of(config, data)) != (before := rate_of(stored_config(run), data)):
+    if (now := _rate_of(config, data)) != (before := _rate_of(stored_config(run), data)):
         step = (run_folder.read_status(run).get("checkpoint") or {"step": 0})["step"]
         log.info("lowering %s from %g to %g after step %s", RATE, before, now, f"{step:,}")
         changes.append({"step": step, "key": RATE, "from": before, "to": now})

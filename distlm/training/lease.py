@@ -1,21 +1,29 @@
-"""A lease gives a run a single writer. The writer holds it by rewriting the status file every second."""
+"""A lease gives a run a single writer, and records in the run folder how that writer fares.
+
+The writer holds it by rewriting the status file every second. An error is reported in one line, so its
+traceback, including a worker's part, is kept beside the status.
+"""
 
 import os
+import re
 import socket
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
-from distlm.errors import DamagedError, DistlmError, UserError
-from distlm.store.folder import Folder
+from distlm.errors import DamagedError, DistlmError, Interrupted, Unreachable, UserError
+from distlm.store.folder import Folder, redact
 from distlm.store.run_folder import LAPSE_SECONDS, STATUS, stored_status
 
-HEARTBEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _SETTLE_SECONDS = 0.1
 _WATCH_SECONDS = 5.0  # Even an old heartbeat is watched, because clocks differ and storage has outages.
+_COLOURS = re.compile(r"\x1b\[\d+m")  # Ray puts these into a worker's traceback.
 
 
 class Lease:
@@ -68,8 +76,26 @@ class Lease:
             self.status |= {"state": state} | ({"error": error} if error else {})
             self._write(durable=True)
 
+    def release_after(self, failure: BaseException) -> None:
+        """Record what has stopped the run."""
+        if isinstance(failure, Interrupted):
+            self.release("paused")
+            return
+        if isinstance(failure, Exception):
+            self.keep_traceback(failure)
+        with suppress(OSError, DistlmError):  # The first fault is the one to show, and the lease lapses.
+            self.release("failed", redact(str(failure)) or type(failure).__name__)
+
+    def keep_traceback(self, error: BaseException) -> None:
+        """Store the traceback if the storage allows it, which may be the very thing that failed."""
+        with suppress(OSError, DistlmError):
+            # A deleted run stays deleted.
+            if not isinstance(error, Unreachable) and self.run.is_file(STATUS):
+                name = f"failures/{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.txt"
+                self.run.put(name, f"{traceback_of(error)}\n".encode(errors="replace"), durable=False)
+
     def _send_heartbeats(self) -> None:
-        while not self._superseded and not self._released.wait(HEARTBEAT_SECONDS):
+        while not self._superseded and not self._released.wait(_HEARTBEAT_SECONDS):
             with suppress(OSError, DistlmError):  # The training loop meets these too, and reports them.
                 self.run.with_retries(self._renew)
 
@@ -117,3 +143,11 @@ class Lease:
                 return request()
 
         return self.run.with_retries(locked)
+
+
+def is_debugging() -> bool:
+    return os.environ.get("DISTLM_DEBUG", "0") not in ("", "0")
+
+
+def traceback_of(error: BaseException) -> str:
+    return redact(_COLOURS.sub("", "".join(traceback.format_exception(error)))).rstrip()

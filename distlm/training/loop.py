@@ -7,39 +7,27 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal, TypeVar
+
+import numpy as np
 
 from distlm.config.schema import TrainConfig
 from distlm.data.dataset import Dataset
+from distlm.data.vocabulary import log_unigram
 from distlm.errors import Diverged
+from distlm.model.size import Size
 from distlm.progress import TrainingMeter
 from distlm.runtime.group import STRETCH_SECONDS, Pacer, WorkerGroup
 from distlm.step.schedule import Schedule, next_multiple
 from distlm.training.checkpoints import Checkpoints, Position
-from distlm.training.divergence import Watch
-from distlm.training.logger import RunLogger
-from distlm.training.stepper import Stepper
-from distlm.training.validation import ValidationSchedule, most_tokens
+from distlm.training.metrics import RunLogger, Stepper
 from distlm.training.warm_start import WarmStart
 from distlm.training.worker import Worker
 
 Ending = Literal["finished", "paused", "interrupted", "outgrown"]
 Result = TypeVar("Result")
 
-
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Limits:
-    """These conditions stop the loop before the run has finished."""
-
-    deadline: float
-    """This is a time on the clock of `time.monotonic`."""
-    signalled: Callable[[], bool]
-    outgrown: Callable[[], bool]
-    """This says whether the cluster has room for more workers. It is called when a checkpoint is due."""
 
 
 class Loop:
@@ -49,24 +37,22 @@ class Loop:
         data: Dataset,
         group: WorkerGroup[Worker],
         logger: RunLogger,
-        limits: Limits,
+        signalled: Callable[[], bool],
     ) -> None:
-        self._config, self._group, self._logger, self._limits = config, group, logger, limits
+        self._config, self._group, self._logger, self._signalled = config, group, logger, signalled
+        counts, self._valid_tokens = data.counts(), data.tokens("valid")
         self._schedule = Schedule(config, data.tokens("train"))
-        self._valid_tokens, self._vocab_size = data.tokens("valid"), data.vocab_size
-        self._validates = self._valid_tokens > 0
-        self._checkpoints = Checkpoints(logger, group, config, data)
+        self._validations = ValidationSchedule(config, counts, data.tokens("train"), self._valid_tokens)
+        self._checkpoints = Checkpoints(config, data, group, logger.lease, logger.flush)
         self._stepper = Stepper(group, self._schedule, logger, config.train.log_every)
-        self._watch = Watch(config, data.counts())
-        self._validations = ValidationSchedule(
-            config, data.counts(), data.tokens("train"), self._valid_tokens
-        )
-        self._validation = Pacer(group, lambda worker, batches: worker.validate(batches))
+        self._validator = Pacer(group, lambda worker, batches: worker.validate(batches))
+        self._watch = _DivergenceWatch(config, counts)
         self.position = Position(validation_tokens=self._validations.tokens)
-        self._saved_at, self._loaded_until = time.monotonic(), 0
+        self._loaded_until = 0
 
     def start(self, warm_start: WarmStart | None) -> None:
         """Restore the last checkpoint, or else apply the warm start."""
+        total, settings = self._schedule.total_steps, self._config.train
         if restored := self._checkpoints.restore():
             self.position = restored
             restored.core_seconds = restored.core_seconds or restored.train_seconds * self._group.layout.cores
@@ -75,29 +61,23 @@ class Loop:
                 restored.finished_epochs, restored.patient_since = None, restored.step
         elif warm_start:
             warm_start(self._group)
-        log.info("training for %s steps on %s", f"{self._schedule.total_steps:,}", self._group.layout)
-        if not self._validates:
+        log.info("training for %s steps on %s", f"{total:,}", self._group.layout)
+        if not self._valid_tokens:
             log.warning("the data has no validation split, so there is no early stopping and no best weights")
-        elif (size := self._validation_tokens) < self._valid_tokens:
-            sample = f"{size:,} of {self._valid_tokens:,}"
+        elif self._validation_tokens < self._valid_tokens:
+            sample = f"{self._validation_tokens:,} of {self._valid_tokens:,}"
             log.info("validating on %s tokens (validation.max_tokens); distlm eval takes them all", sample)
-        self._logger.begin(self.position.step, self.position.validated_step, self._schedule.total_steps)
-        total, pause = self._schedule.total_steps, self._config.train.max_steps
+        self._logger.begin(self.position.step, self.position.validated_step, total)
         # A budget has already said how long a new run will take.
-        forecasts = bool(restored) or not self._config.train.budget
-        self._logger.show_progress(
-            TrainingMeter(total, min(total, pause or total), self._validations.share, forecasts)
-        )
+        forecasts = bool(restored) or not settings.budget
+        last_step = min(total, settings.max_steps or total)
+        self._logger.meter = TrainingMeter(total, last_step, self._validations.share, forecasts)
         self._stepper.restart_clock()
-        self._saved_at = time.monotonic()
 
-    @property
-    def _validation_tokens(self) -> int:
-        return self.position.validation_tokens or most_tokens(self._config, self._vocab_size)
-
-    def run(self) -> Ending:
+    def run(self, deadline: float, outgrown: Callable[[], bool]) -> Ending:
+        """Train and save. `deadline` is a monotonic time, and `outgrown` is asked at each checkpoint."""
         try:
-            ending = self._run()
+            ending = self._train(deadline, outgrown)
             self._save_now()
         except Diverged as error:
             self._checkpoints.collect(wait=True)
@@ -109,6 +89,30 @@ class Loop:
         finally:
             self._checkpoints.close()
         return ending
+
+    def _train(self, deadline: float, outgrown: Callable[[], bool]) -> Ending:
+        position, first_step, saved_at = self.position, self.position.step, time.monotonic()
+        while True:
+            improved = self._validation_is_due() and self._validate()
+            if not self._validation_is_due() and self._is_finished():
+                position.finished_epochs = self._schedule.epochs
+                return "finished"
+            if self._signalled():
+                return "interrupted"
+            has_moved = position.step > first_step
+            out_of_time = has_moved and time.monotonic() >= deadline
+            if out_of_time or position.step >= (self._config.train.max_steps or math.inf):
+                return "paused"
+            is_due = improved or self._checkpoint_is_due(saved_at)
+            if has_moved and is_due and not self._watch.is_worrying(position):
+                if outgrown():
+                    return "outgrown"
+                self._checkpoints.save(position)
+                saved_at = time.monotonic()
+            if self._has_next_batch():
+                position.epochs = self._schedule.epochs
+                self._stepper.advance(position, self._next_stop(), self._watch.check_step)
+            self._checkpoints.collect(wait=False)
 
     def _save_now(self) -> None:
         if self.position.step:
@@ -131,48 +135,29 @@ class Loop:
             self._loaded_until = min(self._read(lambda worker: worker.load_batches(step, STRETCH_SECONDS)))
         return step <= self._loaded_until
 
-    def _run(self) -> Ending:
-        position, settings, first_step = self.position, self._config.train, self.position.step
-        while True:
-            improved = self._validation_is_due() and self._validate()
-            if not self._validation_is_due() and self._is_finished():
-                position.finished_epochs = self._schedule.epochs
-                return "finished"
-            if self._limits.signalled():
-                return "interrupted"
-            out_of_time = time.monotonic() >= self._limits.deadline and position.step > first_step
-            if out_of_time or position.step >= (settings.max_steps or math.inf):
-                return "paused"
-            is_due = improved or self._checkpoint_is_due()
-            if position.step > first_step and is_due and not self._watch.is_worrying(position):
-                if self._limits.outgrown():
-                    return "outgrown"
-                self._checkpoints.save(position)
-                self._saved_at = time.monotonic()
-            if self._has_next_batch():
-                position.epochs = self._schedule.epochs
-                self._stepper.advance(position, self._next_stop(), self._watch)
-            self._checkpoints.collect(wait=False)
-
     def _next_stop(self) -> int:
-        step, every = self.position.step, self._config.checkpoint.every_steps
-        checkpoint = every and next_multiple(step, every)
-        stops = (
-            self._validations.next_step(step),
-            self._config.train.max_steps,
-            checkpoint,
-            self._loaded_until,
-        )
-        return min(stop for stop in stops if stop)
+        step = self.position.step
+        stops = [self._loaded_until, self._validations.next_step(step)]
+        if self._config.train.max_steps:
+            stops.append(self._config.train.max_steps)
+        if self._config.checkpoint.every_steps:
+            stops.append(next_multiple(step, self._config.checkpoint.every_steps))
+        return min(stops)
 
-    def _checkpoint_is_due(self) -> bool:
+    def _checkpoint_is_due(self, saved_at: float) -> bool:
         settings = self._config.checkpoint
         by_steps = settings.every_steps is not None and self.position.step % settings.every_steps == 0
-        return by_steps or time.monotonic() - self._saved_at >= (settings.every_seconds or math.inf)
+        return by_steps or time.monotonic() - saved_at >= (settings.every_seconds or math.inf)
 
     def _validation_is_due(self) -> bool:
         step = self.position.step
-        return self._validates and self.position.validated_step < step and self._validations.is_at(step)
+        return (
+            self._valid_tokens > 0 and self.position.validated_step < step and self._validations.is_at(step)
+        )
+
+    @property
+    def _validation_tokens(self) -> int:
+        return self.position.validation_tokens or self._validations.most_tokens
 
     def _is_finished(self) -> bool:
         position, patience = self.position, self._config.train.patience or math.inf
@@ -186,9 +171,9 @@ class Loop:
         position, losses, size = self.position, [], self._validation_tokens
         examples, batches = self._read(lambda worker: worker.prepare_validation(size))[0]
         while batches:
-            if self._limits.signalled():
+            if self._signalled():
                 return False
-            done, sums = self._validation.run(batches)
+            done, sums = self._validator.run(batches)
             losses += [loss for shard in sums for loss in shard]
             batches = batches[len(done) :]
             self._checkpoints.collect(wait=False)
@@ -205,3 +190,103 @@ class Loop:
         self._logger.validated(position.step, epochs, perplexity, improved)
         self._stepper.restart_clock()
         return improved
+
+
+class ValidationSchedule:
+    """Validation is exact, so under a sparse softmax a token of it costs as much as many tokens of training.
+
+    By default it therefore runs less often, and then on fewer tokens, until it is under a tenth of the run's
+    operations. The rule counts operations and not seconds, so that every layout validates alike.
+    """
+
+    _SHARE_OF_TRAINING = 0.1
+    _TOKENS_BETWEEN, _MOST_AN_EPOCH = 2_000_000, 20
+    _FEWEST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 2_000, 20_000, 250_000
+
+    def __init__(self, config: TrainConfig, counts: np.ndarray, train_tokens: int, valid_tokens: int) -> None:
+        schedule = Schedule(config, train_tokens)
+        self._epoch_steps, self._last_step = schedule.epoch_steps, schedule.total_steps
+        self._skipped = schedule.skipped_steps
+        if schedule.epochs < 1:  # A run that is shorter than an epoch is cut into parts in the same way.
+            self._epoch_steps, train_tokens = self._last_step, schedule.tokens_through(self._last_step)
+        cost = Size(config, counts).validation_cost
+        affordable = int(self._SHARE_OF_TRAINING * train_tokens / cost)
+
+        parts = min(max(train_tokens // self._TOKENS_BETWEEN, 1), self._MOST_AN_EPOCH)
+        usual = min(max(4 * 10**9 // len(counts), 10_000), self._MOST_TOKENS)
+        self.most_tokens = config.validation.max_tokens or usual
+        """This bounds `tokens`, whatever the length of the run."""
+        self.tokens = min(self.most_tokens, valid_tokens)
+        if not config.validation.max_tokens:
+            parts = min(parts, max(affordable // max(min(self.tokens, self._USEFUL_TOKENS), 1), 1))
+            self.tokens = min(self.tokens, max(affordable // parts, self._FEWEST_TOKENS))
+        self._every, self._part_steps = config.validation.every_steps, math.ceil(self._epoch_steps / parts)
+
+        between = min(self._every or self._part_steps, self._epoch_steps)
+        parts_in_all = math.ceil(self._epoch_steps / between) * self._last_step / self._epoch_steps
+        self.count = math.ceil(parts_in_all) * (valid_tokens > 0)
+        """The run validates about so many times."""
+        self.share = self.count * self.tokens * cost / schedule.tokens_through(self._last_step)
+        """This is the ratio of validation's operations to those of training."""
+
+    def next_step(self, after: int) -> int:
+        """Return the next step to validate at: the last of an epoch, or of an equal part of a long one."""
+        start = after - (after + self._skipped) % self._epoch_steps
+        if self._every:
+            due = next_multiple(after, self._every)
+        else:
+            due = start + next_multiple(after - start, self._part_steps)
+        return min(due, start + self._epoch_steps, self._last_step)
+
+    def is_at(self, step: int) -> bool:
+        return step > 0 and self.next_step(step - 1) == step
+
+
+class _DivergenceWatch:
+    """A run has diverged once it predicts its training text clearly worse than it did at its start.
+
+    The judgement rests only on the losses, so it falls on the same step under any layout, and after a resume.
+    """
+
+    _CLEARLY = math.log(4)  # The perplexity is four times as high.
+    _NOISE = 10  # This is about three standard deviations of a token's loss.
+    _MOST_LOSS = 700.0  # The perplexity of a higher loss overflows.
+    _STEPS, _TOKENS, _SPANS = 10, 4096, 64
+    """The loss is averaged over at least so many of each, so that a hard passage is no divergence."""
+
+    def __init__(self, config: TrainConfig, counts: np.ndarray) -> None:
+        losses = -log_unigram(counts)  # A new network starts as the unigram.
+        self._mean_loss, self._worst_loss = float(np.average(losses, weights=counts)), float(losses.max())
+        self._horizon = max(
+            self._STEPS * config.train.batch_size, self._TOKENS, self._SPANS * config.train.span
+        )
+        self._is_warm, self._last_loss = bool(config.train.init_from), 0.0
+
+    def check_step(self, position: Position, loss: float, tokens: int) -> None:
+        """Take in the summed loss of the step that `position` has just reached."""
+        self._last_loss = loss / tokens
+        if not position.start_loss:
+            # Given weights may start well below the unigram, but one batch measures that only roughly.
+            most = self._last_loss + self._NOISE / math.sqrt(tokens) if self._is_warm else math.inf
+            position.start_loss = min(max(self._mean_loss, self._last_loss), most)
+        position.excess_loss += (loss - tokens * (position.start_loss + position.excess_loss)) / self._horizon
+        if position.excess_loss > self._CLEARLY:
+            raise Diverged(
+                f"by step {position.step} the loss is far above the {position.start_loss:.2f} at its start"
+            )
+
+    def is_worrying(self, position: Position) -> bool:
+        """Say whether the run may be diverging, so that its weights must not replace a good checkpoint."""
+        return max(position.excess_loss, self._last_loss - position.start_loss) > self._CLEARLY / 2
+
+    def check_validation(self, position: Position, loss: float) -> None:
+        """Refuse first weights that are clearly worse than the start was on the rarest word.
+
+        Held-out text may be unlike the training text. Later weights may also overfit, and are then not kept.
+        """
+        if position.best_perplexity:
+            most = self._MOST_LOSS
+        else:
+            most = max(self._worst_loss, position.start_loss) + self._CLEARLY
+        if not loss < most:
+            raise Diverged(f"the validation loss at step {position.step} is {loss:.3g}")

@@ -82,7 +82,7 @@ def fill_in(
             request.choices = choose(
                 config, given.keys | known.keys(), data.counts(), hardware(config), data.has_trees
             )
-            request.config = with_values(config, {each.key: each.value for each in request.choices})
+            request.config = with_values(config, {key: value for key, value, _ in request.choices})
     check(request.config)
     request.typed = settings.typed
     return request
@@ -99,7 +99,7 @@ def fill_in_bench(settings: Settings[BenchConfig]) -> BenchConfig:
     if "bench.baselines" not in given.keys:
         choices.append(Choice("bench.baselines", [], "plain PyTorch has only the paper's model"))
     log.info("%s", explained(choices))
-    check(config := with_values(config, {each.key: each.value for each in choices}))
+    check(config := with_values(config, {key: value for key, value, _ in choices}))
     warn_of_unused(config, settings.typed)
     return config
 
@@ -108,7 +108,7 @@ def _resumed(config: Config, given: Given, run: Folder) -> Request[Config]:
     manifest = run.manifest(run_folder.KIND)
     if given.recipe == AUTO != manifest["recipe"]:
         raise UserError(f"{run} began without recipe={AUTO}; leave it out to resume, or use a new --run")
-    choices = [Choice(**each) for each in manifest["choices"]]
+    choices = [Choice(**choice) for choice in manifest["choices"]]
     return Request(with_values(config, _remembered(config, given, run)), manifest["recipe"], choices)
 
 
@@ -120,10 +120,9 @@ def _restarted(config: TrainConfig, given: Given, run: Folder) -> tuple[str | No
     manifest, kept = run.manifest(run_folder.KIND), _remembered(config, given, run)
     if given.recipe or not all(key.startswith((*FREE_TO_CHANGE, RATE)) for key in given.keys):
         log.info("%s has saved no weights, so it starts afresh and keeps only its data and its tracking", run)
-        return given.recipe_or_default, {
-            key: kept[key] for key in kept if key.startswith(("data", "tracking."))
-        }
-    chosen = {each["key"] for each in manifest["choices"]}
+        kept = {key: value for key, value in kept.items() if key.startswith(("data", "tracking."))}
+        return given.recipe_or_default, kept
+    chosen = {choice["key"] for choice in manifest["choices"]}
     return manifest["recipe"], {key: value for key, value in kept.items() if key not in chosen}
 
 
@@ -165,10 +164,10 @@ def _inherited(config: TrainConfig, given: Given, known: dict[str, Any]) -> dict
     stored = StoredNetwork.find(source := Folder(config.train.init_from))
     settings = shape_of(stored) | shape_needed(stored, config)
     if not given.recipe:
-        is_run = source.kind() == run_folder.KIND
-        settings |= (
-            inheritable(fixed_settings(stored_config(source))) if is_run else stored.manifest["settings"]
-        )
+        if source.kind() == run_folder.KIND:
+            settings |= inheritable(fixed_settings(stored_config(source)))
+        else:
+            settings |= stored.manifest["settings"]
     if "optimizer.name" in given.keys and config.optimizer.name != settings.get("optimizer.name"):
         settings = {key: value for key, value in settings.items() if not key.startswith("optimizer.")}
     wanted = fixed_settings(config).keys() - given.keys - known.keys()

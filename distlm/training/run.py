@@ -10,32 +10,27 @@ from functools import partial
 from typing import Any
 
 from distlm.config.schema import TrainConfig
-from distlm.config.units import as_time
 from distlm.config.unused import warn_of_unused
 from distlm.data.dataset import Dataset
-from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
+from distlm.errors import Interrupted, OutOfMemory, UserError
 from distlm.kernels import library
-from distlm.model.size import Size
 from distlm.parallel.layout import Hardware, Layout
-from distlm.planning.layouts import LayoutChooser, check_layout
-from distlm.planning.memory import check_memory, shortage_cure
+from distlm.planning.layouts import LayoutChooser, check_layout, check_memory, shortage_cure
 from distlm.planning.recipe import explained
-from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
 from distlm.runtime.group import WorkerGroup
 from distlm.step.schedule import Schedule
-from distlm.store.folder import Folder, redact
+from distlm.store.folder import Folder
 from distlm.store.model_folder import committed_checkpoints
 from distlm.store.run_folder import read_status
 from distlm.tracking.mirror import Mirror, send_model
-from distlm.training.budget import measure, measurement_in, with_measured_length
-from distlm.training.failures import keep_traceback
+from distlm.training.budget import Measured, measure, measurement_in, with_measured_length
 from distlm.training.hogwild import worker_for
 from distlm.training.identity import check_run, describe_run, has_trained_on
 from distlm.training.lease import Lease
-from distlm.training.logger import RunLogger
-from distlm.training.loop import Ending, Limits, Loop
-from distlm.training.rare import CountFloor
+from distlm.training.loop import Ending, Loop
+from distlm.training.metrics import RunLogger
+from distlm.training.noising import CountFloor
 from distlm.training.request import Request
 from distlm.training.supervisor import Supervisor
 from distlm.training.warm_start import find_warm_start
@@ -75,17 +70,74 @@ class TrainingRun:
         check_layout(config, self.data.vocab_size)
         if config.model.cross_records or config.model.encoder == "long":
             self.data.require_text("a long context")
+        self._measured: Measured | None = None
         self.finished = self._check()
         self._is_new = not self.finished and not committed_checkpoints(self.run)
         self._warm_start = find_warm_start(config, self.data) if self._is_new else None
+        self._mirror: Mirror | None = None
+
+    def layout(self, hardware: Hardware, gpus: int) -> Layout:
+        return LayoutChooser(self.config, self.data.counts()).default_layout(hardware, gpus)
+
+    def execute(self, cluster: Cluster, layout: Layout, started: float) -> None:
+        """Train until the run ends or pauses. Limits in time count from `started`, a monotonic time."""
+        self.data.verify()
+        total_steps = None if self._awaits_length else self._schedule.total_steps
+        lease = Lease(self.run, layout=asdict(layout), total_steps=total_steps)
+        self._announce(layout)
+        ending = None
+        try:
+            ending = self._train(cluster, layout, lease, started)
+        except BaseException as failure:
+            lease.release_after(failure)
+            raise
+        else:
+            lease.release(ending)
+        finally:
+            is_mirrored = self._mirror and self._mirror.close()
+            if is_mirrored and ending == "finished" and self.config.tracking.wants_model:
+                send_model(self.run, self.config.tracking)
+
+    def _train(self, cluster: Cluster, layout: Layout, lease: Lease, started: float) -> Ending:
+        placed = self.config if self.config.parallel.is_elastic else with_layout(self.config, layout)
+        deadline = started + (placed.train.max_time or math.inf)
+
+        def attempt(group: WorkerGroup, outgrown: Callable[[], bool]) -> Ending:
+            workers = _start_workers(group, self._with_length(placed), self.data, cluster.is_local)
+            if self._awaits_length:
+                self._measured = measure(started, self.config, self.data, workers, cluster.stop)
+                self._describe(placed, lease)
+            with closing(RunLogger(lease, self._mirror)) as logger:
+                loop = Loop(self._with_length(placed), self.data, workers, logger, cluster.stop)
+                loop.start(self._warm_start)
+                return loop.run(deadline, outgrown)
+
+        self._check()  # again, because the lease's last holder may have changed the run
+        self._describe(placed, lease)
+        try:
+            ending = Supervisor(self.config, self.data, cluster, layout, lease).run(attempt)
+        except OutOfMemory as shortage:
+            cure = shortage_cure(placed, self.data.counts(), layout, cluster.is_local)
+            raise shortage.cured_by(cure) from shortage
+        if ending == "interrupted":
+            raise Interrupted(
+                f"stopped at step {lease.status['step']:,}; run the same command again to go on"
+            )
+        return ending
 
     def _check(self) -> bool:
+        """Refuse a folder that holds another run, and return whether this one has finished."""
         self._measured = measurement_in(self.run, self.config, self.data)
-        self._schedule()  # It refuses a weight decay that is too strong.
-        return check_run(self.run, with_measured_length(self.config, self._measured), self.data)
+        config = self._with_length(self.config)
+        Schedule(config, self.data.tokens("train"))  # It refuses a weight decay that is too strong.
+        return check_run(self.run, config, self.data)
 
+    def _with_length(self, config: TrainConfig) -> TrainConfig:
+        return with_measured_length(config, self._measured)
+
+    @property
     def _schedule(self) -> Schedule:
-        return Schedule(with_measured_length(self.config, self._measured), self.data.tokens("train"))
+        return Schedule(self._with_length(self.config), self.data.tokens("train"))
 
     @property
     def _awaits_length(self) -> bool:
@@ -94,45 +146,24 @@ class TrainingRun:
     @property
     def limit(self) -> str:
         """Name the setting that ends the run."""
-        asked, actual = self.config.train, with_measured_length(self.config, self._measured).train
+        asked, actual = self.config.train, self._with_length(self.config).train
         if asked.tokens != actual.tokens:
             return "train.budget"
         return "train.tokens" if asked.tokens else "train.epochs"
 
-    def layout(self, hardware: Hardware, gpus: int) -> Layout:
-        return self._chooser().default_layout(hardware, gpus)
-
-    def _chooser(self) -> LayoutChooser:
-        return LayoutChooser(self.config, self.data.counts())
-
-    def _describe(self, config: TrainConfig) -> None:
-        schedule, data, request = self._schedule(), self.data, self._request
-        derived = {
-            "optimizer.lr": schedule.lr,
-            "optimizer.weight_decay": schedule.weight_decay,
-            "parameters": Size(config, data.counts()).parameters,
-            "data.tokens": data.tokens("train"),
-        }
-        notes = {
-            "held_out_fingerprint": data.held_out_fingerprint,
-            "recipe": request.recipe,
-            "choices": [each._asdict() for each in request.choices],
-            "measured": self._measured and self._measured._asdict(),
-            "derived": derived,
-        }
-        describe_run(self.run, with_measured_length(config, self._measured), self.config, data, **notes)
-
-    def _measure(self, workers: WorkerGroup[Worker], started: float, cluster: Cluster) -> None:
-        budget = self.config.train.budget or 0
-        self._measured = measure(started + budget, self.config, self.data, workers, cluster.stop)
-        schedule = self._schedule()
-        workers.call(lambda worker: worker.start_over(schedule))
-        tokens = schedule.tokens_through(schedule.total_steps)
-        limit = f"train.budget={as_time(budget)} has room for"
-        limit = (
-            limit if tokens >= self._measured.tokens else f"{limit} more, but train.tokens ends the run at"
+    def _describe(self, placed: TrainConfig, lease: Lease) -> None:
+        """Write what the run is into its folder, and start the mirror once the run's length is known."""
+        describe_run(
+            self.run,
+            self._with_length(placed),
+            self.config,
+            self.data,
+            recipe=self._request.recipe,
+            choices=[choice._asdict() for choice in self._request.choices],
+            measured=self._measured and self._measured._asdict(),
         )
-        log.info("%s %s tokens, which is %.3g epochs", limit, f"{tokens:,}", schedule.epochs)
+        if placed.tracking.enabled and not self._awaits_length:  # Its start would distort the timing.
+            self._mirror = Mirror(self.run, placed.tracking, lease.attempt)
 
     def _announce(self, layout: Layout) -> None:
         """Say what was chosen for the user, and warn of settings that will not do what may be expected."""
@@ -140,7 +171,7 @@ class TrainingRun:
         if self._is_new and self._request.choices:
             log.info("%s", explained(self._request.choices))
         warn_of_unused(config, self._request.typed)
-        size, steps = config.train.batch_size, self._schedule().total_steps
+        size, steps = config.train.batch_size, self._schedule.total_steps
         if size > _LARGE_BATCH and steps < _TOO_FEW_STEPS and self._is_new and not self._awaits_length:
             log.warning(
                 f"train.batch_size={size} leaves only {steps:,} step{'s' * (steps > 1)}, too few to "
@@ -153,73 +184,16 @@ class TrainingRun:
                 "this text can spare %d%% of what train.count_floor=%g needs; lower it", 100 * met, floor
             )
 
-    def execute(self, cluster: Cluster, layout: Layout, started: float) -> None:
-        """Train until the run ends or pauses. Limits in time count from `started`, a monotonic time."""
-        config = self.config if self.config.parallel.is_elastic else with_layout(self.config, layout)
-        run, data, deadline = self.run, self.data, started + (config.train.max_time or math.inf)
-        data.verify()
-        lease = Lease(
-            run,
-            layout=asdict(layout),
-            total_steps=None if self._awaits_length else self._schedule().total_steps,
-        )
-        mirror: Mirror | None = None
-        state, error = "failed", None
-        self._announce(layout)
 
-        def begin_tracking() -> None:
-            nonlocal mirror
-            self._describe(config)
-            if config.tracking.enabled and not self._awaits_length:  # Its start would distort the timing.
-                mirror = Mirror(run, config.tracking, lease.attempt)
-
-        def attempt(group: WorkerGroup, outgrown: Callable[[], bool]) -> Ending:
-            if config.device == "cpu" and cluster.is_local:
-                library.load()  # The workers then find the compiled kernels on disk.
-            workers = group.build(
-                partial(worker_for, config=with_measured_length(config, self._measured), data=data)
-            )
-            if config.device == "cpu" and not all(workers.call(lambda _: library.is_compiled())):
-                log.info("the nodes are compiling their kernels, which takes a few seconds the first time")
-            if self._awaits_length:
-                self._measure(workers, started, cluster)
-                begin_tracking()
-            with closing(RunLogger(lease, mirror)) as logger:
-                limits = Limits(deadline, cluster.stop, outgrown)
-                loop = Loop(with_measured_length(config, self._measured), data, workers, logger, limits)
-                loop.start(self._warm_start)
-                return loop.run()
-
-        try:
-            self._check()  # again, because the lease's last holder may have changed the run
-            begin_tracking()
-            needs = Requirements(data, run, self.config.softmax.precision)
-            try:
-                ending = Supervisor(cluster, self._chooser(), layout, needs, lease).run(attempt)
-            except OutOfMemory as shortage:
-                cure = shortage_cure(config, data.counts(), layout, cluster.is_local)
-                raise shortage.cured_by(cure) from shortage
-            if ending == "interrupted":
-                step = lease.status["step"]
-                raise Interrupted(f"stopped at step {step:,}; run the same command again to go on")
-            state = ending
-        except Interrupted:
-            state = "paused"
-            raise
-        except BaseException as failure:
-            error = redact(str(failure)) or type(failure).__name__
-            if isinstance(failure, Exception):
-                keep_traceback(run, failure)
-            raise
-        finally:
-            try:
-                lease.release(state, error)
-            except (OSError, DistlmError):
-                if not error:  # otherwise the first fault is the one to show, and the lease lapses
-                    raise
-            finally:
-                if mirror and mirror.close() and state == "finished" and config.tracking.wants_model:
-                    send_model(run, config.tracking)
+def _start_workers(
+    group: WorkerGroup, config: TrainConfig, data: Dataset, is_local: bool
+) -> WorkerGroup[Worker]:
+    if config.device == "cpu" and is_local:
+        library.load()  # The workers then find the compiled kernels on disk.
+    workers = group.build(partial(worker_for, config=config, data=data))
+    if config.device == "cpu" and not all(workers.call(lambda _: library.is_compiled())):
+        log.info("the nodes are compiling their kernels, which takes a few seconds the first time")
+    return workers
 
 
 def with_layout(config: TrainConfig, layout: Layout) -> TrainConfig:

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Protocol
 
-from distlm.config.schema import ParallelConfig, TrainConfig
+from distlm.config.schema import TrainConfig
+from distlm.data.dataset import Dataset
 from distlm.errors import ClusterError, DistlmError, InsufficientResources, Interrupted, WorkerLost
-from distlm.parallel.layout import Hardware, Layout
+from distlm.parallel.layout import Layout
+from distlm.planning.layouts import LayoutChooser
 from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
 from distlm.runtime.group import WorkerGroup
 from distlm.store.folder import MANIFEST, Folder, redact
-from distlm.training.failures import is_debugging, keep_traceback, traceback_of
-from distlm.training.lease import Lease
+from distlm.training.lease import Lease, is_debugging, traceback_of
 from distlm.training.loop import Ending
 
 Attempt = Callable[[WorkerGroup, Callable[[], bool]], Ending]
@@ -28,28 +28,22 @@ _AGAIN = "run the same command again to go on from the last checkpoint"
 log = logging.getLogger(__name__)
 
 
-class Sizing(Protocol):
-    """Declares what the supervisor needs of `LayoutChooser`, whose package it may not import."""
-
-    config: TrainConfig
-
-    def elastic_layout(self, parallel: ParallelConfig, slots: int, hardware: Hardware) -> Layout: ...
-
-    def worker_bytes(self, layout: Layout) -> float: ...
-
-
 class Supervisor:
     def __init__(
-        self, cluster: Cluster, sizing: Sizing, layout: Layout, needs: Requirements, lease: Lease
+        self, config: TrainConfig, data: Dataset, cluster: Cluster, layout: Layout, lease: Lease
     ) -> None:
-        self._cluster, self._sizing, self._layout = cluster, sizing, layout
-        self._needs, self._lease = needs, lease
-        self._parallel, self._max_restarts = sizing.config.parallel, sizing.config.recovery.max_restarts
-        self._resizes = self._parallel.is_elastic and not cluster.is_local
+        self._cluster, self._layout, self._lease = cluster, layout, lease
+        self._chooser = LayoutChooser(config, data.counts())
+        self._needs = Requirements(data, lease.run, config.softmax.precision)
+        self._parallel, self._max_restarts = config.parallel, config.recovery.max_restarts
         self._has_started = False
         self._failures: list[str] = []  # those since the checkpoint of `_saved_step`
         self._saved_step = 0
-        self._data_files = [(each, set(each.names())) for each in (needs.data.folders if needs.data else ())]
+        self._data_files = [(folder, set(folder.names())) for folder in data.folders]
+
+    @property
+    def _resizes(self) -> bool:
+        return self._parallel.is_elastic and not self._cluster.is_local
 
     def run(self, attempt: Attempt) -> Ending:
         while True:
@@ -96,14 +90,14 @@ class Supervisor:
             slots = Counter(self._cluster.placer.available_nodes(self._layout, counts[0], counts[-1]))
             cores = max(slots.values(), default=1) * self._layout.threads
             hardware = replace(self._cluster.hardware, nodes=len(slots), cores=cores)
-            self._layout = self._sizing.elastic_layout(self._parallel, slots.total(), hardware)
+            self._layout = self._chooser.elastic_layout(self._parallel, slots.total(), hardware)
             with suppress(InsufficientResources):
                 return stack.enter_context(self._group(_CLAIM_SECONDS))
-        self._layout = self._sizing.elastic_layout(self._parallel, counts[0], hardware)
+        self._layout = self._chooser.elastic_layout(self._parallel, counts[0], hardware)
         return stack.enter_context(self._group())
 
     def _group(self, wait_seconds: float | None = None) -> AbstractContextManager[WorkerGroup]:
-        needs = replace(self._needs, worker_bytes=self._sizing.worker_bytes(self._layout))
+        needs = replace(self._needs, worker_bytes=self._chooser.worker_bytes(self._layout))
         return self._cluster.group(
             self._layout, self._parallel.strategy, needs, wait_seconds, self._max_restarts > 0
         )
@@ -126,7 +120,9 @@ class Supervisor:
             return
         if isinstance(failure, InsufficientResources) and self._may_shrink():
             log.warning("no node has replaced the lost one; going on with those that are left")
-            return self._become_elastic()
+            workers, threads = self._layout.workers, self._layout.threads
+            self._parallel = replace(self._parallel, max_workers=workers, threads=threads)
+            return
         self._failures.append(cause)
         if isinstance(failure, InsufficientResources) or len(self._failures) > self._max_restarts:
             first, restarts = self._failures[0], len(self._failures) - 1
@@ -135,7 +131,7 @@ class Supervisor:
         log.warning("%s; restarting (%d of %d)", cause, len(self._failures), self._max_restarts)
         if is_debugging():
             log.info("%s", traceback_of(failure))
-        keep_traceback(self._lease.run, failure)
+        self._lease.keep_traceback(failure)
         self._lease.report(restarts=status["restarts"] + 1, last_failure=cause)
 
     def _may_shrink(self) -> bool:
@@ -143,9 +139,3 @@ class Supervisor:
         parallel = self._parallel
         is_default = parallel.scheme == "mesh" and not (parallel.vocab or parallel.data)
         return is_default and not self._resizes and not self._cluster.is_local and self._layout.workers > 1
-
-    def _become_elastic(self) -> None:
-        self._parallel = replace(
-            self._parallel, max_workers=self._layout.workers, threads=self._layout.threads
-        )
-        self._resizes = True

@@ -12,8 +12,7 @@ from distlm.config.schema import TrainConfig, as_typed
 from distlm.data.dataset import Dataset
 from distlm.data.vocabulary import SPECIAL_WORDS
 from distlm.errors import UserError
-from distlm.extras import require_extra
-from distlm.model.features.given import InitialFeatures, read_vectors
+from distlm.model.features.given import InitialFeatures, lsi_features, read_vectors
 from distlm.model.softmax import OUTPUT_LAYERS
 from distlm.model.stored import StoredNetwork
 from distlm.runtime.group import WorkerGroup
@@ -32,7 +31,10 @@ log = logging.getLogger(__name__)
 def find_warm_start(config: TrainConfig, data: Dataset) -> WarmStart | None:
     """Return the warm start that the settings ask for, if any, and refuse one that does not fit the run."""
     if config.train.init_from:
-        _check_fit(place := Folder(config.train.init_from), config, data)
+        stored = StoredNetwork.find(place := Folder(config.train.init_from))
+        cure = f"train.init_from needs the same, so prepare it with vocab.source={place}"
+        data.check_vocabulary(stored, cure)
+        require_shape(stored, config)
         return lambda group: StoredNetwork.read_whole(place, partial(_set_weights, group))
     if config.train.init_features:
         features = _initial_features(config.train.init_features, config.model.features, data)
@@ -50,12 +52,6 @@ def _set_features(features: InitialFeatures, group: WorkerGroup[Worker]) -> None
 
     for block in cut_rows(len(features.words), features.values[:1].nbytes):
         send(features.words[block], features.values[block])
-
-
-def _check_fit(place: Folder, config: TrainConfig, data: Dataset) -> None:
-    stored = StoredNetwork.find(place)
-    data.check_vocabulary(stored, f"train.init_from needs the same, so prepare it with vocab.source={place}")
-    require_shape(stored, config)
 
 
 def require_shape(stored: StoredNetwork, config: TrainConfig) -> None:
@@ -90,9 +86,6 @@ def shape_needed(stored: StoredNetwork, config: TrainConfig) -> dict[str, Any]:
 
 def _initial_features(source: str, width: int, data: Dataset) -> InitialFeatures:
     if source == "lsi":
-        require_extra("analysis", "train.init_features=lsi")
-        from distlm.model.features.lsi import lsi_features
-
         features = lsi_features(data, width)
     else:
         features = read_vectors(Folder(source), data.vocabulary(), width)

@@ -11,7 +11,7 @@ from distlm.data.dataset import Dataset
 from distlm.runtime import group
 from distlm.step.schedule import Schedule
 from distlm.training import budget
-from distlm.training.validation import ValidationSchedule
+from distlm.training.loop import ValidationSchedule
 from distlm.training.worker import Worker
 
 from support import distlm, manifest, rows, status, tensors, train, train_config

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from distlm.data.examples import Examples
-from distlm.training.rare import CountFloor
+from distlm.training.noising import CountFloor
 
 from support import distlm, log_probs, made_up_text, train
 

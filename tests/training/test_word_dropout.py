@@ -3,7 +3,7 @@ import pytest
 
 from distlm.data.examples import Examples
 from distlm.data.vocabulary import UNKNOWN
-from distlm.training.word_dropout import WordDropout
+from distlm.training.noising import WordDropout
 
 from support import LONG, rows, train
 

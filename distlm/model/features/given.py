@@ -1,4 +1,7 @@
-"""Pretrained word vectors are read from word2vec's two formats, and from the text of GloVe and fastText."""
+"""A network's first features can be given: by a file of word vectors, or by latent semantic indexing.
+
+Vectors are read from word2vec's two formats, and from the text of GloVe and fastText.
+"""
 
 import itertools
 import logging
@@ -9,11 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distlm.data.dataset import Dataset
 from distlm.data.readers.lines import blocks, is_clean
 from distlm.data.readers.signatures import whole_file
 from distlm.data.readers.spans import Reading
 from distlm.data.vocabulary import SPECIAL_WORDS, Vocabulary
 from distlm.errors import UserError
+from distlm.extras import require_extra
 from distlm.store.folder import Folder
 
 _UNWRITABLE = re.compile(r"[\s\x00-\x1f\x7f]|^\ufeff|\\(?=u[0-9a-f]{4})")
@@ -26,6 +31,10 @@ _PLAIN_ASCII = re.compile(rb"[ -~\s]*")
 _READ_BYTES = 2**16  # No word of a binary file is longer than this.
 _SAME_CASE, _OTHER_CASE = 2, 1
 
+_LSI_WINDOW, _LSI_MAX_TOKENS = 2, 5_000_000
+_LSI_SMOOTHING = 0.75  # Neighbours' frequencies are raised to this power, lest rare ones dominate.
+_LSI_ROOT_MEAN_SQUARE = 0.2
+
 _Entries = Iterator[tuple[int, str, list[str] | bytes]]
 """An entry is a line's or a binary vector's number, its word, and its components as they are written."""
 
@@ -36,6 +45,29 @@ class InitialFeatures(NamedTuple):
     words: np.ndarray
     values: np.ndarray
     """These are float32, with shape (words, features)."""
+
+
+def lsi_features(data: Dataset, width: int) -> InitialFeatures:
+    """Factorise each word's positive pointwise mutual information with the words before and after it."""
+    require_extra("analysis", "train.init_features=lsi")
+    from scipy import sparse
+    from sklearn.utils.extmath import randomized_svd
+
+    size = data.vocab_size + 1  # The start mark has a row too.
+    if width > size:
+        raise UserError(f"LSI finds at most {size} features in this vocabulary; lower model.features")
+    contexts, targets = data.split("train", _LSI_WINDOW + 1).sample(_LSI_MAX_TOKENS)
+    pairs = np.repeat(targets, _LSI_WINDOW), contexts.ravel()
+    before = sparse.csr_array((np.ones(contexts.size, np.float32), pairs), shape=(size, size))
+    counts = sparse.hstack([before, before.T]).tocoo()
+    totals, neighbours = counts.sum(1), counts.sum(0) ** _LSI_SMOOTHING
+    ratios = counts.data / totals[counts.row] / (neighbours / neighbours.sum())[counts.col]
+    counts.data = np.log(np.maximum(ratios, 1))
+    vectors, singular_values, _ = randomized_svd(counts.tocsr(), width, random_state=0)
+    words = np.flatnonzero(totals)
+    values = vectors[words] * np.sqrt(singular_values)
+    values /= np.maximum(np.sqrt(np.mean(values**2, axis=1, keepdims=True)), 1e-12)
+    return InitialFeatures(words, (values * _LSI_ROOT_MEAN_SQUARE).astype(np.float32))
 
 
 def escaped(word: str) -> str:
