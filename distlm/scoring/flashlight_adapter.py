@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from flashlight.lib.text.decoder import LM, LMState
 
-from distlm.scoring.states import State, Stepper
+from distlm.scoring.states import State, WordScorer
 
 _made: list["FlashlightModel"] = []
 """A decoder keeps only the C++ half of its model alive, and nothing shows when it has finished with it."""
@@ -13,21 +13,20 @@ _made: list["FlashlightModel"] = []
 class FlashlightModel(LM):
     """The decoder's states cannot hold ours, so a dictionary does, from each `start` to the next."""
 
-    def __init__(self, stepper: Stepper, word_at: Callable[[int], str]) -> None:
+    def __init__(self, word_scorer: WordScorer, word_at: Callable[[int], str]) -> None:
         LM.__init__(self)
         _made.append(self)
-        self._stepper, self._word_at, self._states = stepper, word_at, dict[LMState, State]()
+        self._word_scorer, self._word_at, self._states = word_scorer, word_at, dict[LMState, State]()
 
     def start(self, start_with_nothing: bool) -> LMState:
         self._states = {(root := LMState()): State()}
-        self._stepper.write(self._states[root], not start_with_nothing)
+        self._word_scorer.write(self._states[root], not start_with_nothing)
         return root
 
     def score(self, state: LMState, index: int) -> tuple[LMState, float]:
         after = self._states.setdefault(child := state.child(index), State())
-        return child, self._stepper.score(
-            self._states[state], self._word_at(index) if index >= 0 else "</s>", after
-        )
+        word = self._word_at(index) if index >= 0 else "</s>"
+        return child, self._word_scorer.score(self._states[state], word, after)
 
     def finish(self, state: LMState) -> tuple[LMState, float]:
         return self.score(state, -1)

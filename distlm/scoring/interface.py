@@ -13,7 +13,7 @@ from distlm.errors import UserError
 from distlm.extras import require_extra
 from distlm.scoring.handle import Handle
 from distlm.scoring.scorer import LN_10, Marks, Scorer, Scores
-from distlm.scoring.states import FullScore, State, Stepper
+from distlm.scoring.states import FullScore, State, WordScorer
 from distlm.store.folder import redact
 
 _BATCH_CHARACTERS, _TEXTS_TOGETHER = 2**20, 64
@@ -59,7 +59,7 @@ class Model:
     ) -> list[float]:
         """Return the `score` of each text, faster than separate calls."""
         parts = self._scores(sentences, Marks(bos, eos))
-        return [each for part in parts for each in part.log10_prob.tolist()]
+        return [score for part in parts for score in part.log10_prob.tolist()]
 
     def perplexity(self, sentence: str | bytes) -> float:
         """Return the text's perplexity per token, counting the end mark."""
@@ -68,16 +68,13 @@ class Model:
 
     def perplexity_batch(self, sentences: Iterable[str | bytes]) -> list[float]:
         """Return the `perplexity` of each text."""
-        return [each for part in self._scores(sentences, Marks()) for each in part.perplexity.tolist()]
+        return [value for part in self._scores(sentences, Marks()) for value in part.perplexity.tolist()]
 
     def full_scores(
         self, sentence: str | bytes, bos: bool = True, eos: bool = True
     ) -> Iterator[tuple[float, int, bool]]:
         """Yield each token's log10 probability, its n-gram's length, and whether it is unknown."""
-        scorer = self._scorer.for_one_pass(as_records([_text(sentence)]))
-        for part in scorer.examples(self._ids(sentence), Marks(bos, eos)):
-            columns = scorer.log10_probs(part), scorer.model.matched(part), part.targets == UNKNOWN
-            yield from zip(*(column.tolist() for column in columns), strict=True)
+        yield from self._scorer.of_tokens(_text(sentence), bos, eos)
 
     def tokenize(self, sentence: str | bytes) -> list[str]:
         """Return the tokens that `full_scores` scores, without the end mark."""
@@ -96,19 +93,19 @@ class Model:
 
     def BeginSentenceWrite(self, state: State) -> None:
         """Set the state to the start of a record."""
-        self._stepper.write(state, is_marked=True)
+        self._word_scorer.write(state, is_marked=True)
 
     def NullContextWrite(self, state: State) -> None:
         """Set the state to no context at all, not even a start mark."""
-        self._stepper.write(state, is_marked=False)
+        self._word_scorer.write(state, is_marked=False)
 
     def BaseScore(self, in_state: State, word: str | bytes, out_state: State) -> float:
         """Return the word's log10 probability after `in_state`, and set `out_state` to what follows it."""
-        return self._stepper.score(in_state, word, out_state)
+        return self._word_scorer.score(in_state, word, out_state)
 
     def BaseFullScore(self, in_state: State, word: str | bytes, out_state: State) -> FullScore:
         """Do what `BaseScore` does, and return the word's `log_prob`, `ngram_length` and `oov`."""
-        return self._stepper.full_score(in_state, word, out_state)
+        return self._word_scorer.full_score(in_state, word, out_state)
 
     def BaseScoreBatch(
         self, in_states: Sequence[State], words: Sequence[str | bytes]
@@ -116,7 +113,7 @@ class Model:
         """Return each word's `BaseScore` after its own state, and the new states."""
         if isinstance(words, str | bytes) or len(in_states) != len(words):
             raise UserError("BaseScoreBatch takes a list of states and an equally long list of words")
-        return self._stepper.scores(in_states, words)
+        return self._word_scorer.scores(in_states, words)
 
     def for_pyctcdecode(
         self,
@@ -134,12 +131,10 @@ class Model:
         tokenizer = self._scorer.model.vocabulary.tokenizer
         if unigrams is None and not tokenizer.definition:
             unigrams = self._words[UNKNOWN + 1 :]
-            if tokenizer.lowercase and not any(each.islower() for each in labels if len(each) == 1):
-                unigrams = [each.upper() for each in unigrams]
+            if tokenizer.lowercase and not any(label.islower() for label in labels if len(label) == 1):
+                unigrams = [word.upper() for word in unigrams]
         weights = {"alpha": alpha, "beta": beta, "unk_score_offset": unk_score_offset}
-        return decoder(
-            self._for_decoder(), self.order, labels, unigrams, score_boundary=lm_score_boundary, **weights
-        )
+        return decoder(self._for_decoder(), labels, unigrams, score_boundary=lm_score_boundary, **weights)
 
     def for_flashlight(self, dictionary: Any) -> Any:
         """Return a language model for one of flashlight-text's decoders, given its `Dictionary` of words."""
@@ -148,17 +143,17 @@ class Model:
 
         return FlashlightModel(self._for_decoder(), dictionary.get_entry)
 
-    def _for_decoder(self) -> Stepper:
+    def _for_decoder(self) -> WordScorer:
         """A decoder has its own penalty for unknown words, so they get all the probability of `<unk>`."""
-        return Stepper(self._scorer, self._handle.version, share_unknown=False)
+        return WordScorer(self._scorer, self._handle.version, share_unknown=False)
 
     @cached_property
     def _words(self) -> list[str]:
         return list(self._scorer.model.vocabulary.words.to_pylist())
 
     @cached_property
-    def _stepper(self) -> Stepper:
-        return Stepper(self._scorer, self._handle.version)
+    def _word_scorer(self) -> WordScorer:
+        return WordScorer(self._scorer, self._handle.version)
 
     def _ids(self, sentence: str | bytes) -> np.ndarray:
         return self._scorer.model.vocabulary.ids_in(_text(sentence))
@@ -168,7 +163,7 @@ class Model:
             raise TypeError("a batch is a list of texts, not one text")
         batch, size, rest = [], 0, iter(sentences)
         while texts := list(itertools.islice(rest, _TEXTS_TOGETHER)):
-            batch += [each.removeprefix(_MARK) if type(each) is str else _text(each) for each in texts]
+            batch += [text.removeprefix(_MARK) if type(text) is str else _text(text) for text in texts]
             if (size := size + sum(map(len, texts)) + len(texts)) >= _BATCH_CHARACTERS:
                 yield from self._scorer.scores(as_records(batch), marks)
                 batch, size = [], 0

@@ -78,10 +78,10 @@ def read_model(
         try:
             model = _load(stored, run)
         except DamagedError as error:
-            other = (
-                ", or name another of the run's checkpoints" if stored.family == NEURAL else " from a copy"
-            )
-            raise DamagedError(f"{str(error).partition('; ')[0]}; restore it{other}") from error
+            repair = "restore it from a copy"
+            if stored.family == NEURAL:
+                repair = "restore it, or name another of the run's checkpoints"
+            raise DamagedError(f"{str(error).partition('; ')[0]}; {repair}") from error
         except (LookupError, TypeError, ValueError, SafetensorError) as error:
             raise UserError(
                 f"{stored.folder} is not a model that this distlm can read "

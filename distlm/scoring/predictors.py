@@ -34,9 +34,9 @@ def predictor_of(model: StorableModel) -> "Predictor":
         return _MixturePredictor(model)
     if isinstance(model, NgramModel) and isinstance(model.ngrams, Backoff):
         reader = Reader(model.ngrams)
-        return (
-            _GroupPredictor(model, reader, model.groups) if model.groups else _BackoffPredictor(model, reader)
-        )
+        if model.groups:
+            return _GroupPredictor(model, reader, model.groups)
+        return _BackoffPredictor(model, reader)
     return _NetworkPredictor(model) if hasattr(model, "normalised_states") else _WindowPredictor(model)
 
 
@@ -113,7 +113,7 @@ class _WindowPredictor(Predictor):
 
     def __init__(self, model: StorableModel) -> None:
         super().__init__(model)
-        self.start, self._blank = ((each,) * (model.order - 1) for each in (len(model.vocabulary), END))
+        self.start, self._blank = (len(model.vocabulary),) * (model.order - 1), (END,) * (model.order - 1)
         self._paddings = np.array([self._blank, self.start])
         self._known = Memo[tuple[Context, int], Step](lambda pair: self._computed([pair])[0], _MOST_STEPS)
 

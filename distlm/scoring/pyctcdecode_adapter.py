@@ -8,40 +8,30 @@ from typing import Any
 from pyctcdecode import Alphabet, BeamSearchDecoderCTC, LanguageModel
 
 from distlm.errors import UserError
-from distlm.scoring.states import State, Stepper
+from distlm.scoring.states import State, WordScorer
 
 _MOST_UNSPELLABLE = 0.2
 
 log = logging.getLogger(__name__)
 
 
-class _Known:
-    """pyctcdecode asks its model for no more than this, once the methods that need states are replaced."""
-
-    def __init__(self, stepper: Stepper, order: int) -> None:
-        self._stepper, self.order = stepper, order
-
-    def __contains__(self, word: str) -> bool:
-        return self._stepper.knows(word)
-
-
 class _LanguageModel(LanguageModel):
-    def __init__(
-        self, stepper: Stepper, order: int, unigrams: Collection[str] | None, **weights: Any
-    ) -> None:
-        super().__init__(_Known(stepper, order), unigrams, **weights)
-        self._stepper = stepper
+    """With these two methods replaced, pyctcdecode asks its model only for `order` and `in`."""
+
+    def __init__(self, word_scorer: WordScorer, unigrams: Collection[str] | None, **weights: Any) -> None:
+        super().__init__(word_scorer, unigrams, **weights)
+        self._word_scorer = word_scorer
 
     def get_start_state(self) -> State:
-        self._stepper.write(state := State(), self.score_boundary)
+        self._word_scorer.write(state := State(), self.score_boundary)
         return state
 
     def score(self, prev_state: State, word: str, is_last_word: bool = False) -> tuple[float, State]:
-        found = self._stepper.score(prev_state, word, after := State())
-        if not (word in self._unigram_set if self._unigram_set else self._stepper.knows(word)):
+        found = self._word_scorer.score(prev_state, word, after := State())
+        if word not in (self._unigram_set or self._word_scorer):
             found += self.unk_score_offset
         if is_last_word and self.score_boundary:
-            found += self._stepper.score(after, "</s>", State())
+            found += self._word_scorer.score(after, "</s>", State())
         return self.alpha * found * math.log(10) + self.beta, after
 
 
@@ -67,9 +57,9 @@ def _check_spelling(labels: list[str], unigrams: Collection[str]) -> None:
 
 
 def decoder(
-    stepper: Stepper, order: int, labels: list[str], unigrams: Collection[str] | None, **weights: Any
+    word_scorer: WordScorer, labels: list[str], unigrams: Collection[str] | None, **weights: Any
 ) -> Any:
     alphabet = Alphabet.build_alphabet(labels)
     if unigrams:
         _check_spelling(alphabet.labels, unigrams)
-    return _Decoder(alphabet, _LanguageModel(stepper, order, unigrams, **weights))
+    return _Decoder(alphabet, _LanguageModel(word_scorer, unigrams, **weights))

@@ -9,22 +9,26 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from distlm.config.schema import ReadingConfig
-from distlm.data.examples import CHUNK_EXAMPLES, Examples
+from distlm.data.examples import CHUNK_EXAMPLES
 from distlm.data.marks import without_marks
 from distlm.data.readers import lines_of
-from distlm.data.tokens import as_records, record_bytes
-from distlm.data.vocabulary import END, UNKNOWN
-from distlm.scoring.bits import bits_per_byte, unknown_shares
-from distlm.scoring.common_words import CommonWords
+from distlm.data.tokens import as_records, record_bytes, string_buffers
+from distlm.data.vocabulary import END, SPECIAL_WORDS, UNKNOWN, Encoded, Vocabulary
+from distlm.data.words import chunks_of
+from distlm.kernels.spellings import KEY_BYTES, SLOT_BITS, key_of, look_up_words, slots_of
+from distlm.scoring.mixture import Mixture
 from distlm.scoring.models import StorableModel
 from distlm.scoring.predictors import Predictor, chunks_alone, predictor_of
+from distlm.scoring.unknown_words import bits_per_byte, unknown_shares
 
 LN_10 = math.log(10)
 
 _TABLE_BYTES = range(2**18, 3 * 2**20)
 """Less text does not repay the making of a table of words, and more is tokenised in pieces to save memory."""
+_TABLE_WORDS = 2**16
 
 
 class Scores(NamedTuple):
@@ -64,7 +68,7 @@ class Scorer:
         return predictor_of(self.model)
 
     @cached_property
-    def _common_words(self) -> CommonWords:
+    def _common_words(self) -> "CommonWords":
         return CommonWords(self.model.vocabulary)
 
     @cached_property
@@ -74,24 +78,22 @@ class Scorer:
 
     def of_text(self, text: str, start: bool, end: bool) -> tuple[float, int]:
         """Return one record's log10 probability and number of tokens, with as little overhead as possible."""
-        scorer = self.for_one_pass(as_records([text])) if self.infer_unknown else self
+        scorer = self._for_one_pass(as_records([text])) if self.infer_unknown else self
         ids = self.model.vocabulary.ids_in(text, bool(end))
         total = float(np.add.reduce(scorer.predictor.of_record(ids, bool(start)))) / LN_10
         return total + int(np.count_nonzero(ids == UNKNOWN)) * self.unknown_log10_share, len(ids)
 
-    def for_one_pass(self, records: pa.Array) -> "Scorer":
-        """Return a scorer for one pass, in order, over the examples of these records."""
-        if not self.infer_unknown:
-            return self
-        from distlm.scoring.unknown_words import with_inferred_words  # It imports torch.
-
-        return replace(
-            self, model=with_inferred_words(self.model, self.model.vocabulary.unknown_words(records))
-        )
+    def of_tokens(self, text: str, start: bool, end: bool) -> Iterator[tuple[float, int, bool]]:
+        """Yield each token's log10 probability, how many words that rests on, and whether it is unknown."""
+        model, ids = self._for_one_pass(as_records([text])).model, self.model.vocabulary.ids_in(text)
+        for examples in chunks_alone(model, np.append(ids, END) if end else ids, start, CHUNK_EXAMPLES):
+            is_unknown = examples.targets == UNKNOWN
+            found = model.log_probs(examples) / LN_10 + is_unknown * self.unknown_log10_share
+            yield from zip(found.tolist(), model.matched(examples).tolist(), is_unknown.tolist(), strict=True)
 
     def scores(self, records: pa.Array, marks: Marks, together: int = CHUNK_EXAMPLES) -> Iterator[Scores]:
         """Yield scores for consecutive runs of records, each about `together` tokens or one record."""
-        return self.for_one_pass(records)._runs(records, np.arange(len(records) + 1), marks, together)
+        return self._for_one_pass(records)._runs(records, np.arange(len(records) + 1), marks, together)
 
     def of_rows(self, texts: pa.Array, config: ReadingConfig) -> Iterator[Scores]:
         """Score rows as `eval` does: by default a blank one has no token. Lines may be separate sequences."""
@@ -101,22 +103,17 @@ class Scorer:
             lines = lines_of(texts)
             texts, firsts = lines.flatten(), lines.offsets.to_numpy()
         texts = without_marks(texts)
-        return self.for_one_pass(texts)._runs(texts, firsts, marks, CHUNK_EXAMPLES, record_bytes(texts))
-
-    def examples(self, ids: np.ndarray, marks: Marks) -> Iterator[Examples]:
-        """Yield the examples of one record's ids, in chunks."""
-        return chunks_alone(
-            self.model, np.append(ids, END) if marks.end else ids, marks.start, CHUNK_EXAMPLES
-        )
-
-    def log10_probs(self, examples: Examples) -> np.ndarray:
-        return (
-            self.model.log_probs(examples) / LN_10 + (examples.targets == UNKNOWN) * self.unknown_log10_share
-        )
+        return self._for_one_pass(texts)._runs(texts, firsts, marks, CHUNK_EXAMPLES, record_bytes(texts))
 
     def next_log_probs(self, ids: np.ndarray, start: bool = True) -> np.ndarray:
         """Return every word's log probability after `ids`, in nats. `<unk>` keeps its whole probability."""
         return self.predictor.distribution(ids[-self.model.reach.history - 1 :], start)
+
+    def _for_one_pass(self, records: pa.Array) -> "Scorer":
+        """Return a scorer for one pass, in order, over the examples of these records."""
+        if not self.infer_unknown:
+            return self
+        return replace(self, model=_inferring(self.model, self.model.vocabulary.unknown_words(records)))
 
     def _runs(
         self,
@@ -154,6 +151,16 @@ def join_scores(parts: Iterable[Scores]) -> Scores:
     return Scores(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+def _inferring(model: StorableModel, spellings: list[str]) -> StorableModel:
+    """Make the model's networks guess features for a text's unknown words, which are `spellings`."""
+    from distlm.model.inference import NeuralModel  # These import torch.
+    from distlm.model.new_words import InferringModel
+
+    if isinstance(model, Mixture):
+        return replace(model, parts=[_inferring(part, spellings) for part in model.parts])
+    return InferringModel(model, spellings) if isinstance(model, NeuralModel) else model
+
+
 def _sums(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
     sums, filled = np.zeros(len(edges) - 1), edges[1:] > edges[:-1]
     sums[filled] = np.add.reduceat(values[: edges[-1]], edges[:-1][filled])
@@ -162,3 +169,45 @@ def _sums(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 def _counts(mask: np.ndarray, edges: np.ndarray) -> np.ndarray:
     return np.diff(np.flatnonzero(mask).searchsorted(edges))
+
+
+class CommonWords:
+    """Most chunks of a text are common words as they stand. Looking those up spares them the tokenizer.
+
+    The tokenizer must work on each chunk between spaces alone, which one of subwords does not.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        words = vocabulary.words.take(np.argsort(-vocabulary.counts, kind="stable")[:_TABLE_WORDS])
+        ids, lengths, _ = vocabulary.ids_and_lengths(words)
+        ids = np.append(ids, UNKNOWN)[np.cumsum(lengths) - 1]
+        is_usable = (lengths == 1) & (pc.binary_length(words).to_numpy() < KEY_BYTES)
+        # The table keeps no spellings, so `<unk>` itself is the only unknown word in it.
+        is_usable &= (ids != UNKNOWN) | pc.equal(words, SPECIAL_WORDS[UNKNOWN]).to_numpy(zero_copy_only=False)
+        self._ids = np.append(ids[is_usable], [-1, -1])
+        spelled = b"".join(key_of(word.encode()) for word in words.filter(is_usable).to_pylist())
+        spelled += b"\xff" * KEY_BYTES  # The last key matches nothing.
+        self._keys = np.frombuffer(spelled, np.int64).reshape(-1, 2)
+        slots, commonest = np.unique(slots_of(self._keys), return_index=True)
+        self._slots = np.zeros(2**SLOT_BITS, np.int32)
+        self._slots[slots] = commonest
+
+    def ids_and_lengths(self, records: pa.Array) -> Encoded:
+        """Return what the vocabulary's method of this name does."""
+        chunks, firsts = chunks_of(records)
+        (text, edges), rows = string_buffers(chunks), np.empty(len(chunks), np.int64)
+        look_up_words(rows, np.append(text, np.zeros(KEY_BYTES, np.uint8)), edges, self._slots, self._keys)
+        ids, others = self._ids.take(rows), np.flatnonzero(rows < 0)
+        other_ids, lengths, other_bytes = self._vocabulary.ids_and_lengths(chunks.take(others))
+        if (lengths != 1).any():
+            sizes = np.ones(len(ids), np.int64)
+            sizes[others] = lengths
+            ids = ids.repeat(sizes)
+            others = np.flatnonzero(ids < 0)
+            firsts = np.append(0, np.cumsum(sizes))[firsts]
+        ids[others] = other_ids
+        unknown = np.flatnonzero(ids == UNKNOWN)
+        unknown_bytes = np.full(len(unknown), len(SPECIAL_WORDS[UNKNOWN]))
+        unknown_bytes[unknown.searchsorted(others[other_ids == UNKNOWN])] = other_bytes
+        return Encoded(ids, np.diff(firsts), unknown_bytes)

@@ -39,7 +39,7 @@ class FullScore(NamedTuple):
     oov: bool
 
 
-class Stepper:
+class WordScorer:
     """This scores a decoder's words. A word that the tokenizer splits gets the sum over its tokens."""
 
     def __init__(self, scorer: Scorer, version: str, share_unknown: bool = True) -> None:
@@ -48,6 +48,7 @@ class Stepper:
             raise UserError("states cannot hold inferred words; load the model without infer_unknown")
         self._predictor, self._vocabulary, self._version = scorer.predictor, scorer.model.vocabulary, version
         self._step, self._share = self._predictor.step, scorer.unknown_log10_share * share_unknown
+        self.order = scorer.model.order
         self._ids = Memo[str | bytes, tuple[int, ...]](self._ids_of, _MOST_SPELLINGS)
         self._first_ids = self._ids
         if self._vocabulary.tokenizer.definition:  # Subwords depend on whether a space comes before the word.
@@ -57,7 +58,7 @@ class Stepper:
         _require_ours(state)
         state._context, state._model = self._predictor.start if is_marked else None, self._version
 
-    def knows(self, word: str) -> bool:
+    def __contains__(self, word: str) -> bool:
         return UNKNOWN not in self._ids[word]
 
     def score(self, before: State, word: str | bytes, after: State) -> float:
@@ -73,8 +74,8 @@ class Stepper:
     def full_score(self, before: State, word: str | bytes, after: State) -> FullScore:
         _require_ours(after)
         context, total = self._context_of(before), 0.0
-        for each in (ids := self._ids_after(context, word)):
-            found, length, context = self._step(context, each)
+        for token in (ids := self._ids_after(context, word)):
+            found, length, context = self._step(context, token)
             total += found
         after._context, after._model = context, self._version
         return FullScore(total / LN_10 + ids.count(UNKNOWN) * self._share, length, UNKNOWN in ids)
@@ -84,9 +85,9 @@ class Stepper:
     ) -> tuple[list[float], list[State]]:
         contexts = list(map(self._context_of, states))
         ids = list(map(self._ids_after, contexts, words))
-        totals = [each.count(UNKNOWN) * self._share for each in ids]
+        totals = [tokens.count(UNKNOWN) * self._share for tokens in ids]
         for place in range(max(map(len, ids), default=0)):
-            rows = [row for row, each in enumerate(ids) if len(each) > place]
+            rows = [row for row, tokens in enumerate(ids) if len(tokens) > place]
             steps = self._predictor.steps([contexts[row] for row in rows], [ids[row][place] for row in rows])
             for row, (found, _, context) in zip(rows, steps, strict=True):
                 totals[row], contexts[row] = totals[row] + found / LN_10, context

@@ -1,64 +1,80 @@
-"""Guess the features of each unknown word while scoring, to predict the words after it better."""
+"""Words outside a model's vocabulary are all `<unk>`, which is likely, so they flatter a perplexity.
 
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+Scores therefore give such a word only a share of that probability, and bits per byte also charge for its
+spelling. A text that is mostly unknown is noticed.
+"""
+
+import logging
+import math
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from distlm.data.examples import Examples
-from distlm.data.vocabulary import END, UNKNOWN
-from distlm.model.inference import NeuralModel, NeuralModelBase
-from distlm.model.new_words import guess_features
-from distlm.scoring.mixture import Mixture
-from distlm.scoring.models import StorableModel
+from distlm.data.patterns import matches
+from distlm.data.tokenizers import ARPA
+from distlm.data.vocabulary import END, UNKNOWN, Vocabulary
 
-_MOST_REMEMBERED = 2**14
+_SYMBOL_BITS = math.log2(257)
+_EXAMPLES = 3
 
-
-def with_inferred_words(model: StorableModel, spellings: Sequence[str]) -> StorableModel:
-    """Wrap the model for one pass, in order, over a text whose unknown words are `spellings`."""
-    if isinstance(model, Mixture):
-        return replace(model, parts=[with_inferred_words(part, spellings) for part in model.parts])
-    return _InferringModel(model, iter(spellings)) if isinstance(model, NeuralModel) else model
+log = logging.getLogger(__name__)
 
 
-class _InferringModel(NeuralModelBase):
-    """This model gives a new word the mean of the features guessed for it so far in the record."""
+def unknown_shares(vocabulary: Vocabulary) -> int:
+    """Count the shares of `<unk>`'s probability. Each use of it in training counts as a word of its own."""
+    return max(int(vocabulary.counts[UNKNOWN]), 1)
 
-    def __init__(self, network: NeuralModel, spellings: Iterator[str]) -> None:
-        super().__init__(network.stored)
-        self._network, self._spellings, self.vocabulary = network, spellings, network.vocabulary
-        self._sums = OrderedDict[str, tuple[np.ndarray, int]]()
-        self._recent = np.zeros((self.order - 1, network.stored.config.features), np.float32)
 
-    def log_probs(self, examples: Examples) -> np.ndarray:
-        contexts, targets = examples
-        is_new = targets == UNKNOWN
-        spellings = [next(self._spellings) for _ in range(is_new.sum())]
-        guesses = guess_features(self._network, contexts[is_new], spellings)
-        occurrences = zip(spellings, guesses, strict=True)
-        for target in targets[is_new | (targets == END)].tolist():
-            if target == END:
-                self._sums.clear()
-            else:
-                self._average(*next(occurrences))
+def bits_per_byte(
+    vocabulary: Vocabulary, log_prob: Any, oov: Any, unknown_bytes: Any, text_bytes: Any
+) -> Any:
+    """Return bits per byte, which compare models whatever their vocabularies and tokenizers.
 
-        # The k-th unknown word in a context is the k-th most recent unknown target.
-        table = np.concatenate([self._recent, guesses])
-        earlier = len(self._recent) + np.cumsum(is_new) - is_new
-        rows = earlier[:, None] - np.cumsum(contexts == UNKNOWN, axis=1)
-        self._recent = table[-len(self._recent) :]
-        extended = np.where(contexts == UNKNOWN, self.stored.vocab_size + 1 + rows, contexts)
-        return self._network.extended(table).log_probs(Examples(extended, targets))
+    An unknown word costs its share of the probability of `<unk>`, which is about the same under any
+    vocabulary, and then its spelling: each UTF-8 byte, and then a terminator, is one of 257 equally likely
+    symbols. The shares waste probability, so this is an upper bound.
 
-    def states(self, contexts: np.ndarray) -> np.ndarray:
-        return self._network.states(contexts)
+    The arguments are numbers or arrays. `log_prob` is in nats, with end marks and with `<unk>` unshared.
+    """
+    unknown_bits = oov * math.log2(unknown_shares(vocabulary)) + (unknown_bytes + oov) * _SYMBOL_BITS
+    return (unknown_bits - log_prob / math.log(2)) / text_bytes
 
-    def _average(self, word: str, guess: np.ndarray) -> None:
-        """Add `guess` to the word's running mean, and overwrite `guess` with that mean."""
-        total, count = self._sums.pop(word, (0.0, 0))
-        self._sums[word] = total, count = guess + total, count + 1
-        guess[:] = total / count
-        if len(self._sums) > _MOST_REMEMBERED:
-            self._sums.popitem(last=False)
+
+def why_mostly_unknown(vocabulary: Vocabulary, counts: np.ndarray) -> str | None:
+    """Describe a text in which each id occurs `counts` times, if the model knows too few of its words.
+
+    A model that knows a share p of text like its own is expected to know p squared on another subject.
+    Too few is under half of that, by more than a standard deviation, so neither a small vocabulary nor a
+    short text is at fault.
+    """
+    seen = np.flatnonzero(counts)
+    known, unknown = int(counts[seen[_is_word(vocabulary, seen)]].sum()), int(counts[UNKNOWN])
+    if unknown <= known:
+        return None
+    words = np.flatnonzero(_is_word(vocabulary, np.arange(len(vocabulary))))
+    trained = vocabulary.counts[words]
+    # New text has as many new words as training saw once (Good, 1953). An ARPA file's <unk> includes those.
+    familiar = trained if vocabulary.tokenizer.name == ARPA else trained[trained > 1]
+    own_share = familiar.sum() / max(trained.sum() + vocabulary.counts[UNKNOWN], 1)
+    expected = (known + unknown) * own_share**2
+    if known >= expected / 2 - math.sqrt(expected):
+        return None
+    commonest = vocabulary.words.take(words[np.argsort(-trained, kind="stable")[:_EXAMPLES]]).to_pylist()
+    return (
+        f"is mostly unknown to the model, which knows {known:,} of the {known + unknown:,} words checked. "
+        "The likely cause is another language, script, case or encoding, or a model of subwords; "
+        f"write and split the text like the model's own, whose commonest words are {str(commonest)[1:-1]}"
+    )
+
+
+def warn_if_mostly_unknown(vocabulary: Vocabulary, records: pa.Array, name: object) -> None:
+    ids = vocabulary.encode(records.drop_null())
+    if cause := why_mostly_unknown(vocabulary, np.bincount(ids, minlength=len(vocabulary))):
+        log.warning("%s %s", name, cause)
+
+
+def _is_word(vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
+    """Say which ids are known words. Punctuation and numbers are not words, because languages share them."""
+    has_letter = matches(vocabulary.words.take(ids), r"\pL").to_numpy(zero_copy_only=False)
+    return np.asarray(has_letter & (ids != END) & (ids != UNKNOWN))

@@ -8,7 +8,7 @@ from distlm.config.schema import PlanConfig
 from distlm.data.examples import Examples
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
-from distlm.planning import calibration
+from distlm.planning import planner
 from distlm.planning.costs import IDLE_WORKER_BYTES, Hardware, Job, Speeds
 from distlm.planning.planner import Planner
 from distlm.step.schedule import Rate
@@ -68,7 +68,7 @@ def test_prices_fitted_to_some_steps_predict_others():
         ]
     ]
     works = [job.work(Layout()) for job in jobs]
-    prices = calibration.fit_prices(works, [np.dot(work, truth) for work in works])
+    prices = planner.fit_prices(works, [np.dot(work, truth) for work in works])
     for work in (job.work(Layout(2, 2)) for job in jobs):
         assert np.dot(work, prices) == pytest.approx(np.dot(work, truth), rel=0.1)
 
@@ -107,7 +107,7 @@ def test_recommendations():
 
 @pytest.mark.slow
 def test_the_command_recommends_settings_that_train_takes(data, monkeypatch):
-    monkeypatch.setattr(calibration, "_ROUNDS", 1)
+    monkeypatch.setattr(planner, "_ROUNDS", 1)
     found = distlm("plan", data, "cluster.nodes=2", "cluster.cores=4", "--json").json()
     assert any("one process" in row["note"] for row in found["predictions"])
     assert train_config(*found["recommended"]["overrides"]).parallel.vocab >= 1

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from distlm.data.examples import Reach, chunks_of_records
-from distlm.scoring import cache as module
-from distlm.scoring.cache import Cache, Weighting
+from distlm.scoring import mixture as module
+from distlm.scoring.mixture import Cache, Weighting
 
 from support import distlm, manifest, ngram, perplexity
 

@@ -11,7 +11,7 @@ import pytest
 import distlm as package
 from distlm.commands import score
 from distlm.scoring import handle
-from distlm.scoring.evaluations import read_evaluations
+from distlm.scoring.evaluation import read_evaluations
 from distlm.store import run_folder
 from distlm.store.folder import Folder
 

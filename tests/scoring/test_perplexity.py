@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from distlm.data.dataset import Dataset
-from distlm.scoring.evaluations import read_evaluations
+from distlm.scoring.evaluation import evaluate, read_evaluations
 from distlm.scoring.models import Unigram
-from distlm.scoring.perplexity import evaluate
 from distlm.store.folder import Folder
 
 from support import distlm, made_up_text, ngram, stored_network, train
