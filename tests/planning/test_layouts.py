@@ -49,6 +49,7 @@ def test_further_gpus_are_taken_only_for_work_or_for_memory(vocab_size, settings
     assert layout == Layout(gpus, 1, 1, "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("softmax", ["exact", "sampled", "tree"])
 def test_three_million_words_on_sixteen_cores_take_one_copy_of_the_tables(softmax):
     job = LayoutChooser(train_config(f"softmax={softmax}"), 10**9 // np.arange(1, 3_000_001))
@@ -56,6 +57,7 @@ def test_three_million_words_on_sixteen_cores_take_one_copy_of_the_tables(softma
     assert job.node_bytes(job.default_layout(hardware, 0), hardware) < 10.5 * 2**30
 
 
+@pytest.mark.slow
 def test_a_model_that_one_node_cannot_hold_is_spread_even_over_a_slow_link():
     job = LayoutChooser(train_config("softmax=sampled"), 10**9 // np.arange(1, 3_000_001))
     assert job.default_layout(Hardware(4, 4, 0.1), 0).workers == 1

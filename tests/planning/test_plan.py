@@ -55,6 +55,7 @@ def test_predicted_traffic_and_memory_are_those_of_a_real_step(softmax, vocab, d
     assert held < estimate.memory_bytes - IDLE_WORKER_BYTES < held + 9 * 2**20
 
 
+@pytest.mark.slow
 def test_prices_fitted_to_some_steps_predict_others():
     truth = Speeds().seconds._replace(product=9e-11, rows=4e-9)
     jobs = [
@@ -108,6 +109,7 @@ def test_recommendations():
 @pytest.mark.slow
 def test_the_command_recommends_settings_that_train_takes(data, monkeypatch):
     monkeypatch.setattr(planner, "_ROUNDS", 1)
+    monkeypatch.setattr(planner, "_TURN_SECONDS", 0)
     found = distlm("plan", data, "cluster.nodes=2", "cluster.cores=4", "--json").json()
     assert any("one process" in row["note"] for row in found["predictions"])
     assert train_config(*found["recommended"]["overrides"]).parallel.vocab >= 1

@@ -46,6 +46,7 @@ def test_probabilities_follow_the_formula_and_sum_to_one(seed, monkeypatch):
         assert np.isnan(expected[50 + row]) or every.sum() == pytest.approx(1, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_cache_helps_on_text_with_topics_and_survives_export_and_nesting(tmp_path):
     random = np.random.RandomState(0)
     for name in ("train", "valid", "test"):

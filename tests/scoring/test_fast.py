@@ -21,6 +21,7 @@ def text(tmp_path):
     return tmp_path / "text"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [[], ["softmax=sampled"], ["softmax=tree"], LONG])
 def test_the_sample_agrees_with_eval_and_repeats(data, text, tmp_path, settings):
     train(data, run := tmp_path / "run", *DRIFTING, *settings).ok()
@@ -31,6 +32,7 @@ def test_the_sample_agrees_with_eval_and_repeats(data, text, tmp_path, settings)
     assert (sample == network.sampled_log_normalisers()).all()
 
 
+@pytest.mark.slow
 def test_a_slight_penalty_is_refused_and_the_cure_works(data, models, text, tmp_path):
     train(data, slight := tmp_path / "slight", *DRIFTING, "softmax.normalizer_penalty=1e-6").ok()
     distlm("mix", slight, models["ngram"], "--fit", data, "--out", tmp_path / "mixed").ok()

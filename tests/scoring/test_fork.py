@@ -80,12 +80,14 @@ def test_a_cached_property(run, forked_inside):
     assert forked_inside(scorer, "predictor_of", score) == (score(),) * 3
 
 
+@pytest.mark.slow
 def test_loading_the_kernels(forked_inside, monkeypatch):
     expected = sorted(library.load().entries)
     monkeypatch.setattr(library, "_loaded", None)
     assert forked_inside(library, "_cached", lambda: sorted(library.load().entries)) == (expected,) * 3
 
 
+@pytest.mark.slow
 def test_composing_settings(forked_inside):
     def compose():
         with isolation.private_hydra(["model"]):

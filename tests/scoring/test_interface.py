@@ -125,6 +125,7 @@ def test_a_copy_of_a_model_that_has_been_replaced_says_so(models, tmp_path):
         pickle.loads(sent).score("w1")
 
 
+@pytest.mark.slow
 def test_preparing_and_training_are_the_commands(data, unbroken, tmp_path):
     settings = ["split.valid=0.1", "split.test=0.1", "vocab.min_count=20"]
     found = package.prepare(data.parent / "text.txt", tmp_path / "data", *settings)

@@ -121,7 +121,7 @@ def test_a_loaded_model_is_freed(stages):
     assert scorer() is None
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_workers_of_which_only_one_finds_its_pieces_start_again(data, tmp_path, monkeypatch):
     from distlm.runtime import evaluating
 

@@ -55,6 +55,7 @@ def test_a_copied_model_needs_nothing_else_and_counts_as_the_manifest_does(data,
     assert f"perplexity {found['perplexity']:.2f}" in distlm("eval", unbroken, data).ok().out
 
 
+@pytest.mark.slow
 def test_a_run_means_its_latest_weights_until_there_is_a_best(data, tmp_path):
     scores = []
     for step in (5, 50):
@@ -127,6 +128,7 @@ def test_a_file_its_prepared_data_and_its_records_have_the_same_bits(data, model
         assert [row["bits_per_byte"] for row in found] == pytest.approx([expected] * 2)
 
 
+@pytest.mark.slow
 def test_a_tiny_vocabulary_has_the_lower_perplexity_and_ranks_last(tmp_path):
     text = made_up_text(300)
     full, tiny = trigram(tmp_path / "full", text), trigram(tmp_path / "tiny", text, "vocab.max_size=5")

@@ -170,6 +170,7 @@ def test_a_long_record_takes_a_few_numbers_a_token(models, monkeypatch):
     assert peak < 50 * 2000 * len(line.split())
 
 
+@pytest.mark.slow
 def test_a_rerun_scores_only_what_is_new_changed_or_missing(models, tmp_path, monkeypatch):
     monkeypatch.setattr(scored_files, "SPAN_BYTES", 1000)
     text, out = tmp_path / "text", tmp_path / "text/scored"

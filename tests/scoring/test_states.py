@@ -115,6 +115,7 @@ def test_also_in_other_networks_and_with_a_cache(data, models, tmp_path, monkeyp
         assert_a_batch_is_its_calls(lambda path=path: package.load(path, fast=fast), TEXTS[-8:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("splitter", ["Metaspace", "ByteLevel", "Whitespace"])
 def test_a_word_is_the_sum_of_its_subwords(tmp_path, splitter):
     (tmp_path / "text").write_text(made_up_text(200))
@@ -189,6 +190,7 @@ def test_mistakes(models, monkeypatch):
         counts.for_pyctcdecode(LABELS)
 
 
+@pytest.mark.slow
 def test_pyctcdecode_gives_kenlms_transcripts(data, unbroken, tmp_path):
     pytest.importorskip("kenlm")
     build, file = pytest.importorskip("pyctcdecode").build_ctcdecoder, arpa(data, tmp_path, "order=3")
@@ -210,6 +212,7 @@ def test_pyctcdecode_gives_kenlms_transcripts(data, unbroken, tmp_path):
     assert words_right(package.load(unbroken).for_pyctcdecode(LABELS)) > words_right(build(LABELS))
 
 
+@pytest.mark.slow
 def test_pyctcdecode_may_spell_in_capitals_for_a_model_that_lowers_them(data, tmp_path):
     pytest.importorskip("pyctcdecode")
     distlm("prepare", data.parent / "text.txt", "--out", tmp_path / "data", "tokenizer.lowercase=true").ok()
@@ -229,6 +232,7 @@ def test_pyctcdecode_warns_only_if_its_labels_miss_many_words(unbroken, monkeypa
     assert any("cannot spell 50% of the words, such as 'Ä'" in each for each in said)
 
 
+@pytest.mark.slow
 def test_flashlight_gives_kenlms_transcripts(data, tmp_path):
     text = pytest.importorskip("flashlight.lib.text.decoder")
     kenlm = pytest.importorskip("flashlight.lib.text.decoder.kenlm")

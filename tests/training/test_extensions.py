@@ -88,6 +88,7 @@ def test_they_combine_under_hogwild_and_on_evals_mesh(data, tmp_path):
     assert rows(tmp_path / "more", "loss")[0][1] < rows(tmp_path / "run", "loss")[0][1] - 0.2
 
 
+@pytest.mark.slow
 def test_nonnegative_features_are_and_each_lists_its_highest_words(data, tmp_path):
     train(data, tmp_path / "run", "model.nonnegative=true").ok()
     distlm("export", tmp_path / "run", "--format", "word2vec", "--out", tmp_path / "v").ok()

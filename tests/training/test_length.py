@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import yaml
 
+from distlm.config.schema import TrainConfig, with_values
 from distlm.data.dataset import Dataset
 from distlm.runtime import group
 from distlm.step.schedule import Schedule
@@ -22,7 +23,7 @@ ALONE = ["parallel.threads=1", "parallel.data=1", "parallel.vocab=1"]
 @pytest.mark.parametrize("seed", range(40))
 def test_the_schedule_and_validation_end_where_the_run_does(seed):
     epoch, batch, tokens = np.random.RandomState(seed).randint(1, [3000, 200, 9000]).tolist()
-    config = train_config(f"train.tokens={tokens}", f"train.batch_size={batch}")
+    config = with_values(TrainConfig(), {"train.tokens": tokens, "train.batch_size": batch})
     schedule, validations = Schedule(config, epoch), ValidationSchedule(config, np.ones(9), epoch, 50)
     total, steps = schedule.total_steps, range(1, schedule.total_steps + 1)
     assert tokens <= sum(map(schedule.tokens_at, steps)) == schedule.tokens_through(total) < tokens + batch
@@ -38,11 +39,13 @@ def test_a_lengthened_run_does_not_replay_its_batches():
     assert before.isdisjoint(map(long.batch_number, range(short.total_steps + 1, long.total_steps + 1)))
 
 
+@pytest.mark.slow
 def test_whole_epochs_of_tokens_are_the_same_run(data, unbroken, tmp_path):
     train(data, tmp_path, f"train.tokens={2 * Dataset.at([data]).tokens('train')}", "train.epochs=50").ok()
     assert rows(tmp_path, "loss") == rows(unbroken, "loss")
 
 
+@pytest.mark.slow
 def test_tokens_may_rise_and_not_fall(data, tmp_path):
     train(data, tmp_path, "train.tokens=3k").ok()
     assert rows(tmp_path, "tokens")[-1] == (30, 3030) and status(tmp_path)["best"]["step"] == 30
@@ -77,6 +80,7 @@ def clock(monkeypatch):
     return now
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("softmax", ["softmax=exact", "softmax=sampled"])
 def test_a_budget_is_measured_once_and_is_then_a_length(data, tmp_path, clock, softmax):
     run, plain = tmp_path / "run", tmp_path / "plain"
@@ -94,6 +98,7 @@ def test_a_budget_is_measured_once_and_is_then_a_length(data, tmp_path, clock, s
     assert clock.seconds - before == pytest.approx(10, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_shorter_of_tokens_and_budget_ends_the_run(data, tmp_path, clock):
     assert (
         "train.tokens ends the run" in train(data, tmp_path, "train.budget=1m", "train.tokens=505").ok().err

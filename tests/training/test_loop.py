@@ -25,6 +25,7 @@ def test_a_run_learns_and_records_it(data, unbroken):
     assert (found["layout"]["vocab"], found["layout"]["data"], found["workers"][0]["rank"]) == (1, 1, 0)
 
 
+@pytest.mark.slow
 def test_a_row_is_the_mean_since_the_row_before(data, unbroken, tmp_path):
     train(data, tmp_path, "train.log_every=10", "train.max_steps=15").ok()
     train(data, tmp_path, "train.log_every=10", "train.max_steps=20").ok()
@@ -69,6 +70,7 @@ def test_early_stopping_keeps_the_best_and_ignores_pauses(data, tmp_path):
     assert status(tmp_path / "whole")["step"] >= found["step"] + epoch
 
 
+@pytest.mark.slow
 def test_validation_can_use_a_fixed_subset(data, tmp_path):
     train(data, tmp_path, "validation.max_tokens=300", "optimizer.lr=1e-30", "optimizer.weight_decay=0").ok()
     (_, first), (_, second) = rows(tmp_path, "valid_perplexity")
@@ -77,6 +79,7 @@ def test_validation_can_use_a_fixed_subset(data, tmp_path):
     assert first != pytest.approx(full, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_max_time_pauses_after_some_progress(data, tmp_path):
     assert "paused" in train(data, tmp_path, "train.max_time=0.001").ok().out
     assert (status(tmp_path)["state"], status(tmp_path)["step"]) == ("paused", 1)
@@ -90,6 +93,7 @@ def test_training_without_a_validation_split(tmp_path):
     distlm("eval", tmp_path / "run", tmp_path / "data").refused("test split", "empty")
 
 
+@pytest.mark.slow
 def test_a_real_divergence_stops_the_run(data, tmp_path):
     result = train(data, tmp_path, "optimizer=sgd", "optimizer.lr=1e18", "optimizer.weight_decay=0")
     assert result.code == 1
@@ -157,12 +161,14 @@ def test_non_finite_weights_never_replace_a_good_checkpoint(
     assert status(tmp_path)["restarts"] == 1
 
 
+@pytest.mark.slow
 def test_init_from_starts_at_another_runs_weights(data, unbroken, tmp_path):
     train(data, tmp_path / "a", f"train.init_from={unbroken}", "seed=1", "train.max_steps=1").ok()
     assert rows(tmp_path / "a", "loss")[0][1] < rows(unbroken, "loss")[0][1] - 0.3
     train(data, tmp_path / "b", f"train.init_from={unbroken}", "model.hidden=5").refused("model.hidden=12")
 
 
+@pytest.mark.slow
 def test_mistakes_leave_no_run_folder(data, tmp_path):
     run = tmp_path / "run"
     train(tmp_path / "absent", run).refused("absent", "does not exist")
@@ -187,6 +193,7 @@ def test_the_users_own_files_are_not_replaced(data, tmp_path, name):
     assert files(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_control_characters_in_names_do_not_reach_the_terminal(data, tmp_path):
     run = tmp_path / "a\x1b[2J\rb"
     results = [
@@ -208,6 +215,7 @@ def test_other_folders_are_not_taken_over(data, tmp_path):
     assert files(copy) == files(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "cure"),
     [

@@ -3,6 +3,7 @@
 import re
 import shutil
 from dataclasses import asdict, replace
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +34,7 @@ def stored(run):
     return dotted(yaml.safe_load((run / "config.yaml").read_text()))
 
 
+@pytest.mark.slow
 def test_a_resume_needs_no_settings_and_takes_overrides_on_top(data, unbroken, tmp_path):
     train(data, tmp_path, "train.max_steps=10", "tracking.tags.team=nlp", "tracking.run_name='\\${a}'").ok()
     assert "parallel.vocab=1" in distlm("train", data, "--run", tmp_path, "train.max_steps=10").ok().err
@@ -48,12 +50,14 @@ def test_a_resume_needs_no_settings_and_takes_overrides_on_top(data, unbroken, t
     assert wanted.items() <= stored(tmp_path).items()
 
 
+@pytest.mark.slow
 def test_presets_on_a_resume_are_not_ignored(data, unbroken):
     distlm("train", data, "--run", unbroken, "recipe=auto", *ALONE).refused("began without recipe=auto")
     distlm("train", data, "--run", unbroken, "model=default", *ALONE).refused("model.order was 3")
     distlm("train", "--cfg", "job", "model.encoder=bogus").refused("bogus")
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_the_last_of_a_key_and_auto_keeps_its_share(data, tmp_path, monkeypatch):
     def sweep(seeds):
         overrides = ["recipe=auto", "train.budget=1m,2m", "train.budget=20s", f"seed=range({seeds})"]
@@ -69,6 +73,7 @@ def test_a_sweep_takes_the_last_of_a_key_and_auto_keeps_its_share(data, tmp_path
     assert second._manifest["share"] == [1, 4]
 
 
+@pytest.mark.slow
 def test_a_run_that_failed_before_its_first_checkpoint_keeps_its_settings(data, unbroken, tmp_path):
     assert train(data, tmp_path, "optimizer.lr=1e18").code == 1
     assert "diverged" in distlm("train", "--run", tmp_path, *ALONE).err
@@ -77,6 +82,7 @@ def test_a_run_that_failed_before_its_first_checkpoint_keeps_its_settings(data, 
     assert not stored(tmp_path)["tracking.enabled"] and not (tmp_path / "mlflow.json").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_saved_nothing_may_become_another_but_stays_untracked(data, tmp_path):
     assert train(data, tmp_path, "optimizer=sgd", "optimizer.lr=1e18", "optimizer.weight_decay=0").code == 1
     said = distlm("train", data, "--run", tmp_path, *ALONE, "model=mlp7", "train.tokens=300").ok().err
@@ -84,6 +90,7 @@ def test_a_run_that_saved_nothing_may_become_another_but_stays_untracked(data, t
     assert (stored(tmp_path)["optimizer.name"], stored(tmp_path)["tracking.enabled"]) == ("adamw", False)
 
 
+@pytest.mark.slow
 def test_a_run_that_saved_nothing_is_sized_again_for_a_new_length(data, tmp_path):
     assert distlm("train", data, "--run", tmp_path, *QUIET, "train.tokens=2k", "optimizer.lr=1e18").code == 1
     small = stored(tmp_path)["model.features"]
@@ -92,6 +99,7 @@ def test_a_run_that_saved_nothing_is_sized_again_for_a_new_length(data, tmp_path
     assert stored(tmp_path)["model.features"] > small
 
 
+@pytest.mark.slow
 def test_the_default_is_the_auto_recipe_unless_a_model_or_a_recipe_is_named(data):
     def asked(*overrides):
         return fill_in(Settings(TrainConfig, overrides, literals={"data": str(data)}))
@@ -109,6 +117,7 @@ def test_the_layout_does_not_change_what_the_default_recipe_chooses():
     assert replace(one, parallel=many.parallel) == many
 
 
+@pytest.mark.slow
 def test_a_stored_run_does_not_follow_the_defaults(data, unbroken, tmp_path):
     train(data, tmp_path, "train.max_steps=10").ok()
     assert manifest(tmp_path)["settings"].keys() == {*dotted(asdict(TrainConfig())), "tracking.tags"}
@@ -117,6 +126,7 @@ def test_a_stored_run_does_not_follow_the_defaults(data, unbroken, tmp_path):
     assert rows(tmp_path, "loss") == rows(unbroken, "loss") and not stored(tmp_path)["tracking.enabled"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["run", "run/best"])
 def test_init_from_inherits_the_settings_of_its_source(data, tmp_path, source):
     own = "softmax=sampled", "softmax.samples=9", "softmax.normalizer_penalty=0.2", "train.span=4"
@@ -173,6 +183,7 @@ def test_every_cure_for_a_changed_setting_works(data, unbroken, tmp_path, change
     assert not carried or stored(tmp_path)["model.hidden"] == 12
 
 
+@pytest.mark.slow
 def test_the_cures_for_other_data_and_lost_checkpoints_work(data, unbroken, tmp_path):
     (tmp_path / "text").write_text(made_up_text(100, seed=1))
     distlm("prepare", tmp_path / "text", "--out", tmp_path / "other").ok()
@@ -186,6 +197,7 @@ def test_the_cures_for_other_data_and_lost_checkpoints_work(data, unbroken, tmp_
     assert distlm("train", data, "--run", tmp_path / "lost").err.endswith("or use a new --run\n")
 
 
+@pytest.mark.slow
 def test_auto_explains_stores_and_yields(data, tmp_path):
     auto = ["recipe=auto", "train.tokens=20k", "model.hidden=24", *QUIET]
     printed = distlm("train", data, "--run", tmp_path, *auto, "train.max_steps=9").ok().err
@@ -203,10 +215,8 @@ def test_auto_explains_stores_and_yields(data, tmp_path):
 def chosen(tokens, *overrides, cores=2, words=30_000):
     counts = np.maximum(tokens / 11 // np.arange(1, words + 1), 1).astype(int)
     counts[0] = tokens // 25
-    config, given = (
-        Settings(TrainConfig, overrides).unchecked(),
-        {each.partition("=")[0] for each in overrides},
-    )
+    values = {key: yaml.safe_load(value) for key, value in (override.split("=") for override in overrides)}
+    config, given = with_values(TrainConfig(), values), values.keys()
     check(config, combinations=False)
     choices = choose(config, given, counts, Hardware(max(cores // 16, 1), min(cores, 16)), False)
     assert not given & {each.key for each in choices}
@@ -217,11 +227,11 @@ def chosen(tokens, *overrides, cores=2, words=30_000):
 def test_auto_grows_with_the_budget_and_the_cores_and_regularises_a_small_corpus():
     short, long, wide = (
         chosen(5 * 10**7, f"train.budget={budget}", cores=cores)
-        for budget, cores in (("1m", 2), ("1h", 2), ("1h", 64))
+        for budget, cores in ((60, 2), (3600, 2), (3600, 64))
     )
     assert short.model.features < long.model.features < wide.model.features
     assert short.train.batch_size < long.train.batch_size < wide.train.batch_size
-    assert chosen(10**6, "train.budget=10m").model.dropout > short.model.dropout == 0
+    assert chosen(10**6, "train.budget=600").model.dropout > short.model.dropout == 0
     assert chosen(10**6).train.epochs > chosen(10**9).train.epochs == 1
     assert (chosen(10**6, words=500).softmax.name, short.softmax.name) == ("exact", "sampled")
 
@@ -242,11 +252,12 @@ def test_auto_grows_with_the_budget_and_the_cores_and_regularises_a_small_corpus
         "train.tokens=1",
     ],
 )
-@pytest.mark.parametrize("budget", ["null", "1s", "1000d"])
+@pytest.mark.parametrize("budget", ["null", 1, 1000 * 86_400])
 def test_auto_makes_valid_settings_around_any_override(overrides, budget):
     chosen(10**5, *overrides.split(), f"train.budget={budget}", words=3000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "warns"), [("20k", True), ("20M", False)])
 def test_a_large_batch_that_leaves_few_steps_gets_a_warning(data, tmp_path, tokens, warns):
     settings = ["train.batch_size=2048", f"train.tokens={tokens}", "train.max_steps=1", *QUIET]
@@ -268,6 +279,17 @@ def test_parameters_are_counted_as_the_network_has_them(settings):
     assert Size(config, np.ones(99)).parameters == sum(each.value.numel() for each in shard.parameters)
 
 
+def short_run(data, run, *settings):
+    said = train(data, run, "model.order=9", "model.direct=false", "train.tokens=300", *settings).ok().err
+    return said, rows(run, "loss")
+
+
+@pytest.fixture(scope="module")
+def plain_run(data, tmp_path_factory):
+    """Train once for each list of settings, which several cases compare themselves with."""
+    return cache(lambda *settings: short_run(data, tmp_path_factory.mktemp("plain"), *settings))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
@@ -280,14 +302,10 @@ def test_parameters_are_counted_as_the_network_has_them(settings):
         "optimizer.slowdown=0.01",
     ],
 )
-def test_a_setting_is_called_unused_just_when_it_changes_no_loss(data, tmp_path, setting):
-    def run(name, *settings):
-        short = "model.order=9", "model.direct=false", "train.tokens=300"
-        return train(data, tmp_path / name, *short, *settings).ok().err, rows(tmp_path / name, "loss")
-
-    (said, losses), (usual, expected) = run("unused", setting), run("default")
+def test_a_setting_is_called_unused_just_when_it_changes_no_loss(data, plain_run, tmp_path, setting):
+    (said, losses), (usual, expected) = short_run(data, tmp_path / "unused", setting), plain_run()
     (needed,) = re.findall(f"warning: {setting} has no effect without (.*)", said)
     assert losses == expected and setting not in usual
     few = ["softmax.samples=20"] * (needed == "softmax=sampled")  # Only words that are seldom drawn are rare.
-    said, losses = run("used", needed, *few, setting)
-    assert losses != run("needed", needed, *few)[1] and f"{setting} has no effect" not in said
+    said, losses = short_run(data, tmp_path / "used", needed, *few, setting)
+    assert losses != plain_run(needed, *few)[1] and f"{setting} has no effect" not in said

@@ -58,6 +58,7 @@ def test_every_mode_learns_and_resumes_bit_for_bit(data, unbroken, tmp_path, mod
     assert scored["perplexity"] == pytest.approx(best, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_tensors_may_span_many_pieces(data, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(stored_tensors, "PIECE_BYTES", 1000)
     train(data, tmp_path, "train.max_steps=20").ok()
@@ -67,6 +68,7 @@ def test_tensors_may_span_many_pieces(data, unbroken, tmp_path, monkeypatch):
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_signal_during_validation_leaves_it_for_the_resume(data, unbroken, tmp_path, monkeypatch):
     honest = Worker.validate
     with monkeypatch.context() as patch:
@@ -77,6 +79,7 @@ def test_a_signal_during_validation_leaves_it_for_the_resume(data, unbroken, tmp
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_midway_commits_nothing(data, unbroken, tmp_path, monkeypatch):
     def full(*arguments, **sections):
         raise OSError("No space left on device")
@@ -105,11 +108,17 @@ DAMAGE = {
 }
 
 
+@pytest.fixture(scope="module")
+def saved_twice(data, tmp_path_factory):
+    run = tmp_path_factory.mktemp("saved") / "run"
+    train(data, run, "train.max_steps=40", "checkpoint.every_steps=20").ok()
+    return run
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_checkpoint_falls_back_aloud_or_is_refused(data, unbroken, tmp_path, damage):
-    run = tmp_path / "run"
-    train(data, run, "train.max_steps=40", "checkpoint.every_steps=20").ok()
+def test_a_damaged_checkpoint_falls_back_aloud_or_is_refused(data, unbroken, saved_twice, tmp_path, damage):
+    run = shutil.copytree(saved_twice, tmp_path / "run")
     DAMAGE[damage](checkpoints(run)[1])
     hopeless = shutil.copytree(run, tmp_path / "hopeless")
     assert "falling back to the checkpoint of step 20" in train(data, run).ok().err
@@ -128,6 +137,7 @@ def test_a_finished_run_is_left_untouched(data, unbroken):
     assert files(unbroken) == before
 
 
+@pytest.mark.slow
 def test_epochs_may_rise_on_a_finished_run(data, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     train(data, run, "train.epochs=3").ok()
