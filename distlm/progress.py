@@ -10,7 +10,7 @@ from contextlib import suppress
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from distlm.config.units import as_time
+from distlm.config.values import as_time
 
 _LINE_SECONDS = 10.0
 _SMOOTHED_UPDATES = 10

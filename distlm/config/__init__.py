@@ -1,1 +1,1 @@
-"""`schema` types the settings, `limits` checks their values, and `compose` reads a command line."""
+"""`schema` declares the settings, `values` gives their limits, and `compose` reads a command line."""

@@ -23,9 +23,9 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from distlm.config import schema as schemas
 from distlm.config.isolation import private_hydra
-from distlm.config.limits import check
 from distlm.config.schema import with_values
 from distlm.config.unused import Reasons, warn_of_unused
+from distlm.config.values import check
 from distlm.errors import UserError
 from distlm.store.folder import redact
 from distlm.tables import dotted

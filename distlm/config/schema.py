@@ -4,22 +4,26 @@ import io
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from distlm.config.limits import (
+from distlm.config.values import (
+    ABOVE_ZERO,
+    Count,
+    Fraction,
+    Integer,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Seconds,
+    among,
     at_least,
     at_most,
-    count,
-    fraction,
-    limited,
-    list_of,
+    between,
     one_of,
-    positive,
-    some_of,
-    time,
 )
-from distlm.config.units import Count, Seconds
 from distlm.errors import UserError
+from distlm.store.validation import Limit
 
 Config = TypeVar("Config")
 
@@ -32,12 +36,13 @@ SOFTMAXES = {"choices": ("exact", "sampled", "tree")}
 SCHEMES = ("mesh", "hogwild")
 BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel", "sparse")
 """The last is for the sampled softmax, and runs only when it is asked for."""
+_LAYOUT = Limit(re.compile(r"[1-9]\d*(x[1-9]\d*){1,2}").fullmatch, "VOCABxDATA or VOCABxDATAxTHREADS")
 
 
 @dataclass
 class RayConfig:
     address: str | None = None
-    wait_seconds: Seconds = time(positive(60.0))
+    wait_seconds: Annotated[Seconds, ABOVE_ZERO] = 60.0
 
 
 @dataclass
@@ -47,7 +52,7 @@ class ReadingConfig:
     text_field: str = "text"
     split_lines: bool = False
     record: str = one_of("auto", "line", "paragraph", "file")
-    wrap: int | None = limited(None, lambda value: 16 <= value <= 2**20, "from 16 to 1048576")
+    wrap: Annotated[int, between(16, 2**20)] | None = None
     keep_blank: bool = False
     quoting: bool = True
     skip_bad: bool = False
@@ -83,16 +88,16 @@ class TokenizerConfig:
 
 @dataclass
 class VocabConfig:
-    min_count: int = at_least(0, 2)
-    max_size: int | None = at_least(3, None)
+    min_count: NonNegativeInt = 2
+    max_size: Annotated[Integer, at_least(3)] | None = None
     count_on: str = one_of("train", "all")
     source: str | None = None
 
 
 @dataclass
 class SplitConfig:
-    valid: float = fraction(0.05)
-    test: float = fraction(0.05)
+    valid: Fraction = 0.05
+    test: Fraction = 0.05
     keep_copies: bool = False
 
     def check(self) -> None:
@@ -107,15 +112,15 @@ class PrepareConfig(ReadingConfig):
     split: SplitConfig = field(default_factory=SplitConfig)
     word_field: str | None = None
     contexts: str = one_of("neighbors", "tree")
-    workers: int | None = at_least(1, None)
+    workers: PositiveInt | None = None
     ray: RayConfig = field(default_factory=RayConfig)
 
 
 @dataclass
 class MeshConfig:
-    vocab: int = at_least(1, 1)
-    data: int = at_least(1, 1)
-    threads: int = at_least(1, 1)
+    vocab: PositiveInt = 1
+    data: PositiveInt = 1
+    threads: PositiveInt = 1
 
 
 @dataclass
@@ -131,7 +136,7 @@ class EvalConfig(ReadingConfig):
 @dataclass
 class ScoreConfig(ReadingConfig):
     split_lines: bool | None = None  # type: ignore[assignment]
-    workers: int | None = at_least(1, None)
+    workers: PositiveInt | None = None
     ray: RayConfig = field(default_factory=RayConfig)
 
 
@@ -139,7 +144,7 @@ class ScoreConfig(ReadingConfig):
 class RescoreConfig(ReadingConfig):
     id_field: str = "id"
     score_field: str = "score"
-    list_size: int | None = at_least(1, None)
+    list_size: PositiveInt | None = None
     reference_format: str = one_of("auto", "lines", "jsonl", "parquet", "arrow", "csv", "tsv")
     reference_field: str | None = None
 
@@ -152,7 +157,7 @@ class RescoreConfig(ReadingConfig):
 @dataclass
 class CompleteConfig(ReadingConfig):
     text_field: str = "question"
-    candidates: list[str] = list_of(bool, "column names")
+    candidates: list[Annotated[str, Limit(bool, "a column's name")]] = field(default_factory=list)
 
 
 @dataclass
@@ -163,12 +168,12 @@ class NeighborsConfig(ReadingConfig):
 @dataclass
 class NgramConfig:
     smoothing: str = one_of("kneser_ney", "interpolated", "classes", "katz", "additive")
-    order: int | None = limited(None, lambda value: 1 <= value <= 256, "from 1 to 256")
-    classes: int = limited(500, lambda value: 4 <= value <= 5000, "from 4 to 5000")
-    delta: float = positive(1.0)
-    prune: list[int] = list_of(lambda value: 0 <= value < 2**62, "counts, from 0 up")
-    memory_mib: int = limited(512, lambda value: 8 <= value <= 2**17, "from 8 to 131072")
-    workers: int | None = at_least(1, None)
+    order: Annotated[int, between(1, 256)] | None = None
+    classes: Annotated[int, between(4, 5000)] = 500
+    delta: PositiveFloat = 1.0
+    prune: list[Annotated[int, between(0, 2**62 - 1)]] = field(default_factory=list)
+    memory_mib: Annotated[int, between(8, 2**17)] = 512
+    workers: PositiveInt | None = None
     ray: RayConfig = field(default_factory=RayConfig)
 
     @property
@@ -188,21 +193,19 @@ class NgramConfig:
 
 @dataclass
 class ModelConfig:
-    order: int = limited(6, lambda value: 2 <= value <= 256, "from 2 to 256")
-    features: int = at_least(1, 128)
-    hidden: int = at_least(0, 128)
+    order: Annotated[int, between(2, 256)] = 6
+    features: PositiveInt = 128
+    hidden: NonNegativeInt = 128
     direct: bool = False
-    dropout: float = limited(0.15, lambda value: 0 <= value <= 0.99, "from 0 to 0.99")
-    layers: int = limited(1, lambda value: 1 <= value <= 64, "from 1 to 64")
+    dropout: Annotated[float, between(0, 0.99)] = 0.15
+    layers: Annotated[int, between(1, 64)] = 1
     tied: bool = False
     subwords: bool = False
-    buckets: int = limited(
-        2**16, lambda value: MOST_WORKERS <= value < 2**31, "at least 1024, and below 2^31"
-    )
+    buckets: Annotated[int, between(MOST_WORKERS, 2**31 - 1)] = 2**16
     nonnegative: bool = False
     encoder: str | None = None
-    window: int = limited(4, lambda value: 1 <= value <= 128, "from 1 to 128")
-    averages: int = limited(3, lambda value: 1 <= value <= 16, "from 1 to 16")
+    window: Annotated[int, between(1, 128)] = 4
+    averages: Annotated[int, between(1, 16)] = 3
     cross_records: bool = False
 
     def check(self) -> None:
@@ -226,35 +229,33 @@ class ModelConfig:
 @dataclass
 class SoftmaxConfig:
     name: str = field(default="exact", metadata=SOFTMAXES)
-    samples: int = at_least(1, 512)
-    context_words: int = limited(0, lambda value: 0 <= value <= 255, "from 0 to 255")
-    normalizer_penalty: float = at_most(1e12, at_least(0, 0.0))
+    samples: PositiveInt = 512
+    context_words: Annotated[int, between(0, 255)] = 0
+    normalizer_penalty: Annotated[NonNegativeFloat, at_most(1e12)] = 0.0
     precision: str = one_of("float32", "bfloat16")
-    scratch_mib: float | None = at_most(VAST, positive(None))
+    scratch_mib: Annotated[PositiveFloat, at_most(VAST)] | None = None
 
 
 @dataclass
 class OptimizerConfig:
     name: str = one_of("adamw", "sgd")
-    lr: float | None = limited(
-        None, lambda value: 1e-300 <= value <= 1e18, "above 0 (1e-300 at least), and at most 1e+18"
-    )
-    weight_decay: float | None = at_least(0, None)
-    warmup_steps: int = at_least(0, 100)
+    lr: Annotated[PositiveFloat, between(1e-300, 1e18)] | None = None
+    weight_decay: NonNegativeFloat | None = None
+    warmup_steps: NonNegativeInt = 100
     schedule: str = one_of("linear", "inverse")
-    slowdown: float = at_least(0, 1e-8)
+    slowdown: NonNegativeFloat = 1e-8
 
 
 @dataclass
 class ParallelConfig:
     scheme: str = one_of(*SCHEMES)
-    vocab: int | None = at_least(1, None)
-    data: int | None = at_least(1, None)
-    threads: int | None = at_least(1, None)
+    vocab: PositiveInt | None = None
+    data: PositiveInt | None = None
+    threads: PositiveInt | None = None
     shard_features: bool = False
     placement: str = one_of("packed", "spread")
-    min_workers: int | None = at_least(1, None)
-    max_workers: int | None = limited(None, lambda value: 1 <= value <= MOST_WORKERS, "from 1 to 1024")
+    min_workers: PositiveInt | None = None
+    max_workers: Annotated[int, between(1, MOST_WORKERS)] | None = None
 
     @property
     def is_elastic(self) -> bool:
@@ -295,17 +296,17 @@ class ParallelConfig:
 
 @dataclass
 class LoopConfig:
-    batch_size: int = at_least(1, 256)
-    span: int = limited(1, lambda value: 1 <= value <= 4096, "from 1 to 4096")
-    epochs: int = at_least(1, 8)
-    tokens: Count | None = count(at_least(1, None))
-    budget: Seconds | None = time(limited(None, lambda value: 1 <= value <= 86_400_000, "from 1s to 1000d"))
-    count_floor: float = at_most(VAST, at_least(0, 1.0))
-    word_dropout: float = fraction(0.0)
-    patience: float | None = positive(2.0)
-    max_steps: Count | None = count(at_least(1, None))
-    max_time: Seconds | None = time(positive(None))
-    log_every: int = at_least(1, 100)
+    batch_size: PositiveInt = 256
+    span: Annotated[int, between(1, 4096)] = 1
+    epochs: PositiveInt = 8
+    tokens: Count | None = None
+    budget: Annotated[Seconds, Limit(lambda time: 1 <= time <= 86_400_000, "from 1s to 1000d")] | None = None
+    count_floor: Annotated[NonNegativeFloat, at_most(VAST)] = 1.0
+    word_dropout: Fraction = 0.0
+    patience: PositiveFloat | None = 2.0
+    max_steps: Count | None = None
+    max_time: Annotated[Seconds, ABOVE_ZERO] | None = None
+    log_every: PositiveInt = 100
     init_from: str | None = None
     init_features: str | None = None
     freeze_features: bool = False
@@ -321,21 +322,21 @@ class LoopConfig:
 
 @dataclass
 class ValidationConfig:
-    every_steps: int | None = at_least(1, None)
-    max_tokens: Count | None = count(at_least(1, None))
+    every_steps: PositiveInt | None = None
+    max_tokens: Count | None = None
 
 
 @dataclass
 class CheckpointConfig:
-    every_steps: int | None = at_least(1, None)
-    every_seconds: Seconds | None = time(positive(300.0))
-    buffer_mib: float = at_most(VAST, at_least(0, 1024.0))
+    every_steps: PositiveInt | None = None
+    every_seconds: Annotated[Seconds, ABOVE_ZERO] | None = 300.0
+    buffer_mib: Annotated[NonNegativeFloat, at_most(VAST)] = 1024.0
 
 
 @dataclass
 class RecoveryConfig:
-    max_restarts: int = at_least(0, 3)
-    silence_seconds: Seconds = time(at_least(1, 20.0))
+    max_restarts: NonNegativeInt = 3
+    silence_seconds: Annotated[Seconds, at_least(1)] = 20.0
 
 
 @dataclass
@@ -346,9 +347,7 @@ class TrackingConfig:
     run_name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     log_model: bool = False
-    register_as: str | None = limited(
-        None, lambda name: bool(re.fullmatch("[^/:]+", name)), "a name without / or :"
-    )
+    register_as: Annotated[str, Limit(re.compile("[^/:]+").fullmatch, "a name without / or :")] | None = None
 
     @property
     def wants_model(self) -> bool:
@@ -368,7 +367,7 @@ class TrackingConfig:
 
 @dataclass
 class TrainConfig:
-    data: Any = limited(None, lambda value: not isinstance(value, dict), "a path or a list of paths")
+    data: Annotated[Any, Limit(lambda value: not isinstance(value, dict), "a path or a list of paths")] = None
     run: str | None = None
     seed: int = 0
     device: str = one_of("cpu", "cuda")
@@ -409,17 +408,17 @@ class SyncConfig:
 
 @dataclass
 class GridConfig:
-    layouts: list[str] = list_of(
-        re.compile(r"[1-9]\d*(x[1-9]\d*){1,2}").fullmatch, "VOCABxDATA or VOCABxDATAxTHREADS"
-    )
-    vocab_sizes: list[int] = list_of(lambda size: size >= 3, "sizes of at least 3")
-    batch_sizes: list[int] = list_of(lambda size: size >= 1, "sizes of at least 1")
+    layouts: list[Annotated[str, _LAYOUT]] = field(default_factory=list)
+    vocab_sizes: list[Annotated[Integer, at_least(3)]] = field(default_factory=list)
+    batch_sizes: list[PositiveInt] = field(default_factory=list)
     softmaxes: list[str] = field(default_factory=list, metadata=SOFTMAXES)
-    schemes: list[str] = some_of(SCHEMES)
-    baselines: list[str] = some_of(BASELINES, *BASELINES[:-1])
+    schemes: list[Annotated[str, among(SCHEMES)]] = field(default_factory=list, metadata={"choices": SCHEMES})
+    baselines: list[Annotated[str, among(BASELINES)]] = field(
+        default_factory=lambda: list(BASELINES[:-1]), metadata={"choices": BASELINES}
+    )
     scaling: str = one_of("strong", "vocab", "batch")
-    repeats: int = at_least(1, 3)
-    seconds: Seconds = time(positive(5.0))
+    repeats: PositiveInt = 3
+    seconds: Annotated[Seconds, ABOVE_ZERO] = 5.0
 
 
 @dataclass
@@ -435,10 +434,10 @@ class BenchConfig(TrainConfig):
 
 @dataclass
 class ClusterConfig:
-    nodes: int = at_least(1, 1)
-    cores: int | None = at_most(2**16, at_least(1, None))
-    memory_gib: float | None = at_most(VAST, positive(None))
-    link_gbps: float = positive(10.0)
+    nodes: PositiveInt = 1
+    cores: Annotated[int, between(1, 2**16)] | None = None
+    memory_gib: Annotated[PositiveFloat, at_most(VAST)] | None = None
+    link_gbps: PositiveFloat = 10.0
 
 
 @dataclass

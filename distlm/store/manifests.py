@@ -1,15 +1,21 @@
-"""This is the schema of every manifest, and the check against it. `docs/formats.md` says what the keys mean.
+"""This is the schema of every manifest, with the upgrade from earlier formats that precedes its check.
 
-An earlier format is upgraded before it is checked. Keys that are not listed here are ignored.
+`docs/formats.md` says what the keys mean. Keys that are not listed here are ignored.
 """
 
 import hashlib
 import json
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NotRequired, TypedDict
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NotRequired
+
+import yaml
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses the standard one.
 
 from distlm.errors import DamagedError, UserError
-from distlm.store.shapes import Limit, check_shape
-from distlm.store.upgrades import upgrade
+from distlm.store.validation import Limit, check_shape
+from distlm.tables import dotted
 
 if TYPE_CHECKING:
     from distlm.store.folder import Folder
@@ -67,23 +73,12 @@ class _Split(_Totals):
     shards: list[_Shard]
 
 
-_CheckedSplit = Annotated[
-    _Split,
-    Limit(
-        lambda split: split["tokens"] == sum(shard["tokens"] for shard in split["shards"]),
-        "as long as its shards",
-    ),
-]
+def _adds_up(split: _Split) -> bool:
+    return split["tokens"] == sum(shard["tokens"] for shard in split["shards"])
 
 
 class _SplitSettings(TypedDict):
     keep_copies: bool
-
-
-class _Splits(TypedDict):
-    train: _CheckedSplit
-    valid: _CheckedSplit
-    test: _CheckedSplit
 
 
 class _Data(_WithVocabulary):
@@ -91,7 +86,10 @@ class _Data(_WithVocabulary):
     fingerprint: str
     block_tokens: Size
     hashes_in_footers: bool
-    splits: Annotated[_Splits, Limit(lambda splits: len(splits) == 3, "train, valid and test alone")]
+    splits: Annotated[
+        dict[str, Annotated[_Split, Limit(_adds_up, "as long as its shards")]],
+        Limit(lambda splits: splits.keys() == {"train", "valid", "test"}, "train, valid and test alone"),
+    ]
 
 
 class _Model(_WithVocabulary):
@@ -124,13 +122,17 @@ class MixtureModel(TypedDict):
     cache: NotRequired[_Cache]
 
 
-class _Choice(NamedTuple):
+@dataclass
+class _Choice:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
     key: str
     value: Any
     reason: str
 
 
-class _Measured(NamedTuple):
+@dataclass
+class _Measured:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
     seconds: Amount
     tokens: Count
     tokens_per_second: Amount
@@ -161,6 +163,18 @@ class _Sweep(TypedDict):
 
 _SCHEMAS = {"data": _Data, "model": _Model, "run": _Run, "sweep": _Sweep}
 
+# Earlier formats assumed these values. They are facts about stored files, and must not follow the defaults.
+_MODEL = {"encoder": None, "window": 4, "averages": 3, "cross_records": False}
+_TRAINING = {
+    **dotted({"model": _MODEL}),
+    "softmax.context_words": 0,
+    "train.span": 1,
+    "train.word_dropout": 0.0,
+    "train.tokens": None,
+    "train.budget": None,
+}
+_RUN_NOTES: dict[str, Any] = {"data": [], "recipe": None, "choices": [], "measured": None, "changes": []}
+
 
 def kind_of(manifest: Any, folder: "Folder") -> str | None:
     """Return the kind that a folder's manifest names, if it is one of distlm's. A newer format is refused."""
@@ -177,7 +191,7 @@ def checked(manifest: Any, kind: str, folder: "Folder") -> dict[str, Any]:
     if (found := kind_of(manifest, folder)) != kind:
         what = f"a {found} folder" if found else "something else"
         raise DamagedError(f"{folder} is not a distlm {kind} folder: its {MANIFEST} describes {what}")
-    check_shape(upgraded := upgrade(manifest, folder), _SCHEMAS[kind], folder / MANIFEST)
+    check_shape(upgraded := _upgrade(manifest, folder), _SCHEMAS[kind], folder / MANIFEST)
     if kind == "model" and manifest["sha256"] != checksum(manifest):
         raise DamagedError(f"{folder / MANIFEST} is damaged: its checksum does not match")
     return upgraded | {"format": FORMATS[kind]}
@@ -186,3 +200,36 @@ def checked(manifest: Any, kind: str, folder: "Folder") -> dict[str, Any]:
 def checksum(manifest: dict[str, Any]) -> str:
     content = {key: value for key, value in manifest.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _upgrade(manifest: dict[str, Any], folder: "Folder") -> dict[str, Any]:
+    """Add what the manifest's format left unsaid. One that is malformed is left for the schema to refuse."""
+    match manifest:
+        case {"kind": "model", "format": 1 | 2, "family": "neural", "model": dict(model)}:
+            softmax = {
+                "name": manifest.get("softmax"),
+                "normalizer_penalty": manifest.get("normalizer_penalty"),
+            }
+            known = {"model": _MODEL | model, "softmax": softmax}
+            return {"reading": {}, "settings": dotted(known)} | manifest | {"model": known["model"]}
+        case {"kind": "model", "format": 1 | 2}:
+            return {"reading": {}} | manifest
+        case {"kind": "data", "format": 1}:
+            return {"reading": {}, "split": {"keep_copies": False}, "hashes_in_footers": False} | manifest
+        case {"kind": "run", "format": 1, "settings": dict(), "parallel": dict(), "epochs": int() | float()}:
+            return _RUN_NOTES | manifest | {"settings": _run_settings(manifest, folder)}
+        case {"kind": "sweep", "format": 1, "points": dict(points)}:
+            with suppress(TypeError):
+                spelled = {name: _TRAINING | {"recipe": None} | point for name, point in points.items()}
+                return manifest | {"points": spelled}
+    return manifest
+
+
+def _run_settings(manifest: dict[str, Any], run: "Folder") -> dict[str, Any]:
+    """Format 1 lists only the settings that decide the result, and leaves the others to `config.yaml`."""
+    others: dict[str, Any] = {"train.epochs": math.ceil(min(2**53, manifest["epochs"]))}
+    with suppress(FileNotFoundError, yaml.YAMLError, LookupError, TypeError, AttributeError):
+        config = yaml.safe_load(run.get("config.yaml"))
+        others = {"tracking.tags": config["tracking"].pop("tags")} | dotted(config)
+    asked = dotted({"parallel": manifest["parallel"]}) | {"train.tokens": manifest.get("tokens")}
+    return _TRAINING | others | dict(manifest["settings"]) | asked

@@ -3,15 +3,16 @@
 import json
 import time
 from contextlib import suppress
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired
 
 import yaml
+from typing_extensions import TypedDict
 
 from distlm.errors import DamagedError, UserError
 from distlm.store.folder import Folder
 from distlm.store.log_file import LogFile
 from distlm.store.model_folder import BEST, CHECKPOINTS
-from distlm.store.shapes import check_shape
+from distlm.store.validation import check_shape
 
 KIND = "run"
 CONFIG, METRICS, STATUS, MIRRORS = "config.yaml", "metrics.jsonl", "status.json", "mlflow.json"

@@ -11,7 +11,7 @@ import resource
 import sys
 import typing
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 
 import numpy as np
 import psutil
@@ -22,8 +22,8 @@ from distlm.cli import app
 from distlm.commands import plan
 from distlm.config import schema
 from distlm.config.compose import _PRIMARY, Given, Settings
-from distlm.config.limits import check
 from distlm.config.schema import with_values
+from distlm.config.values import check
 from distlm.errors import DistlmError, UserError
 from distlm.machine import local_cores
 from distlm.planning.costs import Speeds
@@ -71,19 +71,25 @@ ENDLESS = {("generate", "--count")}  # A large number rightly takes for ever.
 
 def numeric_settings(kind, prefix=""):
     """Yield each key, its type of number, and whether it is a list."""
-    for each in fields(kind):
-        types = {each.type, *typing.get_args(each.type)}
-        if is_dataclass(each.type):
-            yield from numeric_settings(each.type, f"{prefix}{each.name}.")
-        elif read := each.metadata.get("read"):
-            yield prefix + each.name, inspect.signature(read).return_annotation, False
+    for name, annotation in typing.get_type_hints(kind).items():
+        types = {annotation, *typing.get_args(annotation)}
+        if is_dataclass(annotation):
+            yield from numeric_settings(annotation, f"{prefix}{name}.")
         elif numbers := types & {int, float}:
-            yield prefix + each.name, numbers.pop(), typing.get_origin(each.type) is list
+            yield prefix + name, numbers.pop(), typing.get_origin(annotation) is list
+        elif typing.Any in types and name != "data":  # It takes units, and is read as its type of number.
+            read = getattr(checked(kind(**{name: 1})), name)
+            yield prefix + name, type(read), False
+
+
+def checked(config):
+    check(config, combinations=False)
+    return config
 
 
 def is_allowed(kind, key, value):
     try:
-        check(with_values(kind(), {key: value}), combinations=False)
+        checked(with_values(kind(), {key: value}))
     except UserError as error:
         assert key in str(error)
         return False

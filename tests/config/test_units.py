@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from distlm.config.units import as_time, seconds_in
+from distlm.config.values import as_time, seconds_in
 
 from support import distlm, train_config
 
