@@ -4,29 +4,37 @@ import difflib
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
+from unittest.mock import patch
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
+from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
+from hydra.version import VersionBase
 from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from distlm.config import schema as schemas
-from distlm.config.isolation import private_hydra
 from distlm.config.schema import with_values
 from distlm.config.unused import Reasons, warn_of_unused
 from distlm.config.values import check
 from distlm.errors import UserError
+from distlm.forks import shared_state
 from distlm.store.folder import redact
 from distlm.tables import dotted
 
@@ -50,6 +58,7 @@ _PRIMARY: dict[type, str] = {
     schemas.SyncConfig: "sync",
 }
 _GROUPS = {"tokenizer", "model", "softmax", "optimizer", "parallel", "recipe"}
+_HYDRAS_OWN_CONFIGS = "hydra", "_dummy_empty_config_.yaml"
 _HYDRA_ALTERNATIVES = {
     "hydra.searchpath": "use --config-dir",
     "hydra.run": "name the output folder with --run or --out",
@@ -137,7 +146,10 @@ class Settings(Generic[Config]):
     def as_yaml(self, resolve: bool) -> str:
         config = self.unchecked()
         is_auto = isinstance(config, schemas.TrainConfig) and self.given().recipe_or_default == AUTO
-        (check_before_recipe if is_auto else check)(config)
+        if is_auto:
+            check_before_recipe(config)
+        else:
+            check(config)
         with self._composing():
             return to_yaml(cast(dict[str, Any], OmegaConf.to_container(self._compose(), resolve=resolve)))
 
@@ -209,6 +221,28 @@ class Settings(Generic[Config]):
             return f"unknown setting {key}; {cure}"
         reason = re.split(r"\n\s*(?:full_key|Config search path)", str(cause))[0]
         return f"bad setting{f' {key}' if key else ''}: {' '.join(reason.split())}"
+
+
+@contextmanager
+def private_hydra(groups: Collection[str]) -> Iterator[None]:
+    """Initialise Hydra afresh on distlm's configs, and afterwards put back whatever was there before.
+
+    Hydra keeps its state in globals, which a program that calls distlm may be using for its own settings.
+    That program's presets stay visible if they are in one of `groups`.
+    """
+    with shared_state, warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        Plugins.instance()  # Plugins register their configs only once, so those must reach the real store.
+        store, replaced = ConfigStore.instance(), (GlobalHydra, JobRuntime, VersionBase)
+        configs = {name: each for name, each in store.repo.items() if name in (*_HYDRAS_OWN_CONFIGS, *groups)}
+        singletons = {kind: each for kind, each in Singleton._instances.items() if kind not in replaced}
+        with (
+            patch.object(store, "repo", configs),
+            patch.object(Singleton, "_instances", singletons),
+            patch.object(BaseContainer, "_resolvers", dict(BaseContainer._resolvers)),
+            hydra.initialize_config_module("distlm.conf", version_base="1.3"),
+        ):
+            yield
 
 
 def check_before_recipe(config: Any) -> None:

@@ -1,4 +1,7 @@
-"""Wrap Arrow's file systems with retries and deadlines, and hide the ways in which they differ."""
+"""Wrap Arrow's file systems with retries and deadlines, and hide the ways in which they differ.
+
+Their errors are sorted into those that may pass, which are worth a retry, and those that last.
+"""
 
 import errno
 import itertools
@@ -17,9 +20,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from distlm.errors import Unreachable
-from distlm.store import faults
-from distlm.store.background import in_background
+from distlm.errors import DistlmError, Unreachable, UserError
+from distlm.store.threads import in_background
 
 Result = TypeVar("Result")
 
@@ -39,6 +41,23 @@ _IN_BUCKET = re.compile(r"((?:s3|gs|gcs)://(?:[^/?]*@)?([^/?]+))([^?]*)(\?.*)?",
 _CLOUD_VARIABLES = ("AWS_", "GOOGLE_")
 _RETRYING = ContextVar[tuple["Volume", ...]]("retrying", default=())
 _TIMED = ContextVar[tuple["Volume", ...]]("timed", default=())
+
+_PASSING_NAMES = """
+    EIO ESTALE ETIMEDOUT EAGAIN EREMOTEIO ENOLINK ECOMM ENOTCONN ECONNABORTED ECONNREFUSED ECONNRESET
+    EHOSTDOWN EHOSTUNREACH ENETDOWN ENETRESET ENETUNREACH
+"""
+_PASSING = {getattr(errno, name) for name in _PASSING_NAMES.split() if hasattr(errno, name)}
+_QUOTED_ERRNO = re.compile(r"\[errno (\d+)\]")
+_FROM_SERVICE = re.compile(r"(?:AWS Error|google::cloud::Status).*", re.DOTALL)
+_REFUSAL = re.compile(
+    r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE|NO_SUCH_BUCKET|HTTP status (301|40[013])"
+    r"|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT"
+)
+_BUSY = re.compile(
+    r"SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|HTTP status (429|50[0234])"
+    r"|Status\((RESOURCE_EXHAUSTED|INTERNAL|UNAVAILABLE)(?!.*CURL)",
+    re.DOTALL,
+)
 
 log = logging.getLogger(__name__)
 
@@ -119,12 +138,12 @@ class Volume:
             except (OSError, pa.ArrowException) as error:
                 waited, is_missing = time.monotonic() - started, isinstance(error, FileNotFoundError)
                 self.has_answered |= is_missing
-                if mistake := faults.service_mistake(error, what, self.has_answered):
+                if mistake := service_mistake(error, what, self.has_answered):
                     raise mistake from error
-                if not (faults.may_pass(error) or (must_exist and is_missing and waited < MISSING_SECONDS)):
+                if not (may_pass(error) or (must_exist and is_missing and waited < MISSING_SECONDS)):
                     raise
                 if waited > patience:
-                    raise self._give_up(what, patience, faults.reason(error)) from error
+                    raise self._give_up(what, patience, _reason(error)) from error
                 if attempt == 2:
                     fault = "is missing" if is_missing else "does not answer"
                     seconds = MISSING_SECONDS if is_missing else patience
@@ -194,3 +213,45 @@ def _volume(uri: str) -> Volume:
 @cache
 def _shared_volume(uri: str, environment: frozenset[tuple[str, str]]) -> Volume:
     return Volume(uri)
+
+
+def may_pass(error: Exception) -> bool:
+    """Say whether a disk or a service has failed in a way that the same request may not meet again."""
+    if isinstance(error, FileNotFoundError):
+        return False
+    if found := _FROM_SERVICE.search(str(error)):
+        return not _REFUSAL.search(found[0])
+    quoted = _QUOTED_ERRNO.search(str(error))  # Parquet's reader keeps only the text of some errors.
+    return (int(quoted[1]) if quoted else getattr(error, "errno", None)) in _PASSING
+
+
+def _reason(error: Exception) -> str:
+    found = _FROM_SERVICE.search(str(error))
+    return found[0] if found else str(error)
+
+
+def service_mistake(error: Exception, what: str, has_answered: bool) -> UserError | None:
+    """Explain a service's refusal. One that has never answered probably has the wrong address."""
+    if isinstance(error, FileNotFoundError) or not _FROM_SERVICE.search(str(error)):
+        return None
+    if not may_pass(error):
+        return UserError(f"{what} is refused ({_reason(error)}); check the bucket and the credentials")
+    if has_answered or _BUSY.search(_reason(error)):
+        return None
+    cure = "check the network, and the endpoint in the URI or AWS_ENDPOINT_URL"
+    return UserError(f"{what} cannot be reached ({_reason(error)}); {cure}")
+
+
+def unwritable(error: OSError, what: str) -> DistlmError | None:
+    """Explain why a disk takes no writes, if that is what the error says."""
+    match error.errno:
+        case errno.ENOSPC | errno.EDQUOT:
+            cure = "free some space, and run the same command again"
+            return DistlmError(f"the disk is full, so {what} cannot be written; {cure}")
+        case errno.EROFS:
+            cure = "mount it for writing, or use a folder elsewhere"
+            return UserError(f"{what} cannot be written, as its file system is read-only; {cure}")
+        case errno.EACCES | errno.EPERM:
+            cure = "change the folder's permissions, or use another"
+            return UserError(f"{what} cannot be written, as permission is denied; {cure}")
+    return None

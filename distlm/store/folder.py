@@ -18,11 +18,10 @@ import pyarrow as pa
 from pyarrow import fs
 
 from distlm.errors import DamagedError, DistlmError, UserError
-from distlm.store import faults, manifests
-from distlm.store.drafts import Draft
-from distlm.store.filesystems import Result, locate
+from distlm.store import manifests
+from distlm.store.filesystems import Result, locate, unwritable
 from distlm.store.manifests import MANIFEST as MANIFEST
-from distlm.store.reader import Reader
+from distlm.store.streams import Draft, Reader
 from distlm.tables import printable
 
 _BLOCK_BYTES = 8 * 2**20
@@ -260,7 +259,7 @@ class Folder:
         try:
             yield
         except OSError as error:
-            if explained := faults.unwritable(error, what):
+            if explained := unwritable(error, what):
                 raise explained from error
             raise
 

@@ -7,8 +7,7 @@ import hashlib
 import json
 import math
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NotRequired
+from typing import TYPE_CHECKING, Annotated, Any, NotRequired
 
 import yaml
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses the standard one.
@@ -122,17 +121,13 @@ class MixtureModel(TypedDict):
     cache: NotRequired[_Cache]
 
 
-@dataclass
-class _Choice:
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
+class _Choice(TypedDict, closed=True):
     key: str
     value: Any
     reason: str
 
 
-@dataclass
-class _Measured:
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
+class _Measured(TypedDict, closed=True):
     seconds: Amount
     tokens: Count
     tokens_per_second: Amount

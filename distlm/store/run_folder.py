@@ -1,4 +1,4 @@
-"""Name and read the files that describe a run."""
+"""Name and read the files that describe a run, and let its log of metrics grow on any storage."""
 
 import json
 import time
@@ -10,7 +10,6 @@ from typing_extensions import TypedDict
 
 from distlm.errors import DamagedError, UserError
 from distlm.store.folder import Folder
-from distlm.store.log_file import LogFile
 from distlm.store.model_folder import BEST, CHECKPOINTS
 from distlm.store.validation import check_shape
 
@@ -20,6 +19,7 @@ REPORT, EVALUATIONS = "report.json", "evaluations"
 
 LAPSE_SECONDS = 10.0
 """A writer whose last heartbeat is older than this is presumed dead."""
+PART_BYTES = 2**16
 
 
 class _Status(TypedDict):
@@ -42,14 +42,8 @@ def read_status(run: Folder) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError, DamagedError) as error:
         kind = run.kind() if run.is_folder() else None
         if kind == KIND:  # A power cut may lose the status, because heartbeats are not flushed.
-            return {
-                "state": "failed",
-                "error": f"its {STATUS} is lost",
-                "step": 0,
-                "restarts": 0,
-                "layout": None,
-                "workers": [],
-            }
+            unknown = {"step": 0, "restarts": 0, "layout": None, "workers": []}
+            return {"state": "failed", "error": f"its {STATUS} is lost", **unknown}
         if kind == "sweep":
             raise UserError(f"{run} is a sweep; give one of the runs in it, or use distlm report") from error
         reason = f"it has no {STATUS}" if run.exists() else "it does not exist"
@@ -91,3 +85,52 @@ def read_metrics(run: Folder, offset: int = 0) -> tuple[list[dict[str, Any]], in
 
 def as_lines(rows: list[dict[str, Any]]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+class LogFile:
+    """A log file grows at its end. One process may write it, starting with `replace`, while others read it.
+
+    An object store cannot append. There, new content goes into small objects in the folder `NAME.tail`, each
+    named by its offset in the file. `consolidate` moves them into the file itself.
+    """
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._folder, self._name, self._tail = folder, name, folder / f"{name}.tail"
+        self._size, self._last_part = 0, b""
+
+    @property
+    def has_tail(self) -> bool:
+        """Say whether this writer has left content outside the file itself."""
+        return bool(self._last_part)
+
+    def read(self, offset: int = 0) -> bytes:
+        while True:
+            parts, content = self._parts(), b""
+            with suppress(FileNotFoundError):
+                content = self._folder.get(self._name, offset)
+            with suppress(FileNotFoundError):  # A part has gone, so the file itself now has its content.
+                for part, following in zip(parts, [*parts[1:], "inf"], strict=False):
+                    if int(part) <= (position := offset + len(content)) < float(following):
+                        content += self._tail.get(part, position - int(part))
+                return content
+
+    def append(self, content: bytes) -> None:
+        if self._folder.is_local:
+            return self._folder.append(self._name, content)
+        kept = self._last_part if len(self._last_part) < PART_BYTES else b""
+        self._tail.put(f"{self._size - len(kept):015}", kept + content)
+        self._size, self._last_part = self._size + len(content), kept + content
+
+    def replace(self, content: bytes) -> None:
+        self.consolidate()  # Otherwise a reader could join old parts to the new content.
+        self._folder.put(self._name, content)
+        self._size = len(content)
+
+    def consolidate(self) -> None:
+        if self._parts():
+            self._folder.put(self._name, self.read())
+            self._tail.delete("")
+        self._last_part = b""
+
+    def _parts(self) -> list[str]:
+        return [name for name in self._tail.names() if name.isdecimal()]

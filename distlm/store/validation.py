@@ -67,7 +67,7 @@ def validated(value: Any, annotation: Any, key: str = "") -> Any:
 def check_shape(value: Any, shape: Any, file: object, key: str = "") -> None:
     """Refuse `value`, which `file` has under the dotted `key`, unless it is exactly of the type `shape`.
 
-    A TypedDict allows further keys. A dataclass does not, because they would be passed to its constructor.
+    Further keys are refused in a dataclass and in a closed TypedDict, as they would reach a constructor.
     """
     # Only in JSON does a strict check take an object for a dataclass. A path may hold lone surrogates.
     content = json.dumps([value], ensure_ascii=False, default=str).encode(errors="replace")
@@ -75,7 +75,7 @@ def check_shape(value: Any, shape: Any, file: object, key: str = "") -> None:
         _validator(shape).validate_json(content, strict=True)
     except ValueError as error:
         fault = _first_fault(error, key and f"{key}.")
-        if fault.kind == "unexpected_keyword_argument":
+        if fault.kind in ("unexpected_keyword_argument", "extra_forbidden"):
             cure = "upgrade distlm, or restore the file"
             raise UserError(
                 f"{file} has {fault.key!r}, which is more than this distlm can read; {cure}"

@@ -10,7 +10,7 @@ import yaml
 
 from distlm.errors import UserError
 from distlm.store.folder import Folder
-from distlm.store.log_file import LogFile
+from distlm.store.run_folder import LogFile
 
 from servers import S3
 from support import ROOT

@@ -10,9 +10,9 @@ import pytest
 from pyarrow import fs
 
 from distlm.errors import Unreachable, UserError
-from distlm.store import filesystems, log_file
+from distlm.store import filesystems, run_folder
 from distlm.store.folder import Folder
-from distlm.store.log_file import LogFile
+from distlm.store.run_folder import LogFile
 
 from drills import Drill, assert_close, assert_same
 from hosts import shell
@@ -115,7 +115,7 @@ def test_an_object_that_is_replaced_between_opening_and_reading(place, monkeypat
 
 
 def test_a_log_grows_without_being_rewritten(place, monkeypatch):
-    monkeypatch.setattr(log_file, "PART_BYTES", 20)
+    monkeypatch.setattr(run_folder, "PART_BYTES", 20)
     writer, reader, content = LogFile(place.folder, "log"), LogFile(place.folder, "log"), b"x" * 100
     assert reader.read() == b""
     writer.replace(content)

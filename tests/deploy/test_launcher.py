@@ -14,7 +14,7 @@ import jsonschema
 import pytest
 import yaml
 
-from distlm.runtime.versions import differences, versions
+from distlm.runtime.probes import differences, versions
 
 from support import ROOT
 

@@ -11,7 +11,7 @@ import pytest
 
 from distlm.data.tables import TableFile
 from distlm.errors import DamagedError, Unreachable, UserError
-from distlm.store import faults, filesystems
+from distlm.store import filesystems
 from distlm.store.folder import Folder
 from distlm.training.worker import Worker
 
@@ -54,14 +54,14 @@ def failing(honest, *numbers):
     ],
 )
 def test_errors_are_sorted(error, passes):
-    assert faults.may_pass(error) == passes
+    assert filesystems.may_pass(error) == passes
 
 
 def test_a_busy_service_is_not_the_users_mistake():
     busy, absent = OSError("AWS Error SLOW_DOWN"), OSError("AWS Error NETWORK_CONNECTION: curlCode: 7")
-    assert faults.service_mistake(busy, "it", has_answered=False) is None
-    assert faults.service_mistake(absent, "it", has_answered=True) is None
-    assert "cannot be reached" in str(faults.service_mistake(absent, "it", has_answered=False))
+    assert filesystems.service_mistake(busy, "it", has_answered=False) is None
+    assert filesystems.service_mistake(absent, "it", has_answered=True) is None
+    assert "cannot be reached" in str(filesystems.service_mistake(absent, "it", has_answered=False))
 
 
 def test_a_write_outlasts_passing_faults(tmp_path, monkeypatch):
