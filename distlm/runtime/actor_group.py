@@ -1,11 +1,15 @@
-"""This runs a worker group as Ray actors, watches their heartbeats, and finds which worker failed first."""
+"""This runs a worker group as Ray actors, watches their heartbeats, and finds which worker failed first.
+
+It also keeps the spare actors with which the next group starts.
+"""
 
 import math
 import re
 import time
 import uuid
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
@@ -16,8 +20,7 @@ from distlm.parallel.mesh import WorkerContext
 from distlm.registry import named_plugins
 from distlm.runtime import probes
 from distlm.runtime.group import Result
-from distlm.runtime.placement import Slot, probe_on
-from distlm.runtime.standby import Standby
+from distlm.runtime.placement import Slot, on_node, probe_on
 from distlm.runtime.worker_actor import RayRendezvous, new_actor
 
 _POLL_SECONDS = 1.0
@@ -25,6 +28,57 @@ _START_SECONDS = 300.0  # a node may have a runtime environment to fetch, and to
 _IMPORT_ERROR = re.compile(r"(?:ModuleNotFound|Import)Error: .*")
 _ORPHAN_TIMEOUTS = 3  # a worker exits after this many silence timeouts without the head node
 _PATIENT_SHARE, _WATCHED_SHARE = 0.1, 0.15  # of the silence timeout: before a process is watched, and then
+_FIRST_DELAY_SECONDS, _LATER_DELAY_SECONDS = 10.0, 2.0  # A short run starts none.
+_MOST_ON_A_NODE = 4  # Each takes about 250 MiB.
+_ANSWER_SECONDS = 1.0
+
+
+class _Spare(NamedTuple):
+    actor: Any
+    loaded: Any
+
+
+class Standby:
+    """Standby actors have imported torch and wait to replace a run's workers, which halves a restart's time.
+
+    They reserve no CPU. A group's placement group does that, whichever processes its workers run in.
+    """
+
+    def __init__(self) -> None:
+        self._spares = defaultdict[str, list[_Spare]](list)
+        self._delay_seconds = _FIRST_DELAY_SECONDS
+
+    def fill(self, nodes: Sequence[str], group_started: float, orphan_seconds: float) -> None:
+        """Keep a spare for each worker, given its node, once the group has worked for a while."""
+        wanted = Counter(nodes)
+        if time.monotonic() - group_started < self._delay_seconds or max(wanted.values()) > _MOST_ON_A_NODE:
+            return
+        for node in {*wanted, *self._spares}:
+            while len(self._spares[node]) > wanted[node]:
+                ray.kill(self._spares[node].pop().actor)
+            while len(self._spares[node]) < wanted[node]:
+                actor = new_actor(on_node(node).options)
+                self._spares[node].append(_Spare(actor, actor.stand_by.remote(orphan_seconds)))
+
+    def take(self, node: str) -> Any | None:
+        """Return a spare on the node that is still loading or that answers, if there is one."""
+        while self._spares[node]:
+            actor, loaded = self._spares[node].pop()
+            self._delay_seconds = _LATER_DELAY_SECONDS
+            if not ray.wait([loaded], timeout=0)[0]:
+                return actor
+            try:
+                ray.get(actor.heartbeat.remote(), timeout=_ANSWER_SECONDS)
+            except (RayError, GetTimeoutError):
+                ray.kill(actor)
+            else:
+                return actor
+        return None
+
+    def close(self) -> None:
+        for spares in self._spares.values():
+            while spares:
+                ray.kill(spares.pop().actor)
 
 
 class ActorGroup:

@@ -1,23 +1,34 @@
-"""This module checks that a cluster can take a run, before the first step and for `distlm doctor`."""
+"""This module checks that a cluster can take a run, before the first step and for `distlm doctor`.
 
+`Checks` runs in the driver. It puts an `_Inspector` in the place of each worker, and asks it about its node.
+"""
+
+import socket
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
+
 from distlm.data.dataset import Dataset
-from distlm.errors import ClusterError, WorkerLost
+from distlm.errors import ClusterError, DistlmError, WorkerLost
+from distlm.machine import total_bytes
+from distlm.model.devices import gpu_fault
+from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.runtime.group import Result
-from distlm.runtime.inspector import MARKER, Inspector, eventually
-from distlm.runtime.versions import differences, versions
+from distlm.runtime.probes import Endpoint, accepts, differences, gloo_address, versions, within
 from distlm.store.folder import Folder
 
 if TYPE_CHECKING:
     from distlm.runtime.actor_group import ActorGroup
 
 _CHECK_SECONDS = 60.0
+_VISIBLE_SECONDS, _LOOK_SECONDS = 5.0, 0.2  # A network file system may be slow to show a new file.
+_MARKER = "driver"
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,58 @@ def require(group: "ActorGroup", needs: Requirements) -> None:
             raise ClusterError(faults[0].text + note, [] if is_general else sorted(nodes))
 
 
+class _Inspector:
+    """A method that looks for a fault returns it as text, or None."""
+
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
+
+    def read_data(self, folder: Folder, fingerprint: str) -> str | None:
+        try:
+            data = Dataset(folder)
+            if data.fingerprint != fingerprint:
+                return "it finds other data there"
+            names = set(folder.names())
+            for split in data.manifests[0]["splits"].values():
+                if missing := [shard["file"] for shard in split["shards"] if shard["file"] not in names]:
+                    return f"{missing[0]} is missing there"
+            data.counts()
+        except (OSError, DistlmError) as error:
+            return _reason(error)
+        return None
+
+    def answer_marker(self, folder: Folder) -> str | None:
+        """Wait for the driver's marker file, and write one beside it for the driver to find."""
+        try:
+            if not within(_VISIBLE_SECONDS, lambda: _MARKER in folder.names(), _LOOK_SECONDS):
+                return "it does not see what the driver wrote there"
+            folder.put(str(self._context.rank), b"\n")
+        except (OSError, DistlmError) as error:
+            return _reason(error)
+        return None
+
+    def listen(self) -> Endpoint | str:
+        """Listen at the address that gloo would use. Return the endpoint, or the reason for a failure."""
+        try:
+            address = gloo_address()
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            self._server = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            return str(error)
+        return address, self._server.getsockname()[1]
+
+    def reach(self, endpoints: Sequence[Endpoint]) -> list[bool]:
+        with ThreadPoolExecutor(min(len(endpoints), 256)) as threads:
+            return list(threads.map(accepts, endpoints))
+
+    def connect(self) -> None:
+        """Run one real collective along each axis of the mesh."""
+        mesh = Mesh.connect(self._context)
+        total = mesh.data.sum(mesh.vocab.sum(torch.ones(1, device=self._context.layout.device))).item()
+        if total != self._context.layout.workers:
+            raise RuntimeError(f"a sum over {self._context.layout.workers} workers came to {total}")
+
+
 class Checks:
     """Runs the checks on a worker group. Iterating yields each check's name and the faults that it found."""
 
@@ -53,7 +116,7 @@ class Checks:
         self._first_ranks = sorted(self._nodes.index(node) for node in set(self._nodes))
 
     def __iter__(self) -> Iterator[tuple[str, list[Fault]]]:
-        self._group.build(Inspector)
+        self._group.build(_Inspector)
         yield "versions", self._faults(self._versions())
         if self._group.layout.device == "cuda":
             yield "GPUs", self._faults(self._gpus(self._needs.precision))
@@ -69,13 +132,13 @@ class Checks:
         faults = (Fault(self._nodes[rank], f"{self._group.node_of(rank)} {text}") for rank, text in by_rank)
         return list(dict.fromkeys(faults))
 
-    def _ask(self, what: str, question: Callable[[Inspector], Result]) -> list[Result]:
+    def _ask(self, what: str, question: Callable[[_Inspector], Result]) -> list[Result]:
         try:
             return self._group.call(question, seconds=_CHECK_SECONDS)
         except WorkerLost as error:
             raise WorkerLost(f"{error}, in the check of {what}") from error
 
-    def _ask_about(self, folder: Folder, question: Callable[[Inspector], str | None]) -> list[str | None]:
+    def _ask_about(self, folder: Folder, question: Callable[[_Inspector], str | None]) -> list[str | None]:
         """Ask each node about a folder, and ask again after any outage, which would be no node's fault."""
         faults = self._ask(str(folder), question)
         if any(faults) and _is_uri(folder):
@@ -84,16 +147,16 @@ class Checks:
         return faults
 
     def _versions(self) -> Iterator[tuple[int, str]]:
-        for rank, theirs in enumerate(self._ask("versions", lambda node: node.versions())):
+        for rank, theirs in enumerate(self._ask("versions", lambda _: versions())):
             yield from ((rank, fault) for fault in differences(theirs, versions()))
 
     def _gpus(self, precision: str) -> Iterator[tuple[int, str]]:
-        faults = self._ask("the GPUs", lambda node: node.gpu_fault(precision))
+        faults = self._ask("the GPUs", lambda _: gpu_fault(precision))
         return ((rank, fault) for rank, fault in enumerate(faults) if fault)
 
     def _memory(self) -> Iterator[tuple[int, str]]:
         workers = Counter(self._nodes)
-        for rank, supply in enumerate(self._ask("memory", lambda node: node.memory_bytes())):
+        for rank, supply in enumerate(self._ask("memory", lambda _: total_bytes())):
             need = workers[self._nodes[rank]] * self._needs.worker_bytes
             if need > supply:
                 cure = "spread more workers over more nodes; distlm plan shows what each layout needs"
@@ -102,7 +165,7 @@ class Checks:
 
     def _data(self, data: Dataset) -> Iterator[tuple[int, str]]:
         for folder, manifest in zip(data.folders, data.manifests, strict=True):
-            read = partial(Inspector.read_data, folder=folder, fingerprint=manifest["fingerprint"])
+            read = partial(_Inspector.read_data, folder=folder, fingerprint=manifest["fingerprint"])
             for rank, fault in enumerate(self._ask_about(folder, read)):
                 if fault:
                     yield rank, f"cannot read the data: {fault}; {_storage_cure(folder)}"
@@ -111,11 +174,11 @@ class Checks:
         """Exchange marker files with each node, because a path that it can write may still be a local one."""
         name = f".check-{uuid.uuid4().hex}"
         folder = run / name
-        folder.put(MARKER, b"\n")
+        folder.put(_MARKER, b"\n")
         try:
             faults = self._ask_about(folder, lambda node: node.answer_marker(folder))
             expected = {str(rank) for rank, fault in enumerate(faults) if not fault}
-            eventually(lambda: expected <= set(folder.names()))
+            within(_VISIBLE_SECONDS, lambda: expected <= set(folder.names()), _LOOK_SECONDS)
             seen = folder.names()
         finally:
             run.delete(name)
@@ -162,3 +225,8 @@ def _storage_cure(folder: Folder) -> str:
     if _is_uri(folder):
         return "give that node the credentials, and any AWS_ENDPOINT_URL, before `ray start`"
     return "put it on a file system that every node mounts at that path, or use an s3:// or gs:// URI"
+
+
+def _reason(error: Exception) -> str:
+    """Return an error's message without its cure, which was written for a run on one machine."""
+    return str(error).rpartition("; ")[0] or str(error)

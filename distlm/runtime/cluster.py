@@ -1,6 +1,7 @@
 """This gives a command one interface to the hardware, whether that is this machine or the user's cluster."""
 
 import logging
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,9 +23,8 @@ from distlm.runtime.local_group import LocalGroup
 from distlm.runtime.signals import StopSignal
 
 if TYPE_CHECKING:  # these import Ray, which is slow
-    from distlm.runtime.actor_group import ActorGroup
+    from distlm.runtime.actor_group import ActorGroup, Standby
     from distlm.runtime.placement import Placer, Slot
-    from distlm.runtime.standby import Standby
 
 _LEAST_WORKER_BYTES = 2**27
 _MOST_THREADS = 256  # Up to this many, a layout with more threads than there are cores is merely slow.
@@ -50,13 +50,12 @@ class Cluster:
         with ExitStack() as stack:
             self.stop = stack.enter_context(StopSignal())
             if self.is_local:
-                nodes, cores, memory = 1, local_cores(), float(total_bytes())
-                self.gpus = torch.cuda.device_count() if self._needs_gpus else 0
+                self.cores, self.gpus = local_cores(), torch.cuda.device_count() if self._needs_gpus else 0
+                self.hardware = Hardware(1, self.cores, node_bytes=float(total_bytes()))
             else:
-                nodes, cores, self.gpus, memory = stack.enter_context(connection.joined(self._address))
+                stack.enter_context(connection.joined(self._address))
                 self.stop.install()
-            self.hardware = Hardware(max(nodes, 1), max(cores // max(nodes, 1), 1), node_bytes=memory)
-            self.cores = max(cores, 1)
+                self._survey(only_free=True)
             self._stack = stack.pop_all()
         return self
 
@@ -71,11 +70,19 @@ class Cluster:
 
         if not working_nodes():
             self.placer.available_nodes(Layout(device="cuda" if self._needs_gpus else "cpu"), 1, 1)
-            sizes = [node["Resources"] for node in working_nodes()]
-            self.cores, self.gpus = (int(sum(each.get(kind, 0) for each in sizes)) for kind in ("CPU", "GPU"))
-            self.hardware = Hardware(
-                len(sizes), self.cores // len(sizes), node_bytes=connection.least_memory(sizes)
-            )
+            self._survey(only_free=False)
+
+    def _survey(self, only_free: bool) -> None:
+        from distlm.runtime.placement import free_resources, working_nodes
+
+        nodes = [node["Resources"] for node in working_nodes()]
+        counted = [free_resources()] if only_free else nodes
+        cores, self.gpus = (int(sum(node.get(kind, 0) for node in counted)) for kind in ("CPU", "GPU"))
+        memories = (node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
+        self.cores, count = max(cores, 1), max(len(nodes), 1)
+        self.hardware = Hardware(
+            count, max(cores // count, 1), node_bytes=min(memories, default=0) or math.inf
+        )
 
     def check(self, layout: Layout) -> None:
         """Check a layout against this machine. A cluster is not checked, because it may still grow."""
@@ -134,7 +141,7 @@ class Cluster:
 
     @cached_property
     def _standby(self) -> "Standby":
-        from distlm.runtime.standby import Standby
+        from distlm.runtime.actor_group import Standby
 
         self._stack.callback((standby := Standby()).close)
         return standby

@@ -2,7 +2,6 @@
 
 import faulthandler
 import logging
-import math
 import os
 import resource
 import secrets
@@ -112,22 +111,10 @@ def _process_restored() -> Iterator[None]:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[tuple[int, int, int, float]]:
-    """Join a cluster. Yield its nodes with CPUs, its free CPUs and GPUs, and its smallest node's memory."""
+def joined(address: str) -> Iterator[None]:
+    """Join a cluster for a while. One that the host program has joined stays joined."""
     with _process_restored(), nullcontext() if _host_address() else _connected(address):
-        import ray
-
-        from distlm.runtime.placement import working_nodes
-
-        free = ray.available_resources()
-        nodes = [node["Resources"] for node in working_nodes()]
-        yield len(nodes), int(free.get("CPU", 0)), int(free.get("GPU", 0)), least_memory(nodes)
-
-
-def least_memory(nodes: list[dict[str, float]]) -> float:
-    """Return the bytes of the smallest of some nodes, given their Ray resources, or infinity if unknown."""
-    sizes = (node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
-    return min(sizes, default=0) or math.inf
+        yield
 
 
 @contextmanager

@@ -147,9 +147,9 @@ def _with_configs_staged(
     command: Sequence[str], staging: Path, has_folder: bool
 ) -> tuple[list[str], list[Path]]:
     """Stage a local --config-dir as a package for upload. Any other is taken to be on the cluster."""
-    words = [
-        part for word in command for part in (word.split("=", 1) if word.startswith("--config-") else [word])
-    ]
+    words = []
+    for word in command:
+        words += word.split("=", 1) if word.startswith("--config-") else [word]
     positions = [position + 1 for position, word in enumerate(words[:-1]) if word in _CONFIG_DIR]
     if not positions and not has_folder and any(word in _CONFIG_NAME for word in words):
         raise UserError("a job does not see this working folder; add --config-dir to say what to send")

@@ -5,16 +5,14 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from distlm.errors import InsufficientResources, Interrupted
 from distlm.parallel.layout import Layout, rank_order
-from distlm.runtime import probes
-
-Result = TypeVar("Result")
+from distlm.runtime.probes import answer, within
 
 _POLL_SECONDS, _FIRST_POLL_SECONDS = 0.2, 0.02
 _GRANT_SECONDS = 2.0  # Ray grants resources that are already free within this time
@@ -45,7 +43,7 @@ class _Request:
         self.group = ray.util.placement_group(self._bundles, self._strategy, bundle_label_selector=elsewhere)
 
     def nodes(self) -> list[str]:
-        """Return each bundle's node, or nothing if the request is still pending."""
+        """Return each bundle's node, or nothing if it is still pending. Ray's `wait` takes whole seconds."""
         table = ray.util.placement_group_table(self.group)
         if table["state"] == "CREATED":
             return [table["bundles_to_node_id"][bundle] for bundle in range(len(self._bundles))]
@@ -71,7 +69,7 @@ class Placer:
         per_bundle = layout.vocab if placement == "packed" and _most_on_a_node(layout) >= layout.vocab else 1
         request = self._request(layout, layout.workers // per_bundle, per_bundle, placement)
         try:
-            if per_bundle > 1 and not _within(_GRANT_SECONDS, request.nodes):
+            if per_bundle > 1 and not within(_GRANT_SECONDS, request.nodes):
                 request.close()
                 request, per_bundle = self._request(layout, layout.workers, 1, placement), 1
             nodes = self._await(request.nodes, layout, layout.workers, seconds or self.wait_seconds)
@@ -101,7 +99,7 @@ class Placer:
                 lambda: found if len(found := granted()) >= least else [], layout, least, self.wait_seconds
             )
             while len(nodes) < most:
-                _within(_GRANT_SECONDS, lambda: len(granted()) == most)
+                within(_GRANT_SECONDS, lambda: len(granted()) == most)
                 before, nodes = nodes, granted()
                 if len(nodes) <= len(before):
                     return before
@@ -109,8 +107,8 @@ class Placer:
 
     def avoid_if_silent(self, node_ids: Collection[str]) -> None:
         """Keep new workers off any of these nodes until it answers. Ray takes a minute to give a node up."""
-        self._silent |= {node: probe_on(node, probes.answer) for node in node_ids}
-        _within(_ANSWER_SECONDS, lambda: self.signalled() or self._avoided().isdisjoint(node_ids))
+        self._silent |= {node: probe_on(node, answer) for node in node_ids}
+        within(_ANSWER_SECONDS, lambda: self.signalled() or self._avoided().isdisjoint(node_ids))
 
     def _avoided(self) -> set[str]:
         """A probe also ends when Ray gives its node up."""
@@ -129,7 +127,7 @@ class Placer:
         started, announced = time.monotonic(), False
         aside = f", but {len(self.excluded)} of its nodes failed a check" if self.excluded else ""
         while not (
-            nodes := _within(_POLL_SECONDS, granted, _POLL_SECONDS if announced else _FIRST_POLL_SECONDS)
+            nodes := within(_POLL_SECONDS, granted, _POLL_SECONDS if announced else _FIRST_POLL_SECONDS)
         ):
             waited, absent = time.monotonic() - started, self._silent.keys()
             if self.signalled():
@@ -143,14 +141,6 @@ class Placer:
                 log.info("%s; waiting up to %g s", _need_and_supply(layout, workers, absent), seconds)
                 announced = True
         return nodes
-
-
-def _within(seconds: float, condition: Callable[[], Result], pause: float = _FIRST_POLL_SECONDS) -> Result:
-    """Poll until the condition holds or the time is up. A placement group's `wait` takes whole seconds."""
-    deadline = time.monotonic() + seconds
-    while not (found := condition()) and time.monotonic() < deadline:
-        time.sleep(pause)
-    return found
 
 
 def on_node(node_id: str) -> Slot:
@@ -167,6 +157,10 @@ def working_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
 
 
+def free_resources() -> dict[str, float]:
+    return dict(ray.available_resources())
+
+
 def _most_on_a_node(layout: Layout) -> int:
     sizes = [node["Resources"] for node in working_nodes()]
     device = "GPU" if layout.device == "cuda" else "CPU"
@@ -176,7 +170,7 @@ def _most_on_a_node(layout: Layout) -> int:
 
 def _need_and_supply(layout: Layout, workers: int, absent: Collection[str]) -> str:
     kinds = ["CPU", "GPU"] if layout.device == "cuda" else ["CPU"]
-    free = ray.available_resources()
+    free = free_resources()
     nodes = [node for node in working_nodes() if node["NodeID"] not in absent]
     need = f"{workers} workers of {layout.threads} CPUs{' and a GPU' if 'GPU' in kinds else ''} each"
     totals = {kind: sum(node["Resources"].get(kind, 0) for node in nodes) for kind in kinds}

@@ -1,38 +1,73 @@
-"""This module runs generators as Ray tasks, which Ray retries if their process or their node is lost."""
+"""This module runs independent tasks in this process, on a private Ray, or on the user's cluster.
+
+Ray retries a task if its process or its node is lost. Importing Ray is slow, so one worker does without it.
+"""
 
 import os
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import ray
-from ray.exceptions import RayError, RayTaskError
+from distlm.config.schema import RayConfig
+from distlm.errors import DistlmError, Interrupted, UserError
+from distlm.machine import local_cores
+from distlm.runtime import connection
+from distlm.runtime.probes import differences, versions
+from distlm.runtime.signals import StopSignal
 
-from distlm.errors import DistlmError, UserError
-from distlm.parallel.layout import Layout
-from distlm.runtime.connection import restore_home
-from distlm.runtime.placement import Placer, working_nodes
-from distlm.runtime.versions import differences, versions
-
+_MOST_TASKS_A_CORE = 4
 _MOST_SUBMITTED = 1024
 _POLL_SECONDS = 0.5
 
 Task = Callable[[], Iterator[Any]]
 
 
-def on_ray(
-    tasks: list[Task], most: int | None, placer: Placer, check_stop: Callable[[], None]
-) -> Iterator[Any]:
-    """Yield what the tasks yield, with at most `most` running. `check_stop` may raise to stop them."""
+@contextmanager
+def runner(config: RayConfig, workers: int | None) -> Iterator[Callable[[list[Task]], Iterator[Any]]]:
+    """Yield a function that runs `workers` tasks at once, or one on each core, and yields what they yield."""
+    address = connection.address_of(config)
+    if workers is None and address == "local":
+        workers = local_cores()
+    with StopSignal() as stop:
+        if workers == 1:
+            yield partial(_in_process, stop=stop)
+            return
+        cpus = min(workers or 1, _MOST_TASKS_A_CORE * local_cores())  # Ray starts a process for each.
+        with connection.private_ray(cpus, 0) if address == "local" else connection.joined(address):
+            stop.install()
+            yield partial(_on_ray, most=workers, wait_seconds=config.wait_seconds, stop=stop)
+
+
+def _obey(stop: StopSignal) -> None:
+    if stop():
+        raise Interrupted("the finished pieces are kept; run the same command again to go on")
+
+
+def _in_process(tasks: list[Task], stop: StopSignal) -> Iterator[Any]:
+    for task in tasks:
+        for result in task():
+            _obey(stop)
+            yield result
+
+
+def _on_ray(tasks: list[Task], most: int | None, wait_seconds: float, stop: StopSignal) -> Iterator[Any]:
+    import ray
+    from ray.exceptions import RayError, RayTaskError
+
+    from distlm.parallel.layout import Layout
+    from distlm.runtime.placement import Placer, working_nodes
+
     remote, waiting, running = ray.remote(num_cpus=1)(_execute), deque(tasks), list[Any]()
     while waiting or running:
         while waiting and len(running) < (most or _MOST_SUBMITTED):
             running.append(remote.remote(waiting.popleft(), versions(), socket.gethostname()))
         ready, _ = ray.wait(running, timeout=_POLL_SECONDS)
-        check_stop()
+        _obey(stop)
         if not ready and not working_nodes():
-            placer.available_nodes(Layout(), 1, 1)
+            Placer(wait_seconds, stop).available_nodes(Layout(), 1, 1)
         for generator in ready:
             if (result := next(generator, None)) is None:
                 running.remove(generator)
@@ -40,11 +75,11 @@ def on_ray(
             try:
                 yield ray.get(result)
             except RayError as error:
-                raise _explain(error) from error
+                raise _explain(error, error.cause if isinstance(error, RayTaskError) else error) from error
 
 
 def _execute(task: Task, driver_versions: dict[str, str], driver_host: str) -> Iterator[Any]:
-    restore_home()
+    connection.restore_home()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a task has one core
     host = socket.gethostname()
     if faults := differences(versions(), driver_versions):
@@ -57,8 +92,7 @@ def _execute(task: Task, driver_versions: dict[str, str], driver_host: str) -> I
         raise UserError(f"on {host}: {error}") from error
 
 
-def _explain(error: RayError) -> Exception:
-    cause = error.cause if isinstance(error, RayTaskError) else error
+def _explain(error: Exception, cause: Exception) -> Exception:
     if isinstance(cause, DistlmError | OSError):
         return cause
     if "No module named" in str(error):

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -16,9 +15,9 @@ from ray.experimental import internal_kv
 from distlm.parallel.mesh import WorkerContext
 from distlm.registry import PLUGINS, named_plugins
 from distlm.runtime.connection import restore_home
+from distlm.runtime.probes import CONNECT_SECONDS, Endpoint, accepts
 
 HEARTBEAT_GROUP = "heartbeat"
-_PROBE_SECONDS = 5.0
 
 
 class RayRendezvous:
@@ -46,7 +45,7 @@ class WorkerActor:
     def stand_by(self, orphan_seconds: float) -> None:
         """Import what a worker needs, so that this process can soon take one's place."""
         self.start(orphan_seconds)
-        for module in ("distlm.runtime.inspector", "distlm.training.hogwild"):
+        for module in ("distlm.runtime.checks", "distlm.training.hogwild"):
             importlib.import_module(module)
 
     def start(self, orphan_seconds: float) -> int:
@@ -81,15 +80,11 @@ def new_actor(options: dict[str, Any]) -> Any:
     return ray.remote(concurrency_groups={HEARTBEAT_GROUP: 1})(WorkerActor).options(**options).remote()
 
 
-def _exit_when_orphaned(head: tuple[str, int], seconds: float) -> None:
+def _exit_when_orphaned(head: Endpoint, seconds: float) -> None:
     """Exit once the head node has been unreachable for `seconds`, because Ray may take minutes to notice."""
     missed = 0
-    while missed * _PROBE_SECONDS < seconds:
+    while missed * CONNECT_SECONDS < seconds:
         started = time.monotonic()
-        try:
-            socket.create_connection(head, _PROBE_SECONDS).close()
-            missed = 0
-        except OSError:
-            missed += 1
-        time.sleep(max(0, started + _PROBE_SECONDS - time.monotonic()))
+        missed = 0 if accepts(head) else missed + 1
+        time.sleep(max(0, started + CONNECT_SECONDS - time.monotonic()))
     os._exit(1)
