@@ -42,7 +42,7 @@ def read_status(run: Folder) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError, DamagedError) as error:
         kind = run.kind() if run.is_folder() else None
         if kind == KIND:  # A power cut may lose the status, because heartbeats are not flushed.
-            unknown = {"step": 0, "restarts": 0, "layout": None, "workers": []}
+            unknown: dict[str, Any] = {"step": 0, "restarts": 0, "layout": None, "workers": []}
             return {"state": "failed", "error": f"its {STATUS} is lost", **unknown}
         if kind == "sweep":
             raise UserError(f"{run} is a sweep; give one of the runs in it, or use distlm report") from error

@@ -1,4 +1,4 @@
-"""Start and stop the process that copies a run folder to MLflow.
+"""Start and stop the process that copies a run folder to MLflow, while the run trains or afterwards.
 
 It is a separate process so that a slow import, a dead server or a crash there cannot hold up a step, and so
 that it can still mark the run as failed when the trainer is killed.
@@ -14,6 +14,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,9 @@ from urllib.parse import urlsplit
 import psutil
 
 from distlm.config.schema import TrackingConfig
-from distlm.errors import DamagedError, DistlmError
+from distlm.errors import DamagedError, DistlmError, UserError
 from distlm.store.folder import Folder, redact
-from distlm.store.run_folder import MIRRORS
+from distlm.store.run_folder import CONFIG, MIRRORS, read_config, read_status
 
 SQLITE = "sqlite:///"
 PARENT_TAG = "mlflow.parentRunId"
@@ -46,11 +47,12 @@ log = logging.getLogger(__name__)
 
 
 class _Sender:
-    def __init__(self, folder: Folder, config: TrackingConfig, **request: Any) -> None:
+    def __init__(self, action: str, folder: Folder, config: TrackingConfig, **request: Any) -> None:
         self.uri = tracking_uri(folder, config)
         if _IN_A_JOB in os.environ:
             _warn_if_on_this_node(redact(self.uri))
         request |= {
+            "action": action,
             "folder": folder.location,
             "uri": self.uri,
             "experiment": config.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "distlm",
@@ -111,27 +113,22 @@ class Mirror(_Sender):
     """A mirror follows a training run until it is closed, and then sends the run's final state."""
 
     def __init__(self, run: Folder, config: TrackingConfig, attempt: str) -> None:
-        super().__init__(run, config, attempt=attempt)
+        super().__init__("follow", run, config, attempt=attempt)
 
     def follow(self) -> None:
         """Tell the process that the metrics file was cut back to a checkpoint, and now only grows."""
         self._send_line("follow")
 
 
-def send_run(run: Folder, config: TrackingConfig) -> int:
-    """Send what MLflow lacks of a stopped run, with no time limit. Return the number of rows sent."""
-    return int(_Sender(run, config).finish(None))
-
-
 def send_measured(folder: Folder, config: TrackingConfig, shown: Folder | None) -> None:
     """Add the evaluations of a run or of a sweep's runs, and any report. A failure only gives a warning."""
-    _Sender(folder, config, measured=True, shown=shown and shown.location).close()
+    _Sender("measured", folder, config, shown=shown and shown.location).close()
 
 
 def send_model(run: Folder, config: TrackingConfig) -> None:
     """Log and register a finished run's model. A failure only gives a warning."""
     log.info("sending the model to MLflow")
-    _Sender(run, config).close(_MODEL_WAIT_SECONDS)
+    _Sender("run", run, config).close(_MODEL_WAIT_SECONDS)
 
 
 def publish_group(
@@ -152,13 +149,74 @@ def publish_group(
     if not config.enabled:
         return None
     sender = _Sender(
-        folder, config, state=state, settings=settings, results=results, shown=shown and shown.location
+        "group",
+        folder,
+        config,
+        state=state,
+        settings=settings,
+        results=results,
+        shown=shown and shown.location,
     )
     if required:
         sender.finish(None)
     else:
         sender.close()
     return mirrored_ids(folder).get(redact(sender.uri))
+
+
+def sync(folder: Folder, asked: TrackingConfig) -> tuple[TrackingConfig, int]:
+    """Send a run, or a sweep's runs. Return the settings used, and how many rows MLflow lacked."""
+    if not asked.enabled:
+        raise UserError("sync sends a run to MLflow, which tracking.enabled=false forbids; drop it")
+    is_sweep = folder.is_folder() and folder.kind() == "sweep"
+    names = folder.names() if is_sweep else []
+    runs = [folder / name for name in names if folder.is_file(f"{name}/{CONFIG}")]
+    states = {read_status(run)["state"] for run in (runs if is_sweep else [folder])}
+    if "running" in states:
+        raise UserError(f"{folder} is running, and its trainer sends it; sync it when it has stopped")
+    if not runs:
+        config = _sync_settings(folder, asked, nested=True)
+        return config, _send_run(folder, config)
+
+    config = _sync_settings(runs[0], asked, nested=False)
+    config = replace(config, uri=tracking_uri(folder, config))
+    state = next(worst for worst in ("failed", "paused", "finished") if worst in states)
+    parent = publish_group(folder, config, state, {}, required=True, shown=folder)
+    nested = replace(config, run_name=None, tags=config.tags | {PARENT_TAG: str(parent)})
+    return config, sum(_send_run(run, nested) for run in runs)
+
+
+def send_results(folder: Folder, shown: Folder | None = None) -> None:
+    """Bring MLflow up to date with what was measured of a run or a sweep, if it was tracked."""
+    places = (folder, *(folder / name for name in folder.names()))
+    runs = (place for place in places if place.is_folder() and place.is_file(CONFIG))
+    if mirrored_ids(folder) and (run := next(runs, None)):
+        stored = read_config(run)["tracking"]
+        config = TrackingConfig(uri=None if "***" in (stored["uri"] or "") else stored["uri"])
+        if stored["enabled"] and redact(tracking_uri(folder, config)) in mirrored_ids(folder):
+            send_measured(folder, config, shown)
+
+
+def _sync_settings(run: Folder, asked: TrackingConfig, nested: bool) -> TrackingConfig:
+    """Return the tracking settings given now, filled in from those that the run was trained with."""
+    stored = read_config(run)["tracking"]
+    if not asked.uri and "***" in (stored["uri"] or ""):
+        raise UserError(f"{run} does not keep the credentials of {stored['uri']}; give tracking.uri again")
+    if not nested or (asked.uri and redact(tracking_uri(run, asked)) != stored["uri"]):
+        stored["tags"].pop(PARENT_TAG, None)  # The parent's id is valid only in the run's original store.
+    return TrackingConfig(
+        uri=asked.uri or stored["uri"],
+        experiment=asked.experiment or stored["experiment"],
+        run_name=asked.run_name or stored["run_name"],
+        tags=stored["tags"] | asked.tags,
+        log_model=asked.log_model or stored["log_model"],
+        register_as=asked.register_as or stored["register_as"],
+    )
+
+
+def _send_run(run: Folder, config: TrackingConfig) -> int:
+    """Send what MLflow lacks of a stopped run, with no time limit. Return the number of rows sent."""
+    return int(_Sender("run", run, config).finish(None))
 
 
 def tracking_uri(run: Folder, config: TrackingConfig) -> str:

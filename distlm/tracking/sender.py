@@ -1,70 +1,77 @@
-"""This process writes to MLflow. `mirror` starts it, and sends it requests on stdin."""
+"""This process writes to MLflow what it takes to compare runs: settings, data, metrics, reports and models.
+
+`mirror` starts it, and sends it a request on stdin.
+"""
 
 import json
 import logging
 import os
+import re
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Metric
+from mlflow.entities import Dataset, DatasetInput, InputTag
 
+from distlm.config.schema import as_typed
 from distlm.data.vocabulary import Vocabulary
+from distlm.scoring.evaluations import read_evaluations
 from distlm.store.folder import Folder, redact
 from distlm.store.model_folder import StoredModel
-from distlm.store.run_folder import STATUS, read_metrics
-from distlm.tracking.mirror import PARENT_TAG, WARNING, mirrored_ids
+from distlm.store.run_folder import KIND, REPORT, STATUS, read_config, read_metrics
+from distlm.tables import dotted
+from distlm.tracking.mirror import PARENT_TAG, WARNING
 from distlm.tracking.packaging import log_mlflow_model
-from distlm.tracking.store import TrackingStore
-from distlm.tracking.summaries import (
-    log_best_point,
-    log_changed,
-    log_data,
-    log_evaluations,
-    log_report,
-    run_settings,
-    sweep_settings,
-)
+from distlm.tracking.store import TrackedRun, TrackingStore
 
 _POLL_SECONDS = 5.0
 _ORPHAN_SECONDS = 60.0
 _BATCH = 1000
 _BEST = "best_valid_perplexity"
 _ROW_KINDS = ("loss", "valid_perplexity")
+_SHOWN = re.compile(
+    r"(report|results)\.(csv|json)|(curves-by-(tokens|time)|frontier|settings|scaling(-law)?|throughput)\.png"
+)
+_LONGEST_VALUE = 500
+
+Request = dict[str, Any]
 
 
 class RunSender:
     """This copies a run folder to MLflow as the folder grows."""
 
-    def __init__(self, request: dict[str, Any]) -> None:
+    def __init__(self, request: Request) -> None:
         self._attempt, self._run, self.offset = request.get("attempt"), Folder(request["folder"]), 0
-        self._store = TrackingStore(request["uri"], request["experiment"])
-        self._id = self._store.run_of(self._run, request["name"])
+        self._tracked = TrackingStore(request["uri"], request["experiment"]).run_of(
+            self._run, request["name"]
+        )
         if self._attempt:
-            self._store.set_state(self._id, "running")
-        self._store.describe(self._id, run_settings(self._run), request["tags"])
-        log_data(self._store.client, self._id, self._run)
-        history = {kind: self._store.client.get_metric_history(self._id, kind) for kind in _ROW_KINDS}
-        self._sent = {(kind, metric.step) for kind, metrics in history.items() for metric in metrics}
+            self._tracked.set_state("running")
+        manifest = self._run.manifest(KIND)
+        self._tracked.describe(_run_settings(read_config(self._run), manifest), request["tags"])
+        _log_data(self._tracked, manifest)
+        history = partial(self._tracked.client.get_metric_history, self._tracked.id)
+        self._sent = {(kind, metric.step) for kind in _ROW_KINDS for metric in history(kind)}
 
     def send_new_rows(self) -> int:
         """Send the rows that MLflow lacks, and return how many there were."""
         rows, offset = read_metrics(self._run, self.offset)
         keyed = {(kind, row["step"]): row for row in rows for kind in _ROW_KINDS if kind in row}
-        missing, now = [key for key in keyed if key not in self._sent], int(time.time() * 1000)
-        step = _BATCH // max(map(len, rows), default=1)
-        for start in range(0, len(missing), step):
-            keys = missing[start : start + step]
-            metrics = [
-                Metric(name, value, now, keyed[key]["step"])
-                for key in keys
-                for name, value in keyed[key].items()
+        missing = [key for key in keyed if key not in self._sent]
+        batch_rows = _BATCH // max(map(len, rows), default=1)
+        for start in range(0, len(missing), batch_rows):
+            keys = missing[start : start + batch_rows]
+            self._tracked.log_metrics(
+                (name, value, step)
+                for kind, step in keys
+                for name, value in keyed[kind, step].items()
                 if name != "step"
-            ]
-            self._store.client.log_batch(self._id, metrics=metrics)
+            )
             self._sent.update(keys)
         self.offset = offset
         return len(missing)
@@ -74,53 +81,25 @@ class RunSender:
         if self._attempt not in (None, status["writer"]["attempt"]):
             return  # A later attempt's mirror now reports the run's state.
         if best := status.get("best"):
-            log_changed(self._store.client, self._id, {_BEST: (best["valid_perplexity"], best["step"])})
-        log_evaluations(self._store.client, self._id, self._run)
-        self._store.set_state(self._id, "failed" if status["state"] == "running" else status["state"])
+            self._tracked.log_changed({_BEST: best["valid_perplexity"]}, best["step"])
+        _log_evaluations(self._tracked, self._run)
+        self._tracked.set_state("failed" if status["state"] == "running" else status["state"])
 
     def send_model(self, register_as: str | None) -> None:
         """Send a finished run's model. A tag records that it was sent, so it is never sent twice."""
         if self._run.get_json(STATUS)["state"] != "finished":
             return
-        model, client = StoredModel.find(self._run), self._store.client
+        model, tracked = StoredModel.find(self._run), self._tracked
         tag = f"distlm.model.step-{model.manifest['step']}"
-        if not (uri := client.get_run(self._id).data.tags.get(tag)):
+        if not (uri := tracked.client.get_run(tracked.id).data.tags.get(tag)):
             copy_to = partial(model.copy_to, vocabulary=Vocabulary.of_model(model).stored())
-            uri = log_mlflow_model(copy_to, client.tracking_uri, self._id)
-            client.set_tag(self._id, tag, uri)
+            uri = log_mlflow_model(copy_to, tracked.client.tracking_uri, tracked.id)
+            tracked.set_tag(tag, uri)
         if register_as:
-            self._store.register(register_as, uri, self._id)
+            tracked.register(register_as, uri)
 
 
-def send_group(request: dict[str, Any]) -> None:
-    """Send a parent run, with a child run for each of its results."""
-    store, folder = TrackingStore(request["uri"], request["experiment"]), Folder(request["folder"])
-    parent, is_sweep = store.run_of(folder, request["name"]), folder.kind() == "sweep"
-    store.describe(parent, sweep_settings(folder) if is_sweep else request["settings"], request["tags"])
-    for result in request["results"]:
-        child = store.run_of(folder, result["name"], result["key"])
-        store.describe(child, result["settings"], request["tags"] | {PARENT_TAG: parent})
-        log_changed(store.client, child, {key: (value, 0) for key, value in result["metrics"].items()})
-        store.set_state(child, result["state"])
-    store.set_state(parent, request["state"])
-    if request["shown"]:
-        send_measured(request)
-
-
-def send_measured(request: dict[str, Any]) -> None:
-    """Add evaluations and a report to runs that the store has, and leave their states alone."""
-    client, folder = TrackingStore(request["uri"], request["experiment"]).client, Folder(request["folder"])
-    key, is_sweep = redact(request["uri"]), folder.kind() == "sweep"
-    for run in [folder / name for name in folder.manifest("sweep")["points"]] if is_sweep else [folder]:
-        if run_id := mirrored_ids(run).get(key):
-            log_evaluations(client, run_id, run)
-    if is_sweep:
-        log_best_point(client, mirrored_ids(folder)[key], folder)
-    if request["shown"]:
-        log_report(client, mirrored_ids(folder)[key], Folder(request["shown"]))
-
-
-def send_run(request: dict[str, Any]) -> int:
+def send_run(request: Request) -> int:
     sender = RunSender(request)
     sent = sender.send_new_rows()
     sender.send_final_state()
@@ -129,7 +108,7 @@ def send_run(request: dict[str, Any]) -> int:
     return sent
 
 
-def follow_run(request: dict[str, Any]) -> None:
+def follow_run(request: Request) -> None:
     """Keep sending until stdin closes. An error is raised only if it persists until then."""
     truncations, ended = list[str](), threading.Event()
     threading.Thread(target=_listen, args=(truncations, ended), daemon=True).start()
@@ -159,14 +138,102 @@ def _listen(truncations: list[str], ended: threading.Event) -> None:
     os._exit(1)
 
 
+def send_group(request: Request) -> None:
+    """Send a parent run, with a child run for each of its results."""
+    store, folder = TrackingStore(request["uri"], request["experiment"]), Folder(request["folder"])
+    parent, is_sweep = store.run_of(folder, request["name"]), folder.kind() == "sweep"
+    parent.describe(_sweep_settings(folder) if is_sweep else request["settings"], request["tags"])
+    for result in request["results"]:
+        child = store.run_of(folder, result["name"], result["key"])
+        child.describe(result["settings"], request["tags"] | {PARENT_TAG: parent.id})
+        child.log_changed(result["metrics"])
+        child.set_state(result["state"])
+    parent.set_state(request["state"])
+    if request["shown"]:
+        send_measured(request)
+
+
+def send_measured(request: Request) -> None:
+    """Add evaluations and a report to runs that the store has, and leave their states alone."""
+    store, folder = TrackingStore(request["uri"], request["experiment"]), Folder(request["folder"])
+    is_sweep = folder.kind() == "sweep"
+    for run in [folder / name for name in folder.manifest("sweep")["points"]] if is_sweep else [folder]:
+        if tracked := store.known_run(run):
+            _log_evaluations(tracked, run)
+    if not (parent := store.known_run(folder)):
+        raise LookupError(f"it has no run for {folder}")
+    if is_sweep:
+        _log_best_point(parent, folder)
+    if request["shown"]:
+        _log_report(parent, Folder(request["shown"]))
+
+
+def _run_settings(config: dict[str, Any], manifest: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's settings, with the values that it derived in place of those that were left out."""
+    del config["tracking"]
+    data = {"data.fingerprint": manifest["data_fingerprint"], "data.vocab_size": manifest["vocab_size"]}
+    return {**dotted(config), "recipe": manifest["recipe"], **data, **manifest.get("derived", {})}
+
+
+def _sweep_settings(sweep: Folder) -> dict[str, Any]:
+    """Return the settings of a sweep's points, with a list of values for each that varies."""
+    points = list(sweep.manifest("sweep")["points"].values())
+    settings: dict[str, Any] = {"points": len(points)}
+    for key in {key for point in points for key in point if not key.startswith(("tracking.", "run"))}:
+        values = dict.fromkeys(as_typed(point.get(key)) for point in points)
+        settings["data.fingerprint" if key == "data" else key] = ",".join(values)[:_LONGEST_VALUE]
+    return settings
+
+
+def _log_data(tracked: TrackedRun, manifest: dict[str, Any]) -> None:
+    if places := manifest["data"]:
+        name = "+".join(place.partition("?")[0].rstrip("/").rpartition("/")[2] for place in places)
+        profile = {"tokens": manifest["derived"]["data.tokens"], "vocab_size": manifest["vocab_size"]}
+        kind = places[0].partition("://")[0] if "://" in places[0] else "local"
+        source = json.dumps({"uri": places[0]})
+        data = Dataset(
+            name[:_LONGEST_VALUE], manifest["data_fingerprint"], kind, source, profile=json.dumps(profile)
+        )
+        tags = [InputTag("mlflow.data.context", "training")]
+        tracked.client.log_inputs(tracked.id, [DatasetInput(data, tags)])
+
+
+def _log_evaluations(tracked: TrackedRun, run: Folder) -> None:
+    latest = {f"eval_{found['name']}_perplexity": found for found in read_evaluations(run)}
+    for name, found in latest.items():
+        tracked.log_changed({name: found["perplexity"]}, found["step"])
+
+
+def _log_report(tracked: TrackedRun, folder: Folder) -> None:
+    """Log the tables and plots of a report or a benchmark as artifacts."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in filter(_SHOWN.fullmatch, folder.names()):
+            Path(scratch, name).write_bytes(folder.get(name))
+        try:
+            tracked.client.log_artifacts(tracked.id, scratch)
+        except Exception as error:  # The artifacts may lie in a store that this client cannot reach.
+            tracked.set_tag("distlm.artifacts_error", redact(str(error))[:_LONGEST_VALUE])
+
+
+def _log_best_point(tracked: TrackedRun, sweep: Folder) -> None:
+    """Give a sweep's parent run the results of its best point, if the points can be ranked together."""
+    comparisons = sweep.get_json(REPORT) if sweep.is_file(REPORT) else []
+    if len(comparisons) == 1 and (runs := [row for row in comparisons[0]["rows"] if "runs" in row]):
+        best = runs[0]
+        names = {"valid_perplexity": _BEST, "test_perplexity": "eval_test_perplexity"}
+        tracked.log_changed({name: best[key] for key, name in names.items() if key in best})
+        words = " ".join(f"{key}={as_typed(best[key])}" for key in comparisons[0]["varied"])
+        tracked.set_tag("distlm.best_point", words[:_LONGEST_VALUE])
+
+
 def main() -> int:
     request = json.loads(sys.stdin.readline())
     answers, sys.stdout = sys.stdout, sys.stderr  # MLflow's own output would fill the pipe.
     logging.getLogger("distlm").addHandler(warnings := logging.StreamHandler(answers))
     warnings.setFormatter(logging.Formatter(f"{WARNING}%(message)s"))
+    actions = {"follow": follow_run, "run": send_run, "group": send_group, "measured": send_measured}
     try:
-        kinds = {"results": send_group, "measured": send_measured, "attempt": follow_run, "folder": send_run}
-        sent = next(send for key, send in kinds.items() if key in request)(request)
+        sent = actions[request["action"]](request)
     except Exception as error:
         cause: BaseException = error
         while not isinstance(cause, ConnectionError | TimeoutError) and cause.__context__:
