@@ -36,6 +36,7 @@ from distlm.config.values import check
 from distlm.errors import UserError
 from distlm.forks import shared_state
 from distlm.store.folder import redact
+from distlm.store.validation import UnknownKey, validated
 from distlm.tables import dotted
 
 Config = TypeVar("Config")
@@ -109,12 +110,10 @@ class Settings(Generic[Config]):
         return frozenset([*own, *(override.lstrip("+").partition("=")[0] for override in typed)])
 
     def unchecked(self) -> Config:
+        """Return settings that are each within their limits, but that may not go together."""
         with self._composing():
-            # Merging afresh into the schema refuses the unknown keys that "+" lets through.
-            given = OmegaConf.to_container(self._compose())
-            return cast(
-                Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(self.schema), given))
-            )
+            composed = cast(dict[str, Any], OmegaConf.to_container(self._compose(), resolve=True))
+            return cast(Config, validated(_without_missing(composed), self.schema))
 
     def given(self) -> Given:
         """Find what the user has set, by composing on top of a schema in which every value is missing."""
@@ -124,7 +123,7 @@ class Settings(Generic[Config]):
         choices = composed.pop("hydra")["runtime"]["choices"]
         if choices.get("model") == "default":  # This preset stands for the schema's values.
             composed["model"] = dict.fromkeys(composed["model"])
-        keys = frozenset(key for key, value in dotted(composed).items() if value != MISSING)
+        keys = frozenset(dotted(_without_missing(composed)))
         return Given(keys, choices.get("recipe"), bool(choices.get("model")))
 
     def sweep(self) -> list[tuple[list[str], Self]]:
@@ -194,7 +193,7 @@ class Settings(Generic[Config]):
         try:
             with private_hydra(_GROUPS):
                 yield
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, UnknownKey) as error:
             raise UserError(self._explain(error)) from error
 
     def _explain(self, error: BaseException) -> str:
@@ -208,8 +207,9 @@ class Settings(Generic[Config]):
         if not key and (quoted := re.match(r"Could not override '(.+?)'", str(error))):
             key = quoted[1]
         typed = [override.lstrip("+~").partition("=")[0] for override in self.overrides]
-        if isinstance(cause, ConfigKeyError | ConfigAttributeError):  # these name only the part that is wrong
-            key = next((each for each in typed if f".{key}." in f".{each}."), key)
+        if isinstance(cause, ConfigKeyError | ConfigAttributeError | UnknownKey):
+            # These name only the part of the key that is wrong.
+            key = next((whole for whole in typed if f".{key}." in f".{whole}."), key)
         defaults = asdict(cast(Any, self.schema()))
         known, key = [*dotted(defaults), *defaults], key and key.partition("[")[0]
         if "is not a ListConfig" in str(cause):
@@ -262,6 +262,13 @@ def without_credentials(value: Any) -> Any:
 
 def _all_missing(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: _all_missing(each) if isinstance(each, dict) else MISSING for key, each in settings.items()}
+
+
+def _without_missing(settings: dict[str, Any]) -> dict[str, Any]:
+    present = {key: value for key, value in settings.items() if value != MISSING}
+    return {
+        key: _without_missing(value) if isinstance(value, dict) else value for key, value in present.items()
+    }
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:

@@ -171,7 +171,9 @@ class NgramConfig:
     order: Annotated[int, between(1, 256)] | None = None
     classes: Annotated[int, between(4, 5000)] = 500
     delta: PositiveFloat = 1.0
-    prune: list[Annotated[int, between(0, 2**62 - 1)]] = field(default_factory=list)
+    prune: list[Annotated[int, Limit(lambda count: 0 <= count < 2**62, "a count, from 0 up")]] = field(
+        default_factory=list
+    )
     memory_mib: Annotated[int, between(8, 2**17)] = 512
     workers: PositiveInt | None = None
     ray: RayConfig = field(default_factory=RayConfig)

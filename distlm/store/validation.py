@@ -25,6 +25,7 @@ _TYPE_RULES = {
     "dataclass": "an object",
 }
 """The name of pydantic's error for a wrong type starts with one of these keys."""
+_UNKNOWN = "unexpected_keyword_argument", "extra_forbidden"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Limit:
         return value
 
 
+class UnknownKey(UserError):
+    def __init__(self, key: str) -> None:
+        super().__init__(f"unknown setting {key}")
+        self.full_key = key  # OmegaConf's errors have it under this name.
+
+
 class _Fault(NamedTuple):
     kind: str
     key: str
@@ -60,6 +67,8 @@ def validated(value: Any, annotation: Any, key: str = "") -> Any:
         return _validator(annotation).validate_python([value])[0]
     except ValueError as error:
         fault = _first_fault(error, key)
+        if fault.kind in _UNKNOWN:
+            raise UnknownKey(fault.key) from error
         shown = "null" if fault.value is None else fault.value
         raise UserError(f"{fault.key}={shown} is not allowed: it must be {fault.rule}") from error
 
@@ -75,7 +84,7 @@ def check_shape(value: Any, shape: Any, file: object, key: str = "") -> None:
         _validator(shape).validate_json(content, strict=True)
     except ValueError as error:
         fault = _first_fault(error, key and f"{key}.")
-        if fault.kind in ("unexpected_keyword_argument", "extra_forbidden"):
+        if fault.kind in _UNKNOWN:
             cure = "upgrade distlm, or restore the file"
             raise UserError(
                 f"{file} has {fault.key!r}, which is more than this distlm can read; {cure}"

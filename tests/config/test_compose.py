@@ -50,6 +50,7 @@ def test_tags_take_any_key(tags):
     assert train_config(tags).tracking.tags == {"team": "nlp"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mine", "train"])
 @pytest.mark.parametrize(
     "defaults", ["[train, {override model: mlp7}, _self_]", "[{model: mlp7}]", "[_self_, {model: mlp7}]"]
@@ -78,6 +79,10 @@ def test_paths_are_not_interpolated(path):
     assert shown(f"/{path}", "--run", path, "--resolve")["run"] == path
 
 
+def test_a_value_that_is_marked_as_missing_takes_its_default():
+    assert train_config("seed=???") == train_config()
+
+
 def test_credentials_are_not_shown():
     assert shown("tracking.uri='https://me:hunter2@host'")["tracking"]["uri"] == "https://***@host"
 
@@ -89,6 +94,9 @@ def test_credentials_are_not_shown():
         ("+model.hiden=3", ["model.hiden", "did you mean model.hidden"]),
         ("modle=mlp9", ["modle", "did you mean model"]),
         ("trian.epochs=3", ["did you mean train.epochs"]),
+        ("+trian.epochs=3", ["did you mean train.epochs"]),
+        ("device=gpu", ["device=gpu", "cpu or cuda"]),
+        ("tracking.tags={a:[1]}", ["tracking.tags.a", "text"]),
         ("lr=0.1", ["did you mean optimizer.lr"]),
         ("tracking.tags={a$b:1}", ["a$b", "tracking.tags"]),
         ("seed=${hydra:job.num}", ["not supported"]),
