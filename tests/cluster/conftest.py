@@ -56,15 +56,20 @@ def restore(hosts):
 
 
 @pytest.fixture
-def cluster(hosts):
-    """A head, and the hosts a and b with two CPUs each. No test may leave an actor behind."""
-    restore(hosts)
-    yield hosts
+def no_actor_left(hosts):
+    yield
     try:
         wait_until(lambda: not hosts.actors(), 30)
     except AssertionError:
         hosts.power_off()
         raise
+
+
+@pytest.fixture
+def cluster(hosts, no_actor_left):
+    """A head, and the hosts a and b with two CPUs each."""
+    restore(hosts)
+    return hosts
 
 
 @pytest.fixture

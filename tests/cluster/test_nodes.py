@@ -79,7 +79,7 @@ def test_an_elastic_run_keeps_off_a_bad_node_that_joins(drill, cluster, unbroken
     assert_close(drill.run, unbroken)
 
 
-@pytest.mark.usefixtures("cluster")
+@pytest.mark.usefixtures("no_actor_left")
 def test_an_empty_cluster_is_asked_for_room(hosts, data, tmp_path, unbroken):
     hosts.start_head()
     layout = ["parallel.vocab=2", "parallel.data=1", "ray.wait_seconds=200", "ray.address=auto"]

@@ -31,6 +31,7 @@ def strict(schema):
     return closed | {key: strict(value) for key, value in schema.items()}
 
 
+@pytest.mark.slow
 def test_the_rayjob_meets_kuberays_schema_and_its_retry_resumes():
     definition = yaml.load(
         gzip.decompress(shared_data("kuberay-rayjob-crd.yaml.gz").read_bytes()), yaml.CSafeLoader

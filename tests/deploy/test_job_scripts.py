@@ -39,6 +39,7 @@ def test_a_scaling_study_needs_its_lengths():
     Result(result.returncode, result.stdout, result.stderr).refused("train.tokens", "bench.sh")
 
 
+@pytest.mark.slow
 def test_the_points_of_a_scaling_study_differ_only_in_size_and_length(data):
     script = [ROOT / "jobs/scaling.sh", "URL", "IN", "OUT", "train.tokens=5k,300M"]
     training = subprocess.check_output(script, text=True).splitlines()[0]

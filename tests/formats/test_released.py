@@ -5,7 +5,6 @@ import json
 import shutil
 from pathlib import Path
 
-import mlflow.pyfunc
 import pytest
 
 import distlm as package
@@ -59,6 +58,7 @@ def test_models_score_as_they_did(release, name, recorded, tmp_path):
     assert scores == pytest.approx(recorded["scores"], rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name", "recorded"), each("runs"))
 def test_checkpoints_resume_to_the_unbroken_run(release, name, recorded, tmp_path):
     run = shutil.copytree(release / name, tmp_path / "run")
@@ -71,8 +71,11 @@ def test_checkpoints_resume_to_the_unbroken_run(release, name, recorded, tmp_pat
         assert {str(step): value for step, value in rows(run, key)} == pytest.approx(recorded[key], rel=1e-5)
 
 
+@pytest.mark.slow
 @each_release
 def test_mlflow_models_load(release):
+    import mlflow.pyfunc
+
     recorded = RECORDED[release]
     found = mlflow.pyfunc.load_model(str(release / "served")).predict(recorded["sentences"])
     assert list(found["log10_prob"]) == pytest.approx(
@@ -125,6 +128,7 @@ def altered(release, tmp_path, change):
     ]
 
 
+@pytest.mark.slow
 @each_release
 def test_a_run_from_before_a_setting_had_its_default(release, tmp_path):
     _, resume = altered(release, tmp_path, lambda found: found["settings"].pop("train.count_floor"))

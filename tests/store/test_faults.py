@@ -85,6 +85,7 @@ def test_a_folder_that_takes_no_writes_is_explained(tmp_path, monkeypatch, numbe
         Folder(tmp_path / "out").put("name", b"")
 
 
+@pytest.mark.slow
 def test_a_save_that_hangs_is_given_up(tmp_path, monkeypatch):
     mended = threading.Event()
     monkeypatch.setattr(filesystems, "DEADLINE_SECONDS", 0.5)
@@ -95,6 +96,7 @@ def test_a_save_that_hangs_is_given_up(tmp_path, monkeypatch):
     mended.set()
 
 
+@pytest.mark.slow
 def test_a_pipe_or_slow_content_is_no_hang(tmp_path, monkeypatch):
     monkeypatch.setattr(filesystems, "DEADLINE_SECONDS", 0.3)
     os.mkfifo(tmp_path / "pipe")
@@ -199,6 +201,7 @@ def test_a_run_saves_before_it_gives_up(data, unbroken, tmp_path, monkeypatch, n
     assert_same(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_signal_is_obeyed_while_a_run_waits_for_its_data(data, tmp_path, monkeypatch):
     mended, honest = threading.Event(), Worker.load_batches
 
@@ -219,9 +222,9 @@ def test_a_read_that_hangs_does_not_keep_the_process_alive(data, tmp_path):
     copy = shutil.copytree(data, tmp_path / "data")
     (copy / SHARD).unlink()
     os.mkfifo(copy / SHARD)  # Opening it blocks in the kernel, as on a hung mount.
-    program = "import distlm.cli, distlm.store.filesystems as f; f.DEADLINE_SECONDS = 4; distlm.cli.main()"
+    program = "import distlm.cli, distlm.store.filesystems as f; f.DEADLINE_SECONDS = 2; distlm.cli.main()"
     command = [sys.executable, "-c", program, "train", copy, "--run", tmp_path / "run", *SMALL]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (result.returncode, f"{SHARD} has not answered for 4 s" in result.stderr) == (1, True), (
+    assert (result.returncode, f"{SHARD} has not answered for 2 s" in result.stderr) == (1, True), (
         result.stderr
     )

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from distlm.config.schema import ModelConfig
 from distlm.errors import UserError
 from distlm.store import filesystems
 from distlm.store.folder import Folder
-from distlm.store.manifests import checksum
+from distlm.store.manifests import Name, checksum
+from distlm.store.validation import check_shape
 from distlm.studies.sweep import Sweep
 
 from fuzzing import TIMES
@@ -97,9 +99,27 @@ def test_the_error_names_the_entry(data, tmp_path, change, words):
         Folder(tmp_path).manifest("data")
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"order": 1}, "is damaged: model.order is not from 2 to 256"),
+        ({"hidden": "12"}, "is damaged: model.hidden is not a whole number"),
+        ({"novel": 1}, "has 'model.novel', which is more than this distlm can read"),
+    ],
+)
+def test_stored_settings_are_held_to_their_types_and_limits(change, words):
+    with pytest.raises(UserError, match=words):
+        check_shape(change, ModelConfig, "file", "model")
+
+
+def test_a_path_need_not_be_valid_text():
+    check_shape(["/data/\udcff"], list[Name], "file")
+
+
 @pytest.mark.slow
 def test_altered_data(data, models, tmp_path, monkeypatch):
     monkeypatch.setattr(filesystems, "MISSING_SECONDS", 0.1)  # An altered name would be waited for.
+    monkeypatch.setattr(filesystems, "_LONGEST_PAUSE_SECONDS", 0.01)
     copied = shutil.copytree(data, tmp_path / "data")
 
     def trained():
@@ -147,7 +167,5 @@ def test_altered_sweeps(tmp_path, monkeypatch):
     release = FORMATS / "0.1.0"
     sweep = shutil.copytree(release / "sweep", tmp_path / "sweep")
     settings = json.loads((release / "recorded.json").read_text())["sweep"]
-    monkeypatch.setattr(
-        Sweep, "execute", lambda sweep: {}
-    )  # A point that is forgotten would be trained anew.
+    monkeypatch.setattr(Sweep, "execute", lambda sweep: {})  # A forgotten point would be trained anew.
     assert_survives(sweep, [lambda: distlm("train", "-m", release / "words", "--run", sweep, *settings)], 30)
