@@ -1,4 +1,4 @@
-"""The Python interface calls the same functions of `distlm.commands` as the command line does."""
+"""The Python interface: `load`, and `prepare` and `train`, which do what those commands do."""
 
 import gc
 import os
@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from distlm.commands.paths import find_model
 from distlm.config.schema import PrepareConfig, TrainConfig
 from distlm.environment import random_state_kept
+from distlm.scoring.handle import Handle
 from distlm.scoring.interface import Model
 from distlm.scoring.states import State as State
+from distlm.store.folder import Folder
 
 Location = str | os.PathLike[str]
 
@@ -27,7 +28,7 @@ def load(
     `share_unknown`, each unknown word gets the whole probability of `<unk>`, as in `distlm eval`.
     With `infer_unknown`, a network guesses features for an unknown word, for the words that follow it.
     """
-    return Model(find_model(path, fast, share_unknown, infer_unknown))
+    return Model(Handle.to(Folder(path), fast, share_unknown, infer_unknown))
 
 
 def prepare(
@@ -38,13 +39,12 @@ def prepare(
     test: Location | None = None,
 ) -> dict[str, Any]:
     """Run `distlm prepare` with settings such as "vocab.min_count=3". Return `vocab_size` and `splits`."""
-    from distlm.commands import prepare as command
     from distlm.config.compose import Settings
+    from distlm.tools.prepare import prepare
 
     held_out = {name: os.fspath(path) for name, path in (("valid", valid), ("test", test)) if path}
-    manifest = command.prepare(
-        _paths(inputs), held_out, os.fspath(out), Settings(PrepareConfig, settings)
-    ).data.manifests[0]
+    prepared = prepare(_paths(inputs), held_out, os.fspath(out), Settings(PrepareConfig, settings))
+    manifest = prepared.data.manifests[0]
     splits = {
         name: {key: split[key] for key in ("records", "tokens", "oov")}
         for name, split in manifest["splits"].items()
@@ -54,13 +54,13 @@ def prepare(
 
 def train(data: Location | Sequence[Location], run: Location, *settings: str) -> dict[str, Any]:
     """Run `distlm train` with settings such as "model=mlp9". Return what `distlm status --json` prints."""
-    from distlm.commands import train as command
     from distlm.config.compose import Settings
     from distlm.training.request import fill_in
+    from distlm.training.run import train_run
 
     literals: dict[str, str | list[str]] = {"data": _paths(data), "run": os.fspath(run)}
     try:
-        return command.train(fill_in(Settings(TrainConfig, settings, literals=literals))).status
+        return train_run(fill_in(Settings(TrainConfig, settings, literals=literals)))
     finally:
         gc.collect()  # A worker in this process has reference cycles, which hold its weights and threads.
 
@@ -68,8 +68,8 @@ def train(data: Location | Sequence[Location], run: Location, *settings: str) ->
 def _load_pyfunc(path: str) -> object:
     from distlm.tools.served import ServedModel
 
-    return ServedModel(find_model(path).open())
+    return ServedModel(Handle.to(Folder(path), fast=False, share_unknown=True).open())
 
 
 def _paths(paths: Location | Sequence[Location]) -> list[str]:
-    return [os.fspath(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]

@@ -128,6 +128,7 @@ def test_the_manuals_commands(page, stock, tmp_path, monkeypatch):
     commands = list(commands_in(page))
     furnish(tmp_path, stock, "\n".join(commands))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("distlm.training.budget._LONGEST_REHEARSAL", 0.1)  # A budget of 10m would take 24 s.
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     for typed in commands:
         if not typed.startswith("distlm ") or " | " in typed:

@@ -1,21 +1,42 @@
-"""The command line parses arguments, calls a function of `distlm.commands`, and prints its result.
+"""The command line: the list of commands, their help, and how a log line or an error reaches the user.
 
-Each command imports that function only when it runs, so that `--help` is quick.
+Each command has its options, its checks and its printing in one of this package's files. It imports what
+does its work only when it runs, so that `--help` is quick and a mistake is refused at once.
 """
 
 import logging
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from distlm import __version__
-from distlm.cli import cluster, experiments, models, rescore, runs, score, scoring, training, words
-from distlm.cli.help import Command, explain
+from distlm.cli import cluster, evaluate, experiments, models, prepare, rescore, runs, score, train, words
 from distlm.errors import DistlmError, Interrupted, UserError
 from distlm.tables import printable
+
+_PATH_ERRORS = FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError
+
+
+class _Command(TyperCommand):
+    """Shows arguments exactly as their metavars spell them, because Typer adds brackets and Python types."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(str(argument.metavar) for argument in self._of_kind(ctx, "argument"))]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        arguments = [(argument.metavar, argument.help) for argument in self._of_kind(ctx, "argument")]
+        options = [option.get_help_record(ctx) for option in self._of_kind(ctx, "option")]
+        for title, rows in (("Arguments", arguments), ("Options", options)):
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+    def _of_kind(self, ctx: Any, kind: str) -> list[Any]:
+        return [parameter for parameter in self.get_params(ctx) if parameter.param_type_name == kind]
+
 
 app = typer.Typer(
     help="Train and evaluate the neural probabilistic language model of Bengio et al. (2003).",
@@ -25,18 +46,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS: list[Callable[..., None]] = [
-    *(training.demo, training.prepare, training.train),
-    *(scoring.evaluate, score.score, rescore.rescore, scoring.complete),
-    *(words.generate, words.neighbors),
+    *(train.demo, prepare.prepare, train.train),
+    *(evaluate.evaluate, score.score, rescore.rescore, words.complete, words.generate, words.neighbors),
     *(models.ngram, models.mix, models.export),
     *(runs.status, runs.report),
     *(experiments.plan, experiments.bench, experiments.reproduce),
     *(cluster.doctor, cluster.submit, runs.sync),
 ]
 for _command in _COMMANDS:  # in the order of `distlm --help`
-    app.command("eval" if _command is scoring.evaluate else _command.__name__, cls=Command)(_command)
-
-_PATH_ERRORS = FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError
+    app.command("eval" if _command is evaluate.evaluate else _command.__name__, cls=_Command)(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -81,7 +99,7 @@ def main(arguments: list[str] | None = None) -> None:
         arguments = sys.argv[1:] if arguments is None else arguments
         sys.exit(app(arguments or ["--help"], prog_name="distlm", standalone_mode=False) or 0)
     except typer.TyperException as error:
-        _fail(UserError(explain(error)))
+        _fail(UserError(_explain(error)))
     except SystemExit as ending:
         if _is_broken_pipe(ending):
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # so that the flush at exit cannot fail
@@ -97,6 +115,18 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(unwritable(error, str(error.filename or "the output")) or DistlmError(str(error)))
     except DistlmError as error:
         _fail(error)
+
+
+def _explain(error: typer.TyperException) -> str:
+    """Word a mistake that the parser has found in a command's options."""
+    context, reason = getattr(error, "ctx", None), error.format_message().rstrip(".")
+    if context and reason.startswith("No such option"):
+        usage = " ".join(context.command.collect_usage_pieces(context))
+        if "KEY=VALUE" in usage:
+            reason += "; a setting is written KEY=VALUE, and --cfg job lists them"
+        elif "-- COMMAND" in usage:
+            reason += "; put -- before the command to run"
+    return f"{reason} (see {context.command_path if context else 'distlm'} --help)"
 
 
 def _is_broken_pipe(ending: SystemExit) -> bool:

@@ -1,15 +1,16 @@
-"""The arguments and options that several commands share, and checks on their values."""
+"""The arguments and options that several commands share, and the files and models that they name."""
 
-from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
 from distlm.errors import UserError
 
-ModelPath = Annotated[
-    str | None, Argument(metavar="MODEL", help="A model folder, a run folder or an ARPA file.")
-]
+if TYPE_CHECKING:
+    from distlm.scoring.handle import Handle
+    from distlm.store.folder import Entry, Folder
+
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model folder, a run folder or an ARPA file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Fast = Annotated[
     bool, Option("--fast", help="Approximate: skip a network's normaliser, if it is close to 1.")
@@ -21,16 +22,35 @@ ShareUnknown = Annotated[
     bool, Option(help="Share the probability of <unk> among the words that it stands for. eval does not.")
 ]
 Vectors = Annotated[
-    str, Option("--vectors", metavar="input|output", help="The word features, or the output layer's rows.")
+    Literal["input", "output"],
+    Option("--vectors", metavar="input|output", help="The word features, or the output layer's rows."),
 ]
 
 
-def require_choice(option: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise UserError(f"there is no --{option} {value}; choose from {', '.join(choices)}")
+def find_model(path: str, fast: bool, share_unknown: bool, infer_unknown: bool) -> "Handle":
+    from distlm.scoring.handle import Handle
+    from distlm.store.folder import Folder
+
+    return Handle.to(Folder(path), fast, share_unknown, infer_unknown)
 
 
-def require_positive(**options: int | None) -> None:
-    for name, value in options.items():
-        if value is not None and value < 1:
-            raise UserError(f"--{name.replace('_', '-')} {value} is not allowed: it must be at least 1")
+def expand_stdin(path: str) -> str:
+    return "/dev/stdin" if path == "-" else path
+
+
+def input_file(path: str) -> "Entry":
+    from distlm.store.folder import Folder
+
+    if (entry := Folder(expand_stdin(path)).entry()) is None:
+        raise UserError(f"{Folder(path)} does not exist; check the path")
+    if entry.is_folder:
+        raise UserError(f"{entry.place} is a folder; give one file")
+    return entry
+
+
+def new_file(path: str, option: str = "--out") -> "Folder":
+    from distlm.store.folder import Folder
+
+    if (file := Folder(path)).exists():
+        raise UserError(f"{file} exists; delete it, or choose another {option}")
+    return Folder.for_output(path, option)

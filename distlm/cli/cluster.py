@@ -1,15 +1,31 @@
 """The commands that address a cluster: `doctor` and `submit`."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Exit, Option
 
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import TrainConfig
 from distlm.config.unused import warn_of_unused
-from distlm.errors import UserError
+from distlm.errors import ClusterError, UserError, WorkerLost
+from distlm.parallel.layout import Layout
 from distlm.tables import printable
+
+if TYPE_CHECKING:
+    from distlm.runtime.checks import Requirements
+    from distlm.runtime.cluster import Cluster
+    from distlm.runtime.placement import Slot
+    from distlm.store.folder import Folder
+
+Finding = tuple[str, str, list[str]]
+"""A finding names what was checked and where, and lists the faults."""
+
+log = logging.getLogger(__name__)
 
 
 @takes_settings("[DATA]...", "Prepared data, and settings as for train.")
@@ -26,13 +42,12 @@ def doctor(
       distlm doctor /shared/data --run /shared/runs/first ray.address=auto parallel.vocab=8
     """
     settings = line.settings(TrainConfig, data=line.paths, run=run)
-    from distlm.commands.doctor import doctor
     from distlm.store.folder import redact
     from distlm.training.request import fill_in
 
     config, found = fill_in(settings).config, []
     warn_of_unused(config, settings.typed)
-    for name, where, faults in doctor(config):
+    for name, where, faults in _examine(config):
         print(f"{'FAILED' if faults else 'ok':8}{name:13}{where}", flush=True)
         for fault in faults:
             print(f"{'':8}{printable(redact(fault))}", flush=True)
@@ -42,6 +57,70 @@ def doctor(
     if found:
         others = len(set(found)) - 1
         raise UserError(found[0] + (f" (and {others} more, above)" if others else ""))
+
+
+def _examine(config: TrainConfig) -> Iterator[Finding]:
+    """Run the checks that precede training, on the layout's workers and then on every other node.
+
+    Each finding is yielded as it is made, because a check on a broken cluster may take long.
+    """
+    from distlm.data.dataset import Dataset
+    from distlm.planning.layouts import LayoutChooser, check_layout, least_layout
+    from distlm.runtime.checks import Requirements
+    from distlm.runtime.cluster import Cluster
+    from distlm.store.folder import Folder
+    from distlm.store.model_folder import committed_checkpoints
+    from distlm.training.warm_start import find_warm_start
+
+    data = Dataset.at(config.data_paths) if config.data_paths else None
+    run = Folder.for_output(config.run, "--run") if config.run else None
+    with Cluster(config) as cluster, ExitStack() as stack:
+        parallel, needs = config.parallel, Requirements(data, run, config.softmax.precision)
+        layout = least_layout(config)
+        if data:
+            check_layout(config, data.vocab_size)
+            if not (run and committed_checkpoints(run)):
+                find_warm_start(config, data)
+            chooser = LayoutChooser(config, data.counts())
+            layout = chooser.default_layout(cluster.hardware, cluster.gpus)
+        cluster.check(layout)
+        cluster.start_ray([layout])
+        from distlm.runtime.placement import on_node, working_nodes  # Importing Ray is slow.
+
+        if run and not run.exists():
+            stack.callback(_remove_if_empty, run)
+        covered = set[str]()
+        try:
+            with cluster.placer.slots(layout, parallel.strategy) as slots:
+                covered = {slot.node_id for slot in slots}
+                yield "resources", str(layout), []
+                sized = replace(needs, worker_bytes=chooser.worker_bytes(layout) if data else 0)
+                yield from _findings(cluster, layout, slots, sized)
+        except ClusterError as error:
+            yield "resources", str(layout), [str(error)]
+        nodes = [node["NodeID"] for node in working_nodes()]
+        if set(nodes) - covered:
+            yield from _findings(cluster, Layout(len(nodes)), list(map(on_node, nodes)), needs)
+
+
+def _findings(
+    cluster: "Cluster", layout: Layout, slots: list["Slot"], needs: "Requirements"
+) -> Iterator[Finding]:
+    from distlm.runtime.checks import Checks
+
+    nodes = len({slot.node_id for slot in slots})
+    where = f"{layout.workers} worker{'s' * (layout.workers > 1)} on {nodes} node{'s' * (nodes > 1)}"
+    try:
+        with cluster.actors(layout, slots) as group:
+            for name, faults in Checks(group, needs):
+                yield name, where, [fault.text for fault in faults]
+    except (ClusterError, WorkerLost) as error:
+        yield "workers", where, [str(error)]
+
+
+def _remove_if_empty(folder: "Folder") -> None:
+    if not folder.names():
+        folder.delete("")
 
 
 def submit(
@@ -64,10 +143,17 @@ def submit(
     commands = sorted(set(context.find_root().command.commands) - {"submit"})  # type: ignore[attr-defined]
     if not words or words[0] not in commands:
         raise UserError(f"give a distlm command after --: one of {', '.join(commands)}")
-    from distlm.commands.submit import submit
+    from distlm.store.folder import redact
 
-    follow = None if no_wait else partial(print, end="", flush=True)
-    name, exit_code = submit(words, address, runtime_env, submission_id, follow)
-    if exit_code is None:
+    if secret := next((redact(word) for word in words if redact(word) != word), None):
+        cure = "put them in the nodes' environment"
+        raise UserError(f"{secret} holds credentials, which Ray would show and log; {cure}")
+    from distlm.runtime.jobs import Jobs, read_environment
+
+    environment = read_environment(runtime_env) if runtime_env else {}
+    jobs = Jobs(address)
+    name = jobs.submit(words, environment, submission_id)
+    if no_wait:
         return print(name)
-    raise Exit(exit_code)
+    log.info("submitted job %s; Ctrl-C leaves it running", name)
+    raise Exit(jobs.follow(name, partial(print, end="", flush=True)))

@@ -1,6 +1,7 @@
 """The commands that predict and measure: `plan`, `bench` and `reproduce`."""
 
 import json
+import logging
 from typing import Annotated
 
 from typer import Option
@@ -8,10 +9,14 @@ from typer import Option
 from distlm.cli.arguments import Json
 from distlm.cli.runs import print_mlflow
 from distlm.cli.settings import CommandLine, takes_settings
-from distlm.config.schema import BenchConfig, PlanConfig, TrainConfig
+from distlm.config.schema import BenchConfig, PlanConfig, PrepareConfig, TrainConfig
 from distlm.config.units import as_time
+from distlm.config.unused import warn_of_unused
 from distlm.errors import DistlmError, UserError
-from distlm.tables import as_text
+from distlm.parallel.layout import Hardware
+from distlm.tables import as_csv, as_text
+
+log = logging.getLogger(__name__)
 
 
 @takes_settings("DATA...", "Prepared data, settings as for train, and cluster.*.")
@@ -28,25 +33,45 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
         raise UserError("give prepared data: distlm plan DATA")
     if (config.device, config.parallel.scheme) != ("cpu", "mesh"):
         raise UserError("plan has a model of a mesh of CPUs only; measure GPUs and hogwild with distlm bench")
-    from distlm.commands.plan import plan
-    from distlm.planning.planner import COLUMNS
+    from distlm.config.compose import AUTO
+    from distlm.data.dataset import Dataset
+    from distlm.planning.calibration import calibrate
+    from distlm.planning.layouts import check_layout
+    from distlm.planning.planner import COLUMNS, Planner
+    from distlm.planning.recipe import explained
     from distlm.step.schedule import epochs_of
+    from distlm.training.request import fill_in
 
-    rows, best, data, hardware, config = plan(settings)
-    memory = hardware.node_bytes
+    request = fill_in(settings, _planned_hardware)
+    config, data = request.config, Dataset.at(request.config.data_paths)
+    check_layout(config, data.vocab_size)
+    counts, hardware = data.counts(), _planned_hardware(config)
+    rows, best = Planner(config, counts, hardware, calibrate(config, counts)).plan(request.recipe == AUTO)
+    if request.choices:
+        log.info("%s", explained(request.choices))
+    warn_of_unused(config, request.typed)
+
     if as_json:
         return print(json.dumps({"predictions": rows, "recommended": best}))
     epochs, budget = epochs_of(config, data.tokens("train")), config.train.budget
     length = f"{as_time(budget)} on" if budget else f"{epochs:.4g} epoch{'s' * (epochs != 1)} of"
     work = f"{length} {data.tokens('train'):,} tokens, V={data.vocab_size:,}"
-    nodes = f"{hardware.nodes} x {hardware.cores} cores like this machine's, {memory / 2**30:.0f} GiB a node"
-    print(f"Predicted for {work}, on {nodes}")
+    nodes = f"{hardware.nodes} x {hardware.cores} cores like this machine's"
+    print(f"Predicted for {work}, on {nodes}, {hardware.node_bytes / 2**30:.0f} GiB a node")
     note = ", ".join(filter(None, ("recommended", best["note"])))
     print(as_text([*(row for row in rows if row != best), best | {"note": note}], COLUMNS))
     print("A layout is vocabulary shards x data shards x threads. Hours leave validation out.")
     if any("extrapolated" in row["note"] for row in (*rows, best)):
         print("Extrapolated rows go beyond the two cores on which these predictions were checked.")
     print("Recommended:", *best["overrides"])
+
+
+def _planned_hardware(config: PlanConfig) -> Hardware:
+    from distlm.machine import local_cores, total_bytes
+
+    cluster = config.cluster
+    memory = cluster.memory_gib * 2**30 if cluster.memory_gib else total_bytes()
+    return Hardware(cluster.nodes, cluster.cores or local_cores(), cluster.link_gbps, memory)
 
 
 @takes_settings("[DATA]...", "Prepared data, or none for made-up words; settings as for train, and bench.*.")
@@ -65,13 +90,17 @@ def bench(
     """
     settings = line.settings(BenchConfig, data=line.paths)
     settings.unchecked()  # A mistyped setting is refused before the slow imports.
-    from distlm.commands.experiments import bench
+    from distlm.studies.bench import OUT_OF_MEMORY, run_bench
+    from distlm.studies.results import bench_folder, publish
+    from distlm.tracking.mirror import how_to_open
     from distlm.training.request import fill_in_bench
 
-    result = bench(line.paths, out, fill_in_bench(settings))
-    print(result.summary)
-    print_mlflow(result.mlflow)
-    if result.failed:
+    config, folder = fill_in_bench(settings), bench_folder(out)
+    measured = run_bench(config, folder)
+    print(publish(config, measured, folder))
+    print_mlflow(how_to_open(folder, config.tracking))
+    failures = {repeat.get("failure") for repeats in measured.values() for repeat in repeats}
+    if failures - {None, OUT_OF_MEMORY}:  # A lack of memory counts as a measurement.
         raise DistlmError("some points failed; the same command tries them again")
 
 
@@ -93,13 +122,26 @@ def reproduce(
     """
     if len(line.paths) > 1:
         raise UserError("give one archive at most: distlm reproduce [ARCHIVE] --out DIR")
-    if fixed := [each for each in line.overrides if each.lstrip("+~").startswith(("model=", "recipe"))]:
+    if fixed := [text for text in line.overrides if text.lstrip("+~").startswith(("model=", "recipe"))]:
         raise UserError(f"the table chooses its own models; drop {fixed[0]}")
-    from distlm.commands.experiments import reproduce
-    from distlm.studies.table1 import COLUMNS, RECIPE
+    from distlm.config.compose import Settings
+    from distlm.data.dataset import Dataset
+    from distlm.data.standard import BROWN, is_address
+    from distlm.store.folder import Folder
+    from distlm.store.ledger import ResultFolder
+    from distlm.studies.table1 import COLUMNS, RECIPE, SCORES, Table1
+    from distlm.tools.prepare import prepare
 
-    folder, rows = reproduce(next(iter(line.paths), None), out, line.settings(TrainConfig, [RECIPE]))
-    if rows is None:
+    settings = line.settings(TrainConfig, [RECIPE])
+    folder = ResultFolder(Folder.for_output(out), [SCORES, "table.csv"])
+    table = Table1(folder, settings)
+    if line.paths and not is_address(line.paths[0]) and Folder(line.paths[0]).is_folder():
+        data = Dataset.at(line.paths)
+    else:
+        brown = Settings(PrepareConfig, BROWN.settings, implied=BROWN.settings)
+        data = prepare(line.paths, {}, (folder / "data").location, brown, BROWN).data
+    if (rows := table.rows(data)) is None:
         return print(f"{folder}: paused; the same command goes on, if its limits allow")
+    folder.put("table.csv", as_csv(rows))
     print(as_text(rows, COLUMNS))
     print(f"Perplexities. KN5 is the Kneser-Ney 5-gram. The table is in {folder / 'table.csv'}")

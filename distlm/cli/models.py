@@ -1,23 +1,32 @@
 """The commands that write a model without training a network: `ngram`, `mix` and `export`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from distlm.cli.arguments import ModelPath, Vectors, require_choice
+from distlm.cli.arguments import ModelPath, Vectors, new_file
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import NgramConfig
 from distlm.errors import UserError
 from distlm.tables import Column, as_text
 
-_WEIGHTS = ("fitted", "half", "binned")
-_FORMATS = ("model", "word2vec", "word2vec-binary", "mlflow", "arpa")
-
-ModelOut = Annotated[str | None, Option(metavar="MODEL", help="The model folder to write.")]
+_MODEL_OUT = Option(metavar="MODEL", help="The model folder to write.")
+_MIX_COLUMNS = [
+    Column("model", "model"),
+    Column("weight", "weight"),
+    Column("perplexity", "validation", ".2f"),
+    Column("weight_alone", "weight in lone records"),
+    Column("perplexity_alone", "validation", ".2f"),
+]
+_PRIOR_COLUMNS = [
+    Column("table", "prior on"),
+    Column("strength", "strength", "g"),
+    Column("perplexity", "validation", ".2f"),
+]
 
 
 @takes_settings("DATA...", "Prepared data, and settings.")
-def ngram(line: CommandLine, out: ModelOut = None) -> None:
+def ngram(line: CommandLine, out: Annotated[str | None, _MODEL_OUT] = None) -> None:
     """Estimate an n-gram model.
 
     smoothing= is kneser_ney, interpolated, classes, katz or additive.
@@ -31,27 +40,32 @@ def ngram(line: CommandLine, out: ModelOut = None) -> None:
     config = line.settings(NgramConfig).load()
     if not line.paths or not out:
         raise UserError("give prepared data and a folder to write: distlm ngram DATA --out MODEL")
-    from distlm.commands.models import ngram
+    from distlm.data.dataset import Dataset
+    from distlm.ngram.estimation.driver import Estimation
+    from distlm.runtime.runner import runner
+    from distlm.store.model_folder import new_model_folder
 
-    folder, counts = ngram(line.paths, out, config)
+    data, folder = Dataset.at(line.paths), new_model_folder(out)
+    estimation = Estimation(data, folder, config)
+    is_local = estimation.is_small and not config.ray.address
+    with runner(config.ray, config.workers or (1 if is_local else None)) as run:
+        counts = estimation.execute(run)
     sizes = ", ".join(f"{count:,} {order}-grams" for order, count in enumerate(counts, 1))
     print(f"{folder}: {config.smoothing}, with {sizes}")
 
 
 def mix(
     models: Annotated[
-        list[str] | None,
-        Argument(metavar="MODEL [MODEL]", help="Model folders, run folders or ARPA files."),
-    ] = None,
+        list[str], Argument(metavar="MODEL [MODEL]", help="Model folders, run folders or ARPA files.")
+    ],
     fit: Annotated[
-        str | None,
-        Option(metavar="DATA", help="Prepared data: it gives the vocabulary, and fits any weights."),
-    ] = None,
-    out: ModelOut = None,
+        str, Option(metavar="DATA", help="Prepared data: it gives the vocabulary, and fits any weights.")
+    ],
+    out: Annotated[str, _MODEL_OUT],
     weights: Annotated[
-        str,
+        Literal["fitted", "half", "binned"],
         Option(
-            metavar="|".join(_WEIGHTS), help="One fitted weight, 0.5, or one for each frequency of context."
+            metavar="fitted|half|binned", help="One fitted weight, 0.5, or one for each frequency of context."
         ),
     ] = "fitted",
     cache: Annotated[int | None, Option(metavar="N", help="Add a cache of the last N words.")] = None,
@@ -63,12 +77,12 @@ def mix(
       distlm mix runs/first models/kn5 --fit data/corpus --out models/mixed
       distlm mix runs/first models/kn5 --fit data/corpus --out models/cached --cache 2000
     """
-    if not models or not 2 - (cache is not None) <= len(models) <= 2 or not fit or not out:
-        usage = "distlm mix MODEL MODEL --fit DATA --out MODEL"
-        raise UserError(f"give two models, or one with --cache N, then data and a folder: {usage}")
-    require_choice("weights", weights, _WEIGHTS)
-    from distlm.commands.models import mix
+    if len(models) > 2 or (len(models) == 1 and cache is None):
+        raise UserError(
+            "give two models, or one with --cache N: distlm mix MODEL MODEL --fit DATA --out MODEL"
+        )
     from distlm.scoring.cache import MOST_WORDS
+    from distlm.tools.export import mix
 
     if cache is not None and not 1 <= cache <= MOST_WORDS:
         raise UserError(f"--cache {cache} is not allowed: it must be from 1 to {MOST_WORDS:,}")
@@ -78,18 +92,19 @@ def mix(
     if weights == "half":
         first, second, mixture = (row["model"] for row in rows)
         return print(f"{mixture}: half {first}, and half {second}")
-    columns = Column("model", "model"), Column("weight", "weight"), Column("perplexity", "validation", ".2f")
-    alone = Column("weight_alone", "weight in lone records"), Column("perplexity_alone", "validation", ".2f")
-    print(as_text(rows, [*columns, *alone]))
+    print(as_text(rows, _MIX_COLUMNS))
 
 
 def export(
-    model: ModelPath = None,
-    format: Annotated[str, Option(metavar="|".join(_FORMATS), help="What to write.")] = "model",
+    model: ModelPath,
     out: Annotated[
-        str | None,
+        str,
         Option(metavar="PATH", help="A new folder, or a new file, which .gz, .bz2, .xz or .zst compresses."),
-    ] = None,
+    ],
+    format: Annotated[
+        Literal["model", "word2vec", "word2vec-binary", "mlflow", "arpa"],
+        Option(metavar="model|word2vec|word2vec-binary|mlflow|arpa", help="What to write."),
+    ] = "model",
     vectors: Vectors = "input",
     prior: Annotated[
         str | None,
@@ -107,22 +122,22 @@ def export(
       distlm export runs/first --format word2vec --out vectors.txt
       distlm export models/kn5 --format arpa --out kn5.arpa.gz
     """
-    if not model or not out:
-        raise UserError("give a model and where to write: distlm export MODEL [--format NAME] --out PATH")
-    require_choice("format", format, _FORMATS)
-    require_choice("vectors", vectors, ("input", "output"))
     if vectors != "input" and not format.startswith("word2vec"):
         raise UserError("--vectors goes with --format word2vec or word2vec-binary")
     if prior and format != "model":
         raise UserError("--prior writes a model folder; drop --format, and export that folder afterwards")
-    from distlm.commands.models import export, export_with_prior
+    from distlm.store.folder import Folder
+    from distlm.tools import export
 
+    place = Folder(model)
     if prior:
-        columns = (
-            Column("table", "prior on"),
-            Column("strength", "strength", "g"),
-            Column("perplexity", "validation", ".2f"),
-        )
-        return print(as_text(export_with_prior(model, out, prior), columns))
-    place, description = export(model, out, format, vectors)
-    print(f"{place}: {description}")
+        return print(as_text(export.with_prior(place, out, prior), _PRIOR_COLUMNS))
+    if format == "model":
+        written = export.as_model(place, out)
+    elif format == "mlflow":
+        written = export.as_mlflow(place, out)
+    elif format == "arpa":
+        written = export.as_arpa(place, new_file(out))
+    else:
+        written = export.as_word2vec(place, new_file(out), vectors, binary=format == "word2vec-binary")
+    print(f"{Folder(out)}: {written}")

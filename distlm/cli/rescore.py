@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from distlm.cli.arguments import Fast, InferUnknown, Json, ShareUnknown
+from distlm.cli.arguments import Fast, InferUnknown, Json, ShareUnknown, find_model, input_file, new_file
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import VAST, RescoreConfig
 from distlm.errors import UserError
@@ -85,26 +85,35 @@ def rescore(
         raise UserError(f"{option} chooses --weight and --penalty; drop them, or {option}")
     if save_weights is not None and not tune:
         raise UserError("--save-weights writes the weights that --tune finds; add --tune")
-    if not all(abs(each or 0) <= VAST for each in (weight, penalty)):
+    if not all(abs(number or 0) <= VAST for number in (weight, penalty)):
         raise UserError(f"--weight and --penalty must be finite numbers, from {-VAST:g} to {VAST:g}")
     if weight is None and load_weights is None and not tune:
         raise UserError(
             "the model needs a weight that suits the decoder's scores; find one with --references FILE "
             "--tune --save-weights FILE, and then give --load-weights FILE or --weight X"
         )
-    from distlm.commands.paths import find_model
-    from distlm.commands.rescore import Request, error_rates, rescore
     from distlm.scoring.folding import Folding
-    from distlm.tools.rescoring.ranking import Weights
+    from distlm.store.folder import Folder
+    from distlm.tools.rescoring import Rescorer
+    from distlm.tools.rescoring.nbest import read_lists
+    from distlm.tools.rescoring.weights import SavedWeights, Weights, holds_weights
 
-    model = find_model(line.paths[0], fast, share_unknown, infer_unknown)
-    nbest = line.paths[1] if line.paths[1:] else "-"
-    weights = Weights(weight or 0.0, penalty or 0.0)
-    request = Request(model, nbest, config, Folding(fold_case, fold_punctuation), weights, load_weights)
+    model, save_to = find_model(line.paths[0], fast, share_unknown, infer_unknown), None
+    if save_weights is not None and not holds_weights(save_to := Folder(save_weights)):
+        save_to = new_file(save_weights, "--save-weights")  # Only earlier weights may be replaced.
+    saved = None if load_weights is None else SavedWeights.read(input_file(load_weights).place)
+    weights = saved.weights if saved else Weights(weight or 0.0, penalty or 0.0)
+    nbest = input_file(line.paths[1] if line.paths[1:] else "-")
+    lists, rescorer = read_lists(nbest, config), Rescorer(model, Folding(fold_case, fold_punctuation), saved)
     if not references:
-        ranking = rescore(request)
-        return print(*ranking.best(), sep="\n") if best else ranking.write(sys.stdout)
-    rates = error_rates(request, references, tune, save_weights)
+        scored, _ = rescorer.score(lists)
+        return print(*scored.best(weights), sep="\n") if best else scored.write(weights, sys.stdout)
+    if lists.has_lost_choices:
+        raise UserError(
+            f"{nbest.place} has been rescored, and scores that tie hide the decoder's choices; "
+            "give the original lists"
+        )
+    rates = rescorer.error_rates(lists, input_file(references), None if tune else weights, save_to)
     print(json.dumps(rates) if as_json else _report(rates, tune))
 
 

@@ -1,6 +1,7 @@
 """The commands that read run folders: `status`, `report` and `sync`."""
 
 import json
+import math
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -8,12 +9,13 @@ from typer import Argument, Option
 from distlm.cli.arguments import Json
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import SyncConfig
+from distlm.config.units import seconds_in
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.tables import as_text, printable
 
 if TYPE_CHECKING:
-    from distlm.commands.runs import Report
+    from distlm.studies.report import Report
 
 
 def status(run: Annotated[str, Argument(metavar="RUN", help="A run folder.")], as_json: Json = False) -> None:
@@ -23,9 +25,13 @@ def status(run: Annotated[str, Argument(metavar="RUN", help="A run folder.")], a
     Example:
       distlm status runs/first
     """
-    from distlm.commands import runs
+    from distlm.store.folder import Folder
+    from distlm.store.run_folder import read_status
 
-    folder, status = runs.status(run)
+    folder = Folder(run)
+    if folder.is_folder():
+        folder.kind()  # refuses a format from a newer distlm
+    status = read_status(folder)
     if as_json:
         return print(json.dumps(status))
     print_headline(str(folder), status)
@@ -57,11 +63,21 @@ def report(
     Example:
       distlm report runs/sweep runs/first models/kn5 --out report --budget 1h
     """
-    from distlm.commands.runs import report
+    seconds = None if budget is None else seconds_in("--budget", budget)
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise UserError(f"--budget {budget} is not allowed: it must be above 0, and finite")
+    from distlm.data.dataset import Dataset
+    from distlm.store.folder import Folder
+    from distlm.studies.report import report_folder, write_report
+    from distlm.tracking.sync import send_results
 
-    result = report(runs, out, data, budget)
+    places, folder = list(map(Folder, runs)), report_folder(Folder.for_output(out))
+    result = write_report(places, folder, Dataset(Folder(data)) if data else None, seconds)
+    for place in places:
+        if place.is_folder() and place.kind() in ("sweep", "run"):
+            send_results(place, folder)
     if as_json:
-        return print(json.dumps([each.as_json() for each in result.comparisons]))
+        return print(json.dumps([comparison.as_json() for comparison in result.comparisons]))
     print_report(result, explain_law=budget is not None)
 
 
@@ -76,11 +92,14 @@ def sync(line: CommandLine) -> None:
     config = line.settings(SyncConfig).load()
     if len(line.paths) != 1:
         raise UserError("give one run folder: distlm sync RUN")
-    from distlm.commands.runs import sync
+    from distlm.store.folder import Folder
+    from distlm.tracking.mirror import how_to_open
+    from distlm.tracking.sync import sync
 
-    folder, rows, mlflow = sync(line.paths[0], config)
+    folder = Folder(line.paths[0])
+    tracking, rows = sync(folder, config.tracking)
     print(f"{folder}: sent {rows:,} missing rows of metrics")
-    print(f"MLflow: {mlflow}")
+    print(f"MLflow: {how_to_open(folder, tracking)}")
 
 
 def print_headline(run: str, status: dict[str, Any]) -> None:
@@ -99,9 +118,13 @@ def print_report(report: "Report", explain_law: bool = False) -> None:
         f"A scaling law needs {FEWEST_POINTS} finished runs that differ in size or length, "
         f"with {FEWEST_VALUES} sizes and {FEWEST_VALUES} lengths among them."
     )
-    for each in report.comparisons:
-        findings = each.study.lines() if each.study else [no_law] * explain_law
-        print(printable(each.title), as_text(each.rows, each.columns), *each.notes, *findings, "", sep="\n")
+    for comparison in report.comparisons:
+        lines = [printable(comparison.title), as_text(comparison.rows, comparison.columns), *comparison.notes]
+        if comparison.study:
+            lines += comparison.study.lines()
+        elif explain_law:
+            lines.append(no_law)
+        print(*lines, "", sep="\n")
     if len(report.comparisons) > 1:
         print(
             "Figures cannot be compared unless their held-out text is known to be the same, "

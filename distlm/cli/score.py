@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from distlm.cli.arguments import Fast, InferUnknown, ShareUnknown
+from distlm.cli.arguments import Fast, InferUnknown, ShareUnknown, expand_stdin, find_model
 from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import ScoreConfig
 from distlm.errors import UserError
@@ -52,10 +52,9 @@ def score(
       distlm score runs/first crawl --out best --keep 0.3
       distlm score runs/first crawl --out thirds --buckets 1,1,1
     """
-    from distlm.commands.paths import find_model
-    from distlm.commands.score import score, score_files
     from distlm.tools.filtering.report import details, headline
     from distlm.tools.filtering.selection import Bounds, Selection
+    from distlm.tools.score import score, score_files
 
     config = line.settings(ScoreConfig).load({} if out else {"workers ray.*": "without --out"})
     if not line.paths:
@@ -73,7 +72,7 @@ def score(
 
     model = find_model(line.paths[0], fast, share_unknown, infer_unknown)
     if not out:
-        for lines in score(model, inputs, config, prefix):
+        for lines in score(model, [expand_stdin(path) for path in inputs or ["-"]], config, prefix):
             print(lines, end="", flush=True)
         return
     report = score_files(model, inputs, out, config, prefix, Selection(bounds, shares))
@@ -93,7 +92,7 @@ def _shares(keep: str | None, buckets: str | None) -> tuple[Fraction, ...]:
         return (share,)
     if buckets is None:
         return ()
-    sizes = [_number(each) for each in buckets.split(",")]
+    sizes = [_number(size) for size in buckets.split(",")]
     if len(sizes) != 3 or min(sizes) <= 0:
         raise UserError(
             f"--buckets {buckets} is not three sizes above 0; give the head's, the middle's and the tail's, "

@@ -1,4 +1,4 @@
-"""The commands that show what a model has learnt about words: `generate` and `neighbors`."""
+"""The commands that ask a model for words: `complete`, `generate` and `neighbors`."""
 
 import json
 import math
@@ -7,25 +7,82 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from distlm.cli.arguments import Json, ModelPath, Vectors, require_choice, require_positive
+from distlm.cli.arguments import (
+    Fast,
+    InferUnknown,
+    Json,
+    ModelPath,
+    ShareUnknown,
+    Vectors,
+    find_model,
+    input_file,
+)
 from distlm.cli.settings import CommandLine, takes_settings
-from distlm.config.schema import NeighborsConfig
+from distlm.config.schema import CompleteConfig, NeighborsConfig
 from distlm.errors import UserError
 from distlm.tables import as_cell, printable
 
 
+@takes_settings("MODEL QUESTIONS", "A model, then a table with a sentence and its candidates in each row.")
+def complete(
+    line: CommandLine,
+    answers: Annotated[
+        str | None, Option(metavar="FILE", help="A table with the columns id and answer. Print the accuracy.")
+    ] = None,
+    as_json: Json = False,
+    fast: Fast = False,
+    share_unknown: ShareUnknown = True,
+    infer_unknown: InferUnknown = False,
+) -> None:
+    """Choose the likeliest candidate for the gap in each sentence.
+
+    The column `question` has ___ for the gap. The candidates are a list, or a series of columns such as
+    a, b, c or option1, option2. Name any others with candidates=[first,second].
+
+    \b
+    Example:
+      distlm complete runs/first questions.csv --answers answers.csv
+    """
+    config = line.settings(CompleteConfig).load()
+    if len(line.paths) != 2:
+        raise UserError("give a model and a table of questions: distlm complete MODEL QUESTIONS")
+    from distlm.tools.completion import choose, marked, read_key, read_questions
+
+    model = find_model(line.paths[0], fast, share_unknown, infer_unknown)
+    questions = read_questions(input_file(line.paths[1]), config)
+    if answers:
+        questions = read_key(input_file(answers), questions, config)
+    choices = choose(questions, model.open())
+    accuracy = marked(questions, choices)
+    if as_json:
+        print(json.dumps({**(accuracy._asdict() if accuracy else {}), "choices": choices}))
+    elif accuracy:
+        right, total = accuracy.correct, accuracy.questions
+        rates = f"{accuracy.accuracy:.1%}, with a standard error of {accuracy.standard_error:.1%}"
+        print(f"{right:,} of {total:,} are right: {rates}; chance is {accuracy.chance:.1%}")
+        if accuracy.tied:
+            print(f"{accuracy.tied:,} count as wrong because their best candidates tie")
+    else:
+        for choice in choices:
+            print(*(as_cell(printable(choice[key])) for key in ("id", "choice", "text")), sep="\t")
+
+
 def generate(
-    model: ModelPath = None,
+    model: ModelPath,
     prompt: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", help="How the text starts.")] = None,
-    count: Annotated[int, Option(metavar="N", help="Texts to write, a line each.")] = 1,
+    count: Annotated[int, Option(metavar="N", min=1, help="Texts to write, a line each.")] = 1,
     seed: Annotated[int, Option(metavar="N", help="The same seed gives the same texts.")] = 0,
     temperature: Annotated[
         float, Option(metavar="T", help="Below 1 is more cautious, and 0 takes the likeliest word.")
     ] = 1.0,
-    top_k: Annotated[int | None, Option(metavar="K", help="Draw only from the K likeliest words.")] = None,
-    max_words: Annotated[int, Option(metavar="N", help="Stop a text after this many new tokens.")] = 50,
+    top_k: Annotated[
+        int | None, Option(metavar="K", min=1, help="Draw only from the K likeliest words.")
+    ] = None,
+    max_words: Annotated[
+        int, Option(metavar="N", min=1, help="Stop a text after this many new tokens.")
+    ] = 50,
     next_count: Annotated[
-        int | None, Option("--next", metavar="N", help="List the N likeliest next words instead.")
+        int | None, Option("--next", metavar="N", min=1, help="List the N likeliest next words instead.")
     ] = None,
 ) -> None:
     """Write text with a model, or list the likeliest next words.
@@ -35,30 +92,32 @@ def generate(
       distlm generate runs/first "The jury" --count 3 --temperature 0.8
       distlm generate runs/first "The jury" --next 10
     """
-    if not model:
-        raise UserError("give a model: distlm generate MODEL [PROMPT]")
-    for key, _, value in (each.partition("=") for each in prompt or ()):
+    for key, _, value in (word.partition("=") for word in prompt or ()):
         if value and key in ("count", "seed", "temperature", "top_k", "max_words"):
             raise UserError(f"generate has options, not settings; write --{key.replace('_', '-')} {value}")
-    require_positive(count=count, top_k=top_k, max_words=max_words, next=next_count)
     if not 0 <= temperature < math.inf:
         raise UserError(f"--temperature {temperature:g} is not allowed: it must be finite, and at least 0")
-    from distlm.commands.generate import generate, next_words
+    from distlm.tools.generation import Prompt
 
-    start = " ".join(prompt or ())
+    start = Prompt(
+        find_model(model, fast=False, share_unknown=False, infer_unknown=False), " ".join(prompt or ())
+    )
     if next_count:
-        for word, log10_prob in next_words(model, start, next_count).items():
+        for word, log10_prob in start.next_words(next_count).items():
             print(f"{10**log10_prob:.6f}\t{as_cell(printable(word))}")
     else:
-        for text in generate(model, start, count, seed, temperature, top_k, max_words):
+        for number in range(count):
+            text = start.continued((seed, "generate", number), temperature, top_k, max_words)
             print(printable(text), flush=True)
 
 
 @takes_settings("MODEL [WORD]...", "A network, a run or a mixture; words; and settings for --corpus.")
 def neighbors(
     line: CommandLine,
-    count: Annotated[int, Option(metavar="N", help="Words to list for each.")] = 10,
-    among: Annotated[int | None, Option(metavar="N", help="Look only at the N commonest words.")] = None,
+    count: Annotated[int, Option(metavar="N", min=1, help="Words to list for each.")] = 10,
+    among: Annotated[
+        int | None, Option(metavar="N", min=1, help="Look only at the N commonest words.")
+    ] = None,
     vectors: Vectors = "input",
     picture: Annotated[
         str | None,
@@ -73,7 +132,7 @@ def neighbors(
         Option(metavar="FILE", help="Text in which to find a new word's contexts, or a word's senses."),
     ] = None,
     senses: Annotated[
-        int | None, Option(metavar="K", help="Sort a word's contexts in --corpus into K clusters.")
+        int | None, Option(metavar="K", min=1, help="Sort a word's contexts in --corpus into K clusters.")
     ] = None,
     dimensions: Annotated[
         bool, Option("--dimensions", help="List each feature's highest words instead.")
@@ -94,27 +153,27 @@ def neighbors(
     model, *words = line.paths or [""]
     if not model or not (words or picture or dimensions):
         raise UserError("give a model, and words or a picture: distlm neighbors MODEL WORD... [--map FILE]")
-    require_positive(count=count, among=among, senses=senses)
-    require_choice("vectors", vectors, ("input", "output"))
     if dimensions and (words or picture or corpus or senses):
         raise UserError("--dimensions lists every feature; drop WORD, --map, --corpus and --senses")
     if senses and (not corpus or picture or among or vectors != "input"):
         raise UserError("--senses takes WORD and --corpus FILE, and none of --map, --among and --vectors")
-    from distlm.commands.neighbors import neighbors, top_words, word_senses
-    from distlm.store.folder import redact
+    from distlm.store.folder import Folder, redact
+    from distlm.tools.words.neighbors import Lexicon, WordMap
 
+    word_map = WordMap(picture) if picture else None
+    lexicon = Lexicon(Folder(model), vectors, corpus, config)
     found: dict[str, Any]
-    if senses and corpus:
-        found = word_senses(model, words, config, corpus, senses, count)
+    if senses:
+        found = lexicon.senses(words, senses, count)
         lines = _sense_lines(found)
     elif dimensions:
-        found = top_words(model, count, among, vectors)
+        found = lexicon.highest(count, among)
         lines = (f"{dimension:>3}  {' '.join(highest)}" for dimension, highest in found.items())
     else:
-        found = neighbors(model, words, config, count, among, vectors, corpus, picture)
+        found = lexicon.nearest(words, count, among, word_map)
         lines = _neighbor_lines(found)
-    for each in [json.dumps(found)] if as_json else map(printable, lines):
-        print(each)
+    for text in [json.dumps(found)] if as_json else map(printable, lines):
+        print(text)
     if picture and not as_json:
         print(f"The map is in {printable(redact(picture))}")
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, stdev
@@ -11,10 +12,15 @@ from distlm.data.dataset import Dataset
 from distlm.errors import UserError
 from distlm.scoring.evaluations import text_of
 from distlm.store.folder import Folder
+from distlm.store.ledger import LEDGER, ResultFolder, adopt
+from distlm.store.run_folder import REPORT
 from distlm.studies.entries import FIGURES, HELD_OUT, ModelEntry, RunEntry, find_entries, scored_tokens
+from distlm.studies.plots import REPORT_PLOTS, files_of, plot_report
 from distlm.studies.scaling_law import Study, study
-from distlm.tables import Column, Row
+from distlm.tables import Column, Row, as_csv
 
+_TABLES = "report.csv", REPORT
+_TABLE_START = re.compile(rb'data,|\[\s*{\s*"data":')
 _LONGEST_LABEL, _MOST_KEYS = 60, 5
 _RESULTS = [
     Column("runs", "runs", "d"),
@@ -79,6 +85,36 @@ class Comparison(NamedTuple):
             "notes": self.notes,
             "scaling_law": law,
         }
+
+
+class Report(NamedTuple):
+    comparisons: list[Comparison]
+    folder: Folder
+    files: list[str]
+
+
+def report_folder(folder: Folder, option: str = "--out") -> ResultFolder:
+    """Open a folder for a report. It is refused if a report could replace one of the user's files."""
+    names = [*_TABLES, *files_of(REPORT_PLOTS)]
+    if not folder.exists(LEDGER) and _holds_a_sweeps_report(folder):
+        adopt(folder, names)
+    return ResultFolder(folder, names, option)
+
+
+def _holds_a_sweeps_report(folder: Folder) -> bool:
+    """A stored sweep must resume, even if its report is from a release that kept no ledger."""
+    tables = [folder.get(name) for name in _TABLES if folder.is_file(name)]
+    return bool(tables) and all(map(_TABLE_START.match, tables)) and folder.kind() == "sweep"
+
+
+def write_report(
+    places: Sequence[Folder], out: ResultFolder, data: Dataset | None = None, budget: float | None = None
+) -> Report:
+    comparisons = compare(places, data, budget)
+    rows = [{"data": comparison.title, **row} for comparison in comparisons for row in comparison.rows]
+    out.put("report.csv", as_csv(rows))
+    out.put_json(REPORT, [comparison.as_json() for comparison in comparisons])
+    return Report(comparisons, out, [*_TABLES, *plot_report(comparisons, out)])
 
 
 def compare(

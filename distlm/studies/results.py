@@ -7,14 +7,12 @@ from typing import Any
 from distlm.config.compose import without_credentials
 from distlm.config.schema import BenchConfig
 from distlm.store.folder import Folder
-from distlm.studies.bench import Measurement
-from distlm.studies.bench_plots import PLOTS, plot_bench
-from distlm.studies.figures import files_of
-from distlm.studies.grid import DISTRIBUTED, ONE_PROCESS, Point
+from distlm.store.ledger import ResultFolder
+from distlm.store.run_folder import MIRRORS
+from distlm.studies.bench import DISTRIBUTED, MEASUREMENTS, ONE_PROCESS, Measurement, Point
+from distlm.studies.plots import BENCH_PLOTS, files_of, grouped, plot_bench
 from distlm.tables import Column, Row, as_csv, as_text, dotted
 from distlm.tracking.mirror import publish_group
-
-PUBLISHED = ["results.csv", *files_of(PLOTS)]
 
 _MIB = 2**20
 
@@ -39,6 +37,12 @@ COLUMNS = [
 ]
 
 
+def bench_folder(out: str) -> ResultFolder:
+    """Open a folder for a benchmark. It is refused if the results could replace one of the user's files."""
+    names = [MEASUREMENTS, "results.csv", *files_of(BENCH_PLOTS)]
+    return ResultFolder(Folder.for_output(out), names, later=[MIRRORS])
+
+
 def publish(config: BenchConfig, measured: dict[Point, list[Measurement]], out: Folder) -> str:
     """Write the CSV file and the plots, send the results to MLflow, and return them as text."""
     rows = summarise(measured)
@@ -52,10 +56,7 @@ def publish(config: BenchConfig, measured: dict[Point, list[Measurement]], out: 
         out, config.tracking, "finished", dotted({"bench": asdict(config.bench)}), results, shown=out
     )
 
-    parts = [
-        f"{series}\n{as_text([row for row in rows if row['series'] == series], COLUMNS)}\n"
-        for series in dict.fromkeys(row["series"] for row in rows)
-    ]
+    parts = [f"{series}\n{as_text(group, COLUMNS)}\n" for series, group in grouped(rows, "series").items()]
     parts.append("A layout is vocabulary shards x data shards x threads.")
     if len({each["call"] for repeats in measured.values() for each in repeats if "call" in each}) > 1:
         parts.append(

@@ -1,1 +1,1 @@
-"""These are the things that are done with a trained model, such as filtering, rescoring and generating."""
+"""These are the things that are done with a trained model, and the preparing of data for the commands."""

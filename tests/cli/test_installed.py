@@ -16,8 +16,9 @@ PIP = [sys.executable, "-m", "pip", "--quiet", "--no-cache-dir"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
 
-@pytest.mark.slow
-def test_the_demo_runs_from_a_wheel(tmp_path):
+@pytest.fixture
+def site(tmp_path):
+    """The folder into which a new wheel has been installed."""
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("distlm", "conf"):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
@@ -27,7 +28,11 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     subprocess.run(
         [*PIP, "install", *OFFLINE, "--no-compile", "--target", site, *tmp_path.glob("*.whl")], check=True
     )
+    return site
 
+
+@pytest.mark.slow
+def test_a_wheel_has_every_module_and_preset(site, tmp_path):
     def listed(folder):
         return {path.relative_to(folder) for path in folder.rglob("*") if path.suffix in (".py", ".yaml")}
 
@@ -39,6 +44,11 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(site)}
     where = [sys.executable, "-c", "import distlm.conf; print(distlm.conf.__file__)"]
     assert Path(subprocess.check_output(where, env=env, cwd=tmp_path, text=True)).is_relative_to(site)
+
+
+@pytest.mark.cluster
+def test_the_demo_runs_from_a_wheel(site, tmp_path):
+    env = {**os.environ, "PYTHONPATH": str(site)}
     with Command(
         "demo", "train.tokens=100k", "train.batch_size=512", "parallel.data=2", env=env, cwd=tmp_path
     ) as command:

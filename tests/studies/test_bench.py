@@ -9,7 +9,7 @@ from distlm.config.compose import Settings
 from distlm.config.schema import BASELINES, BenchConfig
 from distlm.runtime.cluster import Cluster
 from distlm.studies import bench, probe
-from distlm.studies.grid import points
+from distlm.studies.bench import points
 from distlm.studies.results import summarise
 
 from support import distlm, files, made_up_text

@@ -8,8 +8,7 @@ import pytest
 
 from distlm.config.schema import RescoreConfig
 from distlm.tools.rescoring.nbest import Hypothesis, Lists
-from distlm.tools.rescoring.ranking import Rescoring, Weights
-from distlm.tools.rescoring.tuning import tune
+from distlm.tools.rescoring.weights import Rescoring, Weights, tune
 from distlm.tools.rescoring.word_errors import (
     WordErrors,
     are_mismatched,

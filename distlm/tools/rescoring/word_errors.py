@@ -8,7 +8,7 @@ import numpy as np
 
 from distlm.randomness import generator
 from distlm.tools.rescoring.nbest import Lists, caseless, words_of
-from distlm.tools.rescoring.ranking import Rescoring
+from distlm.tools.rescoring.weights import Rescoring
 
 KINDS = ("substitutions", "insertions", "deletions")
 _RESAMPLES = 2000

@@ -1,7 +1,7 @@
 """Find a word's occurrences in a corpus, and cluster them into senses by their likely substitutes."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -32,12 +32,6 @@ class Occurrence(NamedTuple):
         return " ".join([*self.before[-_SHOWN_BEFORE:], f"[{self.word}]", *self.after])
 
 
-class Sense(NamedTuple):
-    share: float
-    substitutes: list[str]
-    examples: list[Occurrence]
-
-
 def occurrences(
     words: Sequence[str], batches: Iterable[pa.Array], vocabulary: Vocabulary, order: int
 ) -> dict[str, list[Occurrence]]:
@@ -64,7 +58,7 @@ def contexts_of(found: list[Occurrence], network: NeuralModel) -> np.ndarray:
     return _examples_ahead(_windows(found, network), network, 0).contexts
 
 
-def senses(found: list[Occurrence], network: NeuralModel, count: int, shown: int) -> list[Sense]:
+def senses(found: list[Occurrence], network: NeuralModel, count: int, shown: int) -> list[dict[str, Any]]:
     """Return the senses, commonest first. There are fewer than `count` if too few contexts differ."""
     require_extra("analysis", "--senses")
     from sklearn.cluster import KMeans
@@ -75,15 +69,15 @@ def senses(found: list[Occurrence], network: NeuralModel, count: int, shown: int
     points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-30)
     distinct = len(np.unique(points.round(4), axis=0))
     clusters = KMeans(min(count, distinct), n_init=10, random_state=0).fit(points)
-    result = []
+    result: list[dict[str, Any]] = []
     for number, centre in enumerate(clusters.cluster_centers_):
         members = np.flatnonzero(clusters.labels_ == number)
         totals = np.bincount(words[members].ravel(), probs[members].ravel())
-        likeliest = [space.word(each) for each in np.argsort(-totals, kind="stable")[:shown] if totals[each]]
+        likeliest = [space.word(at) for at in np.argsort(-totals, kind="stable")[:shown] if totals[at]]
         typical = members[np.argsort(-points[members] @ centre, kind="stable")]
-        lines = {str(found[each]): found[each] for each in typical}
-        result.append(Sense(len(members) / len(found), likeliest, list(lines.values())[:_EXAMPLES]))
-    return sorted(result, key=lambda sense: -sense.share)
+        examples = list(dict.fromkeys(str(found[at]) for at in typical))[:_EXAMPLES]
+        result.append({"share": len(members) / len(found), "substitutes": likeliest, "examples": examples})
+    return sorted(result, key=lambda sense: -sense["share"])
 
 
 def _substitutes(found: list[Occurrence], network: NeuralModel) -> tuple[np.ndarray, np.ndarray]:

@@ -37,6 +37,9 @@ class WordVectors:
         size = len(self.vocabulary)
         return str(self.vocabulary.words[index].as_py()) if index < size else self.new_words[index - size]
 
+    def by_word(self, ranked: list[tuple[int, float]]) -> dict[str, float]:
+        return {self.word(index): value for index, value in ranked}
+
     def nearest(self, index: int, count: int, among: int | None = None) -> list[tuple[int, float]]:
         """Return the nearest other words and their cosines, out of the `among` commonest."""
         candidates = self.commonest(among)

@@ -8,8 +8,8 @@ from gensim.models import KeyedVectors
 
 from distlm.scoring.loading import open_network
 from distlm.store.folder import Folder
+from distlm.tools.words.neighbors import draw_map
 from distlm.tools.words.vectors import WordVectors
-from distlm.tools.words.word_map import draw_map
 
 from support import distlm, stored_network, vocabulary
 

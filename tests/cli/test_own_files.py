@@ -13,8 +13,8 @@ import pytest
 from distlm.errors import Interrupted, UserError
 from distlm.store.folder import Folder
 from distlm.store.ledger import LEDGER, ResultFolder
-from distlm.studies.figures import save_panels
-from distlm.tools.words.word_map import draw_map
+from distlm.studies.plots import save_panels
+from distlm.tools.words.neighbors import draw_map
 
 from support import ROOT, SMALL, distlm, files
 

@@ -1,4 +1,4 @@
-"""`distlm eval` measures the perplexity and the bits per byte of models."""
+"""Measure the perplexity and the bits per byte of several models on several texts, as `eval` does."""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The commands that measure a model: `eval` and `complete`."""
+"""The command that measures models on held-out text: `eval`."""
 
 import json
 from dataclasses import asdict, fields
@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from distlm.cli.arguments import Fast, InferUnknown, Json, ShareUnknown
+from distlm.cli.arguments import Json
 from distlm.cli.settings import CommandLine, takes_settings
-from distlm.config.schema import CompleteConfig, EvalConfig, ReadingConfig
+from distlm.config.schema import EvalConfig, ReadingConfig
 from distlm.errors import UserError
-from distlm.tables import Column, as_cell, as_text, printable
+from distlm.tables import Column, as_text
 
 if TYPE_CHECKING:
-    from distlm.commands.evaluate import Result
+    from distlm.tools.evaluation import Result
 
 _EVAL_COLUMNS = [
     Column("model", "model"),
@@ -50,12 +50,12 @@ def evaluate(
     """
     from distlm.store.folder import Folder
 
-    reading = " ".join(each.name for each in fields(ReadingConfig))
+    reading = " ".join(field.name for field in fields(ReadingConfig))
     has_files = any(not Folder(path).is_folder() for path in line.paths[1:])
     config = line.settings(EvalConfig).load({} if has_files else {reading: "on prepared data"})
     if not line.paths:
         raise UserError("give a run, or models and texts: distlm eval MODEL... [DATA|FILE...]")
-    from distlm.commands.evaluate import evaluate_models
+    from distlm.tools.evaluation import evaluate_models
 
     results = list(evaluate_models(line.paths, split, config))
     if as_json:
@@ -98,49 +98,3 @@ def _print_result(result: "Result") -> None:
     if result.is_self_normalised:
         mean, spread = found.log_normalizer_mean, found.log_normalizer_std
         print(f"log normaliser {mean:+.3f} nats, standard deviation {spread:.3f}; --fast takes it as 0")
-
-
-@takes_settings("MODEL QUESTIONS", "A model, then a table with a sentence and its candidates in each row.")
-def complete(
-    line: CommandLine,
-    answers: Annotated[
-        str | None, Option(metavar="FILE", help="A table with the columns id and answer. Print the accuracy.")
-    ] = None,
-    as_json: Json = False,
-    fast: Fast = False,
-    share_unknown: ShareUnknown = True,
-    infer_unknown: InferUnknown = False,
-) -> None:
-    """Choose the likeliest candidate for the gap in each sentence.
-
-    The column `question` has ___ for the gap. The candidates are a list, or a series of columns such as
-    a, b, c or option1, option2. Name any others with candidates=[first,second].
-
-    \b
-    Example:
-      distlm complete runs/first questions.csv --answers answers.csv
-    """
-    config = line.settings(CompleteConfig).load()
-    if len(line.paths) != 2:
-        raise UserError("give a model and a table of questions: distlm complete MODEL QUESTIONS")
-    from distlm.commands.complete import complete
-    from distlm.commands.paths import find_model
-
-    choices, accuracy = complete(
-        find_model(line.paths[0], fast, share_unknown, infer_unknown),
-        line.paths[1],
-        answers,
-        config,
-    )
-    if as_json:
-        return print(json.dumps({**(accuracy._asdict() if accuracy else {}), "choices": choices}))
-    if accuracy:
-        right, total = accuracy.correct, accuracy.questions
-        rates = f"{accuracy.accuracy:.1%}, with a standard error of {accuracy.standard_error:.1%}"
-        print(f"{right:,} of {total:,} are right: {rates}; chance is {accuracy.chance:.1%}")
-        return print(
-            f"{accuracy.tied:,} count as wrong because their best candidates tie\n" * (accuracy.tied > 0),
-            end="",
-        )
-    for each in choices:
-        print(*(as_cell(printable(each[key])) for key in ("id", "choice", "text")), sep="\t")

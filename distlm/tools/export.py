@@ -1,51 +1,38 @@
-"""`distlm ngram`, `mix` and `export` each write a model without training a network."""
+"""Write stored models again: mixed with each other, with a prior, or in another format.
+
+Each `as_` function returns a phrase that says what it wrote.
+"""
 
 import math
 import tempfile
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
-from distlm.commands.paths import new_file
-from distlm.commands.unfinished import MLFLOW_MODEL, MODEL_FOLDER, holds_more, writing
-from distlm.config.schema import NgramConfig
 from distlm.data.dataset import Dataset
 from distlm.data.examples import Examples
 from distlm.data.readers.compression import compressor_for
 from distlm.errors import UserError
 from distlm.ngram.arpa_writer import write_arpa
-from distlm.ngram.estimation.driver import Estimation
 from distlm.ngram.model import NgramModel
-from distlm.runtime.runner import runner
 from distlm.scoring.loading import copy_model, open_model, open_network, require_left_to_right, unloaded
 from distlm.scoring.mixture import FITTED_TOKENS, Mixture, part_folder
 from distlm.scoring.perplexity import metered
 from distlm.store.folder import Folder
 from distlm.store.model_folder import NGRAM, StoredModel, new_model_folder
 from distlm.tables import Row
+from distlm.tools.unfinished import MLFLOW_MODEL, MODEL_FOLDER, holds_more, writing
 from distlm.tracking.packaging import write_mlflow_model
 
 _PRIOR_TOKENS = 50_000
 
 
-def ngram(data: Sequence[str], out: str, config: NgramConfig) -> tuple[Folder, list[int]]:
-    """Estimate an n-gram model. Return its folder, and the number of n-grams of each order."""
-    dataset, folder = Dataset.at(data), new_model_folder(out)
-    estimation = Estimation(dataset, folder, config)
-    is_local = estimation.is_small and not config.ray.address
-    with runner(config.ray, config.workers or (1 if is_local else None)) as run:
-        return folder, estimation.execute(run)
-
-
-def mix(
-    models: Sequence[str], fit: str, out: str, weights: str = "fitted", cache: int | None = None
-) -> list[Row]:
+def mix(models: Sequence[str], fit: str, out: str, weights: str, cache: int | None) -> list[Row]:
     """Mix models and a cache. Return a row for each and one for the mixture, with what fitting found."""
     data, folder, places = Dataset(Folder(fit)), new_model_folder(out), list(map(Folder, models))
     data.require_text("a mixture")
     cure = "make both models and DATA with one vocabulary, as prepare's vocab.source gives"
-    names = [*places, *[f"a cache of {cache or 0:,} words"] * bool(cache), folder]
+    names = [*places, f"a cache of {cache:,} words", folder] if cache else [*places, folder]
     rows: list[Row] = [{"model": str(name)} for name in names]
     with writing(folder, MODEL_FOLDER):
         # The weights are fitted to the copies, because a run that is still training will replace its own.
@@ -65,7 +52,7 @@ def mix(
 
 def _fit(mixture: Mixture, held_out: Examples, rows: list[Row], suffix: str) -> None:
     """Fit one set of weights, and add it and the perplexities to the rows, under keys with a suffix."""
-    by_model = np.hstack([mixture.by_part(each) for each in metered(held_out.in_chunks(), held_out.size)])
+    by_model = np.hstack([mixture.by_part(chunk) for chunk in metered(held_out.in_chunks(), held_out.size)])
     if mixture.cache and not suffix:
         mixture.fit_cache(by_model, held_out)
     weights = mixture.fit(by_part := mixture.with_cache(by_model, held_out), held_out)
@@ -76,13 +63,13 @@ def _fit(mixture: Mixture, held_out: Examples, rows: list[Row], suffix: str) -> 
         row[f"weight{suffix}"] = " to ".join(dict.fromkeys([f"{min(by_bin):.2f}", f"{max(by_bin):.2f}"]))
 
 
-def export_with_prior(model: str, out: str, fit: str) -> list[Row]:
+def with_prior(place: Folder, out: str, fit: str) -> list[Row]:
     """Write a network whose rare words are shrunk towards their spelling. Return what fitting that found."""
     from distlm.model.inference import NeuralModel
     from distlm.model.stored import StoredNetwork
     from distlm.tools.words.priors import write_with_prior  # N-gram models do not need torch.
 
-    data, folder, place = Dataset(Folder(fit)), new_model_folder(out), Folder(model)
+    data, folder = Dataset(Folder(fit)), new_model_folder(out)
     data.check_vocabulary(StoredNetwork.find(place), "give --prior the data that the model was trained on")
     with writing(folder, MODEL_FOLDER), tempfile.TemporaryDirectory() as scratch:
         # Fitting reads the weights many times, and a run may replace its own meanwhile.
@@ -91,43 +78,38 @@ def export_with_prior(model: str, out: str, fit: str) -> list[Row]:
         return write_with_prior(network, data.to_fit_on(network.reach, _PRIOR_TOKENS), folder)
 
 
-def export(model: str, out: str, format: str = "model", vectors: str = "input") -> tuple[Folder, str]:
-    """Write a model in another format. Return where it went, and a phrase that says what was written."""
-    place = Folder(model)
-    if format == "model":
-        with writing(folder := new_model_folder(out), MODEL_FOLDER):
-            copy_model(place, folder)
-        return folder, "a model folder that needs neither the run nor the data"
-    if format == "mlflow":
-        folder = Folder.for_output(out)
-        if holds_more(folder, MLFLOW_MODEL):
-            raise UserError(f"{folder} is not empty; delete it, or choose another --out")
-        with writing(folder, MLFLOW_MODEL):
-            write_mlflow_model(partial(_copy_to_serve, place), folder)
-        return folder, "an MLflow model"
-    if format == "arpa":
-        return _export_arpa(place, new_file(out))
-    return _export_word2vec(place, new_file(out), vectors, binary=format == "word2vec-binary")
+def as_model(place: Folder, out: str) -> str:
+    with writing(folder := new_model_folder(out), MODEL_FOLDER):
+        copy_model(place, folder)
+    return "a model folder that needs neither the run nor the data"
 
 
-def _copy_to_serve(place: Folder, out: Folder) -> None:
-    copy_model(place, out)
-    require_left_to_right(open_model(out, run=unloaded), place)
+def as_mlflow(place: Folder, out: str) -> str:
+    def copy_to(copy: Folder) -> None:
+        copy_model(place, copy)
+        require_left_to_right(open_model(copy, run=unloaded), place)
+
+    folder = Folder.for_output(out)
+    if holds_more(folder, MLFLOW_MODEL):
+        raise UserError(f"{folder} is not empty; delete it, or choose another --out")
+    with writing(folder, MLFLOW_MODEL):
+        write_mlflow_model(copy_to, folder)
+    return "an MLflow model"
 
 
-def _export_arpa(place: Folder, file: Folder) -> tuple[Folder, str]:
+def as_arpa(place: Folder, file: Folder) -> str:
     if place.is_file():
         raise UserError(f"{place} is a file already; give a model folder from `distlm ngram`")
     stored = StoredModel.find(place)
     if stored.family != NGRAM:
         raise UserError(f"{stored.folder} is of the {stored.family} family; give a model from `distlm ngram`")
     write_arpa(NgramModel.load(stored), file)
-    return file, f"an ARPA file of order {stored.manifest['model']['order']}"
+    return f"an ARPA file of order {stored.manifest['model']['order']}"
 
 
-def _export_word2vec(place: Folder, file: Folder, side: str, binary: bool) -> tuple[Folder, str]:
+def as_word2vec(place: Folder, file: Folder, side: str, binary: bool) -> str:
     from distlm.tools.words.vectors import WordVectors  # imports torch, which n-gram models do not need
 
     space = WordVectors.of(open_network(place), side)
     file.put_chunks("", lambda: map(compressor_for(file.name), space.as_word2vec(binary)))
-    return file, f"{len(space.values):,} {side} vectors of {space.values.shape[1]} numbers"
+    return f"{len(space.values):,} {side} vectors of {space.values.shape[1]} numbers"

@@ -1,4 +1,4 @@
-"""`distlm prepare` turns text into token shards and a vocabulary."""
+"""Prepare text or a standard corpus, in this process or on Ray, for the commands and the Python interface."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -29,18 +29,18 @@ def prepare(
     check(config := settings.unchecked())
     folder = Folder.for_output(out)
     if not corpus:
-        prepared = prepare_text(inputs, held_out, folder, config)
+        prepared = _prepare_text(inputs, held_out, folder, config)
     elif len(inputs) > 1 or held_out or settings.typed & {"split.valid", "split.test"} or config.joins_lines:
         raise UserError(
             f"--corpus {corpus.name} has its own splits and records; give it one copy, and no other text"
         )
     else:
-        prepared = prepare_standard(corpus, next(iter(inputs), None), folder, config)
+        prepared = _prepare_standard(corpus, next(iter(inputs), None), folder, config)
     warn_of_unused(config, settings.typed, prepared.unused)
     return prepared
 
 
-def prepare_text(
+def _prepare_text(
     inputs: Sequence[str], held_out: Mapping[str, str], out: Folder, config: PrepareConfig
 ) -> Prepared:
     preparation = Preparation(inputs, held_out, out, config)
@@ -51,9 +51,9 @@ def prepare_text(
         return preparation.execute(run)
 
 
-def prepare_standard(corpus: Corpus, source: str | None, out: Folder, config: PrepareConfig) -> Prepared:
+def _prepare_standard(corpus: Corpus, source: str | None, out: Folder, config: PrepareConfig) -> Prepared:
     with tempfile.TemporaryDirectory() as scratch:
         files = {name: text.encode() for name, text in corpus.splits(source).items()}
         Folder(scratch).put_all(files)
         paths = {name: f"{scratch}/{name}" for name in files}
-        return prepare_text([paths.pop("train")], paths, out, replace(config, workers=1))
+        return _prepare_text([paths.pop("train")], paths, out, replace(config, workers=1))
