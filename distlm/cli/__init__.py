@@ -120,6 +120,7 @@ def main(arguments: list[str] | None = None) -> None:
 def _explain(error: typer.TyperException) -> str:
     """Word a mistake that the parser has found in a command's options."""
     context, reason = getattr(error, "ctx", None), error.format_message().rstrip(".")
+    reason = reason.replace("Value error, ", "")  # Typer passes on this prefix of pydantic's.
     if context and reason.startswith("No such option"):
         usage = " ".join(context.command.collect_usage_pieces(context))
         if "KEY=VALUE" in usage:

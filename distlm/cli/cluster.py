@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Exit, Option
 
-from distlm.cli.settings import CommandLine, takes_settings
+from distlm.cli.arguments import CommandLine, takes_settings
 from distlm.config.schema import TrainConfig
 from distlm.config.unused import warn_of_unused
 from distlm.errors import ClusterError, UserError, WorkerLost

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from distlm.cli.arguments import Json
-from distlm.cli.settings import CommandLine, takes_settings
+from distlm.cli.arguments import CommandLine, Json, takes_settings
 from distlm.config.schema import EvalConfig, ReadingConfig
 from distlm.errors import UserError
 from distlm.tables import Column, as_text

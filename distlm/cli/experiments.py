@@ -6,9 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from distlm.cli.arguments import Json
+from distlm.cli.arguments import CommandLine, Json, takes_settings
 from distlm.cli.runs import print_mlflow
-from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import BenchConfig, PlanConfig, PrepareConfig, TrainConfig
 from distlm.config.units import as_time
 from distlm.config.unused import warn_of_unused

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from distlm.cli.arguments import ModelPath, Vectors, new_file
-from distlm.cli.settings import CommandLine, takes_settings
+from distlm.cli.arguments import CommandLine, ModelPath, Vectors, new_file, takes_settings
 from distlm.config.schema import NgramConfig
 from distlm.errors import UserError
 from distlm.tables import Column, as_text

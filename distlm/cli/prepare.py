@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from distlm.cli.settings import CommandLine, takes_settings
+from distlm.cli.arguments import CommandLine, takes_settings
 from distlm.config.schema import PrepareConfig
 from distlm.errors import UserError
 from distlm.tables import printable

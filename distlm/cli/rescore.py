@@ -6,8 +6,17 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from distlm.cli.arguments import Fast, InferUnknown, Json, ShareUnknown, find_model, input_file, new_file
-from distlm.cli.settings import CommandLine, takes_settings
+from distlm.cli.arguments import (
+    CommandLine,
+    Fast,
+    InferUnknown,
+    Json,
+    ShareUnknown,
+    find_model,
+    input_file,
+    new_file,
+    takes_settings,
+)
 from distlm.config.schema import VAST, RescoreConfig
 from distlm.errors import UserError
 from distlm.tables import Column, as_text

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from distlm.cli.arguments import Json
-from distlm.cli.settings import CommandLine, takes_settings
+from distlm.cli.arguments import CommandLine, Json, takes_settings
 from distlm.config.schema import SyncConfig
 from distlm.config.units import seconds_in
 from distlm.errors import UserError

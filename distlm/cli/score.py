@@ -7,8 +7,15 @@ from typing import Annotated
 
 from typer import Option
 
-from distlm.cli.arguments import Fast, InferUnknown, ShareUnknown, expand_stdin, find_model
-from distlm.cli.settings import CommandLine, takes_settings
+from distlm.cli.arguments import (
+    CommandLine,
+    Fast,
+    InferUnknown,
+    ShareUnknown,
+    expand_stdin,
+    find_model,
+    takes_settings,
+)
 from distlm.config.schema import ScoreConfig
 from distlm.errors import UserError
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from distlm.cli.arguments import CommandLine, takes_settings
 from distlm.cli.runs import print_headline, print_mlflow, print_report
-from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.limits import check
 from distlm.config.schema import PrepareConfig, TrainConfig
 from distlm.errors import DistlmError, UserError

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from distlm.cli.arguments import (
+    CommandLine,
     Fast,
     InferUnknown,
     Json,
@@ -16,8 +17,8 @@ from distlm.cli.arguments import (
     Vectors,
     find_model,
     input_file,
+    takes_settings,
 )
-from distlm.cli.settings import CommandLine, takes_settings
 from distlm.config.schema import CompleteConfig, NeighborsConfig
 from distlm.errors import UserError
 from distlm.tables import as_cell, printable

@@ -169,6 +169,7 @@ def _default_layouts(config: BenchConfig, cores: int) -> list[Layout]:
 
 
 def run_bench(config: BenchConfig, out: Folder) -> dict[Point, list[Measurement]]:
+    """Lay out the points for the machine or the cluster, and return the repeats of each."""
     datasets = [Dataset(Folder(path)) for path in config.data_paths]
     with Cluster(config) as cluster:
         cluster.await_nodes()
@@ -223,20 +224,16 @@ def _machines(config: BenchConfig, cluster: Cluster, layout: Layout) -> list[dic
 
 def _attempt(base: BenchConfig, point: Point, cluster: Cluster, lease: Lease) -> Measurement:
     config = point.config(base)
-    data = (
-        Dataset(Folder(point.data))
-        if point.data
-        else zipf_dataset(lease.run / f"zipf-{point.vocab_size}", point.vocab_size)
-    )
+    if point.data:
+        data = Dataset(Folder(point.data))
+    else:
+        data = zipf_dataset(lease.run / f"zipf-{point.vocab_size}", point.vocab_size)
     worker = partial(BASELINES.get(point.method, worker_for), config=config, data=data)
     schedule, logger = Schedule(config, data.tokens("train")), RunLogger(lease, None)
     needs = Requirements(data, precision=config.softmax.precision)
     logger.begin(0, 0, schedule.total_steps)
     try:
-        with (
-            closing(logger),
-            cluster.group(point.layout, config.parallel.strategy, needs) as group,
-        ):
+        with closing(logger), cluster.group(point.layout, config.parallel.strategy, needs) as group:
             probes = group.build(partial(Probe, make=worker))
             stepper = Stepper(probes, schedule, logger, config.train.log_every)
             measurement = _measure(probes, stepper, schedule, base.bench.seconds, cluster)
@@ -279,11 +276,8 @@ def _measure(
     def mean_growth(column: int) -> float | None:
         if after[0][column] is None:
             return None
-        return float(
-            sum(new[column] - old[column] for old, new in zip(before, after, strict=True))
-            / len(after)
-            / steps
-        )
+        growth = sum(new[column] - old[column] for old, new in zip(before, after, strict=True))
+        return float(growth / len(after) / steps)
 
     peak, idle = max(group.call(lambda probe: probe.memory()))
     return {

@@ -34,9 +34,8 @@ class Law(NamedTuple):
 
     def perplexity(self, parameters: Any, tokens: Any) -> Any:
         by_size = self.size_factor * (parameters / 1e6) ** -self.size_exponent
-        return np.exp(
-            np.minimum(self.floor + by_size + self.token_factor * (tokens / 1e6) ** -self.token_exponent, 700)
-        )
+        by_tokens = self.token_factor * (tokens / 1e6) ** -self.token_exponent
+        return np.exp(np.minimum(self.floor + by_size + by_tokens, 700))
 
     def __str__(self) -> str:
         size, tokens = (f"{self[at]:.3g} / {name}^{self[at + 1]:.2f}" for at, name in ((1, "N"), (3, "D")))
@@ -79,11 +78,11 @@ class Advice(NamedTuple):
         where = f"{as_time(self.seconds)} on {self.cores} core{'s' * (self.cores > 1)}"
         what = f"{self.parameters / 1e6:.3g}M parameters and {self.tokens / 1e6:.3g}M tokens"
         nearest = " ".join(f"{key}={value}" for key, value in self.nearest.items())
-        notes = [f"nearest studied: {nearest}"] * bool(nearest) + ["extrapolated"] * self.is_extrapolated
-        return (
-            f"For {where}: {what}, for a perplexity of {self.perplexity:.1f}"
-            + f" ({'; '.join(notes)})" * bool(notes)
-        )
+        notes = [f"nearest studied: {nearest}"] if nearest else []
+        if self.is_extrapolated:
+            notes.append("extrapolated")
+        line = f"For {where}: {what}, for a perplexity of {self.perplexity:.1f}"
+        return f"{line} ({'; '.join(notes)})" if notes else line
 
 
 class Study(NamedTuple):
@@ -113,34 +112,30 @@ class Study(NamedTuple):
 def study(rows: Sequence[Row], keys: Sequence[str], budget: float | None) -> Study | None:
     """Fit the best finished run of each size and length, if there are enough of both."""
     best: dict[tuple[int, int], Row] = {}
-    usable = (
-        row
-        for row in rows
-        if row.get("state") == "finished" and {"parameters", "valid_perplexity"} <= row.keys()
-    )
+    finished = [row for row in rows if row.get("state") == "finished"]
+    usable = [row for row in finished if "parameters" in row and "valid_perplexity" in row]
     for row in sorted(usable, key=lambda row: row["valid_perplexity"]):
         best.setdefault((row["parameters"], round(math.log(row["tokens"], 1.02))), row)
     points = sorted(best.values(), key=lambda row: row["operations"])
-    table = np.array(
-        [[row[key] for row in points] for key in ("parameters", "tokens", "valid_perplexity")], float
-    )
+    table = _columns(points, "parameters", "tokens", "valid_perplexity")
     if len(points) < FEWEST_POINTS or min(map(_distinct, table[:2])) < FEWEST_VALUES:
         return None
 
     def errors(left_out: np.ndarray) -> list[float]:
         parameters, tokens, perplexities = table[:, left_out]
-        return list(
-            map(float, fit(*np.delete(table, left_out, 1)).perplexity(parameters, tokens) / perplexities - 1)
-        )
+        predicted = fit(*np.delete(table, left_out, 1)).perplexity(parameters, tokens)
+        return list(map(float, predicted / perplexities - 1))
 
     numbers, law = np.arange(len(points)), fit(*table)
     held_out = [each for first in numbers[:_MOST_FOLDS] for each in errors(numbers[first::_MOST_FOLDS])]
     longest = max(row["train_seconds"] for row in points)
-    advice = [
-        _advise(law, points, keys, each)
-        for each in ([budget] if budget else np.multiply(_BUDGETS, longest).tolist())
-    ]
+    budgets = [budget] if budget else [multiple * longest for multiple in _BUDGETS]
+    advice = [_advise(law, points, keys, seconds) for seconds in budgets]
     return Study(law, points, held_out, errors(numbers[-round(_HELD_OUT_SHARE * len(points)) :]), advice)
+
+
+def _columns(rows: list[Row], *keys: str) -> np.ndarray:
+    return np.array([[row[key] for row in rows] for key in keys], float)
 
 
 def _distinct(values: np.ndarray) -> int:
@@ -158,27 +153,17 @@ def _advise(law: Law, points: list[Row], keys: Sequence[str], seconds: float) ->
     Beyond the largest size, the price grows in proportion. A fitted trend would flatter large models,
     because small ones spend most of their time on work that does not grow.
     """
-    sizes, tokens, hours, times = np.array(
-        [[row[key] for row in points] for key in ("parameters", "tokens", "core_hours", "train_seconds")]
-    )
+    sizes, tokens, hours, times = _columns(points, "parameters", "tokens", "core_hours", "train_seconds")
     cores = max(round(float(np.median(3600 * hours / times))), 1)
     prices = {sizes[at]: 3600 * hours[at] / tokens[at] for at in np.lexsort((tokens, sizes))}
     candidates = np.geomspace(sizes.min() / _BEYOND, sizes.max() * _BEYOND, 400)
-    price = np.interp(candidates, list(prices), list(prices.values())) * np.maximum(
-        candidates / sizes.max(), 1
-    )
+    price = np.interp(candidates, list(prices), list(prices.values()))
+    price *= np.maximum(candidates / sizes.max(), 1)
     lengths = seconds * cores / price
     best = law.perplexity(candidates, lengths).argmin()
     size, length = float(candidates[best]), float(lengths[best])
     is_inside = sizes.min() <= size <= sizes.max() and tokens.min() <= length <= tokens.max()
     nearest = points[np.abs(np.log(sizes / size)).argmin()]
     settings = {key: nearest[key] for key in keys if key.startswith("model.")}
-    return Advice(
-        seconds,
-        cores,
-        round(size),
-        round(length),
-        float(law.perplexity(size, length)),
-        not is_inside,
-        settings,
-    )
+    perplexity = float(law.perplexity(size, length))
+    return Advice(seconds, cores, round(size), round(length), perplexity, not is_inside, settings)

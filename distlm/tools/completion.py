@@ -122,10 +122,8 @@ def _answered(questions: Sequence[Question], key: dict[str, str], file: Entry) -
             if matches(name, text, key[each.id])
         }
 
-    named, spelt = (
-        reading(lambda name, _, given: _bare(name) == _bare(given)),
-        reading(lambda _, text, given: text == given),
-    )
+    named = reading(lambda name, _, given: _bare(name) == _bare(given))
+    spelt = reading(lambda _, text, given: text == given)
     if len(named) == len(spelt) == len(asked) and named != spelt:
         raise UserError(f"the answers in {file.place} may name columns or candidates; rename the columns")
     found = max(named, spelt, key=len)

@@ -1,30 +1,58 @@
 """Write stored models again: mixed with each other, with a prior, or in another format.
 
-Each `as_` function returns a phrase that says what it wrote.
+A failure leaves nothing, and a kill does not hinder the next try. The folder may also hold the user's files,
+and an object store cannot rename a finished folder into place. So a marker says that the files with a model's
+names are leftovers. Without the marker, they are the user's.
 """
 
 import math
+import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from distlm.data.dataset import Dataset
 from distlm.data.examples import Examples
 from distlm.data.readers.compression import compressor_for
-from distlm.errors import UserError
+from distlm.errors import DistlmError, UserError
 from distlm.ngram.arpa_writer import write_arpa
 from distlm.ngram.model import NgramModel
 from distlm.scoring.loading import copy_model, open_model, open_network, require_left_to_right, unloaded
 from distlm.scoring.mixture import FITTED_TOKENS, Mixture, part_folder
 from distlm.scoring.perplexity import metered
-from distlm.store.folder import Folder
+from distlm.store.drafts import DRAFT_NAME
+from distlm.store.folder import MANIFEST, Folder
 from distlm.store.model_folder import NGRAM, StoredModel, new_model_folder
 from distlm.tables import Row
-from distlm.tools.unfinished import MLFLOW_MODEL, MODEL_FOLDER, holds_more, writing
 from distlm.tracking.packaging import write_mlflow_model
 
 _PRIOR_TOKENS = 50_000
+_FILES = r"manifest\.json|vocabulary\.parquet|[^/]+-\d{9,}\.safetensors"
+_NESTED = rf"(parts/\d+/)*({_FILES}|tokenizer\.json)"
+_MODEL = rf"{_FILES}|parts/\d+/{_NESTED}"  # A tokenizer.json at the top may well be the user's.
+
+
+class _Contents(NamedTuple):
+    """This describes what one format writes. `files` and `folders` are patterns for relative paths."""
+
+    marker: str
+    last: str
+    """This file is written last, and makes the folder complete."""
+    files: str
+    folders: str
+
+
+_MODEL_FOLDER = _Contents(".unfinished-model", MANIFEST, _MODEL, r"(parts/\d+/)*(parts/)?")
+_MLFLOW_MODEL = _Contents(
+    ".unfinished-mlflow",
+    "MLmodel",
+    rf"MLmodel|(conda|python_env)\.yaml|requirements\.txt|data/model/{_NESTED}",
+    rf"data/(model/{_MODEL_FOLDER.folders})?",
+)
 
 
 def mix(models: Sequence[str], fit: str, out: str, weights: str, cache: int | None) -> list[Row]:
@@ -34,7 +62,7 @@ def mix(models: Sequence[str], fit: str, out: str, weights: str, cache: int | No
     cure = "make both models and DATA with one vocabulary, as prepare's vocab.source gives"
     names = [*places, f"a cache of {cache:,} words", folder] if cache else [*places, folder]
     rows: list[Row] = [{"model": str(name)} for name in names]
-    with writing(folder, MODEL_FOLDER):
+    with _writing(folder, _MODEL_FOLDER):
         # The weights are fitted to the copies, because a run that is still training will replace its own.
         copies = [part_folder(folder, number) for number in range(len(places))]
         for place, copy in zip(places, copies, strict=True):
@@ -71,7 +99,7 @@ def with_prior(place: Folder, out: str, fit: str) -> list[Row]:
 
     data, folder = Dataset(Folder(fit)), new_model_folder(out)
     data.check_vocabulary(StoredNetwork.find(place), "give --prior the data that the model was trained on")
-    with writing(folder, MODEL_FOLDER), tempfile.TemporaryDirectory() as scratch:
+    with _writing(folder, _MODEL_FOLDER), tempfile.TemporaryDirectory() as scratch:
         # Fitting reads the weights many times, and a run may replace its own meanwhile.
         copy_model(place, Folder(scratch))
         network = NeuralModel(StoredNetwork(Folder(scratch)))
@@ -79,7 +107,8 @@ def with_prior(place: Folder, out: str, fit: str) -> list[Row]:
 
 
 def as_model(place: Folder, out: str) -> str:
-    with writing(folder := new_model_folder(out), MODEL_FOLDER):
+    """Like the other `as_` functions, this returns a phrase that says what it wrote."""
+    with _writing(folder := new_model_folder(out), _MODEL_FOLDER):
         copy_model(place, folder)
     return "a model folder that needs neither the run nor the data"
 
@@ -90,9 +119,9 @@ def as_mlflow(place: Folder, out: str) -> str:
         require_left_to_right(open_model(copy, run=unloaded), place)
 
     folder = Folder.for_output(out)
-    if holds_more(folder, MLFLOW_MODEL):
+    if _holds_more(folder, _MLFLOW_MODEL):
         raise UserError(f"{folder} is not empty; delete it, or choose another --out")
-    with writing(folder, MLFLOW_MODEL):
+    with _writing(folder, _MLFLOW_MODEL):
         write_mlflow_model(copy_to, folder)
     return "an MLflow model"
 
@@ -113,3 +142,53 @@ def as_word2vec(place: Folder, file: Folder, side: str, binary: bool) -> str:
     space = WordVectors.of(open_network(place), side)
     file.put_chunks("", lambda: map(compressor_for(file.name), space.as_word2vec(binary)))
     return f"{len(space.values):,} {side} vectors of {space.values.shape[1]} numbers"
+
+
+@contextmanager
+def _writing(out: Folder, contents: _Contents) -> Iterator[None]:
+    """Clear `out` of an earlier try, and of this one if it fails. The user's files are never replaced."""
+    is_marked = out.exists(contents.marker) and not out.exists(contents.last)
+    if not is_marked and (taken := [path for path in _paths(out, contents) if not path.endswith("/")]):
+        cure = "move that and any other files of a model, or choose another --out"
+        raise UserError(f"{out} already has a {taken[0]}; {cure}")
+    is_new, parents = not out.exists(), [] if "://" in out.location else Path(out.location).parents
+    new_parents = [parent for parent in parents if not parent.exists()]
+    try:
+        if is_marked:
+            _clear(out, contents)
+        out.put(contents.marker, b"")
+        yield
+    except BaseException:
+        with suppress(OSError, DistlmError):  # If storage is away, the marker stays for the next try.
+            out.delete(contents.last)
+            _clear(out, contents)
+            out.delete(contents.marker)
+            if is_new and not out.names():
+                out.delete("")
+            for parent in new_parents:
+                parent.rmdir()
+        raise
+    out.delete(contents.marker)
+
+
+def _holds_more(out: Folder, contents: _Contents) -> bool:
+    """Say whether `out` holds anything but the leftovers of an earlier try."""
+    own = {contents.marker, *(_paths(out, contents) if out.exists(contents.marker) else ())} - {contents.last}
+    return any(own.isdisjoint([name, f"{name}/"]) and not DRAFT_NAME.fullmatch(name) for name in out.names())
+
+
+def _clear(out: Folder, contents: _Contents) -> None:
+    for path in [*filter(DRAFT_NAME.fullmatch, out.names()), *_paths(out, contents)]:
+        if not path.endswith("/") or all(map(DRAFT_NAME.fullmatch, (out / path[:-1]).names())):
+            out.delete(path.removesuffix("/"))
+
+
+def _paths(out: Folder, contents: _Contents, prefix: str = "") -> Iterator[str]:
+    """Yield the paths that the format writes. A folder's ends in / and follows its own."""
+    for entry in (out / prefix[:-1] if prefix else out).entries():
+        path = prefix + entry.place.name
+        if entry.is_folder and re.fullmatch(contents.folders, f"{path}/"):
+            yield from _paths(out, contents, f"{path}/")
+            yield f"{path}/"
+        elif not entry.is_folder and re.fullmatch(contents.files, path):
+            yield path

@@ -66,6 +66,7 @@ def test_the_demo_runs_from_a_wheel(site, tmp_path):
     assert "softmax.name=sampled" in result.err
 
 
+@pytest.mark.slow
 def test_the_demo_has_a_budget_unless_something_else_gives_its_length(tmp_path):
     def shown(*overrides):
         config = yaml.safe_load(distlm("demo", "--out", tmp_path, "--cfg", "job", *overrides).ok().out)
@@ -85,6 +86,7 @@ def test_the_demo_resumes_a_run_that_began_with_another_recipe(data, tmp_path):
     assert status(tmp_path / "run")["state"] == "finished"
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy():
     heavy = "{'torch', 'ray', 'mlflow', 'pyarrow', 'hydra', 'numpy'}"
     subprocess.run(

@@ -53,6 +53,7 @@ def test_a_users_file_is_refused_before_anything_is_written(data, run, tmp_path,
     assert files(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_report_replaces_its_own_files_until_the_user_edits_one(data, run, models, tmp_path):
     out = tmp_path / "out"
     distlm("report", run, "--out", out).ok()
@@ -67,6 +68,7 @@ def test_a_report_replaces_its_own_files_until_the_user_edits_one(data, run, mod
     assert files(out) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_a_released_sweep_replaces_its_report_but_not_a_users_table(release, tmp_path):
     stored = ROOT / "tests/formats" / release
@@ -102,6 +104,7 @@ def test_a_kill_at_any_moment_leaves_only_known_files(tmp_path, monkeypatch, see
             action()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["map.png", "map.svg", "map.pdf"])
 def test_a_map_replaces_only_an_unedited_map(unbroken, tmp_path, name):
     file = tmp_path / name

@@ -21,6 +21,7 @@ def test_the_one_process_baselines_learn_the_same_thing(data):
     assert plain[-1] < 0.85 * plain[0]
 
 
+@pytest.mark.slow
 def test_the_sparse_baseline_takes_distlms_own_steps(data):
     settings = "model=mlp7 softmax=sampled softmax.samples=30 optimizer.schedule=inverse optimizer.slowdown=0"
     steady = "optimizer.warmup_steps=0 optimizer.weight_decay=0 optimizer.lr=0.01 train.count_floor=0"

@@ -142,6 +142,7 @@ def quick_bench(out, *arguments):
     return distlm("bench", "--out", out, *QUICK, "bench.baselines=[]", "tracking.enabled=false", *arguments)
 
 
+@pytest.mark.slow
 def test_a_figure_is_not_reused_for_other_data_another_version_or_another_machine(
     timed, tmp_path, monkeypatch
 ):
@@ -172,6 +173,7 @@ def test_a_users_file_is_refused_before_anything_is_measured(timed, tmp_path, na
     assert (timed, list(files(tmp_path).values())) == ([], [b"mine"])
 
 
+@pytest.mark.slow
 def test_a_plot_of_an_earlier_grid_does_not_stay(timed, tmp_path):
     quick_bench(tmp_path, "bench.layouts=[1x1,2x1]").ok()
     assert (tmp_path / "scaling.svg").exists()
@@ -179,6 +181,7 @@ def test_a_plot_of_an_earlier_grid_does_not_stay(timed, tmp_path):
     assert not list(tmp_path.glob("scaling.*"))
 
 
+@pytest.mark.slow
 def test_mistakes_get_one_line(data, tmp_path):
     out = ["--out", tmp_path / "bench"]
     distlm("bench", *out, "bench.layouts=[2by1]").refused("bench.layouts", "VOCABxDATA")

@@ -117,6 +117,9 @@ def test_unlike_vocabularies_are_ranked_by_bits_per_byte(tmp_path, monkeypatch):
         train(data, tmp_path / "runs" / data.name, "train.epochs=1").ok()
     places = [tmp_path / "runs/tiny", tmp_path / "runs/full", ngram(tiny, tmp_path / "ngram", "order=2")]
     command = ["report", *places, "--out", tmp_path / "out"]
+    assert "ranked apart" not in distlm(*command).ok().out
+    assert "bits per byte" in (tmp_path / "out/frontier.svg").read_text()
+    monkeypatch.setattr("distlm.studies.report.plot_report", lambda *_: [])  # Drawing takes most of the time.
     (table,) = distlm(*command, "--json").json()
     best, *others = table["rows"]
     assert (table["ranked_by"], best["folders"], len(others)) == ("valid_bits_per_byte", str(places[1]), 2)
@@ -124,8 +127,6 @@ def test_unlike_vocabularies_are_ranked_by_bits_per_byte(tmp_path, monkeypatch):
         found = distlm("eval", row["folders"], tmp_path / "valid", "--json").json()
         assert row["valid_bits_per_byte"] == pytest.approx(found["bits_per_byte"])
     assert all(row["valid_perplexity"] < best["valid_perplexity"] for row in others)
-    assert "ranked apart" not in distlm(*command).ok().out
-    assert "bits per byte" in (tmp_path / "out/frontier.svg").read_text()
     assert "ranked apart" in distlm(*command, tmp_path / "runs/folded").ok().out
 
     monkeypatch.setattr("distlm.studies.entries.scored_tokens", lambda data, split: 1500)

@@ -37,27 +37,21 @@ class _Edited(StoredNetwork):
         self.tensors = tensors
 
     def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
-        return (
-            out.copy_(self.tensors[name][rows])
-            if name in self.tensors
-            else super().read_into(name, rows, out)
-        )
+        if name in self.tensors:
+            return out.copy_(self.tensors[name][rows])
+        return super().read_into(name, rows, out)
 
 
 def write_with_prior(network: NeuralModel, held_out: Examples, out: Folder) -> list[Row]:
     """Choose each table's strength on held-out text, and write the model. Return a row for each choice."""
     stored, size = network.stored, network.stored.vocab_size
-    tables = (
-        {}
-        if stored.config.tied
-        else {"features": (stored.read("features", size + 1, stored.config.features), np.arange(size))}
-    )
+    tables = {}  # Each comes with the row of every word.
+    if not stored.config.tied:
+        tables["features"] = stored.read("features", size + 1, stored.config.features), np.arange(size)
     rows = stored.read("output.words", size, dtype=torch.int64).argsort().numpy()
     tables["output"] = stored.read("output", size, network.output_vectors().shape[1] + 1), rows
-    counts, words = (
-        torch.tensor(network.vocabulary.counts, dtype=torch.float32),
-        network.vocabulary.words.to_pylist(),
-    )
+    counts = torch.tensor(network.vocabulary.counts, dtype=torch.float32)
+    words = network.vocabulary.words.to_pylist()
     first, edits = len(SPECIAL_WORDS), dict[str, Tensor]()
 
     def perplexity(tensors: dict[str, Tensor]) -> float:
@@ -68,10 +62,8 @@ def write_with_prior(network: NeuralModel, held_out: Examples, out: Folder) -> l
     for name, (table, places) in tables.items():
         log.info("fitting the prior on the %s table", name)
         own = places[first:], slice(-1 if name == "output" else None)  # The biases already follow the counts.
-        predicted, best = (
-            predicted_rows(table[own], words[first:], counts[first:]),
-            found[-1] | {"strength": 0.0},
-        )
+        predicted = predicted_rows(table[own], words[first:], counts[first:])
+        best = found[-1] | {"strength": 0.0}
         for strength in _STRENGTHS:
             shrunk = table.clone()
             shrunk[own] = torch.lerp(table[own], predicted, (strength / (counts[first:] + strength))[:, None])
@@ -79,9 +71,8 @@ def write_with_prior(network: NeuralModel, held_out: Examples, out: Folder) -> l
                 break
             edits[name], best = shrunk, {"strength": strength, "perplexity": score}
         found.append(best | {"table": name})
-    stored.copy_to(
-        out, Vocabulary.of_model(stored).stored(), {name: tensor.numpy() for name, tensor in edits.items()}
-    )
+    arrays = {name: tensor.numpy() for name, tensor in edits.items()}
+    stored.copy_to(out, Vocabulary.of_model(stored).stored(), arrays)
     return found
 
 

@@ -97,6 +97,7 @@ def test_senses_part_the_contexts(farm):
     distlm(*command[:5]).refused("--corpus")
 
 
+@pytest.mark.slow
 def test_a_trees_distributions_are_its_probabilities(data, tmp_path):
     train(data, tmp_path / "run", "softmax=tree", "train.max_steps=50").ok()
     ids, expected = list(vocabulary(data)), package.load(tmp_path / "run").next_words("w1 w2")

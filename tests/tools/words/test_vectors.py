@@ -50,6 +50,7 @@ def test_words_with_white_space_stay_distinct_and_readable(unbroken, tmp_path, b
     assert np.array_equal(theirs.vectors, odd.values)
 
 
+@pytest.mark.slow
 def test_maps(unbroken, tmp_path):
     distlm("neighbors", unbroken, "--map", tmp_path / "all.PNG", "--among", 30).ok()
     assert matplotlib.image.imread(tmp_path / "all.PNG").std() > 0.01
