@@ -110,7 +110,7 @@ def main(arguments: list[str] | None = None) -> None:
     except _PATH_ERRORS as error:
         _fail(UserError(f"{error}; check the path"))
     except OSError as error:
-        from distlm.store.faults import unwritable
+        from distlm.store.filesystems import unwritable
 
         _fail(unwritable(error, str(error.filename or "the output")) or DistlmError(str(error)))
     except DistlmError as error:
@@ -141,7 +141,7 @@ def _is_broken_pipe(ending: SystemExit) -> bool:
 
 def _fail(error: DistlmError) -> None:
     from distlm.store.folder import redact
-    from distlm.training.failures import is_debugging, traceback_of
+    from distlm.training.lease import is_debugging, traceback_of
 
     if is_debugging() and (handled := sys.exception()):
         _print_to_stderr(traceback_of(handled))

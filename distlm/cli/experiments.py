@@ -9,8 +9,8 @@ from typer import Option
 from distlm.cli.arguments import CommandLine, Json, takes_settings
 from distlm.cli.runs import print_mlflow
 from distlm.config.schema import BenchConfig, PlanConfig, PrepareConfig, TrainConfig
-from distlm.config.units import as_time
 from distlm.config.unused import warn_of_unused
+from distlm.config.values import as_time
 from distlm.errors import DistlmError, UserError
 from distlm.parallel.layout import Hardware
 from distlm.tables import as_csv, as_text
@@ -34,9 +34,8 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
         raise UserError("plan has a model of a mesh of CPUs only; measure GPUs and hogwild with distlm bench")
     from distlm.config.compose import AUTO
     from distlm.data.dataset import Dataset
-    from distlm.planning.calibration import calibrate
     from distlm.planning.layouts import check_layout
-    from distlm.planning.planner import COLUMNS, Planner
+    from distlm.planning.planner import COLUMNS, Planner, calibrate
     from distlm.planning.recipe import explained
     from distlm.step.schedule import epochs_of
     from distlm.training.request import fill_in
@@ -127,7 +126,7 @@ def reproduce(
     from distlm.data.dataset import Dataset
     from distlm.data.standard import BROWN, is_address
     from distlm.store.folder import Folder
-    from distlm.store.ledger import ResultFolder
+    from distlm.store.results import ResultFolder
     from distlm.studies.table1 import COLUMNS, RECIPE, SCORES, Table1
     from distlm.tools.prepare import prepare
 

@@ -41,7 +41,7 @@ def ngram(line: CommandLine, out: Annotated[str | None, _MODEL_OUT] = None) -> N
         raise UserError("give prepared data and a folder to write: distlm ngram DATA --out MODEL")
     from distlm.data.dataset import Dataset
     from distlm.ngram.estimation.driver import Estimation
-    from distlm.runtime.runner import runner
+    from distlm.runtime.tasks import runner
     from distlm.store.model_folder import new_model_folder
 
     data, folder = Dataset.at(line.paths), new_model_folder(out)
@@ -80,7 +80,7 @@ def mix(
         raise UserError(
             "give two models, or one with --cache N: distlm mix MODEL MODEL --fit DATA --out MODEL"
         )
-    from distlm.scoring.cache import MOST_WORDS
+    from distlm.scoring.mixture import MOST_WORDS
     from distlm.tools.export import mix
 
     if cache is not None and not 1 <= cache <= MOST_WORDS:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from distlm.cli.arguments import CommandLine, Json, takes_settings
 from distlm.config.schema import SyncConfig
-from distlm.config.units import seconds_in
+from distlm.config.values import seconds_in
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.tables import as_text, printable
@@ -68,7 +68,7 @@ def report(
     from distlm.data.dataset import Dataset
     from distlm.store.folder import Folder
     from distlm.studies.report import report_folder, write_report
-    from distlm.tracking.sync import send_results
+    from distlm.tracking.mirror import send_results
 
     places, folder = list(map(Folder, runs)), report_folder(Folder.for_output(out))
     result = write_report(places, folder, Dataset(Folder(data)) if data else None, seconds)
@@ -92,8 +92,7 @@ def sync(line: CommandLine) -> None:
     if len(line.paths) != 1:
         raise UserError("give one run folder: distlm sync RUN")
     from distlm.store.folder import Folder
-    from distlm.tracking.mirror import how_to_open
-    from distlm.tracking.sync import sync
+    from distlm.tracking.mirror import how_to_open, sync
 
     folder = Folder(line.paths[0])
     tracking, rows = sync(folder, config.tracking)

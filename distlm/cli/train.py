@@ -8,8 +8,8 @@ from typer import Option
 
 from distlm.cli.arguments import CommandLine, takes_settings
 from distlm.cli.runs import print_headline, print_mlflow, print_report
-from distlm.config.limits import check
 from distlm.config.schema import PrepareConfig, TrainConfig
+from distlm.config.values import check
 from distlm.errors import DistlmError, UserError
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def demo(
 def _prepare_demo(folder: "Folder") -> None:
     from distlm.config.compose import Settings
     from distlm.data.python_docs import paragraphs
-    from distlm.store.ledger import ResultFolder
+    from distlm.store.results import ResultFolder
     from distlm.tools.prepare import prepare
 
     results = ResultFolder(folder, [_DEMO_TEXT], later=["data", "run"])
@@ -134,9 +134,9 @@ def _prepare_demo(folder: "Folder") -> None:
 
 def _print_demo(run: "Folder", data: "Folder") -> None:
     from distlm.data.dataset import Dataset
+    from distlm.scoring.evaluation import evaluate
     from distlm.scoring.loading import open_network
     from distlm.scoring.models import Unigram
-    from distlm.scoring.perplexity import evaluate
     from distlm.tools.words.vectors import WordVectors
 
     network, dataset = open_network(run), Dataset(data)

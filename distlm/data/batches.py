@@ -13,7 +13,7 @@ import numpy as np
 from distlm import randomness
 from distlm.data.examples import Examples, concatenate
 from distlm.data.shards import Split
-from distlm.store.background import in_background
+from distlm.store.threads import in_background
 
 WINDOW_BLOCKS = 256
 

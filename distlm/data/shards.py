@@ -21,8 +21,8 @@ from distlm.data.tables import TableFile, as_parquet
 from distlm.data.trees import LONGEST_RECORD, heads_in, tree_examples
 from distlm.data.vocabulary import END, UNKNOWN
 from distlm.errors import DamagedError
-from distlm.store.background import in_background
 from distlm.store.folder import Folder
+from distlm.store.threads import in_background
 
 BLOCK_TOKENS, SHARD_BLOCKS = 2**14, 2**9
 NO_RANGES = np.empty(0, np.int64)

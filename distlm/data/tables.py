@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distlm.errors import DamagedError
-from distlm.store.faults import may_pass
+from distlm.store.filesystems import may_pass
 from distlm.store.folder import Folder
 
 Groups = Callable[[pq.FileMetaData], Iterable[int]]

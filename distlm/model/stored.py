@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distlm.config.limits import check
 from distlm.config.schema import ModelConfig
 from distlm.errors import DamagedError, UserError
 from distlm.model.parameter import ALL, ALL_BUT_LAST, Parameter
@@ -14,8 +13,8 @@ from distlm.parallel.ownership import Ownership
 from distlm.store.folder import MANIFEST, Folder
 from distlm.store.manifests import Network
 from distlm.store.model_folder import NEURAL, StoredModel
-from distlm.store.shapes import check_shape
 from distlm.store.tensors import read_rows
+from distlm.store.validation import check_shape
 
 
 class StoredNetwork(StoredModel):
@@ -30,7 +29,6 @@ class StoredNetwork(StoredModel):
         check_shape(self.manifest, Network, folder / MANIFEST)
         check_shape(self.manifest["model"], ModelConfig, folder / MANIFEST, "model")
         self.config = ModelConfig(**self.manifest["model"])
-        check(self.config, f"{folder / MANIFEST} is damaged: model.", combinations=False)
         self.softmax: str = self.manifest["softmax"]
 
     def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:

@@ -17,8 +17,7 @@ import pyarrow.compute as pc
 
 from distlm.data.readers.compression import compressor_for
 from distlm.data.readers.lines import blocks, is_clean
-from distlm.data.readers.signatures import whole_file
-from distlm.data.readers.spans import Reading
+from distlm.data.readers.spans import Reading, whole_file
 from distlm.data.tokenizers import ARPA, Tokenizer
 from distlm.data.tokens import string_buffers
 from distlm.data.vocabulary import END, SPECIAL_WORDS, UNKNOWN, Vocabulary, is_word

@@ -10,8 +10,8 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from distlm.config.limits import check
 from distlm.config.schema import ParallelConfig, TrainConfig, with_values
+from distlm.config.values import check
 from distlm.errors import UserError
 from distlm.model.softmax import check_shards
 from distlm.parallel.layout import Hardware, Layout

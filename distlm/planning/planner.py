@@ -22,7 +22,7 @@ from distlm.planning.costs import Job, Speeds, Work
 from distlm.planning.layouts import candidates, fastest
 from distlm.step.schedule import Rate, adamw_rate, epochs_of
 from distlm.step.shard import Shard
-from distlm.step.torch_step import step_for
+from distlm.step.step import step_for
 from distlm.tables import Column, Row
 
 # With fewer updates, a larger batch learns less from the same tokens. The largest size and the fewest steps

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distlm.config.schema import TrainConfig, as_typed, with_values
-from distlm.config.units import as_time
+from distlm.config.values import as_time
 from distlm.data.vocabulary import END
 from distlm.parallel.layout import Hardware
 from distlm.planning.costs import Job, Speeds

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from distlm.data import trees
 from distlm.data.dataset import Dataset
 from distlm.errors import DamagedError, UserError
-from distlm.ngram.arpa_reader import read_arpa
+from distlm.ngram.arpa import read_arpa
 from distlm.ngram.model import NgramModel
 from distlm.scoring.mixture import Mixture, networks_in
 from distlm.scoring.models import StorableModel

@@ -10,15 +10,15 @@ from distlm.data.dataset import Dataset
 from distlm.data.examples import NO_TEXT, Examples, Passage, Reach, examples_at
 from distlm.data.vocabulary import END
 from distlm.errors import DamagedError
-from distlm.ngram.bigrams import count_bigrams
+from distlm.ngram.interpolated import ContextCounts, fit_weights
 from distlm.ngram.model import NgramModel
-from distlm.ngram.weights import ContextCounts, fit_weights
+from distlm.ngram.trie import count_bigrams
 from distlm.scoring.models import StorableModel
 from distlm.store.folder import MANIFEST, Folder
 from distlm.store.manifests import MixtureModel
 from distlm.store.model_folder import MIXTURE, StoredModel, commit_model
-from distlm.store.shapes import check_shape
 from distlm.store.tensors import write_arrays
+from distlm.store.validation import check_shape
 
 FITTED_TOKENS = 250_000
 MOST_WORDS = 10_000

@@ -13,9 +13,8 @@ import numpy as np
 from distlm.data.examples import CHUNK_EXAMPLES, Examples, chunks_of_records
 from distlm.data.vocabulary import END, UNKNOWN
 from distlm.memo import Memo
-from distlm.ngram.backoff import Backoff
+from distlm.ngram.backoff import Backoff, Reader
 from distlm.ngram.model import Groups, NgramModel
-from distlm.ngram.reader import Reader
 from distlm.scoring.mixture import Mixture
 from distlm.scoring.models import StorableModel
 

@@ -13,9 +13,8 @@ import pyarrow.compute as pc
 
 from distlm.config.schema import ReadingConfig
 from distlm.data.examples import CHUNK_EXAMPLES
-from distlm.data.marks import without_marks
 from distlm.data.readers import lines_of
-from distlm.data.tokens import as_records, record_bytes, string_buffers
+from distlm.data.tokens import as_records, record_bytes, string_buffers, without_marks
 from distlm.data.vocabulary import END, SPECIAL_WORDS, UNKNOWN, Encoded, Vocabulary
 from distlm.data.words import chunks_of
 from distlm.kernels.spellings import KEY_BYTES, SLOT_BITS, key_of, look_up_words, slots_of

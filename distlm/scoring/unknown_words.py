@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distlm.data.patterns import matches
 from distlm.data.tokenizers import ARPA
 from distlm.data.vocabulary import END, UNKNOWN, Vocabulary
+from distlm.data.words import matches
 
 _SYMBOL_BITS = math.log2(257)
 _EXAMPLES = 3

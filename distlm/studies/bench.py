@@ -31,9 +31,8 @@ from distlm.training.checkpoints import Position
 from distlm.training.hogwild import worker_for
 from distlm.training.identity import fixed_settings
 from distlm.training.lease import Lease
-from distlm.training.logger import RunLogger
+from distlm.training.metrics import RunLogger, Stepper
 from distlm.training.run import with_layout
-from distlm.training.stepper import Stepper
 
 MEASUREMENTS = "measurements.jsonl"
 OUT_OF_MEMORY = "out of memory"

@@ -13,16 +13,20 @@ from distlm.data.dataset import Dataset
 from distlm.data.vocabulary import load_counts
 from distlm.errors import UserError
 from distlm.model.size import Size
-from distlm.scoring.evaluations import about_split, read_evaluations, record_evaluation
+from distlm.scoring.evaluation import (
+    about_split,
+    evaluate_split,
+    find_data,
+    read_evaluations,
+    record_evaluation,
+)
 from distlm.scoring.loading import read_model
 from distlm.scoring.models import StorableModel
-from distlm.scoring.perplexity import evaluate_split
 from distlm.store import run_folder
 from distlm.store.folder import Folder
 from distlm.store.model_folder import KIND, StoredModel
 from distlm.tables import Row, dotted
 from distlm.training.identity import asked_settings
-from distlm.training.own_data import find_data
 
 HELD_OUT = "valid", "test"
 FIGURES = "perplexity", "perplexity_alone", "bits_per_byte"

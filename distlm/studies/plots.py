@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from distlm.store.folder import Folder
-from distlm.store.pictures import rendered
+from distlm.store.results import rendered
 from distlm.studies.scaling_law import Study
 from distlm.tables import Row
 

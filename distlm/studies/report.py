@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from distlm.data.dataset import Dataset
 from distlm.errors import UserError
-from distlm.scoring.evaluations import text_of
+from distlm.scoring.evaluation import text_of
 from distlm.store.folder import Folder
-from distlm.store.ledger import LEDGER, ResultFolder, adopt
+from distlm.store.results import LEDGER, ResultFolder, adopt
 from distlm.store.run_folder import REPORT
 from distlm.studies.entries import FIGURES, HELD_OUT, ModelEntry, RunEntry, find_entries, scored_tokens
 from distlm.studies.plots import REPORT_PLOTS, files_of, plot_report

@@ -7,7 +7,7 @@ from typing import Any
 from distlm.config.compose import without_credentials
 from distlm.config.schema import BenchConfig
 from distlm.store.folder import Folder
-from distlm.store.ledger import ResultFolder
+from distlm.store.results import ResultFolder
 from distlm.store.run_folder import MIRRORS
 from distlm.studies.bench import DISTRIBUTED, MEASUREMENTS, ONE_PROCESS, Measurement, Point
 from distlm.studies.plots import BENCH_PLOTS, files_of, grouped, plot_bench

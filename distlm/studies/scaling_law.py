@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distlm.config.units import as_time
+from distlm.config.values import as_time
 from distlm.tables import Row
 
 FEWEST_POINTS, FEWEST_VALUES = 8, 3

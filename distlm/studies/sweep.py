@@ -18,8 +18,8 @@ from distlm.errors import DistlmError, Interrupted, UserError
 from distlm.parallel.layout import Hardware, Layout
 from distlm.runtime.cluster import Cluster
 from distlm.store.folder import MANIFEST, Folder, redact
-from distlm.store.ledger import not_replaced
 from distlm.store.manifests import FORMATS
+from distlm.store.results import not_replaced
 from distlm.store.run_folder import MIRRORS, read_status
 from distlm.tables import dotted
 from distlm.tracking.mirror import PARENT_TAG, publish_group, tracking_uri

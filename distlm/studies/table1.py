@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from distlm import __version__
 from distlm.config.compose import Settings
-from distlm.config.limits import check
 from distlm.config.schema import NgramConfig, RayConfig, TrainConfig
 from distlm.config.unused import warn_of_unused
+from distlm.config.values import check
 from distlm.data.dataset import Dataset, fingerprint
 from distlm.data.examples import concatenate
 from distlm.data.vocabulary import load_counts
 from distlm.errors import DistlmError, UserError
 from distlm.ngram.estimation.driver import Estimation
-from distlm.runtime.runner import runner
+from distlm.runtime.tasks import runner
 from distlm.scoring.loading import open_model
 from distlm.scoring.mixture import Mixture
 from distlm.store.folder import MANIFEST, Folder

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from distlm.config.schema import CompleteConfig, ReadingConfig
 from distlm.data.readers import TABLES, cells_in, read_rows
+from distlm.data.readers.delimited import NoHeaderError
 from distlm.data.readers.fields import MISSING, MOST_SHOWN, as_text, column_of, no_such_field, value_of
-from distlm.data.readers.headers import NoHeaderError
 from distlm.data.readers.spans import Reading, Span
 from distlm.data.tokens import as_records
 from distlm.errors import UserError

@@ -12,17 +12,24 @@ from distlm.data.examples import Reach
 from distlm.data.readers.forms import as_trained
 from distlm.data.readers.spans import Reading, Span
 from distlm.errors import UserError
-from distlm.ngram.arpa_reader import is_arpa
+from distlm.ngram.arpa import is_arpa
 from distlm.ngram.model import NgramModel
-from distlm.scoring.evaluations import about_split, record_evaluation, text_of
+from distlm.scoring.evaluation import (
+    Evaluation,
+    about_split,
+    evaluate_file,
+    evaluate_split,
+    find_data,
+    record_evaluation,
+    require_known_split,
+    text_of,
+)
 from distlm.scoring.loading import Runner, exactly, read_model, require_left_to_right
 from distlm.scoring.models import StorableModel
-from distlm.scoring.perplexity import Evaluation, evaluate_file, evaluate_split, require_known_split
 from distlm.store import run_folder
 from distlm.store.folder import MANIFEST, Entry, Folder
 from distlm.store.model_folder import IN_MLFLOW, KIND, StoredModel
-from distlm.tracking.sync import send_results
-from distlm.training.own_data import find_data
+from distlm.tracking.mirror import send_results
 
 _OTHER_VOCABULARY = "give eval the text file instead"
 

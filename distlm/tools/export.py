@@ -19,14 +19,14 @@ from distlm.data.dataset import Dataset
 from distlm.data.examples import Examples
 from distlm.data.readers.compression import compressor_for
 from distlm.errors import DistlmError, UserError
-from distlm.ngram.arpa_writer import write_arpa
+from distlm.ngram.arpa import write_arpa
 from distlm.ngram.model import NgramModel
+from distlm.scoring.evaluation import metered
 from distlm.scoring.loading import copy_model, open_model, open_network, require_left_to_right, unloaded
 from distlm.scoring.mixture import FITTED_TOKENS, Mixture, part_folder
-from distlm.scoring.perplexity import metered
-from distlm.store.drafts import DRAFT_NAME
 from distlm.store.folder import MANIFEST, Folder
 from distlm.store.model_folder import NGRAM, StoredModel, new_model_folder
+from distlm.store.streams import DRAFT_NAME
 from distlm.tables import Row
 from distlm.tracking.packaging import write_mlflow_model
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from distlm.config.compose import Settings
-from distlm.config.limits import check
 from distlm.config.schema import PrepareConfig
 from distlm.config.unused import warn_of_unused
+from distlm.config.values import check
 from distlm.data.preparation.driver import Preparation, Prepared
 from distlm.data.standard import Corpus
 from distlm.errors import UserError
-from distlm.runtime.runner import runner
+from distlm.runtime.tasks import runner
 from distlm.store.folder import Folder
 
 

@@ -6,21 +6,20 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, closing
 
 from distlm.config.schema import ScoreConfig
-from distlm.data.inputs import Finder, input_files
+from distlm.data.inputs import input_files
 from distlm.data.readers import read_rows
-from distlm.data.readers.forms import as_trained, judge
+from distlm.data.readers.forms import as_trained
 from distlm.data.readers.spans import JOINED, Reading, Span
 from distlm.data.workspace import Runner
 from distlm.errors import DistlmError
 from distlm.progress import Meter
-from distlm.runtime.runner import runner
+from distlm.runtime.tasks import runner
 from distlm.scoring.handle import Handle
 from distlm.scoring.mixture import networks_in
-from distlm.scoring.unknown_text import warn_if_mostly_unknown
-from distlm.store.folder import Entry, Folder
-from distlm.store.threads import in_threads
+from distlm.scoring.unknown_words import warn_if_mostly_unknown
+from distlm.store.folder import Folder
 from distlm.tools.filtering import resume
-from distlm.tools.filtering.files import Job, Piece, plan
+from distlm.tools.filtering.files import Job, Piece, check_forms, plan
 from distlm.tools.filtering.report import Report, summarise
 from distlm.tools.filtering.results import Columns
 from distlm.tools.filtering.selection import Bounds, Selection
@@ -37,7 +36,7 @@ def score(model: Handle, inputs: Sequence[str], config: ScoreConfig, prefix: str
     scorer, columns = model.open(), Columns(prefix, approximate=model.fast)
     config = as_trained(config, scorer.model.vocabulary.reading)
     files = input_files(inputs)
-    _check_forms(files, config, follows_pipe=True)
+    check_forms(files, config, follows_pipe=True)
     is_checked = False
     for file in files:
         reading = Reading(Span.of(file, config), config, follows_pipe=True)
@@ -58,7 +57,6 @@ def score_files(
 ) -> Report:
     """Copy the selected records to `out` with their scores, and return the report."""
     folder, config = Folder.for_output(out), as_trained(config, model.open().model.vocabulary.reading)
-    _check_forms([file for path in inputs for file in Finder().files(path)], config)
     with model.held_in(folder) as held, closing(_Workers(config, held)) as workers:
         job = Job(held, config, Columns(prefix, approximate=model.fast), selection, folder)
         pieces = plan(job, inputs)
@@ -71,16 +69,6 @@ def score_files(
         for warning in tally.warnings:
             log.warning("%s", warning)
     return summarise(str(job.out), selection.parts, bounds, list(tallies.values()))
-
-
-def _check_forms(files: list[Entry], config: ScoreConfig, follows_pipe: bool = False) -> None:
-    """Refuse a file for its form before any other gives output. A pipe can be judged only as it is read."""
-
-    def check(file: Entry) -> None:
-        if (span := Span.of(file, config)).file.size is not None:
-            judge(Reading(span, config, follows_pipe=follows_pipe))
-
-    list(in_threads(check, files))
 
 
 class _Workers:

@@ -20,7 +20,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag
 
 from distlm.config.schema import as_typed
 from distlm.data.vocabulary import Vocabulary
-from distlm.scoring.evaluations import read_evaluations
+from distlm.scoring.evaluation import read_evaluations
 from distlm.store.folder import Folder, redact
 from distlm.store.model_folder import StoredModel
 from distlm.store.run_folder import KIND, REPORT, STATUS, read_config, read_metrics

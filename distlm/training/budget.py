@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from distlm.config.schema import TrainConfig, with_values
-from distlm.config.units import as_time
+from distlm.config.values import as_time
 from distlm.data.dataset import Dataset
 from distlm.errors import Interrupted
 from distlm.runtime.group import Pacer, WorkerGroup

@@ -20,8 +20,8 @@ from distlm.model.stored import StoredNetwork
 from distlm.runtime.group import WorkerGroup
 from distlm.store.folder import MANIFEST, Folder
 from distlm.store.model_folder import BEST, CHECKPOINTS, NEURAL, commit_model, committed_checkpoints
-from distlm.store.shapes import check_shape
 from distlm.store.tensors import Piece
+from distlm.store.validation import check_shape
 from distlm.training.identity import fixed_settings
 from distlm.training.lease import Lease
 from distlm.training.state import compare_copies

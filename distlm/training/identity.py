@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any, NoReturn
 
 from distlm.config.compose import to_yaml, without_credentials
-from distlm.config.limits import check
 from distlm.config.schema import TrainConfig, as_typed, with_values
+from distlm.config.values import check
 from distlm.data.dataset import Dataset
 from distlm.errors import DamagedError, UserError
 from distlm.model.size import Size
@@ -17,7 +17,7 @@ from distlm.store import run_folder
 from distlm.store.folder import MANIFEST, Folder, redact
 from distlm.store.manifests import FORMATS
 from distlm.store.model_folder import BEST, committed_checkpoints
-from distlm.store.shapes import check_shape
+from distlm.store.validation import check_shape
 from distlm.tables import dotted
 from distlm.training.warm_start import shape_needed
 

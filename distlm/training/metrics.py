@@ -11,8 +11,7 @@ from distlm.errors import Diverged
 from distlm.progress import TrainingMeter
 from distlm.runtime.group import Pacer, WorkerGroup
 from distlm.step.schedule import Schedule
-from distlm.store.log_file import LogFile
-from distlm.store.run_folder import METRICS, as_lines, read_metrics
+from distlm.store.run_folder import METRICS, LogFile, as_lines, read_metrics
 from distlm.tracking.mirror import Mirror
 from distlm.training.checkpoints import Position
 from distlm.training.lease import Lease

@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Generic, TypeVar
 
 from distlm.config.compose import AUTO, Given, Settings, check_before_recipe
-from distlm.config.limits import check
 from distlm.config.schema import BenchConfig, TrainConfig, as_typed, with_values
 from distlm.config.unused import warn_of_unused
+from distlm.config.values import check
 from distlm.data.dataset import Dataset
 from distlm.data.synthetic import VOCAB_SIZE, expected_counts
 from distlm.errors import UserError

@@ -30,8 +30,7 @@ from distlm.step.step import Step, step_for
 from distlm.store.folder import Folder
 from distlm.store.tensors import Piece
 from distlm.training import state
-from distlm.training.rare import CountFloor
-from distlm.training.word_dropout import WordDropout
+from distlm.training.noising import CountFloor, WordDropout
 from distlm.training.writer import Writer
 
 Result = TypeVar("Result")

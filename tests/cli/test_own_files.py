@@ -12,7 +12,7 @@ import pytest
 
 from distlm.errors import Interrupted, UserError
 from distlm.store.folder import Folder
-from distlm.store.ledger import LEDGER, ResultFolder
+from distlm.store.results import LEDGER, ResultFolder
 from distlm.studies.plots import save_panels
 from distlm.tools.words.neighbors import draw_map
 

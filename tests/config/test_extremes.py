@@ -19,7 +19,6 @@ import pytest
 import typer
 
 from distlm.cli import app
-from distlm.commands import plan
 from distlm.config import schema
 from distlm.config.compose import _PRIMARY, Given, Settings
 from distlm.config.schema import with_values
@@ -175,7 +174,7 @@ def small_machine(monkeypatch):
         raise DistlmError(NO_RAY)
 
     monkeypatch.setattr(connection, "private_ray", private_ray)
-    monkeypatch.setattr(plan, "calibrate", lambda *_: Speeds())
+    monkeypatch.setattr("distlm.planning.planner.calibrate", lambda *_: Speeds())
     monkeypatch.setattr(budget, "_LONGEST_REHEARSAL", 0.01)
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "4096")
     before = resource.getrlimit(resource.RLIMIT_AS)

@@ -10,7 +10,7 @@ from distlm.data import tokenizers
 from distlm.data.tokenizers import Tokenizer
 from distlm.data.tokens import as_records
 from distlm.data.vocabulary import MARKS, Vocabulary
-from distlm.scoring.common_words import CommonWords
+from distlm.scoring.scorer import CommonWords
 
 
 def tokenize_all(texts, tokenizer):

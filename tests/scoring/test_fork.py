@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 import distlm as package
-from distlm.config import isolation
+from distlm.config import compose
 from distlm.kernels import library
 from distlm.kernels.tape import Tape
 from distlm.scoring import scorer
@@ -89,8 +89,8 @@ def test_loading_the_kernels(forked_inside, monkeypatch):
 
 @pytest.mark.slow
 def test_composing_settings(forked_inside):
-    def compose():
-        with isolation.private_hydra(["model"]):
-            return isolation.hydra.compose("model/mlp9").model.hidden
+    def hidden():
+        with compose.private_hydra(["model"]):
+            return compose.hydra.compose("model/mlp9").model.hidden
 
-    assert forked_inside(isolation.hydra, "compose", compose) == (100,) * 3
+    assert forked_inside(compose.hydra, "compose", hidden) == (100,) * 3

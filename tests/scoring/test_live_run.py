@@ -9,11 +9,11 @@ import weakref
 import pytest
 
 import distlm as package
-from distlm.commands import score
 from distlm.scoring import handle
 from distlm.scoring.evaluation import read_evaluations
 from distlm.store import run_folder
 from distlm.store.folder import Folder
+from distlm.tools import score
 
 from support import ENDLESS, SMALL, Command, distlm, manifest, perplexity, rows, tensors, train, wait_until
 

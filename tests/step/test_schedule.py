@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from distlm.step.schedule import Schedule
-from distlm.training.validation import ValidationSchedule
+from distlm.training.loop import ValidationSchedule
 
 from support import train_config
 

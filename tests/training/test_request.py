@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from distlm.config.compose import Settings
-from distlm.config.limits import check
 from distlm.config.schema import BenchConfig, TrainConfig, with_values
+from distlm.config.values import check
 from distlm.model.size import Size
 from distlm.parallel.layout import Hardware
 from distlm.parallel.mesh import Mesh

@@ -14,8 +14,7 @@ import numpy as np
 
 from distlm.data.dataset import Dataset
 from distlm.data.readers.lines import blocks, is_clean
-from distlm.data.readers.signatures import whole_file
-from distlm.data.readers.spans import Reading
+from distlm.data.readers.spans import Reading, whole_file
 from distlm.data.vocabulary import SPECIAL_WORDS, Vocabulary
 from distlm.errors import UserError
 from distlm.extras import require_extra

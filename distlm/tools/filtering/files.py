@@ -12,7 +12,8 @@ from typing import Any
 from distlm.config.schema import ReadingConfig
 from distlm.data.dataset import fingerprint
 from distlm.data.inputs import input_files, split_glob
-from distlm.data.readers.spans import Span
+from distlm.data.readers.forms import judge
+from distlm.data.readers.spans import Reading, Span
 from distlm.data.workspace import Receipts, Workspace
 from distlm.errors import UserError
 from distlm.scoring.handle import Handle
@@ -142,9 +143,20 @@ def plan(job: Job, inputs: Sequence[str]) -> list[Piece]:
     return pieces
 
 
+def check_forms(files: list[Entry], config: ReadingConfig, follows_pipe: bool = False) -> None:
+    """Refuse a file for its form before any other gives output. A pipe can be judged only as it is read."""
+
+    def check(file: Entry) -> None:
+        if (span := Span.of(file, config)).file.size is not None:
+            judge(Reading(span, config, follows_pipe=follows_pipe))
+
+    list(in_threads(check, files))
+
+
 def _pieces(job: Job, inputs: Sequence[str], names: dict[str, str]) -> list[Piece]:
     """Divide the inputs. A file keeps its name from an earlier call, and a new one's is added to `names`."""
     files, pieces = list(_named_files(inputs, job.out)), dict[str, Piece]()
+    check_forms([file for _, file, _ in files], job.reading)
     versions = in_threads(_version, [file for _, file, _ in files])
     for (source, file, name), version in zip(files, versions, strict=True):
         spans = Span.of(file, job.reading).cut(SPAN_BYTES, job.reading)

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, TextIO
 import pyarrow as pa
 
 from distlm.config.schema import RescoreConfig
-from distlm.data.marks import without_marks
 from distlm.data.readers import TABLES, cells_in, read_rows
+from distlm.data.readers.delimited import NoHeaderError, warn_of_total
 from distlm.data.readers.fields import MISSING, as_text, column_of, no_such_field, paths_in, value_of
-from distlm.data.readers.headers import NoHeaderError, warn_of_total
 from distlm.data.readers.spans import Reading, Rows, Span
+from distlm.data.tokens import without_marks
 from distlm.errors import UserError
 from distlm.store.folder import Entry
 from distlm.tables import as_cell, from_cell

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from distlm.config.schema import ReadingConfig
 from distlm.data.readers import TABLES, cells_in, read_rows
+from distlm.data.readers.delimited import NoHeaderError
 from distlm.data.readers.fields import MISSING, as_text, column_of, value_of
-from distlm.data.readers.headers import NoHeaderError
-from distlm.data.readers.kaldi import id_and_text
 from distlm.data.readers.spans import SKIPPING_CURE, Reading, Span
+from distlm.data.readers.text import id_and_text
 from distlm.errors import UserError
 from distlm.store.folder import Entry
 from distlm.tools.rescoring.nbest import Lists, caseless, unmarked, words_of

@@ -20,7 +20,7 @@ from distlm.extras import require_extra
 from distlm.model.new_words import guess_features, spelling_features
 from distlm.scoring.loading import open_network, require_left_to_right
 from distlm.store.folder import Folder
-from distlm.store.ledger import not_replaced
+from distlm.store.results import not_replaced
 from distlm.tables import printable
 from distlm.tools.words.senses import Occurrence, contexts_of, occurrences, senses
 from distlm.tools.words.vectors import WordVectors
@@ -120,7 +120,7 @@ class WordMap:
     """This is the file that `--map` names. It may replace only a map that distlm drew."""
 
     def __init__(self, path: str) -> None:
-        from distlm.store.pictures import is_sealed  # Only a map needs matplotlib.
+        from distlm.store.results import is_sealed  # Only a map needs matplotlib.
 
         self._file, self._kind = Folder(path), path.partition("?")[0].rpartition(".")[2].lower()
         if self._kind not in ("png", "svg", "pdf"):
@@ -132,7 +132,7 @@ class WordMap:
 
     def write(self, space: WordVectors, groups: list[list[int]], among: int | None) -> None:
         """Draw groups that each hold a word and its neighbours, or without any the commonest words."""
-        from distlm.store.pictures import sealed
+        from distlm.store.results import sealed
 
         ids = [index for group in groups for index in group]
         ids = list(dict.fromkeys(ids)) or space.commonest(among or _DEFAULT_MAP_WORDS).tolist()
@@ -153,7 +153,7 @@ def draw_map(
     from matplotlib.figure import Figure
     from sklearn.manifold import TSNE
 
-    from distlm.store.pictures import rendered
+    from distlm.store.results import rendered
 
     perplexity = min(20, max((len(words) - 1) / 4, 1))
     points = TSNE(perplexity=perplexity, init="random", random_state=0).fit_transform(directions)

@@ -7,7 +7,7 @@ from gensim.models import KeyedVectors
 
 from distlm.data.dataset import Dataset
 from distlm.data.examples import Examples
-from distlm.model.features.lsi import lsi_features
+from distlm.model.features.given import lsi_features
 from distlm.step.schedule import Rate
 from distlm.step.shard import Shard
 from distlm.store.folder import Folder

@@ -1,2 +1,0 @@
-# FORWARD distlm.planning.calibration
-from distlm.planning.calibration import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.tools.score
-from distlm.tools.score import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.cli.train
-from distlm.cli.train import *  # noqa: F403

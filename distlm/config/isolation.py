@@ -1,2 +1,0 @@
-# FORWARD distlm.config.compose
-from distlm.config.compose import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.config.values
-from distlm.config.values import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.data.tokens
-from distlm.data.tokens import *  # noqa: F403

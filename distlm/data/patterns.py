@@ -1,2 +1,0 @@
-# FORWARD distlm.data.words
-from distlm.data.words import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.data.readers.delimited
-from distlm.data.readers.delimited import *  # noqa: F403

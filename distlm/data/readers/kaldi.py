@@ -1,2 +1,0 @@
-# FORWARD distlm.data.readers.text
-from distlm.data.readers.text import *  # noqa: F403

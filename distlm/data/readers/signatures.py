@@ -1,2 +1,0 @@
-# FORWARD distlm.data.readers.spans
-from distlm.data.readers.spans import *  # noqa: F403

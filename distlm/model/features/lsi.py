@@ -1,2 +1,0 @@
-# FORWARD distlm.model.features.given
-from distlm.model.features.given import *  # noqa: F403

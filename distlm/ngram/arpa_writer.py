@@ -1,2 +1,0 @@
-# FORWARD distlm.ngram.arpa
-from distlm.ngram.arpa import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.ngram.trie
-from distlm.ngram.trie import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.ngram.backoff
-from distlm.ngram.backoff import *  # noqa: F403

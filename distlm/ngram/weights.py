@@ -1,2 +1,0 @@
-# FORWARD distlm.ngram.interpolated
-from distlm.ngram.interpolated import *  # noqa: F403

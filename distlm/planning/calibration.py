@@ -1,2 +1,0 @@
-# FORWARD distlm.planning.planner
-from distlm.planning.planner import *  # noqa: F403

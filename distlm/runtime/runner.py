@@ -1,2 +1,0 @@
-# FORWARD distlm.runtime.tasks
-from distlm.runtime.tasks import *  # noqa: F403

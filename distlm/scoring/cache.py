@@ -1,2 +1,0 @@
-# FORWARD distlm.scoring.mixture
-from distlm.scoring.mixture import *  # noqa: F403

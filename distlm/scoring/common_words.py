@@ -1,2 +1,0 @@
-# FORWARD distlm.scoring.scorer
-from distlm.scoring.scorer import *  # noqa: F403

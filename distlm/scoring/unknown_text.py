@@ -1,2 +1,0 @@
-# FORWARD distlm.scoring.unknown_words
-from distlm.scoring.unknown_words import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.store.threads
-from distlm.store.threads import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.store.streams
-from distlm.store.streams import *  # noqa: F403

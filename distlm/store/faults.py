@@ -1,2 +1,0 @@
-# FORWARD distlm.store.filesystems
-from distlm.store.filesystems import *  # noqa: F403

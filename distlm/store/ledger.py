@@ -1,2 +1,0 @@
-# FORWARD distlm.store.results
-from distlm.store.results import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.store.validation
-from distlm.store.validation import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.tracking.mirror
-from distlm.tracking.mirror import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.training.lease
-from distlm.training.lease import *  # noqa: F403

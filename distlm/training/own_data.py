@@ -1,2 +1,0 @@
-# FORWARD distlm.scoring.evaluation
-from distlm.scoring.evaluation import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.training.noising
-from distlm.training.noising import *  # noqa: F403

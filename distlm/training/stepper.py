@@ -1,2 +1,0 @@
-# FORWARD distlm.training.metrics
-from distlm.training.metrics import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD distlm.training.loop
-from distlm.training.loop import *  # noqa: F403
