@@ -10,7 +10,7 @@ from torch.nn.functional import linear, pad
 
 from distlm import randomness
 from distlm.model.features.spelling import hashed_ngrams
-from distlm.model.softmax.layer import RowOrder
+from distlm.model.softmax import RowOrder
 from distlm.model.softmax.sampled import Proposal
 from distlm.model.softmax.tree import ClassOrder
 

@@ -24,7 +24,6 @@ from distlm.config.compose import Settings
 from distlm.config.schema import TrainConfig
 from distlm.data.dataset import Dataset
 from distlm.data.examples import Examples, Reach, chunks_of_records
-from distlm.model.plain import PlainNetwork
 from distlm.model.softmax import OUTPUT_LAYERS
 from distlm.model.stored import StoredNetwork
 from distlm.parallel.layout import Layout
@@ -33,6 +32,7 @@ from distlm.scoring.loading import open_model
 from distlm.step.on_torch import TorchBackEnd
 from distlm.step.step import Step
 from distlm.store.folder import Folder
+from distlm.studies.baselines import PlainNetwork
 
 ROOT = Path(__file__).parents[1]
 DISTLM = [sys.executable, "-m", "distlm"]

@@ -86,7 +86,7 @@ def _check_names(config: TrainConfig) -> None:
     """Refuse an encoder or an output layer that is not registered. This imports torch."""
     import numpy as np
 
-    from distlm.model.size import Size
+    from distlm.model.network import Size
 
     Size(config, np.ones(3))
 

@@ -101,9 +101,9 @@ def rescore(
             "the model needs a weight that suits the decoder's scores; find one with --references FILE "
             "--tune --save-weights FILE, and then give --load-weights FILE or --weight X"
         )
-    from distlm.scoring.folding import Folding
     from distlm.store.folder import Folder
     from distlm.tools.rescoring import Rescorer
+    from distlm.tools.rescoring.folding import Folding
     from distlm.tools.rescoring.nbest import read_lists
     from distlm.tools.rescoring.weights import SavedWeights, Weights, holds_weights
 

@@ -15,13 +15,13 @@ from distlm.config.schema import SoftmaxConfig
 from distlm.data.examples import Examples, examples_at, reach_of
 from distlm.data.vocabulary import END, Vocabulary, load_counts
 from distlm.errors import UserError
-from distlm.model.assembly import assemble
 from distlm.model.compiled.encoder import is_compiled
-from distlm.model.compiled.logits import CompiledLogits
+from distlm.model.compiled.forward import CompiledLogits
 from distlm.model.devices import denormals_flushed
 from distlm.model.encoders.long import LongEncoder
 from distlm.model.features import Features
 from distlm.model.features.spelling import Spelling
+from distlm.model.network import assemble
 from distlm.model.stored import StoredNetwork
 from distlm.parallel.mesh import Axis, Mesh
 from distlm.randomness import generator

@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from distlm.errors import UserError
-from distlm.parallel.mesh import WorkerContext
-from distlm.parallel.rendezvous import RendezvousStore
+from distlm.parallel.mesh import RendezvousStore, WorkerContext
 
 _ALIGNMENT = 128
 _PASSING_FAULTS = errno.EMFILE, errno.ENFILE, errno.ENOMEM

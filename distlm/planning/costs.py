@@ -13,7 +13,7 @@ import numpy as np
 
 from distlm.config.schema import TrainConfig
 from distlm.data.vocabulary import END
-from distlm.model.size import Size
+from distlm.model.network import Size
 from distlm.model.softmax.exact import CPU_SCRATCH_MIB
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.mesh import SHORT_SUM_BYTES

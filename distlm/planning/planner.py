@@ -15,7 +15,7 @@ from distlm.config.schema import PlanConfig, TrainConfig
 from distlm.data.batches import steps_per_epoch
 from distlm.data.examples import Examples
 from distlm.errors import UserError
-from distlm.model.size import Size
+from distlm.model.network import Size
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.mesh import Mesh
 from distlm.planning.costs import Job, Speeds, Work

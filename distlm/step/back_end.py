@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distlm import randomness
 from distlm.data.examples import Examples
-from distlm.kernels.indices import number_distinct
+from distlm.kernels.rows import number_distinct
 from distlm.kernels.tape import Tape
 from distlm.model.parameter import Parameter
 from distlm.parallel.ownership import Route

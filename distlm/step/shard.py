@@ -9,8 +9,8 @@ import torch
 
 from distlm.config.schema import TrainConfig
 from distlm.data.examples import Examples
-from distlm.model.assembly import assemble
 from distlm.model.initial import SeededWeights
+from distlm.model.network import assemble
 from distlm.model.parameter import Parameter
 from distlm.parallel.mesh import Mesh
 from distlm.step.rules import Group, groups_of

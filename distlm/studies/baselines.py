@@ -16,22 +16,44 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.adamw import adamw
 
-from distlm.config.schema import TrainConfig
+from distlm.config.schema import ModelConfig, TrainConfig
 from distlm.data.batches import Batches
 from distlm.data.dataset import Dataset
 from distlm.data.examples import Examples, reach_of
 from distlm.model.devices import denormals_flushed, to_device
-from distlm.model.plain import PlainNetwork
-from distlm.model.softmax.layer import RowOrder
+from distlm.model.encoders import Encoder, new_encoder
+from distlm.model.ops import Dropout, keep_all
+from distlm.model.softmax import RowOrder
 from distlm.model.softmax.sampled import Proposal
 from distlm.parallel.layout import share
-from distlm.parallel.mesh import WorkerContext
-from distlm.parallel.rendezvous import TIMEOUT, RendezvousStore
+from distlm.parallel.mesh import TIMEOUT, RendezvousStore, WorkerContext
 from distlm.step.schedule import adamw_rate
 from distlm.training.worker import StepResults
 
 _CHUNKS = (64, 128, 256, 512, 1024)
 _TRIALS = 3
+
+
+class PlainNetwork(nn.Module):
+    """This is the paper's network: x is the context's features, a = tanh(d + H x), and y = b + U a + W x."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.features = nn.Embedding(vocab_size + 1, config.features)  # The last row is the start mark's.
+        self.hidden = new_encoder(config)
+        self.output = nn.Linear(self.hidden.width, vocab_size)  # Its weight is (U, W), and its bias is b.
+
+    def states(self, contexts: Tensor, dropout: Dropout = keep_all) -> Tensor:
+        """Map contexts, (examples, order - 1), to states, (examples, width)."""
+        if type(self.hidden).read is Encoder.read:
+            return self.hidden(self.features(contexts).flatten(1), dropout)
+        words, arrays = self.hidden.read(contexts.cpu().numpy(), self.output.out_features)
+        ids, *indices = (torch.from_numpy(each).to(contexts.device) for each in (words, *arrays))
+        return self.hidden(self.features(ids).flatten(1), dropout, *indices)
+
+    def forward(self, contexts: Tensor, dropout: Dropout = keep_all) -> Tensor:
+        """Map contexts, (examples, order - 1), to logits, (examples, V)."""
+        return self.output(self.states(contexts, dropout))
 
 
 class _Loss(nn.Module):

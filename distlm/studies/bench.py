@@ -17,7 +17,7 @@ from distlm.config.schema import BenchConfig, TrainConfig
 from distlm.data.dataset import Dataset, fingerprint
 from distlm.data.synthetic import VOCAB_SIZE, zipf_dataset
 from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
-from distlm.model.size import Size
+from distlm.model.network import Size
 from distlm.model.softmax import OUTPUT_LAYERS
 from distlm.parallel.layout import Layout
 from distlm.runtime.checks import Requirements

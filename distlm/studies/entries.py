@@ -12,7 +12,7 @@ from distlm.config.schema import TrainConfig, with_values
 from distlm.data.dataset import Dataset
 from distlm.data.vocabulary import load_counts
 from distlm.errors import UserError
-from distlm.model.size import Size
+from distlm.model.network import Size
 from distlm.scoring.evaluation import (
     about_split,
     evaluate_split,

@@ -10,7 +10,7 @@ from distlm.config.schema import TrainConfig, as_typed, with_values
 from distlm.config.values import check
 from distlm.data.dataset import Dataset
 from distlm.errors import DamagedError, UserError
-from distlm.model.size import Size
+from distlm.model.network import Size
 from distlm.model.stored import StoredNetwork
 from distlm.step.schedule import Schedule, epochs_of
 from distlm.store import run_folder

@@ -15,7 +15,7 @@ from distlm.config.schema import TrainConfig
 from distlm.data.dataset import Dataset
 from distlm.data.vocabulary import log_unigram
 from distlm.errors import Diverged
-from distlm.model.size import Size
+from distlm.model.network import Size
 from distlm.progress import TrainingMeter
 from distlm.runtime.group import STRETCH_SECONDS, Pacer, WorkerGroup
 from distlm.step.schedule import Schedule, next_multiple

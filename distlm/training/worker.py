@@ -31,7 +31,7 @@ from distlm.store.folder import Folder
 from distlm.store.tensors import Piece
 from distlm.training import state
 from distlm.training.noising import CountFloor, WordDropout
-from distlm.training.writer import Writer
+from distlm.training.state import Writer
 
 Result = TypeVar("Result")
 

@@ -9,7 +9,7 @@ import pytest
 from distlm.data.examples import Reach, examples_at
 from distlm.kernels import elementwise, library, spellings
 from distlm.kernels.language import Target
-from distlm.model.runs import runs_of
+from distlm.model.contexts import runs_of
 from distlm.ngram.trie import Trie
 
 SIZES = [1, 2, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 101, 131, 270]

@@ -7,8 +7,7 @@ from torch.nn.functional import cross_entropy, pad
 
 import distlm as package
 from distlm.model.encoders import ENCODERS, Encoder, keep_all
-from distlm.model.softmax import OUTPUT_LAYERS
-from distlm.model.softmax.layer import Losses, OutputLayer, Terms
+from distlm.model.softmax import OUTPUT_LAYERS, Losses, OutputLayer, Terms
 
 from support import assert_normalised, distlm, perplexity, rows, train
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from distlm.data.vocabulary import END
-from distlm.model.lead_in import LeadIn
+from distlm.model.contexts import LeadIn
 
 from support import LONG, distlm, perplexity, train
 

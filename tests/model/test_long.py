@@ -9,10 +9,10 @@ from distlm.config.schema import ModelConfig
 from distlm.data.examples import Reach, chunks_of_records, examples_at
 from distlm.kernels.averages import TOTAL_WEIGHT
 from distlm.model.compiled.forward import without_gradients
-from distlm.model.plain import PlainNetwork
-from distlm.model.runs import runs_of
+from distlm.model.contexts import runs_of
 from distlm.scoring.loading import open_model
 from distlm.store.folder import Folder
+from distlm.studies.baselines import PlainNetwork
 
 from support import LONG, assert_normalised, distlm, log_probs, ngram, perplexity, records, rows, train
 

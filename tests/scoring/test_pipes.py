@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from distlm.config.schema import ReadingConfig
-from distlm.data.readers import pipes, read_rows, spans
+from distlm.data.readers import lines as pipes
+from distlm.data.readers import read_rows, spans
 from distlm.data.readers.spans import Reading, Span
 from distlm.errors import UserError
 from distlm.store.folder import Folder

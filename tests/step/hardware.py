@@ -14,7 +14,7 @@ from distlm.data.python_docs import paragraphs
 from distlm.data.synthetic import zipf_dataset
 from distlm.machine import local_cores
 from distlm.model.encoders import new_encoder
-from distlm.model.size import Size
+from distlm.model.network import Size
 from distlm.parallel.layout import Layout
 from distlm.runtime.local_group import LocalGroup
 from distlm.store.folder import Folder

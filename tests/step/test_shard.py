@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from distlm import randomness
 from distlm.data.examples import Examples
-from distlm.model.softmax.layer import RowOrder
+from distlm.model.softmax import RowOrder
 from distlm.model.softmax.sampled import Proposal
 from distlm.parallel.mesh import Mesh
 from distlm.step import step as steps

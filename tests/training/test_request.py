@@ -13,7 +13,7 @@ import yaml
 from distlm.config.compose import Settings
 from distlm.config.schema import BenchConfig, TrainConfig, with_values
 from distlm.config.values import check
-from distlm.model.size import Size
+from distlm.model.network import Size
 from distlm.parallel.layout import Hardware
 from distlm.parallel.mesh import Mesh
 from distlm.planning.recipe import choose

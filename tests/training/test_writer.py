@@ -3,7 +3,7 @@ import threading
 import pytest
 import torch
 
-from distlm.training.writer import Writer
+from distlm.training.state import Writer
 
 from support import checkpoints, rows, tensors, train
 

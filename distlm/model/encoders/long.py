@@ -16,11 +16,11 @@ import torch
 from torch import nn
 
 from distlm.config.schema import ModelConfig
+from distlm.model.contexts import runs_of
 from distlm.model.devices import to_common_length
 from distlm.model.encoders import ENCODERS, Inputs
-from distlm.model.encoders.highway import HighwayEncoder
+from distlm.model.encoders.window import HighwayEncoder
 from distlm.model.ops import LONGEST_RUN, A, Ops
-from distlm.model.runs import runs_of
 
 _SHORTEST_MEMORY = 3  # At first, the averages forget over from this many words to a third of the context.
 

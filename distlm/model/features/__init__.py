@@ -13,7 +13,7 @@ from distlm.config.schema import ModelConfig
 from distlm.model.devices import to_device
 from distlm.model.features.spelling import Spelling
 from distlm.model.parameter import NewTable, Parameter
-from distlm.model.softmax.layer import OutputLayer
+from distlm.model.softmax import OutputLayer
 from distlm.parallel.mesh import Axis, Mesh
 from distlm.parallel.ownership import Ownership, positions_in
 

@@ -23,8 +23,7 @@ from torch.nn.functional import pad
 
 from distlm.model.compiled import has_kernels
 from distlm.model.compiled.forward import CompiledSums
-from distlm.model.softmax import OUTPUT_LAYERS
-from distlm.model.softmax.layer import Losses, OutputLayer, Terms
+from distlm.model.softmax import OUTPUT_LAYERS, Losses, OutputLayer, Terms
 from distlm.parallel.mesh import Axis
 from distlm.parallel.ownership import positions_in
 from distlm.randomness import Key

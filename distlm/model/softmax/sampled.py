@@ -21,9 +21,8 @@ from distlm.config.schema import SoftmaxConfig, TrainConfig
 from distlm.kernels.softmax import NO_LOGIT
 from distlm.model.parameter import Parameter
 from distlm.model.rows import dot_rows, gather
-from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.softmax import OUTPUT_LAYERS, Losses, Terms, Workload
 from distlm.model.softmax.exact import ExactSoftmax
-from distlm.model.softmax.layer import Losses, Terms, Workload
 
 PROPOSAL_POWER = 0.6
 

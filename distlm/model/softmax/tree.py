@@ -18,9 +18,8 @@ from distlm.config.schema import SoftmaxConfig, TrainConfig
 from distlm.data.vocabulary import log_unigram
 from distlm.model.parameter import NewTable, Parameter
 from distlm.model.rows import dot_rows
-from distlm.model.softmax import OUTPUT_LAYERS
+from distlm.model.softmax import OUTPUT_LAYERS, Losses, OutputLayer, RowOrder, Terms, Workload
 from distlm.model.softmax.exact import ExactSoftmax
-from distlm.model.softmax.layer import Losses, OutputLayer, RowOrder, Terms, Workload
 from distlm.parallel.mesh import Mesh
 from distlm.parallel.ownership import Ownership
 from distlm.ragged import ranges

@@ -16,8 +16,8 @@ from distlm.kernels.scratch import LINE, Scratch, blocks, cut, padded, zeros
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import gather_rows
 from distlm.model.compiled import sweep
+from distlm.model.softmax import OutputLayer
 from distlm.model.softmax.exact import CPU_SCRATCH_MIB
-from distlm.model.softmax.layer import OutputLayer
 from distlm.parallel.ownership import positions_in
 from distlm.step.back_end import Plan
 from distlm.step.compiled.examples import Encode, Examples

@@ -8,9 +8,9 @@ from distlm.kernels.rows import add_rows
 from distlm.kernels.scratch import LINE, Scratch, zeros
 from distlm.kernels.update import gather_rows
 from distlm.model.compiled.encoder import Activation
+from distlm.model.contexts import runs_of
 from distlm.model.features import RowSource
 from distlm.model.features.spelling import Spelling
-from distlm.model.runs import runs_of
 from distlm.ragged import ranges
 from distlm.step.back_end import Plan
 from distlm.step.compiled.examples import Examples

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from distlm.kernels.elementwise import copy
-from distlm.kernels.indices import invert
 from distlm.kernels.products import multiply
-from distlm.kernels.rows import add_rows
+from distlm.kernels.rows import add_rows, invert
 from distlm.kernels.scratch import Scratch, blocks, cut, padded, zeros
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import descend, gather_rows, read_rows

@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from distlm.data.dataset import fingerprint
 from distlm.errors import UserError
-from distlm.scoring.folding import Folding, folded, warn_of_model_mismatch, warn_of_reference_mismatch
 from distlm.scoring.handle import Handle
 from distlm.scoring.scorer import Marks, join_scores
 from distlm.store.folder import Entry, Folder
+from distlm.tools.rescoring.folding import Folding, folded, warn_of_model_mismatch, warn_of_reference_mismatch
 from distlm.tools.rescoring.nbest import Lists, words_of
 from distlm.tools.rescoring.references import read_references
 from distlm.tools.rescoring.weights import Rescoring, SavedWeights, Weights, probe_of, tune

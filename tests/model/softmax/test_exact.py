@@ -8,8 +8,8 @@ from torch.nn.functional import cross_entropy
 from distlm.config.schema import SoftmaxConfig
 from distlm.model.devices import PRODUCTS
 from distlm.model.parameter import NONE, Parameter
+from distlm.model.softmax import RowOrder
 from distlm.model.softmax.exact import ExactSoftmax
-from distlm.model.softmax.layer import RowOrder
 from distlm.parallel.layout import share
 from distlm.parallel.ownership import Ownership
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from distlm.data.examples import Examples
-from distlm.model.softmax.layer import RowOrder
+from distlm.model.softmax import RowOrder
 from distlm.model.softmax.sampled import Proposal
 from distlm.parallel.mesh import Mesh
 from distlm.step.schedule import Rate

@@ -1,4 +1,4 @@
-"""Consecutive examples share all but one word of their contexts, so a run of them needs each word once."""
+"""This module finds the runs and the padding among contexts, and fills that padding for scoring."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,14 @@ import numpy as np
 from distlm.data.vocabulary import END
 from distlm.ragged import ranges
 
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
 
 class Runs(NamedTuple):
-    """Example i's context is `words[firsts[i] : lasts[i] + 1]`, oldest word first.
+    """Consecutive examples share all but one word of their contexts, so a run of them needs each word once.
 
-    A context that is padded keeps one word of its padding.
+    Example i's context is `words[firsts[i] : lasts[i] + 1]`, oldest word first. A context that is padded
+    keeps one word of its padding.
     """
 
     words: np.ndarray
@@ -43,3 +46,23 @@ def runs_of(contexts: np.ndarray, start_mark: int, cuts: np.ndarray | slice) -> 
     sizes = np.zeros(size, np.int64)
     sizes[begins] = np.diff(np.flatnonzero(begins), append=size)
     return Runs(words, lasts - lengths + 1, lasts, sizes)
+
+
+class LeadIn:
+    """A lead-in stands in for the earlier text when a network that crosses records scores a record alone.
+
+    Such a network has hardly met padding. Its averages would hold only the record's first few words, and it
+    would expect those again so strongly that it could do worse than a unigram model. The lead-in's words are
+    spread evenly over the training frequencies. Stored models' scores depend on them.
+    """
+
+    def __init__(self, counts: np.ndarray, length: int) -> None:
+        edges = np.cumsum(counts[END + 1 :])
+        points = np.arange(1, length + 1) * _GOLDEN_RATIO % 1 * edges[-1]
+        self._words = END + 1 + edges[:-1].searchsorted(points, side="right")
+        self._start_mark = len(counts)
+
+    def applied(self, contexts: np.ndarray) -> np.ndarray:
+        """Keep the nearest word of each context's padding, and put the lead-in beyond it."""
+        places = np.arange(-contexts.shape[1], 0) + padding_of(contexts, self._start_mark)[:, None] - 1
+        return np.where(places >= 0, self._words.take(places, mode="clip"), contexts)

@@ -1,4 +1,9 @@
-"""This encoder is the paper's hidden layer, a = tanh(d + H x). `model.direct` adds x to the state."""
+"""These encoders read a plain window of words.
+
+The paper's hidden layer is a = tanh(d + H x), and `model.direct` adds x to the state. Highway layers
+(Srivastava et al., 2015) can be stacked on it. Each turns a into g * tanh(f + F a) + (1 - g) * a, with the
+gate g = sigmoid(e + E a - 1).
+"""
 
 from torch import nn
 
@@ -29,3 +34,19 @@ class TanhEncoder(Encoder):
     def hidden(self, ops: Ops[A], x: A) -> A:
         assert self.layer
         return ops.tanh(ops.linear(self.layer, x))
+
+
+@ENCODERS.register("highway")
+class HighwayEncoder(TanhEncoder):
+    def __init__(self, config: ModelConfig, inputs: int | None = None) -> None:
+        super().__init__(config, inputs)
+        self.transforms, self.gates = (
+            nn.ModuleList(nn.Linear(config.hidden, config.hidden) for _ in range(1, config.layers))
+            for _ in range(2)
+        )
+
+    def hidden(self, ops: Ops[A], x: A) -> A:
+        a = super().hidden(ops, x)
+        for transform, gate in zip(self.transforms, self.gates, strict=True):
+            a = ops.highway(transform, gate, a)  # type: ignore[arg-type]
+        return a
