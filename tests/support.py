@@ -27,7 +27,7 @@ from distlm.data.examples import Examples, Reach, chunks_of_records
 from distlm.model.softmax import OUTPUT_LAYERS
 from distlm.model.stored import StoredNetwork
 from distlm.parallel.layout import Layout
-from distlm.parallel.mesh import Mesh, WorkerContext
+from distlm.parallel.mesh import Mesh, Traffic, WorkerContext
 from distlm.scoring.loading import open_model
 from distlm.step.on_torch import TorchBackEnd
 from distlm.step.step import Step
@@ -60,6 +60,7 @@ LONG = [
     "model.cross_records=true",
     "train.span=8",
 ]
+_MESHES = {}
 ENDLESS = ["train.epochs=10000", "train.patience=null"]
 
 
@@ -325,19 +326,28 @@ def whole_tables(shards):
 
 
 def on_mesh(vocab, data, work, config=None):
-    """Run `work(mesh)` in a thread for each worker, joined by real gloo."""
+    """Run `work(mesh)` in a thread for each worker, joined by real gloo.
+
+    Connecting takes longer than most tests do, so a mesh serves again unless its work has failed.
+    """
     layout, rendezvous = Layout(vocab, data), DictRendezvous()
     if config:
         layout = OUTPUT_LAYERS[config.softmax.name].training_layout(layout)
 
+    meshes = _MESHES.pop(layout, {})
+
     def run(rank):
-        return work(Mesh.connect(WorkerContext(layout, rank, rendezvous)))
+        mesh = meshes[rank] = meshes.get(rank) or Mesh.connect(WorkerContext(layout, rank, rendezvous))
+        for axis in (mesh.vocab, mesh.data, mesh.data.for_indices):
+            axis.traffic = Traffic()
+        return work(mesh)
 
     with ThreadPoolExecutor(layout.workers) as threads:
         results = [threads.submit(run, rank) for rank in range(layout.workers)]
         for result in as_completed(results):  # The first error is the cause of any others.
             result.result()
-        return [result.result() for result in results]
+    _MESHES[layout] = meshes
+    return [result.result() for result in results]
 
 
 LABELS = ["", " ", *"abcdefghijklmnopqrstuvwxyz0123456789'"]

@@ -45,7 +45,7 @@ def test_no_tool_or_study_prints_or_knows_the_parser():
 @pytest.mark.slow
 def test_commands_that_need_no_network_import_nothing_slow():
     tools = ["evaluation", "export", "generation", "prepare", "rescoring", "score"]
-    others = ["cli", "ngram.estimation.driver", "runtime.runner", "store.run_folder", "tracking.sync"]
+    others = ["cli", "ngram.estimation.driver", "runtime.tasks", "store.run_folder", "tracking.mirror"]
     modules = ", ".join([*(f"distlm.tools.{name}" for name in tools), *(f"distlm.{name}" for name in others)])
     check = "assert not {'torch', 'ray', 'mlflow', 'matplotlib'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; {check}"], check=True)

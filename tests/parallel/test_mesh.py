@@ -53,10 +53,11 @@ def test_rows_come_from_their_owners_and_gradients_go_back(total):
             torch.tensor(ownership.rows, dtype=torch.float32),
         )
         _, route, _ = routes(mesh.data, [positions[::2], positions, positions[:0]])
-        arrived = route.from_owners(held[route.requested, None])[:, 0]
+        arrived, returned = torch.empty(len(route.places)), torch.empty(len(route.requested))
+        route.start(arrived, held[route.requested], to_owners=False)()
         assert arrived.tolist() == rows[route.places].tolist()
         assert sorted(arrived.tolist()) == sorted(set(rows.tolist()) & set(ownership.shard))
-        returned = route.to_owners(arrived[:, None] + 1)[:, 0]
+        route.start(arrived + 1, returned, to_owners=True)()
         return ownership.rows, np.bincount(route.requested, returned.numpy(), len(held))
 
     sums = np.full(total, np.nan)

@@ -43,7 +43,7 @@ def test_predicted_traffic_and_memory_are_those_of_a_real_step(softmax, vocab, d
         take_step(step, mesh, Rate(1, 0.01, 1.0), Examples(words[:, 1:], words[:, 0]))
         held = [tensor for each in shard.parameters for tensor in (each.value, *each.moments.values())]
         held += [
-            *getattr(step._output, "_kept", {}).values(),
+            *getattr(step._back_end._output, "_kept", {}).values(),
             *[shard.output.table.value] * (data > 1 and softmax == "exact"),
         ]
         sent = sum(axis.traffic.bytes for axis in (mesh.vocab, mesh.data, mesh.data.for_indices))
