@@ -159,12 +159,21 @@ class _Sweep(TypedDict):
 _SCHEMAS = {"data": _Data, "model": _Model, "run": _Run, "sweep": _Sweep}
 
 # Earlier formats assumed these values. They are facts about stored files, and must not follow the defaults.
-_MODEL = {"encoder": None, "window": 4, "averages": 3, "cross_records": False}
+_MODEL = {
+    "encoder": None,
+    "window": 4,
+    "averages": 3,
+    "induction": 0,
+    "cross_records": False,
+    "ngram_rows": 0,
+}
 _TRAINING = {
     **dotted({"model": _MODEL}),
     "softmax.context_words": 0,
+    "softmax.block": None,
     "train.span": 1,
     "train.word_dropout": 0.0,
+    "train.join_records": 0.0,
     "train.tokens": None,
     "train.budget": None,
 }

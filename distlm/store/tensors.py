@@ -21,6 +21,7 @@ PIECE_BYTES = 16 * 2**20
 
 _TYPES = {"I32": "<i4", "I64": "<i8", "F32": "<f4", "F64": "<f8"}
 _ALIGNMENT = 64
+_IS_STORED = "is_stored"
 
 
 def cut_rows(rows: int, row_bytes: int) -> list[slice]:
@@ -29,8 +30,15 @@ def cut_rows(rows: int, row_bytes: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
 
 
-def write_piece(folder: Folder, prefix: str, name: str, rows: range, values: ArrayLike) -> Piece:
-    content = safetensors.numpy.save({name: np.ascontiguousarray(values)})
+def write_piece(
+    folder: Folder, prefix: str, name: str, rows: range, values: ArrayLike, sparse: bool = False
+) -> Piece:
+    """A `sparse` piece leaves out the rows that are all zeros, and has a mask of the others."""
+    tensors = {name: np.ascontiguousarray(values)}
+    if sparse:
+        is_stored = np.count_nonzero(tensors[name].reshape(len(rows), -1), axis=1) > 0
+        tensors = {name: tensors[name][is_stored], _IS_STORED: is_stored}
+    content = safetensors.numpy.save(tensors)
     file = f"{prefix}{name}-{rows.start:09}.safetensors"
     folder.put(file, content)
     digest = hashlib.sha256(content).hexdigest()
@@ -127,7 +135,13 @@ def _slice_of(whole: range, part: range) -> slice:
 
 
 def read_piece(folder: Folder, piece: Piece) -> np.ndarray:
-    return safetensors.numpy.load(verified_content(folder, piece))[piece["tensor"]]
+    tensors = safetensors.numpy.load(verified_content(folder, piece))
+    stored = tensors[piece["tensor"]]
+    if _IS_STORED not in tensors:
+        return stored
+    values = np.zeros((len(tensors[_IS_STORED]), *stored.shape[1:]), stored.dtype)
+    values[tensors[_IS_STORED]] = stored
+    return values
 
 
 def verified_content(folder: Folder, piece: Piece) -> bytes:

@@ -25,8 +25,8 @@ class TrappedWorker(Worker):
         super().__init__(context, **arguments)
         self._rank, self._under_way, honest = context.rank, 0, state.write_piece
 
-        def write_piece(folder, prefix, name, *rest):
-            piece = honest(folder, prefix, name, *rest)
+        def write_piece(folder, prefix, name, *rest, **options):
+            piece = honest(folder, prefix, name, *rest, **options)
             if not prefix and name == "output":
                 self._halt_at("save", int(Path(folder.location).name.split("-")[1]))
             return piece

@@ -24,6 +24,17 @@ def test_rows_dealt_to_some_owners_are_read_by_any_others(tmp_path, seed):
         np.testing.assert_array_equal(found, table[list(rows)])
 
 
+@pytest.mark.parametrize("shape", [(1000,), (1000, 30)])
+@pytest.mark.parametrize("touched", [[], [0, 7, 999]])
+def test_a_sparse_piece_stores_no_row_of_zeros(tmp_path, shape, touched):
+    folder, table = Folder(tmp_path), np.zeros(shape)
+    table.reshape(1000, -1)[touched, -1] = -3
+    piece = write_piece(folder, "", "table", range(1000), table, sparse=True)
+    ((_, values),) = read_rows(folder, [piece], "table", range(1000))
+    np.testing.assert_array_equal(values, table, strict=True)
+    assert (tmp_path / piece["file"]).stat().st_size < 1200 + table[touched].nbytes
+
+
 def test_an_owner_reads_no_other_owners_files(tmp_path):
     folder = Folder(tmp_path)
     pieces = stored(folder, np.arange(12.0), 3, 99)
