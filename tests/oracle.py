@@ -1,4 +1,4 @@
-"""This is the whole network as formulas under autograd, to which both steps are held.
+"""This is the whole network as formulas under autograd, to which both back ends are held.
 
 Of distlm it takes only what is arbitrary: the random draws, the hashes of spellings and the tree's classes.
 Weights go by their stored names, with the output rows in order of word id.
@@ -6,7 +6,7 @@ Weights go by their stored names, with the output rows in order of word id.
 
 import numpy as np
 import torch
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear, pad, rms_norm
 
 from distlm import randomness
 from distlm.model.features.spelling import hashed_ngrams
@@ -68,9 +68,11 @@ class Oracle:
         """Return each word's weight in each example's normaliser."""
         softmax, size = self.config.softmax, len(self.counts)
         words = RowOrder(size).words_of(range(size))
-        rows, weights = Proposal(self.counts[words]).draw((self.config.seed, step), softmax.samples)
-        terms = np.zeros((examples.size, size))
-        terms[:, words[rows]] = weights
+        proposal, terms = Proposal(self.counts[words]), np.zeros((examples.size, size))
+        for block, first in enumerate(range(0, examples.size, softmax.block or examples.size)):
+            rows, weights = proposal.draw((self.config.seed, step), softmax.samples, block)
+            terms[first:] = 0
+            terms[first:, words[rows]] = weights
         mass = (self.counts + 1) ** 0.6
         rare = set(np.flatnonzero(softmax.samples * mass / mass.sum() < 1))
         for own, context, target in zip(terms, *examples, strict=True):
@@ -79,14 +81,14 @@ class Oracle:
 
     def _states(self, contexts, step):
         model, features = self.config.model, self._features()
-        if model.encoder == "long":
+        if model.encoder in ("long", "deep"):
             x = torch.stack([self._window_and_averages(features, list(context)) for context in contexts])
-            a = self._dropout("a", self._hidden(self._dropout("x", x.flatten(1), step)), step)
+            a = self._dropout("a", self._hidden(self._dropout("x", x.flatten(1), step), contexts, step), step)
             shared = (self._layer("shares", a)[:, :, None] * x[:, model.window :]).sum(1)
             return self._dropout("state", self._layer("projection", a) + shared, step)
         state = x = self._dropout("x", features[contexts].flatten(1), step)
         if model.hidden:
-            a = self._dropout("a", self._hidden(x), step)
+            a = self._dropout("a", self._hidden(x, contexts, step), step)
             state = torch.cat([a, x], 1) if model.direct else a
         return self._layer("projection", state) if model.tied and state.shape[1] != model.features else state
 
@@ -104,15 +106,36 @@ class Oracle:
         return features + pad(torch.stack(means), (0, 0, 2, 1))
 
     def _window_and_averages(self, features, context):
+        whole = context.copy()
         while len(context) > 1 and context[-1] == context[-2] == len(self.counts):
             context.pop()
         words, ages = features[context], torch.arange(len(context))
         scores = self._layer("word_gates", words) - self.weights["hidden.log_rates"].exp() * ages[:, None]
         window = words[torch.arange(self.config.model.window).clamp(max=len(context) - 1)]
-        return torch.cat([window, 3 * scores.softmax(0).T @ words])
+        followers = words.new_zeros(self.config.model.induction, words.shape[1])
+        for length in range(1, len(followers) + 1):
+            if earlier := [at for at in range(1, len(whole)) if whole[at : at + length] == whole[:length]]:
+                followers[length - 1] = features[whole[earlier[0] - 1]]
+        return torch.cat([window, followers, 3 * scores.softmax(0).T @ words])
 
-    def _hidden(self, x):
-        a = self._layer("layer", x).tanh()
+    def _ngrams(self, context):
+        """Return the rows of the last two words and of the last three."""
+        value, rows = 0, []
+        for word in context[:3].tolist():
+            value = (value + word + 1) * 0x9E3779B97F4A7C15 % 2**64
+            rows.append((value >> 32) * self.config.model.ngram_rows >> 32)
+        return rows[1:]
+
+    def _hidden(self, x, contexts, step):
+        a = self._layer("layer", x)
+        if self.config.model.ngram_rows:
+            a = a + self.weights["ngrams"][torch.tensor(list(map(self._ngrams, contexts)))].sum(1)
+        if self.config.model.encoder == "deep":
+            for number in range(self.config.model.layers - 1):
+                inner = self._layer(f"ups.{number}", rms_norm(a, a.shape[1:], eps=1e-6)).relu() ** 2
+                a = a + self._dropout(f"block {number}", self._layer(f"downs.{number}", inner), step)
+            return rms_norm(a, a.shape[1:], eps=1e-6)
+        a = a.tanh()
         for number in range(self.config.model.layers - 1):
             gate = (self._layer(f"gates.{number}", a) - 1).sigmoid()
             a = gate * self._layer(f"transforms.{number}", a).tanh() + (1 - gate) * a

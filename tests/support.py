@@ -299,18 +299,12 @@ class DictRendezvous(dict):
     set = dict.__setitem__
 
 
-def own_share(mesh, batch):
-    """Return a worker's examples of a batch, and the number of the first of them."""
-    share = mesh.data.share(batch.size)
-    return batch.take(share), share.start
-
-
 def torch_step(shard, capture=None):
     return Step(shard, TorchBackEnd(shard, capture))
 
 
-def take_step(step, mesh, rate, batch):
-    return step.run(step.plan(rate.step, *own_share(mesh, batch)), rate)
+def take_step(step, rate, batch):
+    return step.run(step.plan(rate.step, batch.take(step._shard.share)), rate)
 
 
 def whole_tables(shards):

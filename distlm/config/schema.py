@@ -36,6 +36,7 @@ SOFTMAXES = {"choices": ("exact", "sampled", "tree")}
 SCHEMES = ("mesh", "hogwild")
 BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel", "sparse")
 """The last is for the sampled softmax, and runs only when it is asked for."""
+Budget = Annotated[Seconds, Limit(lambda time: 1 <= time <= 86_400_000, "from 1s to 1000d")]
 _LAYOUT = Limit(re.compile(r"[1-9]\d*(x[1-9]\d*){1,2}").fullmatch, "VOCABxDATA or VOCABxDATAxTHREADS")
 
 
@@ -208,7 +209,13 @@ class ModelConfig:
     encoder: str | None = None
     window: Annotated[int, between(1, 128)] = 4
     averages: Annotated[int, between(1, 16)] = 3
+    induction: Annotated[int, between(0, 4)] = 0
     cross_records: bool = False
+    ngram_rows: Annotated[int, between(0, 2**31 - 1)] = 0
+
+    @property
+    def sees_far(self) -> bool:
+        return self.encoder in ("long", "deep")
 
     def check(self) -> None:
         widest = max(self.order * self.features, self.hidden * (self.layers > 1))
@@ -219,11 +226,15 @@ class ModelConfig:
             raise UserError(f"model.layers={self.layers} needs hidden units; set model.hidden above 0")
         if self.encoder == "tanh" and self.layers > 1:
             raise UserError(f"model.layers={self.layers} needs model.encoder=highway; drop model.encoder")
-        if self.encoder == "long" and (self.direct or not self.hidden):
-            raise UserError("model.encoder=long needs model.hidden above 0, and model.direct=false")
-        if self.encoder == "long" and self.order <= self.window + 2:
+        if self.ngram_rows and (self.order < 4 or not self.hidden):
+            raise UserError("model.ngram_rows needs model.hidden above 0, and a model.order of 4 or more")
+        if self.sees_far and (self.direct or not self.hidden):
+            raise UserError(
+                f"model.encoder={self.encoder} needs model.hidden above 0, and model.direct=false"
+            )
+        if self.sees_far and self.order <= (near := max(self.window, self.induction - 1)) + 2:
             cure = f"raise model.order, for example to {min(self.window + 61, 256)}"
-            raise UserError(f"model.encoder=long would hardly see past its window of {self.window}; {cure}")
+            raise UserError(f"model.encoder={self.encoder} would hardly see past {near} words; {cure}")
         if self.hidden == 0 and not self.direct:
             raise UserError("model.hidden=0 cuts the output off from the context; add model.direct=true")
 
@@ -232,6 +243,7 @@ class ModelConfig:
 class SoftmaxConfig:
     name: str = field(default="exact", metadata=SOFTMAXES)
     samples: PositiveInt = 512
+    block: PositiveInt | None = None
     context_words: Annotated[int, between(0, 255)] = 0
     normalizer_penalty: Annotated[NonNegativeFloat, at_most(1e12)] = 0.0
     precision: str = one_of("float32", "bfloat16")
@@ -240,7 +252,7 @@ class SoftmaxConfig:
 
 @dataclass
 class OptimizerConfig:
-    name: str = one_of("adamw", "sgd")
+    name: str = one_of("adamw", "sgd", "muon")
     lr: Annotated[PositiveFloat, between(1e-300, 1e18)] | None = None
     weight_decay: NonNegativeFloat | None = None
     warmup_steps: NonNegativeInt = 100
@@ -302,9 +314,10 @@ class LoopConfig:
     span: Annotated[int, between(1, 4096)] = 1
     epochs: PositiveInt = 8
     tokens: Count | None = None
-    budget: Annotated[Seconds, Limit(lambda time: 1 <= time <= 86_400_000, "from 1s to 1000d")] | None = None
+    budget: Budget | None = None
     count_floor: Annotated[NonNegativeFloat, at_most(VAST)] = 1.0
     word_dropout: Fraction = 0.0
+    join_records: Fraction = 0.0
     patience: PositiveFloat | None = 2.0
     max_steps: Count | None = None
     max_time: Annotated[Seconds, ABOVE_ZERO] | None = None
@@ -421,11 +434,15 @@ class GridConfig:
     scaling: str = one_of("strong", "vocab", "batch")
     repeats: PositiveInt = 3
     seconds: Annotated[Seconds, ABOVE_ZERO] = 5.0
+    budgets: list[Budget] = field(default_factory=list)
 
 
 @dataclass
 class BenchConfig(TrainConfig):
     bench: GridConfig = field(default_factory=GridConfig)
+
+    def of_training(self) -> TrainConfig:
+        return TrainConfig(**{name: getattr(self, name) for name in TrainConfig.__annotations__})
 
     def check(self) -> None:
         super().check()

@@ -62,11 +62,11 @@ def _in_training(config: schema.TrainConfig) -> Iterator[tuple[str, str]]:
     timed = config.bench.softmaxes if isinstance(config, schema.BenchConfig) else []
     softmaxes = set(timed or [config.softmax.name])
     if config.model.encoder in (None, "tanh", "highway"):
-        yield "model.window model.averages", "without model.encoder=long"
+        yield "model.window model.averages model.induction", "without model.encoder=long or deep"
     if not config.model.subwords:
         yield "model.buckets", "without model.subwords=true"
     if softmaxes <= {"exact", "tree"}:
-        yield "softmax.samples softmax.context_words", "without softmax=sampled"
+        yield "softmax.samples softmax.block softmax.context_words", "without softmax=sampled"
     if softmaxes <= {"sampled", "tree"}:
         yield "softmax.scratch_mib", "without softmax=exact"
     if config.optimizer.schedule != "inverse":

@@ -3,6 +3,9 @@
 Each epoch assigns the blocks to windows and shuffles the spans of examples within each window. A window gets
 one block from each region of the corpus, which mixes a sorted one evenly. Two windows are in memory: the one
 in use, and the next, which a thread reads meanwhile.
+
+A share of each window can be read without its end marks. A network that has only seen short lines would
+otherwise be lost in a paragraph.
 """
 
 from concurrent.futures import Future, wait
@@ -13,9 +16,11 @@ import numpy as np
 from distlm import randomness
 from distlm.data.examples import Examples, concatenate
 from distlm.data.shards import Split
+from distlm.data.vocabulary import END
 from distlm.store.threads import in_background
 
 WINDOW_BLOCKS = 256
+_JOINED_TOKENS = 256  # Records are joined in stretches of this length, which no context exceeds.
 
 Window = tuple[np.ndarray, np.ndarray]
 """A window is some tokens, and the positions of the targets among them in the order of training."""
@@ -28,8 +33,15 @@ def steps_per_epoch(tokens: int, batch_size: int) -> int:
 
 class Batches:
     def __init__(
-        self, split: Split, batch_size: int, seed: int, window_blocks: int = WINDOW_BLOCKS, span: int = 1
+        self,
+        split: Split,
+        batch_size: int,
+        seed: int,
+        window_blocks: int = WINDOW_BLOCKS,
+        span: int = 1,
+        joined: float = 0.0,
     ) -> None:
+        self._joined = joined
         self._split, self._batch_size, self._seed, self._span = split, batch_size, seed, span
         self._windows = -(-len(split.block_sizes) // window_blocks)
         self._assignment = lru_cache(maxsize=2)(self._assign_blocks)
@@ -103,6 +115,16 @@ class Batches:
         blocks = self._assignment(epoch)[0][:, window]
         tokens, positions = self._split.read(blocks[blocks >= 0])
         starts = np.arange(0, len(positions), self._span, dtype=np.int32)
-        randomness.generator((self._seed, "examples", epoch, window)).shuffle(starts)
-        order: np.ndarray = (starts[:, None] + np.arange(self._span, dtype=np.int32)).ravel()
-        return tokens, positions[order[order < len(positions)]]
+        within = np.arange(self._span, dtype=np.int32)
+        generator = randomness.generator((self._seed, "examples", epoch, window))
+        generator.shuffle(starts)
+        is_example = starts[:, None] + within < len(positions)
+        if self._joined:
+            is_joined = generator.random_sample(len(tokens) // _JOINED_TOKENS + 1) < self._joined
+            is_joined[0] = False  # The first target needs all its context.
+            is_kept = ~is_joined.repeat(_JOINED_TOKENS)[: len(tokens)] | (tokens != END)
+            is_target = is_kept[positions]
+            # A span keeps its length, and so makes up for its end marks with the next span's first words.
+            starts = (is_target.cumsum(dtype=np.int32) - is_target)[starts]
+            tokens, positions = tokens[is_kept], is_kept.cumsum(dtype=np.int32)[positions[is_target]] - 1
+        return tokens, positions.take((starts[:, None] + within)[is_example], mode="wrap")

@@ -1,8 +1,8 @@
-"""These kernels make the long encoder's input from runs of words, and pass its gradient back to them.
+"""These kernels make a far-seeing encoder's input from runs of words, and pass its gradient back to them.
 
-`runs` has three rows, which are the `firsts`, `lasts` and `sizes` of `model.runs.Runs` for a block of
-examples. A row of x holds the features of the example's last few words, and then its averages. `weights`
-has a row for each average of each example, whose columns are the words of the example's run.
+`runs` is what `FarEncoder.runs` gives for a block of examples: their firsts, lasts and sizes, and then the
+ages of their single words. A row of x holds the features of those words, with zeros for a negative age, and
+then its averages. `weights` has a row for each average of each example, with a column for each word of a run.
 """
 
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ def _each_run(runs: Integers) -> Iterator[_Run]:
 def _listed(runs: np.ndarray) -> Iterator[tuple[slice, slice]]:
     """Yield the examples and the words of each run."""
     for example in np.flatnonzero(runs[2]):
-        first, last, size = runs[:, example]
+        first, last, size = runs[:3, example]
         yield slice(example, example + size), slice(first, last + size)
 
 
@@ -91,10 +91,9 @@ def _summarise(
     runs: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    window = x.shape[1] // words.shape[1] - len(gates)
     for examples, own in _listed(runs):
         places, (firsts, lasts) = np.arange(own.start, own.stop), runs[:2, examples, None]
-        parts = [words[np.maximum(lasts - age, firsts)[:, 0]] for age in range(window)]
+        parts = [words[lasts[:, 0] - ages.clip(0)] * (ages >= 0)[:, None] for ages in runs[3:, examples]]
         for number, (gate, log_rate) in enumerate(zip(gates, log_rates, strict=True)):
             scratch[: len(places)] = words[own] @ gate
             scores = scratch[: len(places)] - np.exp(log_rate) * (lasts - places)
@@ -120,14 +119,14 @@ def summarise(
 
     An example's sums run over its own context in order, so its bits do not depend on its run.
     """
-    width = words.columns
-    window = x.columns // width - gates.rows
+    width, singles = words.columns, runs.rows - 3
     for run in _each_run(runs):
         for example in loop(run.example, run.example + run.size):
-            for age in loop(0, window):
-                out, word = x.part(example, 1, age * width), maximum(runs[1, example] - age, runs[0, example])
+            for single in loop(0, singles):
+                out, age = x.part(example, 1, single * width), runs[3 + single, example]
+                word = runs[1, example] - maximum(age, 0)
                 for span in spans(width):
-                    out[span] = words[word, span]
+                    out[span] = select(age >= 0, words[word, span], 0)
 
         for number in loop(0, gates.rows):
             for at in loop(0, run.words):
@@ -139,7 +138,7 @@ def summarise(
                 for span in spans(run.words):
                     band[at, span] = 0
                 _weigh(band.part(at, 1, start, length), scratch.part(0, 1, start), exp(log_rates[number]))
-            out = x.part(run.example, run.size, (window + number) * width, width)
+            out = x.part(run.example, run.size, (singles + number) * width, width)
             multiply.emit_call(out, band, words.part(run.first, run.words))
 
 
@@ -173,16 +172,15 @@ def _summarise_backward(
     runs: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    width = words.shape[1]
-    window = x.shape[1] // width - len(gates)
+    width, singles = words.shape[1], len(runs) - 3
     for examples, own in _listed(runs):
-        places, (firsts, lasts) = np.arange(own.start, own.stop), runs[:2, examples]
-        grad_parts, grad_words[own] = np.split(grad_x[examples], window + len(gates), 1), 0
-        for age in range(window):
-            np.add.at(grad_words, np.maximum(lasts - age, firsts), grad_parts[age])
-        for number, grad_average in enumerate(grad_parts[window:]):
+        places, lasts = np.arange(own.start, own.stop), runs[1, examples]
+        grad_parts, grad_words[own] = np.split(grad_x[examples], singles + len(gates), 1), 0
+        for ages, part in zip(runs[3:, examples], grad_parts, strict=False):
+            np.add.at(grad_words, (lasts - ages)[ages >= 0], part[ages >= 0])
+        for number, grad_average in enumerate(grad_parts[singles:]):
             band = weights[number * len(x) :][examples, : len(places)]
-            mean = (grad_average * x[examples, (window + number) * width :][:, :width]).sum(1) / TOTAL_WEIGHT
+            mean = (grad_average * x[examples, (singles + number) * width :][:, :width]).sum(1) / TOTAL_WEIGHT
             grad_scores = band * (grad_average @ words[own].T - mean[:, None])
             grad_gate = grad_scores.sum(0)
             scratch[: len(places)] = band.T @ np.column_stack([grad_average, mean])
@@ -211,24 +209,24 @@ def summarise_backward(
     ignores the latter, so only the sum of the scores' gradients over the examples is needed. That follows
     from the gradient on the word itself. `scratch` has a row for each word of a run, with one more column.
     """
-    width = words.columns
-    window = x.columns // width - gates.rows
+    width, singles = words.columns, runs.rows - 3
     for run in _each_run(runs):
         own, grad_own = (each.part(run.first, run.words) for each in (words, grad_words))
         for at in loop(0, run.words):
             for span in spans(width):
                 grad_own[at, span] = 0
         for example in loop(run.example, run.example + run.size):
-            for age in loop(0, window):
-                part = grad_x.part(example, 1, age * width)
-                word = maximum(runs[1, example] - age, runs[0, example])
-                for span in spans(width):
-                    grad_words[word, span] += part[span]
+            for single in loop(0, singles):
+                part, age = grad_x.part(example, 1, single * width), runs[3 + single, example]
+                with when(age >= 0):
+                    word = runs[1, example] - age
+                    for span in spans(width):
+                        grad_words[word, span] += part[span]
 
         for number in loop(0, gates.rows):
             band = weights.part(number * x.rows + run.example, run.size, 0, run.words)
             average, grad_average = (
-                each.part(run.example, run.size, (window + number) * width, width) for each in (x, grad_x)
+                each.part(run.example, run.size, (singles + number) * width, width) for each in (x, grad_x)
             )
             multiply.emit_call(scratch.part(0, run.words, 0, width), band.transposed(), grad_average)
             for at in loop(0, run.words):

@@ -24,6 +24,9 @@ from distlm.kernels.language import (
 )
 from distlm.kernels.library import kernel
 
+SUM_LANES = 16
+"""A sum along a row has so many lanes on every processor, so that they all add in the same order."""
+
 _AHEAD = 10  # A row is fetched from memory while so many before it are added.
 
 
@@ -92,11 +95,10 @@ def _dot_rows(
 @kernel(_dot_rows)
 def dot_rows(out: Floats, vectors: Floats, table: Floats, rows: Integers, starts: Integers) -> None:
     """Set out[entry] to the dot product of table[rows[entry]] with the vector of the entry's bag."""
-    lanes = 16  # It is fixed, so that every processor adds in the same order.
     for number in loop(0, vectors.rows):
         for entry in loop(_look_up(starts, number, number), _look_up(starts, number + 1, number + 1)):
-            row, total = _look_up(rows, entry, entry), Variable(0, Span(entry, lanes).type)
-            for span in spans(vectors.columns, lanes):
+            row, total = _look_up(rows, entry, entry), Variable(0, Span(entry, SUM_LANES).type)
+            for span in spans(vectors.columns, SUM_LANES):
                 total.value = multiply_add(vectors[number, span], table[row, span], total.value)
             out[entry] = total.value.sum()
 

@@ -58,10 +58,10 @@ def _exclude(logits: np.ndarray, rows: np.ndarray) -> None:
 
 @kernel(_exclude)
 def exclude(logits: Floats, rows: Integers) -> None:
-    """Remove one row's logit from each column, if there is such a row."""
+    """Remove one row's logit from each column, unless that row's number is negative."""
     for column in loop(0, logits.columns):
         row = rows[column]
-        with when((row >= 0) & (row < logits.rows)):
+        with when(row >= 0):
             logits[row, column] = NO_LOGIT
 
 
@@ -108,18 +108,18 @@ def _add_own_terms(
         shift = logits[own].max(initial=sums[1, example])
         total = sums[0, example] * np.exp(sums[1, example] - shift) + np.exp(logits[own] - shift).sum()
         sums[:, example] = total, shift
-        drawn[rows[own][rows[own] < len(drawn)], example] = NO_LOGIT
+        drawn[rows[own][rows[own] >= 0], example] = NO_LOGIT
 
 
 @kernel(_add_own_terms)
 def add_own_terms(sums: Floats, drawn: Floats, logits: Floats, rows: Integers, starts: Integers) -> None:
-    """Add each example's run of logits to its sum and shift, and remove their rows from its `drawn` ones."""
+    """Add each example's run of logits to its sum and shift, and remove any rows of theirs from `drawn`."""
     for example in loop(0, sums.columns):
         first, stop = starts[example], starts[example + 1]
         shift = Variable(sums[1, example])
         for at in loop(first, stop):
             shift.value = maximum(logits[at], shift.value)
-            with when(rows[at] < drawn.rows):
+            with when(rows[at] >= 0):
                 drawn[rows[at], example] = NO_LOGIT
         total = Variable(sums[0, example] * exp(sums[1, example] - shift.value))
         for at in loop(first, stop):

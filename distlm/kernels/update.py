@@ -28,8 +28,10 @@ from distlm.kernels.language import (
     when,
 )
 from distlm.kernels.library import kernel
+from distlm.kernels.rows import SUM_LANES
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
+ROW_BETA = 0.95
 _AHEAD = 6  # A row is fetched from memory while so many before it are worked on.
 
 Optional = np.ndarray | None
@@ -98,6 +100,28 @@ def adam(gradient: Floats, mean: Floats, square: Floats, correction: Floats, row
                 second = multiply_add(BETAS[1], square[row, span], (1 - BETAS[1]) * step * step)
                 mean[row, span], square[row, span] = first, second
                 gradient[at, span] = first / multiply_add(intrinsic("sqrt", second), factor, EPSILON)
+
+
+def _normalise_rows(gradient: np.ndarray, square: np.ndarray, correction: np.ndarray, rows: Optional) -> None:
+    for at, row in enumerate(range(len(gradient)) if rows is None else rows):
+        if row >= 0:
+            square[row, 0] = ROW_BETA * square[row, 0] + (1 - ROW_BETA) * np.mean(gradient[at] ** 2)
+            gradient[at] /= np.sqrt(square[row, 0]) * correction[0] + EPSILON
+
+
+@kernel(_normalise_rows)
+def normalise_rows(gradient: Floats, square: Floats, correction: Floats, rows: Integers) -> None:
+    """Update each row's running mean square, and divide its gradient by the root of that."""
+    share = (1 - ROW_BETA) / gradient.columns.convert("sitofp", FLOAT)
+    for at, row in _positions(gradient.rows, rows, None, square):
+        with when(row >= 0):
+            total = Variable(0, Span(at, SUM_LANES).type)
+            for span in spans(gradient.columns, SUM_LANES):
+                total.value = multiply_add(gradient[at, span], gradient[at, span], total.value)
+            square[row, 0] = second = multiply_add(ROW_BETA, square[row, 0], share * total.value.sum())
+            scale = 1 / multiply_add(intrinsic("sqrt", second), correction[0], EPSILON)
+            for span in spans(gradient.columns):
+                gradient[at, span] *= scale
 
 
 def _descend(

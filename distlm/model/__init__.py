@@ -1,1 +1,1 @@
-"""The network is made of word features, an encoder and an output layer, which `assembly` puts together."""
+"""The network is made of word features, an encoder and an output layer, which `network` puts together."""

@@ -48,6 +48,21 @@ def runs_of(contexts: np.ndarray, start_mark: int, cuts: np.ndarray | slice) -> 
     return Runs(words, lasts - lengths + 1, lasts, sizes)
 
 
+def followers_of(contexts: np.ndarray, longest: int) -> np.ndarray:
+    """Find the words that followed when a context's last word was last seen, and its last two, and so on.
+
+    Return their ages as (longest, examples). The nearest word's age is 0, and -1 stands for no such word.
+    """
+    ages, matches = (
+        np.empty((longest, len(contexts)), np.int64),
+        np.ones((len(contexts), contexts.shape[1]), bool),
+    )
+    for back in range(longest):
+        matches = matches[:, :-1] & (contexts[:, back + 1 :] == contexts[:, back, None])
+        ages[back] = np.where(matches.any(1), matches.argmax(1), -1)
+    return ages
+
+
 class LeadIn:
     """A lead-in stands in for the earlier text when a network that crosses records scores a record alone.
 

@@ -34,18 +34,18 @@ class _RoundedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
         ctx.save_for_backward(left := left.bfloat16(), right := right.bfloat16())
-        return (
-            torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()
-        )
+        if not left.is_cuda:
+            return left.float() @ right.float()
+        return (torch.mm if left.ndim == 2 else torch.bmm)(left, right, out_dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         (left, right), grad = ctx.saved_tensors, grad.bfloat16()
-        return _RoundedProduct.apply(grad, right.T), _RoundedProduct.apply(left.T, grad)
+        return _RoundedProduct.apply(grad, right.mT), _RoundedProduct.apply(left.mT, grad)
 
 
 PRODUCTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "float32": torch.mm,
+    "float32": torch.matmul,
     "bfloat16": _RoundedProduct.apply,
 }
 """On the torch back end, `softmax.precision` selects one of these matrix products."""

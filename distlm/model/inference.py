@@ -18,7 +18,7 @@ from distlm.errors import UserError
 from distlm.model.compiled.encoder import is_compiled
 from distlm.model.compiled.forward import CompiledLogits
 from distlm.model.devices import denormals_flushed
-from distlm.model.encoders.long import LongEncoder
+from distlm.model.encoders.far import FarEncoder
 from distlm.model.features import Features
 from distlm.model.features.spelling import Spelling
 from distlm.model.network import assemble
@@ -238,9 +238,8 @@ class FastNeuralModel(NeuralModel):
 
     @cached_property
     def _compiled(self) -> CompiledLogits | None:
-        if isinstance(self._encoder, LongEncoder) or not (
-            is_compiled(self._encoder) and self._output.is_flat
-        ):
+        reads_a_window = not (isinstance(self._encoder, FarEncoder) or self.stored.config.ngram_rows)
+        if not (reads_a_window and is_compiled(self._encoder) and self._output.is_flat):
             return None
         return CompiledLogits(
             self._features.numpy(), self._encoder, self._output.table.value.numpy(), self.order - 1

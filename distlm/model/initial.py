@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distlm import randomness
+from distlm.model.features.ngrams import NGRAMS
 from distlm.model.parameter import ALL, ALL_BUT_LAST, NONE, Parameter
 from distlm.parallel.ownership import Ownership
 
@@ -26,6 +27,9 @@ class SeededWeights:
         self, name: str, ownership: Ownership, width: int, biases: np.ndarray | None = None
     ) -> Parameter:
         rows = ownership.rows
+        if name == NGRAMS:  # NumPy's zeros take no time to make.
+            zeros = torch.from_numpy(np.zeros((len(rows), width), np.float32))
+            return Parameter(name, zeros.to(self.device, self.dtype), ownership, ALL)
         if biases is None:
             table = uniform_rows(self.seed, name, rows, width, _FEATURE_BOUND, self.dtype)
             return Parameter(name, table.to(self.device), ownership, ALL)
@@ -34,12 +38,13 @@ class SeededWeights:
         return Parameter(name, table.to(self.device), ownership, ALL_BUT_LAST)
 
     def adopt(self, name: str, weight: torch.nn.Parameter) -> Parameter:
-        """Draw a matrix from the seed and zero a bias. Any other weight keeps its module's initial value."""
+        """Draw a matrix from the seed, unless it is all zeros, and zero a bias. Any other weight is kept."""
         value, whole = weight.data, Ownership.whole(len(weight))
         if value.ndim != 2:
             return Parameter(name, value.zero_() if name.endswith("bias") else value, whole, NONE)
         width = value.shape[1]
-        value.copy_(uniform_rows(self.seed, name, whole.rows, width, width**-0.5, value.dtype))
+        drawn = uniform_rows(self.seed, name, whole.rows, width, width**-0.5, value.dtype)
+        value.copy_(drawn.to(value.device) * value.any())
         return Parameter(name, value, whole, ALL)
 
 

@@ -14,15 +14,18 @@ from distlm.model.compiled.forward import LookUp, without_gradients
 from distlm.model.contexts import LeadIn
 from distlm.model.encoders import Encoder, new_encoder
 from distlm.model.features import Features, features_of
+from distlm.model.features.ngrams import NGRAMS, Ngrams
 from distlm.model.parameter import Parameter, WeightSource
 from distlm.model.softmax import OUTPUT_LAYERS, OutputLayer
 from distlm.parallel.mesh import Axis, Mesh
+from distlm.parallel.ownership import Ownership
 
 _OPERATIONS_A_PRODUCT = 6  # A multiplication and an addition, once on the way up and twice on the way down.
 
 
 class Network(NamedTuple):
     features: Features
+    ngrams: Ngrams | None
     encoder: Encoder
     encoder_parameters: list[Parameter]
     """These share their memory with `encoder.parameters()`, and are in the same order."""
@@ -34,6 +37,7 @@ class Network(NamedTuple):
     def parameters(self) -> list[Parameter]:
         """List every parameter once, from the bottom up."""
         tables = [source.table for source in self.features.sources if not source.table.tied]
+        tables += [self.ngrams.table] if self.ngrams else []
         return [*tables, *self.encoder_parameters, *self.output.parameters]
 
     def encoding(self) -> Callable[[np.ndarray, LookUp], Tensor]:
@@ -41,7 +45,7 @@ class Network(NamedTuple):
 
         It is valid until the encoder's weights change, and does not keep the tables of features alive.
         """
-        encode, lead_in = without_gradients(self.encoder, self.output.order.size), self.lead_in
+        encode, lead_in = without_gradients(self.encoder, self.output.order.size, self.ngrams), self.lead_in
         return lambda contexts, look_up: encode(lead_in(contexts), look_up)
 
 
@@ -63,8 +67,12 @@ def assemble(
     output = layer.of(softmax, weights.table, encoder.width, mesh, counts)
     holders = mesh if shard_features else Mesh(Axis(), mesh.data)
     features = features_of(model, weights.table, holders, output, words)
+    ngrams = None
+    if model.ngram_rows:
+        table = weights.table(NGRAMS, Ownership.dealt(model.ngram_rows, holders), model.hidden)
+        ngrams = Ngrams(table.update_by_row(), len(counts))
     lead_in = LeadIn(counts, model.order - 1).applied if model.cross_records else np.asarray
-    return Network(features, encoder, adopted, output, lead_in)
+    return Network(features, ngrams, encoder, adopted, output, lead_in)
 
 
 class Size:
@@ -77,7 +85,8 @@ class Size:
         with torch.device("meta"):
             encoder = new_encoder(config.model)
         self.width = encoder.width
-        self.encoder_weights = sum(weight.numel() for weight in encoder.parameters())
+        self.encoder_shapes = [weight.shape for weight in encoder.parameters()]
+        self.encoder_weights = sum(shape.numel() for shape in self.encoder_shapes)
         self.inputs, self.encoder_products = encoder.cost(config.model)
 
     @property
@@ -85,7 +94,10 @@ class Size:
         model, words = self._model, self._vocab_size
         output_rows = words + self.layer.is_sparse * self.output.dense
         feature_rows = 1 + words * (not model.tied) + model.buckets * model.subwords
-        return self.encoder_weights + output_rows * (self.width + 1) + feature_rows * model.features
+        tables = (
+            output_rows * (self.width + 1) + feature_rows * model.features + model.ngram_rows * model.hidden
+        )
+        return self.encoder_weights + tables
 
     @property
     def operations(self) -> float:

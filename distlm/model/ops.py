@@ -14,6 +14,7 @@ from torch.nn.functional import embedding
 
 from distlm.kernels.averages import TOTAL_WEIGHT
 from distlm.kernels.elementwise import NORM_EPSILON
+from distlm.model.rows import gather
 
 A = TypeVar("A")
 
@@ -29,16 +30,17 @@ def keep_all(name: str, activation: Tensor) -> Tensor:
 
 
 class Averaging(Protocol):
-    """These are the sizes and the weights of the averages that `encoders.long` describes."""
+    """These are the sizes and the weights of the averages that `encoders.far` describes."""
 
     context: int
     window: int
+    induction: int
     word_gates: nn.Linear
     log_rates: nn.Parameter
 
 
 class Ops(Protocol[A]):
-    """The last two are only for the long encoder, whose `read` gives them their runs of words."""
+    """The last two are only for the encoders that see far, whose `read` gives them their runs of words."""
 
     def linear(self, layer: nn.Linear, x: A) -> A:
         """Return x times the layer's weight, plus its bias."""
@@ -64,18 +66,21 @@ class Ops(Protocol[A]):
     def highway(self, transform: nn.Linear, gate: nn.Linear, a: A) -> A:
         """Return a + g * (tanh(transform(a)) - a), where g = sigmoid(gate(a) - 1)."""
 
+    def add_ngrams(self, a: A) -> A:
+        """Add each example's rows of `model.ngram_rows`, if there are any. They are `model.hidden` wide."""
+
     def window_and_averages(self, averaging: Averaging, words: A) -> A:
-        """Turn the features of the runs' words into each example's last few words, and then its averages."""
+        """Turn the features of the runs' words into each example's single words, and then its averages."""
 
     def add_averages(self, state: A, shares: A, x: A) -> A:
-        """Add to the state each of the averages at the end of x, times its column of `shares`."""
+        """Add to the state each of the last vectors in x, times its column of `shares`."""
 
 
 class TorchOps(Ops[Tensor]):
     """`indices` are the arrays of the encoder's `read`."""
 
-    def __init__(self, dropout: Dropout, indices: Sequence[Tensor]) -> None:
-        self._dropout, self._indices = dropout, indices
+    def __init__(self, dropout: Dropout, indices: Sequence[Tensor], ngrams: Tensor | None) -> None:
+        self._dropout, self._indices, self._ngrams = dropout, indices, ngrams
 
     def linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
         return nn.functional.linear(x, layer.weight, layer.bias)
@@ -101,9 +106,12 @@ class TorchOps(Ops[Tensor]):
     def highway(self, transform: nn.Linear, gate: nn.Linear, a: Tensor) -> Tensor:
         return torch.lerp(a, self.linear(transform, a).tanh(), (self.linear(gate, a) - 1).sigmoid())
 
+    def add_ngrams(self, a: Tensor) -> Tensor:
+        return a if self._ngrams is None else a + self._ngrams
+
     def window_and_averages(self, averaging: Averaging, words: Tensor) -> Tensor:
         """A run's examples are summed in one product with a band matrix."""
-        window, entries, bounds, slots = self._indices
+        singles, entries, bounds, slots = self._indices
         (firsts, lasts), runs = bounds.unbind(1), embedding(entries, words)  # (runs, words, features)
         places = torch.arange(entries.shape[1], device=words.device)
         gates = averaging.word_gates(runs).transpose(1, 2)[:, :, None]
@@ -111,9 +119,7 @@ class TorchOps(Ops[Tensor]):
         scores = gates - rates * (lasts - places)  # (runs, averages, examples, words)
         weights = scores.masked_fill((places < firsts) | (places > lasts), -torch.inf).softmax(3)
         averages = (weights.flatten(1, 2) @ runs).unflatten(1, weights.shape[1:3]).transpose(1, 2)
-        return torch.cat([embedding(window, words), TOTAL_WEIGHT * averages.flatten(0, 1)[slots]], 1).flatten(
-            1
-        )
+        return torch.cat([gather(words, singles), TOTAL_WEIGHT * averages.flatten(0, 1)[slots]], 1).flatten(1)
 
     def add_averages(self, state: Tensor, shares: Tensor, x: Tensor) -> Tensor:
         averages = x.unflatten(1, (-1, state.shape[1]))[:, -shares.shape[1] :]
@@ -141,6 +147,7 @@ class Count(Ops[Width]):
         """So many numbers enter the layers for an example."""
         self.products = 0
         """An example takes so many multiplications on the way up."""
+        self.ngram_widths: set[int] = set()
 
     def linear(self, layer: nn.Linear, x: Width) -> Width:
         if layer not in self._own or not layer.weight.requires_grad:
@@ -170,12 +177,16 @@ class Count(Ops[Width]):
             self.linear(layer, a).expect(a.columns, "the output of a highway layer")
         return a
 
+    def add_ngrams(self, a: Width) -> Width:
+        self.ngram_widths.add(a.columns)
+        return a
+
     def window_and_averages(self, averaging: Averaging, words: Width) -> Width:
         averages, features = averaging.word_gates.weight.shape
         # The band matrix takes two products for each word, where a weight takes three.
         summed = 2 * (averaging.context + LONGEST_RUN) // 3
         self.products += averages * (features + 1 + summed * features)
-        self.inputs = (averaging.window + averages) * features
+        self.inputs = (averaging.window + averaging.induction + averages) * features
         return Width(self.inputs)
 
     def add_averages(self, state: Width, shares: Width, x: Width) -> Width:

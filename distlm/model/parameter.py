@@ -81,6 +81,8 @@ class Parameter:
     def fetch(self, rows: np.ndarray) -> Tensor:
         """Read global rows, with zeros for negative ones. All workers that share the table must call this."""
         owners, device = self.ownership.owners, self.value.device
+        if self.ownership.is_whole and rows.min(initial=0) >= 0:
+            return self.read(to_device(rows, device))
         (route,) = routes(owners, [positions_in(self.ownership.shard, rows)])
         found = owners.all_to_all(route.wanted, self.read(to_device(route.requested, device)), route.served)
         values = found.new_zeros(len(rows), found.shape[1]).index_copy_(

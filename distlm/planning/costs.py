@@ -13,11 +13,13 @@ import numpy as np
 
 from distlm.config.schema import TrainConfig
 from distlm.data.vocabulary import END
+from distlm.model.features.ngrams import ROWS_AN_EXAMPLE
 from distlm.model.network import Size
 from distlm.model.softmax.exact import CPU_SCRATCH_MIB
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.mesh import SHORT_SUM_BYTES
 from distlm.step.compiled.examples import task_count, wave_edges
+from distlm.step.rules import muon_products
 from distlm.step.step import BUCKET_BYTES
 
 IDLE_WORKER_BYTES = 540 * 2**20
@@ -26,6 +28,8 @@ _FLOAT, _INDEX = 4, 8
 _INDEX_BYTES_A_WORD = 40  # Every worker has the counts, the proposal and a few such arrays whole.
 _BYTES_A_SAMPLE = 32  # Every worker makes all of a step's draws, in several arrays, before it merges them.
 _NGRAMS_A_WORD = 6  # A batch has about so many distinct spelling rows for each distinct word.
+_DISTINCT_PHRASES = 0.85  # About this share of a batch's n-gram rows are distinct.
+_MUON_COPIES = 5  # Muon keeps a matrix's momentum, and needs room for its rounds.
 _PASS_COST = 25  # The passes over one activation cost as much as this many weights of the products.
 _GATHER_COST = 6  # A row that an example reads by itself costs as much as this many rows of a product.
 _SLOWEST_CORE = 1.04  # Cores wait for one another several times a step, and share the memory's bandwidth.
@@ -153,7 +157,9 @@ class Job:
                 # The owner with the most rows to update sets the pace. Its excess is that of a Poisson count.
                 mean = table.touched / owners
                 rows += (mean + math.sqrt(2 * mean * math.log(owners))) * table.width
-        return Work(1, planned, examples * products, self._dense_weights(layout), rows, copied)
+        # A product of training is three multiplications, and every worker updates every matrix.
+        muon = muon_products(self._size.encoder_shapes) / 3 if self.config.optimizer.name == "muon" else 0
+        return Work(1, planned, examples * products + muon, self._dense_weights(layout), rows, copied)
 
     def estimate(self, layout: Layout, hardware: Hardware, speeds: Speeds) -> Estimate:
         seconds = Work(*np.multiply(self.work(layout), speeds.seconds).tolist())
@@ -186,6 +192,7 @@ class Job:
     def memory_bytes(self, layout: Layout) -> float:
         layout, copies = self.layer.training_layout(layout), 3 if self.config.optimizer.name == "adamw" else 1
         numbers = self._dense_weights(layout) * (copies + (layout.data > 1)) + self._partial_sums(layout)
+        numbers += self._size.encoder_weights * _MUON_COPIES * (self.config.optimizer.name == "muon")
         for table in self._tables(layout):
             numbers += table.used * table.width * (table.shards + (0 if layout.data == 1 else 3))
             numbers += 0 if table.is_dense else table.rows / layout.data * (table.width * copies + 2)
@@ -220,6 +227,9 @@ class Job:
         if model.subwords:
             ngrams = [min(_NGRAMS_A_WORD * count, model.buckets) for count in words]
             add(model.buckets, model.features, ngrams, shards)
+        if model.ngram_rows:
+            phrases = [min(_DISTINCT_PHRASES * ROWS_AN_EXAMPLE * size, model.ngram_rows) for size in sizes]
+            add(model.ngram_rows, model.hidden, phrases, shards)
         return tables
 
     def _collectives(self, layout: Layout) -> list[_Collective]:
@@ -268,8 +278,10 @@ class Job:
 
     def _partial_sums(self, layout: Layout) -> float:
         """Return the numbers in the gradients that each task of examples keeps for itself."""
-        weights = self._size.encoder_weights + self.layer.is_sparse * self._output.multiplied * self._width
-        return weights * task_count(self._wave_edges(layout)[1], layout.threads, weights)
+        candidates = self.layer.is_sparse * self._output.multiplied * self._width
+        weights, edges = self._size.encoder_weights + candidates, self._wave_edges(layout)
+        blocks = edges[-1] // self.config.softmax.block if self.config.softmax.block else 0
+        return weights * task_count(edges[1], layout.threads, weights) + blocks * candidates
 
     def _logit_bytes(self, layout: Layout) -> float:
         rows = 0 if self.layer.is_sparse else self._output.dense / layout.vocab

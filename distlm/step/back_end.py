@@ -41,7 +41,7 @@ class Plan:
         return seed, "dropout", step, name
 
 
-Planner = Callable[[Plan, np.ndarray], None]
+PlanRows = Callable[[Plan, np.ndarray], None]
 """Through this, each plan gives an operation that has been recorded its list of rows."""
 
 
@@ -112,7 +112,7 @@ class DenseTable(ABC):
         self.shape, self.size = as_matrix(parameter.value).shape, parameter.value.numel()
 
     @abstractmethod
-    def add_rows(self, used: WorkingSet) -> Planner:
+    def add_rows(self, used: WorkingSet) -> PlanRows:
         """Include the gradients on a working set, whose rows are at the planned positions."""
 
     @abstractmethod
@@ -156,19 +156,19 @@ class RowOps(ABC, Generic[Set, Dense]):
         """While a step runs, return a matrix of so many rows, for a collective to read or to fill."""
 
     @abstractmethod
-    def read(self, out: Matrix, table: Parameter) -> Planner:
+    def read(self, out: Matrix, table: Parameter) -> PlanRows:
         """Copy the rows at the planned positions of a table, with the weight decay that they are owed."""
 
     @abstractmethod
-    def gather(self, out: Matrix, source: Matrix, add: bool) -> Planner:
+    def gather(self, out: Matrix, source: Matrix, add: bool) -> PlanRows:
         """Copy or add the planned rows of a matrix."""
 
     @abstractmethod
-    def sum(self, out: Matrix, used: Set) -> Planner:
+    def sum(self, out: Matrix, used: Set) -> PlanRows:
         """Sum the gradients on the planned slots, over all the uses of a working set."""
 
     @abstractmethod
-    def update(self, table: Parameter, used: Set) -> Planner:
+    def update(self, table: Parameter, used: Set) -> PlanRows:
         """Sum the gradients on every slot, and update the rows at the planned positions of a table."""
 
     @abstractmethod

@@ -4,6 +4,7 @@ Its tape is a list of Python functions, and autograd differentiates the loss by 
 all the index arithmetic on the host, so a step never reads anything back, which would stall a GPU.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 
@@ -19,7 +20,7 @@ from distlm.kernels.scratch import blocks
 from distlm.model.devices import denormals_flushed, staged, to_common_length, to_device
 from distlm.model.parameter import Parameter
 from distlm.model.rows import gather, mean_rows
-from distlm.step.back_end import DenseTable, Plan, Planner, RowOps, WorkingSet, as_matrix, places_of
+from distlm.step.back_end import DenseTable, Plan, PlanRows, RowOps, WorkingSet, as_matrix, places_of
 from distlm.step.graphs import Capture, Graphs, cuda_capture
 from distlm.step.rules import Group
 from distlm.step.shard import Shard
@@ -44,6 +45,9 @@ class TorchBackEnd:
             if table not in ops.dense_tables or table.tied:
                 ops.working_set(table)
         self._terms, self._indices, self._masks = _Input(ops), _Input(ops), _Input(ops)
+        self._ngrams = _Input(ops)
+        if shard.ngrams:
+            ops.working_set(shard.ngrams.table)
         self._bags = [_Input(ops) for _ in shard.features.sources]
         self._threshold = threshold_of(shard.config.model.dropout)
         self._dropped: list[tuple[str, int]] = []
@@ -51,7 +55,9 @@ class TorchBackEnd:
 
     def plan(self, plan: Plan, examples: Examples) -> None:
         shard, ops = self._shard, self.ops
-        lists, arrays = shard.output.plan(shard.order.rows_of(examples.targets), examples.contexts, plan.key)
+        lists, arrays = shard.output.plan(
+            shard.order.rows_of(examples.targets), examples.contexts, plan.key, plan.first
+        )
         slots = [
             ops.working_sets[shard.output.table].slots_of(rows.ravel()).reshape(rows.shape) for rows in lists
         ]
@@ -63,7 +69,13 @@ class TorchBackEnd:
         for source, bags in zip(shard.features.sources, self._bags, strict=True):
             rows, firsts = source.bags_of(ops.padded(distinct))
             bags.plan(plan, ops.working_sets[source.table].slots_of(rows), firsts)
-        self._masks.plan(plan, *(self._draw_mask(plan, *activation) for activation in self._dropped[:]))
+        if shard.ngrams:
+            rows = shard.ngrams.rows_of(examples.contexts)
+            self._ngrams.plan(
+                plan, ops.working_sets[shard.ngrams.table].slots_of(rows.ravel()).reshape(rows.shape)
+            )
+        dropped = list(self._dropped)  # The step that is running may add to it.
+        self._masks.plan(plan, *(self._draw_mask(plan, name, width) for name, width in dropped))
 
     def record_preparation(self) -> None:
         pass
@@ -87,22 +99,26 @@ class TorchBackEnd:
             for source, bags in zip(shard.features.sources, self._bags, strict=True)
         )
         features, (mentions, *indices) = reduce(torch.add, terms), self._indices.tensors
-        states = shard.encoder.train()(gather(features, mentions).flatten(1), self._dropout, *indices)
-        tables = [(rows | whole)[table] for table in shard.output.parameters]
+        ngrams = gather(rows[shard.ngrams.table], self._ngrams.tensors[0]).sum(1) if shard.ngrams else None
+        states = shard.encoder.train().states(
+            gather(features, mentions).flatten(1), self._dropout, indices, ngrams
+        )
+        tables = [whole[table] if table in whole else rows[table] for table in shard.output.parameters]
         losses, log_normalisers, in_tiles = shard.output.losses(states, tables, *self._terms.tensors)
         weight, penalty = 1 / config.train.batch_size, config.softmax.normalizer_penalty
         objective = (losses + penalty * log_normalisers.square()).sum() * weight
 
-        leaves = [log_normalisers, *rows.values(), *whole.values()]
-        grad_normalisers, *gradients = torch.autograd.grad(objective, leaves, allow_unused=True)
+        leaves = [*rows.values(), *whole.values(), *([log_normalisers] if in_tiles else [])]
+        gradients = list(torch.autograd.grad(objective, leaves, allow_unused=True))
+        tiles = in_tiles(gradients.pop(), weight) if in_tiles else None
         for used, gradient in zip(ops.working_sets.values(), gradients[: len(rows)], strict=True):
             used.gradient = gradient
         for table, gradient in zip(whole, gradients[len(rows) :], strict=True):
             dense = ops.dense_tables[table]
-            if in_tiles and table is shard.output.table:
-                dense.receive(in_tiles(grad_normalisers, weight))
-            else:
-                gradient = torch.zeros_like(table.value) if gradient is None else gradient
+            if tiles and table is shard.output.table:
+                dense.receive(tiles)
+            else:  # The rule overwrites a gradient, and autograd may give two weights the same memory.
+                gradient = torch.zeros_like(table.value) if gradient is None else gradient.clone()
                 dense.receive([(slice(0, dense.shape[0]), as_matrix(gradient))])
         self._loss.copy_(losses.detach().sum(dtype=torch.float64))
 
@@ -114,12 +130,14 @@ class TorchBackEnd:
         """A plan draws the masks that the encoder has asked for before. Any other is drawn here."""
         if not self._threshold:
             return activation
-        if (key := (name, activation.shape[1])) not in self._dropped:
+        if (key := (name, math.prod(activation.shape[1:]))) not in self._dropped:
             self._dropped.append(key)
         kept = dict(zip(self._dropped, self._masks.tensors, strict=False)).get(key)
         if kept is None:
             kept = to_device(self._draw_mask(self.ops.plan, *key), activation.device)
-        return activation * kept.to(activation.dtype).mul_(LEVELS / (LEVELS - self._threshold))
+        return activation * kept.view_as(activation).to(activation.dtype).mul_(
+            LEVELS / (LEVELS - self._threshold)
+        )
 
 
 class _Input:
@@ -180,13 +198,12 @@ class _TorchDense(DenseTable):
         self._tiles, self._written = self._with_rows(tiles), 0
 
     def _with_rows(self, tiles: Iterable[tuple[slice, Tensor]]) -> Iterator[tuple[slice, Tensor]]:
-        by_slot = (
-            None if self._used is None else pad(self._used.gradient, (0, 0, 0, 1))
-        )  # The slot -1 is last.
+        # The added row of zeros serves the slot -1.
+        by_slot = None if self._used is None else pad(self._used.gradient, (0, 0, 0, 1))
         for tile, gradient in tiles:
             yield tile, gradient if by_slot is None else gradient + by_slot[self._slots.tensors[0][tile]]
 
-    def add_rows(self, used: WorkingSet) -> Planner:
+    def add_rows(self, used: WorkingSet) -> PlanRows:
         assert isinstance(used, _TorchSet)
         self._used = used
         return lambda plan, positions: self._slots.plan(plan, places_of(positions, self.shape[0]))
@@ -217,7 +234,8 @@ class _TorchOps(RowOps[_TorchSet, _TorchDense]):
         super().__init__(shard, threads=1)
         self.device = shard.output.table.value.device
         self._graphs = Graphs(capture, self.device)
-        self._is_captured, self._rates = capture is not None, _Input(self)
+        self._is_captured, self._decay = capture is not None, _Input(self)
+        self._factors = {group: _Input(self) for group in shard.groups}
 
     def padded(self, values: np.ndarray) -> np.ndarray:
         """For a graph, whose shapes are fixed, lengthen a list by repeating it. Repeated rows write alike."""
@@ -234,7 +252,7 @@ class _TorchOps(RowOps[_TorchSet, _TorchDense]):
             matrix.tensor = matrix.tensor.new_empty(rows, matrix.tensor.shape[1])
         return matrix.tensor
 
-    def read(self, out: _Matrix, table: Parameter) -> Planner:
+    def read(self, out: _Matrix, table: Parameter) -> PlanRows:
         def read(rows: Tensor, places: Tensor) -> None:
             out.tensor = gather(table.read(rows, self.decay[0]), places)
 
@@ -244,20 +262,20 @@ class _TorchOps(RowOps[_TorchSet, _TorchDense]):
 
         return self._record(read, lists)
 
-    def gather(self, out: _Matrix, source: _Matrix, add: bool) -> Planner:
+    def gather(self, out: _Matrix, source: _Matrix, add: bool) -> PlanRows:
         def copy(rows: Tensor) -> None:
             out.tensor = gather(source.tensor, rows)
 
         assert not add  # Only a step of several waves adds.
         return self._record(copy)
 
-    def sum(self, out: _Matrix, used: _TorchSet) -> Planner:
+    def sum(self, out: _Matrix, used: _TorchSet) -> PlanRows:
         def select(slots: Tensor) -> None:
             out.tensor = used.summed().index_select(0, slots)
 
         return self._record(select)
 
-    def update(self, table: Parameter, used: _TorchSet) -> Planner:
+    def update(self, table: Parameter, used: _TorchSet) -> PlanRows:
         def update(rows: Tensor, slots: Tensor) -> None:
             assert table.marker is not None
             value, whole = table.read(rows, self.decay[1]), table.moments.values()
@@ -274,7 +292,7 @@ class _TorchOps(RowOps[_TorchSet, _TorchDense]):
     def descend(self, parameter: Parameter, value: Tensor, gradient: Tensor, moments: list[Tensor]) -> None:
         """Update some of a parameter's values, which have had their weight decay, and their moments."""
         group = self.shard.group_of(parameter)
-        rate, correction = self._rates.tensors[1 + self.shard.groups.index(group)].to(value.dtype)
+        rate, correction = self._factors[group].tensors[0].to(value.dtype)
         group.rule.direct(gradient, correction, *moments)
         value.addcmul_(gradient, rate, value=-1)
         if parameter.nonnegative:
@@ -282,7 +300,7 @@ class _TorchOps(RowOps[_TorchSet, _TorchDense]):
 
     @property
     def decay(self) -> Tensor:
-        return self._rates.tensors[0]
+        return self._decay.tensors[0]
 
     def run(self, plan: Plan, decay: np.ndarray, factors: dict[Group, np.ndarray]) -> None:
         def replay(tensors: list[Tensor]) -> None:
@@ -292,7 +310,9 @@ class _TorchOps(RowOps[_TorchSet, _TorchDense]):
             self.tape.run(1)
 
         self.plan = plan
-        self._rates.plan(plan, decay, *factors.values())  # A graph would keep Python numbers fixed.
+        self._decay.plan(plan, decay)  # These are tensors, because a graph would keep Python numbers fixed.
+        for group, values in factors.items():
+            self._factors[group].plan(plan, values)
         with denormals_flushed():
             self._graphs.run(replay, [tensor for _, values in plan.inputs for tensor in values])
 
@@ -300,7 +320,7 @@ class _TorchOps(RowOps[_TorchSet, _TorchDense]):
         self,
         operation: Callable[..., None],
         lists: Callable[[np.ndarray], list[np.ndarray]] = lambda rows: [rows],
-    ) -> Planner:
+    ) -> PlanRows:
         """Record an operation on the lists of numbers that `lists` makes of the planned one."""
         planned = _Input(self)
         self.tape.call(lambda: operation(*planned.tensors))

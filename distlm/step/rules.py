@@ -12,16 +12,27 @@ import torch
 from torch import Tensor
 
 from distlm.config.schema import OptimizerConfig
-from distlm.kernels.update import BETAS, EPSILON, adam
+from distlm.kernels.elementwise import NORM_EPSILON, copy, norm_scale, plus_product, times
+from distlm.kernels.products import multiply, transpose
+from distlm.kernels.rows import dot_rows
+from distlm.kernels.scratch import padded
+from distlm.kernels.update import BETAS, EPSILON, ROW_BETA, adam, normalise_rows
+from distlm.model.features.ngrams import NGRAMS
 from distlm.model.parameter import Parameter
 from distlm.step.schedule import Rate
+
+_MOMENTUM = 0.9
+_NEWTON_SCHULZ, _ROUNDS = (3.4445, -4.775, 2.0315), 5
+_LEAST_NORM = 1e-9
+_THINNEST_MATRIX = 8  # A thinner one is a few separate vectors, such as gates.
+_TABLE_SCALE, _ADAM_SCALE = 1.5, 0.32
 
 
 class Rule:
     """This is plain gradient descent, which the other rules extend."""
 
     sees_rows = True
-    """Such a rule can be given any rows of a parameter. Any other needs a whole matrix, and no kernel."""
+    """Such a rule can be given any rows of a parameter. Any other needs a whole matrix."""
 
     def new_moments(self, value: Tensor) -> dict[str, Tensor]:
         """Return what the rule keeps for a parameter, by stored name. Each has a row for each of its rows."""
@@ -61,19 +72,126 @@ class Adam(Rule):
         adam(gradient, *moments, correction, rows)
 
 
+class RowWise(Rule):
+    """This keeps one second moment for each row, and no first moment, so a table needs hardly any memory."""
+
+    def new_moments(self, value: Tensor) -> dict[str, Tensor]:
+        return {"row_square": value.new_zeros(len(value), 1)}
+
+    def corrections(self, step: int) -> tuple[float, float]:
+        return 1, 1 / math.sqrt(1 - ROW_BETA**step)
+
+    def direct(self, gradient: Tensor, correction: Tensor, *moments: Tensor) -> None:
+        (square,) = moments
+        square.lerp_(gradient.square().mean(1, keepdim=True), 1 - ROW_BETA)
+        gradient /= square.sqrt() * correction + EPSILON
+
+    def direct_by_kernel(
+        self, gradient: np.ndarray, correction: np.ndarray, rows: np.ndarray | None, *moments: np.ndarray
+    ) -> None:
+        normalise_rows(gradient, *moments, correction, rows)
+
+
+class Muon(Rule):
+    """The direction is Nesterov's momentum with every singular value brought near 1 (Jordan et al., 2024).
+
+    The matrix is laid out wide and scaled to a norm of 1. Each Newton-Schulz round then turns X into
+    a X + (b G + c G G) X, where G = X X'.
+    """
+
+    sees_rows = False
+
+    def new_moments(self, value: Tensor) -> dict[str, Tensor]:
+        return {"momentum": torch.zeros_like(value)}
+
+    def direct(self, gradient: Tensor, correction: Tensor, *moments: Tensor) -> None:
+        (momentum,), (a, b, c) = moments, _NEWTON_SCHULZ
+        gradient.lerp_(momentum.lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
+        wide = gradient.T if len(gradient) > gradient.shape[1] else gradient
+        x = wide * (wide.square().sum() + _LEAST_NORM**2).rsqrt()
+        for _ in range(_ROUNDS):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        wide.copy_(x * _gain(*gradient.shape))
+
+    def direct_by_kernel(
+        self, gradient: np.ndarray, correction: np.ndarray, rows: np.ndarray | None, *moments: np.ndarray
+    ) -> None:
+        (momentum,), (a, b, c), (short, long) = moments, _NEWTON_SCHULZ, sorted(gradient.shape)
+        times(gradient, gradient, 1 - _MOMENTUM)
+        plus_product(momentum, gradient, momentum, _MOMENTUM)
+        plus_product(gradient, gradient, momentum, _MOMENTUM)
+        x, x_next, transposed = padded(short, long), padded(short, long), padded(long, short)
+        gram, factor, squares, total = (
+            padded(short, short),
+            padded(short, short),
+            padded(short, 1),
+            padded(1, 1),
+        )
+        lay_out = transpose if len(gradient) > short else copy
+        lay_out(x, gradient)
+        dot_rows(squares[:, 0], x, x)
+        multiply(total, np.ones((1, short), np.float32), squares)
+        norm_scale(total, total, unit := _LEAST_NORM**2 / NORM_EPSILON)
+        times(total, total, unit**-0.5)
+        times(x, x, total)
+        for _ in range(_ROUNDS):
+            transpose(transposed, x)
+            multiply(gram, x, transposed)
+            multiply(factor, gram, gram)
+            times(factor, factor, c)
+            plus_product(factor, factor, gram, b)
+            times(x_next, x, a)
+            multiply(x_next, factor, x, x_next)
+            x, x_next = x_next, x
+        times(x, x, _gain(*gradient.shape))
+        lay_out(gradient, x)
+
+
+def muon_products(shapes: Sequence[Sequence[int]]) -> int:
+    """Count the multiplications of one update of an encoder whose weights have these shapes."""
+    sides = (sorted(shape) for shape in shapes if _is_matrix(shape))
+    return _ROUNDS * sum(short**2 * (2 * long + short) for short, long in sides)
+
+
+def _is_matrix(shape: Sequence[int]) -> bool:
+    return len(shape) == 2 and min(shape) >= _THINNEST_MATRIX
+
+
+def _gain(outputs: int, inputs: int) -> float:
+    """A layer with more outputs than inputs would otherwise move each output less."""
+    return math.sqrt(max(outputs / inputs, 1))
+
+
 @dataclass(eq=False)
 class Group:
     rule: Rule
     parameters: Sequence[Parameter]
     scale: float = 1.0
     """The group's rate is the schedule's times this. Weight decay is the same in every group."""
+    lasts_an_epoch: bool = False
+    """Each epoch clears these parameters, and trains them on a schedule of its own."""
 
     def factors(self, rate: Rate) -> np.ndarray:
         """Return the step's corrected rate, and the rule's own correction."""
         on_rate, own = self.rule.corrections(rate.step)
-        return np.array([rate.lr * self.scale * on_rate, own])
+        lr = rate.epoch_lr if self.lasts_an_epoch and rate.epoch_lr else rate.lr
+        return np.array([lr * self.scale * on_rate, own])
 
 
-def groups_of(config: OptimizerConfig, parameters: Sequence[Parameter]) -> list[Group]:
-    """Divide the parameters that are trained into groups."""
-    return [Group(Adam() if config.name == "adamw" else Rule(), parameters)]
+def groups_of(
+    config: OptimizerConfig, trained: Sequence[Parameter], of_encoder: Sequence[Parameter]
+) -> list[Group]:
+    """Divide the parameters that are trained into groups. Those that are not the encoder's are tables."""
+    ngrams = [each for each in trained if each.name == NGRAMS]
+    tables = [each for each in trained if each not in (*of_encoder, *ngrams)]
+    if config.name != "muon":
+        rule = Adam() if config.name == "adamw" else Rule()
+        return [Group(rule, [*tables, *of_encoder]), Group(rule, ngrams, lasts_an_epoch=True)]
+    matrices = [each for each in of_encoder if _is_matrix(each.value.shape)]
+    return [
+        Group(Muon(), matrices),
+        Group(Adam(), [each for each in of_encoder if each not in matrices], _ADAM_SCALE),
+        Group(RowWise(), tables, _TABLE_SCALE),
+        Group(RowWise(), ngrams, lasts_an_epoch=True),
+    ]

@@ -7,7 +7,7 @@ from distlm.config.schema import TrainConfig
 from distlm.data.batches import steps_per_epoch
 from distlm.errors import UserError
 
-_SGD_RATE = 1e-3
+_RATES = {"sgd": 1e-3, "muon": 0.02}
 _SHORTEST_DECAY_STEPS = 100
 
 
@@ -17,6 +17,9 @@ class Rate(NamedTuple):
     """This rate applies to the gradient of the summed loss divided by `train.batch_size`."""
     shrink: float
     """Weight decay multiplies each weight by this factor."""
+    epoch_lr: float | None = None
+    """This is the rate of weights that are learned anew in each epoch, if it differs."""
+    begins_epoch: bool = False
 
 
 class Schedule:
@@ -40,7 +43,8 @@ class Schedule:
         self.total_steps = whole * self.epoch_steps + rest_steps
         self._warmup = min(self._optimizer.warmup_steps, self.total_steps // 10)
         is_sgd = self._optimizer.name == "sgd"  # Its rate is per example, but the gradient is a batch's mean.
-        self.lr = self._optimizer.lr or (_SGD_RATE if is_sgd else adamw_rate(self._batch_size))
+        default = _RATES.get(self._optimizer.name) or adamw_rate(self._batch_size)
+        self.lr = self._optimizer.lr or default
         self._peak = self.lr * self._batch_size if is_sgd else self.lr
         decay = self._optimizer.weight_decay
         # By default a weight that gets no gradient fades over one epoch, however long an epoch is.
@@ -66,12 +70,22 @@ class Schedule:
         return self.tokens_through(step) - self.tokens_through(step - 1)
 
     def rate(self, step: int) -> Rate:
+        first = max(step - (step - 1 + self.skipped_steps) % self.epoch_steps, 1)
+        last = min(
+            next_multiple(step - 1 + self.skipped_steps, self.epoch_steps) - self.skipped_steps,
+            self.total_steps,
+        )
+        lr = self._lr(step, 1, self.total_steps)
+        shrink = 1 - lr * self.weight_decay * self.tokens_at(step) / self._batch_size
+        return Rate(step, lr, shrink, self._lr(step, first, last), step == first)
+
+    def _lr(self, step: int, first: int, last: int) -> float:
+        """Return a step's rate on a schedule that runs from the step `first` to the step `last`."""
         if self._optimizer.schedule == "linear":
-            fall = min(1, (self.total_steps + 1 - step) / (self.total_steps + 1 - max(self._warmup, 1)))
+            fall = min(1, (last + 1 - step) / max(last + 1 - max(self._warmup, first), 1))
         else:
             fall = 1 / (1 + self._optimizer.slowdown * self.tokens_through(step - 1))
-        lr = self._peak * fall * min(1, step / max(self._warmup, 1))
-        return Rate(step, lr, 1 - lr * self.weight_decay * self.tokens_at(step) / self._batch_size)
+        return self._peak * fall * min(1, step / max(self._warmup, 1))
 
 
 class Rehearsal(Schedule):

@@ -27,9 +27,11 @@ class Shard:
         words: Callable[[], pa.Array] = lambda: pa.array([]),
     ) -> None:
         self.config, self.mesh = config, mesh
+        self.share = mesh.data.share(config.train.batch_size)
+        """The worker takes these examples of every batch, or as many of them as a short one has."""
         weights, sharded = SeededWeights(config.seed, config.device, dtype), config.parallel.shard_features
         network = assemble(config.model, config.softmax, weights, counts, words, mesh, sharded)
-        self.features, self.encoder, self.encoder_parameters, self.output, _ = network
+        self.features, self.ngrams, self.encoder, self.encoder_parameters, self.output, _ = network
         self._encoding = network.encoding
         self.order, self.parameters = self.output.order, network.parameters
         tables = [source.table for source in self.features.sources]
@@ -41,13 +43,19 @@ class Shard:
             # Decay pulls pretrained vectors back to their initial values, so that rare words keep what was
             # learned from other text. LSI features come from this text alone, and do worse with an anchor.
             tables[0].anchor = torch.zeros_like(tables[0].value)
-        self.groups = groups_of(config.optimizer, [each for each in self.parameters if not each.frozen])
+        trained = [each for each in self.parameters if not each.frozen]
+        self.groups = groups_of(config.optimizer, trained, self.encoder_parameters)
         for group in self.groups:
             for parameter in group.parameters:
                 parameter.moments = group.rule.new_moments(parameter.value)
 
     def group_of(self, parameter: Parameter) -> Group:
         return next(group for group in self.groups if parameter in group.parameters)
+
+    def begin_epoch(self) -> None:
+        for parameter in (each for group in self.groups if group.lasts_an_epoch for each in group.parameters):
+            for tensor in (parameter.value, *parameter.moments.values()):
+                tensor.zero_()
 
     def defer_decay(self, rate: Rate) -> None:
         """Record a step's weight decay, which tables that are updated by row apply when a row is read."""

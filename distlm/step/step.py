@@ -6,7 +6,8 @@
 4. Return the sum of each row's gradients to its owner. Sum the dense gradients over the data shards.
 5. Update the rows that this worker owns, and its copy of the dense weights.
 
-Phases 2 to 5 are recorded once, on a tape. A step loads its plan and replays the tape.
+Phases 2 to 5 are recorded once, on a tape, which is a list of calls that work on fixed buffers. So a method
+named `record_...` runs once and computes nothing. A step loads its plan and replays the tape.
 
 Most distinct rows of a batch are rare words, which only one stretch of its examples uses. So a back end may
 take a large batch in three waves: a quarter, a half and a quarter. The step waits only for the rows of the
@@ -25,7 +26,7 @@ from distlm.kernels.scratch import cut
 from distlm.model.parameter import Parameter
 from distlm.parallel.mesh import Axis, Wait
 from distlm.parallel.ownership import Route, positions_in, routes
-from distlm.step.back_end import BackEnd, DenseTable, Plan, Planner, RowOps, WorkingSet, places_of
+from distlm.step.back_end import BackEnd, DenseTable, Plan, PlanRows, RowOps, WorkingSet, places_of
 from distlm.step.compiled import CompiledBackEnd, can_compile
 from distlm.step.on_torch import TorchBackEnd
 from distlm.step.schedule import Rate
@@ -35,7 +36,7 @@ BUCKET_BYTES = 2**21
 """Dense gradients travel in buckets of about this size, while the later ones are still being computed."""
 
 AWAITED, OVERLAPPED = 0, 1
-"""Rows travel in these two parcels. A step of one wave has only the first."""
+"""A parcel is the rows that travel in one exchange. A step of one wave has only the first of these."""
 
 
 def step_for(shard: Shard, threads: int) -> "Step":
@@ -44,6 +45,8 @@ def step_for(shard: Shard, threads: int) -> "Step":
 
 class Step:
     """The tape may hold the addresses of the shard's tensors, so they must stay where they are."""
+
+    _running: Plan
 
     def __init__(self, shard: Shard, back_end: BackEnd) -> None:
         self._shard, self._back_end, self._ops = shard, back_end, back_end.ops
@@ -56,14 +59,15 @@ class Step:
         self._waits: list[Wait] = []
         self._record_fetch()
         self._record_examples()
-        self._record_update(self._record_return())
+        gradients = self._record_return()
+        self._record_update(gradients)
 
-    def plan(self, step: int, examples: Examples, first: int) -> Plan:
-        """Do the work that needs no weights, for the batch's examples from number `first` on.
+    def plan(self, step: int, examples: Examples) -> Plan:
+        """Do the work that needs no weights, for the shard's share of a step's batch.
 
         This may be called on another thread, while the step before runs.
         """
-        plan = Plan(self._shard.config.seed, step, first, examples.size)
+        plan = Plan(self._shard.config.seed, step, self._shard.share.start, examples.size)
         for used in self._ops.working_sets.values():
             used.clear()
         self._back_end.plan(plan, examples)
@@ -79,9 +83,11 @@ class Step:
 
     def run(self, plan: Plan, rate: Rate) -> Tensor:
         """Update the weights by the gradient of the batch's loss over its size. Return the examples' loss."""
+        if rate.begins_epoch:
+            self._shard.begin_epoch()
         any_parameter = self._shard.parameters[0]  # All of them have decayed alike.
         decay = np.array([any_parameter.applied_decay(), any_parameter.applied_decay(rate.shrink)])
-        self._plan = plan
+        self._running = plan
         self._ops.run(plan, decay, {group: group.factors(rate) for group in self._shard.groups})
         self._shard.defer_decay(rate)
         return self._back_end.loss(plan)
@@ -109,19 +115,19 @@ class Step:
         self._ops.tape.barrier()
 
     def _record_return(self) -> dict[DenseTable, Tensor]:
-        """Return the whole gradients of the dense tables that need one.
+        """Return the dense tables' summed gradients.
 
-        A lone data shard needs none under a rule that sees rows. It updates each block as soon as it has its
-        gradient, while that is in the cache.
+        A lone data shard has none to sum. It updates each block as soon as it has its gradient, while that is
+        in the cache.
         """
         for local in self._local:
             local.record_dense_gradients()
         self._record_sending_back(AWAITED)
         self._ops.tape.barrier()
-        is_alone = self._shard.mesh.data.size == 1
-        dense = self._ops.dense_tables.values()
-        gradients = self._record_sums([table for table in dense if not (is_alone and table.rule.sees_rows)])
-        self._record_wait(not is_alone)
+        if self._shard.mesh.data.size == 1:
+            return {}
+        gradients = self._record_sums(list(self._ops.dense_tables.values()))
+        self._record_wait()
         return gradients
 
     def _record_update(self, gradients: dict[DenseTable, Tensor]) -> None:
@@ -137,7 +143,8 @@ class Step:
         self._record_exchange(self._spread, parcel, to_owners=False)
 
     def _record_arrival(self, parcel: int) -> None:
-        self._record_wait(bool(self._spread))
+        if self._spread:
+            self._record_wait()
         for spread in self._spread:
             spread.parcels[parcel].record_arrival(is_first=parcel == AWAITED)
 
@@ -149,7 +156,7 @@ class Step:
 
     def _record_exchange(self, tables: Sequence["_SpreadRows"], parcel: int, to_owners: bool) -> None:
         def start() -> None:
-            self._waits += [spread.parcels[parcel].start(self._plan, to_owners) for spread in tables]
+            self._waits += [spread.parcels[parcel].start(self._running, to_owners) for spread in tables]
 
         if tables:
             self._ops.tape.call(start)
@@ -162,28 +169,27 @@ class Step:
         def start_sum(part: Tensor) -> None:
             self._waits.append(axis.start_sum(part))
 
-        start = sent = 0
+        start = sent = 0  # A bucket may span tables. Its sum starts once the buffer is filled to its end.
         for table in tables:
             gradient = gradients[table] = buffer[start : start + table.size].view(table.shape)
             for bucket in cut(len(table.blocks), gradient.nbytes // (BUCKET_BYTES * self._ops.threads)):
                 table.record_gradient(gradient, table.blocks[bucket])
                 filled = start + table.blocks[bucket][-1].stop * table.shape[1]
-                if axis.size > 1 and (filled == len(buffer) or buffer[sent:filled].nbytes >= BUCKET_BYTES):
+                if filled == len(buffer) or buffer[sent:filled].nbytes >= BUCKET_BYTES:
                     self._ops.tape.call(partial(start_sum, buffer[sent:filled]))
                     sent = filled
             start += table.size
         return gradients
 
-    def _record_wait(self, has_collectives: bool) -> None:
+    def _record_wait(self) -> None:
         def wait() -> None:
             while self._waits:
                 self._waits.pop(0)()
 
-        if has_collectives:
-            self._ops.tape.call(wait)
+        self._ops.tape.call(wait)
 
     def _sum_over(self, shards: Axis, used: WorkingSet) -> None:
-        shards.sum(self._ops.tensor(used.values, self._plan.counts[used]))
+        shards.sum(self._ops.tensor(used.values, self._running.counts[used]))
 
 
 class _OwnRows:
@@ -191,7 +197,7 @@ class _OwnRows:
 
     def __init__(self, table: Parameter, used: WorkingSet, ops: RowOps) -> None:
         self.table, self.used, self._ops = table, used, ops
-        self._planners: list[Planner] = []
+        self._planners: list[PlanRows] = []
 
     def plan(self, plan: Plan, positions: np.ndarray) -> None:
         for planner in self._planners:
@@ -201,7 +207,7 @@ class _OwnRows:
         self._planners.append(self._ops.read(self.used.values, self.table))
 
     def record_dense_gradients(self) -> None:
-        """A table that is also updated as a whole gets these rows' gradients with its others."""
+        """The exact softmax updates its whole table, and so takes the gradients of tied features too."""
         if dense := self._ops.dense_tables.get(self.table):
             self._planners.append(dense.add_rows(self.used))
 
@@ -240,6 +246,10 @@ class _Parcel:
     Each takes gradients on the way back.
     """
 
+    _plan_read: PlanRows
+    _plan_arrival: PlanRows
+    _plan_sums: PlanRows
+
     def __init__(self, table: Parameter, used: WorkingSet, owned: WorkingSet, ops: RowOps) -> None:
         self._table, self._used, self._ops = table, used, ops
         most_served = table.ownership.owners.size * min(used.capacity, len(table.rows))
@@ -266,6 +276,7 @@ class _Parcel:
         self._plan_sums = self._ops.sum(self._wanted, self._used)
 
     def start(self, plan: Plan, to_owners: bool) -> Wait:
-        route = plan.routes[self][to_owners]
+        fetch, back = plan.routes[self]
+        route = back if to_owners else fetch
         wanted = self._ops.tensor(self._wanted, len(route.places))
         return route.start(wanted, self._ops.tensor(self._served, len(route.requested)), to_owners)

@@ -110,6 +110,8 @@ class Loop:
                 self._checkpoints.save(position)
                 saved_at = time.monotonic()
             if self._has_next_batch():
+                if position.step and self._schedule.epochs > max(position.epochs, 1):
+                    self._group.call(lambda worker: worker.begin_epoch())  # A longer run's begin elsewhere.
                 position.epochs = self._schedule.epochs
                 self._stepper.advance(position, self._next_stop(), self._watch.check_step)
             self._checkpoints.collect(wait=False)
@@ -201,6 +203,7 @@ class ValidationSchedule:
 
     _SHARE_OF_TRAINING = 0.1
     _TOKENS_BETWEEN, _MOST_AN_EPOCH = 2_000_000, 20
+    _OPERATIONS_A_SAVED_WEIGHT = 200_000  # This much training makes a save about 1% of the time.
     _FEWEST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 2_000, 20_000, 250_000
 
     def __init__(self, config: TrainConfig, counts: np.ndarray, train_tokens: int, valid_tokens: int) -> None:
@@ -209,10 +212,14 @@ class ValidationSchedule:
         self._skipped = schedule.skipped_steps
         if schedule.epochs < 1:  # A run that is shorter than an epoch is cut into parts in the same way.
             self._epoch_steps, train_tokens = self._last_step, schedule.tokens_through(self._last_step)
-        cost = Size(config, counts).validation_cost
+        cost = (size := Size(config, counts)).validation_cost
         affordable = int(self._SHARE_OF_TRAINING * train_tokens / cost)
 
         parts = min(max(train_tokens // self._TOKENS_BETWEEN, 1), self._MOST_AN_EPOCH)
+        if saved := config.model.ngram_rows * config.model.hidden:  # A new best saves this large table.
+            parts = min(
+                parts, max(int(train_tokens * size.operations / (self._OPERATIONS_A_SAVED_WEIGHT * saved)), 1)
+            )
         usual = min(max(4 * 10**9 // len(counts), 10_000), self._MOST_TOKENS)
         self.most_tokens = config.validation.max_tokens or usual
         """This bounds `tokens`, whatever the length of the run."""

@@ -36,7 +36,7 @@ from distlm.training.supervisor import Supervisor
 from distlm.training.warm_start import find_warm_start
 from distlm.training.worker import Worker
 
-_LARGE_BATCH, _TOO_FEW_STEPS = 1024, 1000
+_LARGE_BATCH, _TOO_FEW_STEPS, _TOO_FEW_FOR_MUON = 1024, 1000, 200
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +68,10 @@ class TrainingRun:
         if not has_trained_on(self.run, self.data):  # A run goes on with the very text that it began with.
             self.data = self.data.without_copies()
         check_layout(config, self.data.vocab_size)
-        if config.model.cross_records or config.model.encoder == "long":
+        if config.model.cross_records or config.model.sees_far:
             self.data.require_text("a long context")
+        if config.train.join_records:
+            self.data.require_text("train.join_records")
         self._measured: Measured | None = None
         self.finished = self._check()
         self._is_new = not self.finished and not committed_checkpoints(self.run)
@@ -172,7 +174,8 @@ class TrainingRun:
             log.info("%s", explained(self._request.choices))
         warn_of_unused(config, self._request.typed)
         size, steps = config.train.batch_size, self._schedule.total_steps
-        if size > _LARGE_BATCH and steps < _TOO_FEW_STEPS and self._is_new and not self._awaits_length:
+        fewest = _TOO_FEW_FOR_MUON if config.optimizer.name == "muon" else _TOO_FEW_STEPS
+        if size > _LARGE_BATCH and steps < fewest and self._is_new and not self._awaits_length:
             log.warning(
                 f"train.batch_size={size} leaves only {steps:,} step{'s' * (steps > 1)}, too few to "
                 "learn well; in a new --run, use a smaller batch"

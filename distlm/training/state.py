@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from distlm.errors import DistlmError, Diverged
+from distlm.model.features.ngrams import NGRAMS
 from distlm.model.parameter import Parameter
 from distlm.model.stored import StoredNetwork
 from distlm.step.shard import Shard
@@ -37,7 +38,9 @@ class Writer:
                 while self._held_bytes and self._held_bytes + values.nbytes > buffer_bytes:
                     self._room.wait()
                 self._held_bytes += values.nbytes
-            self._jobs[job].append(self._thread.submit(self._store, values.to("cpu", copy=True), store))
+            # NumPy copies, because an older glibc cannot reuse the aligned blocks that torch frees.
+            copy = torch.from_numpy(values.cpu().numpy().copy())
+            self._jobs[job].append(self._thread.submit(self._store, copy, store))
 
     def pieces(self, job: str, wait: bool) -> list[Piece] | None:
         """Return a job's pieces, or None until all are stored. Asking for a job forgets the earlier ones."""
@@ -68,7 +71,10 @@ def parts(shard: Shard, folder: Folder, prefix: str, resumable: bool) -> Iterato
             values = read(block).detach()
             if not torch.isfinite(torch.stack(values.aminmax())).all():
                 raise Diverged(f"the weights ({name}) are not finite")
-            yield values, partial(write_piece, folder, prefix, name, rows[block])
+            yield (
+                values,
+                partial(write_piece, folder, prefix, name, rows[block], sparse=NGRAMS in name.split(".")[:2]),
+            )
 
 
 def _tensors(shard: Shard, resumable: bool) -> Iterator[tuple[str, range, Callable[[slice], Tensor]]]:
@@ -116,7 +122,8 @@ def compare_copies(digests_by_rank: list[dict[tuple[str, range], int]]) -> None:
 def load(shard: Shard, stored: StoredNetwork, resume: bool) -> None:
     """Read this worker's share of the weights and, to `resume`, of the optimiser's state."""
     for parameter in shard.parameters:
-        stored.read_into(parameter.name, parameter.rows, parameter.value)
+        if resume or parameter.name != NGRAMS:  # A new run's first epoch would empty that table.
+            stored.read_into(parameter.name, parameter.rows, parameter.value)
         for name, tensor in _training_tensors(parameter) if resume else ():
             stored.read_into(name, parameter.rows, tensor)
     if resume:

@@ -23,7 +23,7 @@ from distlm.training.worker import Worker
 
 WarmStart = Callable[[WorkerGroup[Worker]], object]
 
-_SHAPE_INDEPENDENT = ("dropout", "nonnegative")
+_SHAPE_INDEPENDENT = ("dropout", "nonnegative", "ngram_rows")
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ def find_warm_start(config: TrainConfig, data: Dataset) -> WarmStart | None:
         cure = f"train.init_from needs the same, so prepare it with vocab.source={place}"
         data.check_vocabulary(stored, cure)
         require_shape(stored, config)
+        if stored.config.ngram_rows:
+            log.info("train.init_from takes every weight but the n-gram rows, which each epoch learns anew")
         return lambda group: StoredNetwork.read_whole(place, partial(_set_weights, group))
     if config.train.init_features:
         features = _initial_features(config.train.init_features, config.model.features, data)

@@ -62,7 +62,13 @@ class Worker:
         self._config, self._data, self._threads = config, data, layout.threads
         self._mesh = Mesh.connect(replace(context, layout=layout))
         split = self._data.split("train", reach_of(config.model))
-        self._batches = Batches(split, config.train.batch_size, config.seed, span=config.train.span)
+        self._batches = Batches(
+            split,
+            config.train.batch_size,
+            config.seed,
+            span=config.train.span,
+            joined=config.train.join_records,
+        )
         self._schedule = Schedule(config, split.tokens)
         counts = data.counts()
         self._floor = CountFloor(counts, config.train.count_floor, config.seed)
@@ -129,14 +135,17 @@ class Worker:
             for moment in parameter.moments.values():
                 moment.zero_()
 
+    def begin_epoch(self) -> None:
+        self._shard.begin_epoch()
+
     def _plan(self, step: int) -> Any:
-        mine = self._mesh.data.share(self._schedule.tokens_at(step))
+        mine = self._shard.share
         examples = self._floor.applied(
             step, self._batches.take(self._schedule.batch_number(step), mine), mine.start
         )
         if self._word_dropout:
             examples = self._word_dropout.applied(step, examples)
-        return self._step.plan(step, examples, mine.start)
+        return self._step.plan(step, examples)
 
     def _plan_now(self, step: int) -> Any:
         return self._planner.submit(self._plan, step).result()

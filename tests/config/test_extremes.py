@@ -65,7 +65,7 @@ COMPANIONS = {
     "parallel.min_workers": "parallel.data=null parallel.max_workers=1",
     "--senses": "--corpus {text}",
 }
-ENDLESS = {("generate", "--count")}  # A large number rightly takes for ever.
+ENDLESS = {("generate", "--count"), ("bench", "bench.budgets")}  # A large number rightly takes for ever.
 
 
 def numeric_settings(kind, prefix=""):
@@ -77,8 +77,9 @@ def numeric_settings(kind, prefix=""):
         elif numbers := types & {int, float}:
             yield prefix + name, numbers.pop(), typing.get_origin(annotation) is list
         elif typing.Any in types and name != "data":  # It takes units, and is read as its type of number.
-            read = getattr(checked(kind(**{name: 1})), name)
-            yield prefix + name, type(read), False
+            is_list = typing.get_origin(annotation) is list
+            read = getattr(checked(kind(**{name: [1] if is_list else 1})), name)
+            yield prefix + name, type(read[0] if is_list else read), is_list
 
 
 def checked(config):
@@ -221,7 +222,8 @@ def assert_sane(command, name, arguments, inputs, out):
 
 @pytest.mark.parametrize(("command", "kind", "setting"), list(settings()))
 def test_a_setting(command, kind, setting, inputs, tmp_path):
-    for at, value in enumerate(extremes(kind, *setting)):
+    values = extremes(kind, *setting)
+    for at, value in enumerate(values[:1] if (command, setting[0]) in ENDLESS else values):
         assert_sane(command, setting[0], [f"{setting[0]}={value}"], inputs, tmp_path / str(at))
 
 

@@ -64,6 +64,20 @@ def test_an_epoch_has_every_example_once_and_no_context_crosses_a_record(tmp_pat
     assert expected != epochs[0] != epochs[1]
 
 
+@pytest.mark.parametrize("span", [1, 7])
+def test_joined_records_lose_their_end_marks_and_nothing_else(tmp_path, span):
+    records = numbered_records(2000)
+    split, firsts = split_of(tmp_path, records, 3, block=500), {record[0] for record in records}
+    examples = Batches(split, split.tokens, 0, span=span, joined=0.3)[1]
+    targets, before = examples.targets, examples.contexts[:, 0]
+    assert examples.size == split.tokens
+    assert set(targets) == {0, *(word for record in records for word in record)}
+    begins = np.isin(targets, list(firsts))
+    assert len(set(targets[begins & (before != V)])) == pytest.approx(0.3 * len(records), rel=0.3)
+    assert np.sum(targets == 0) == pytest.approx(0.7 * len(records), rel=0.15)
+    assert np.all((before == targets - 1) | (targets == 0) | (begins & (before == V)))
+
+
 def test_a_batch_depends_on_seed_and_step_alone(tmp_path):
     split = split_of(tmp_path, numbered_records(50), 3)
     in_order = Batches(split, 7, 1, 4)

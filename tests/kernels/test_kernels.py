@@ -107,6 +107,10 @@ def adam(make):
     return make.floats(), make.floats(), make.positive(), np.float32([2]), decay(make)[0]
 
 
+def normalise_rows(make):
+    return make.floats(), np.abs(make.floats(make.rows, 1)), np.float32([2]), decay(make)[0]
+
+
 def descend(make):
     return make.floats(), make.floats(), np.float32([0.1]), make.one_of(0.0, -np.inf), *decay(make)
 
@@ -140,6 +144,8 @@ def read_runs(make):
 
 def summarise(make):
     (found, words, longest), count, window = runs(make), make.one_of(1, 3), make.one_of(1, 4)
+    ages = np.minimum(make.random.randint(-1, 30, (window, make.rows)), found[1] - found[0])
+    found = np.vstack([found, ages])
     x, weights = (
         make.floats(columns=(window + count) * make.columns, scale=0.1),
         make.floats(count * make.rows, longest),
@@ -162,7 +168,7 @@ def summarise_backward(make):
 
 def add_own_terms(make):
     starts = make.starts(make.columns)
-    terms = make.floats(1, starts[-1], 30)[0], make.integers(starts[-1], 0, 2 * make.rows)
+    terms = make.floats(1, starts[-1], 30)[0], make.integers(starts[-1], -1, make.rows)
     return make.positive(2), make.floats(), *terms, starts
 
 
@@ -229,7 +235,16 @@ def formula(name, outputs=1):
 
 ARGUMENTS = {
     each.__name__: each
-    for each in (multiply, add_rows, dot_rows, ragged_cross_entropy, adam, descend, cross_entropy)
+    for each in (
+        multiply,
+        add_rows,
+        dot_rows,
+        ragged_cross_entropy,
+        adam,
+        normalise_rows,
+        descend,
+        cross_entropy,
+    )
 }
 ARGUMENTS |= {
     each.__name__: each for each in (read_runs, summarise, summarise_backward, add_own_terms, own_gradients)
@@ -248,7 +263,7 @@ ARGUMENTS |= {
     "highway_backward": formula("highway_backward", 3),
     "transpose": lambda make: (make.floats(), make.floats(make.columns, make.rows)),
     "exponentiate": lambda make: (make.floats(scale=make.one_of(1, 1000)), make.floats(make.depth + 1)),
-    "exclude": lambda make: (make.floats(), make.integers(make.columns, -1, make.rows + 9)),
+    "exclude": lambda make: (make.floats(), make.integers(make.columns, -1, make.rows)),
     "read_rows": lambda make: (make.floats(), make.floats(), *decay(make)),
     "dropout_mask": lambda make: (
         make.floats(),

@@ -1,4 +1,4 @@
-"""The long encoder must compute its formula from the context alone, and never see what it predicts."""
+"""An encoder that sees far must compute its formula from the context alone, and never see its target."""
 
 import numpy as np
 import pytest
@@ -17,6 +17,14 @@ from distlm.studies.baselines import PlainNetwork
 from support import LONG, assert_normalised, distlm, log_probs, ngram, perplexity, records, rows, train
 
 V = 12
+DEEP = [
+    *LONG,
+    "model.encoder=deep",
+    "model.induction=2",
+    "model.ngram_rows=3000",
+    "optimizer=muon",
+    "train.join_records=0.2",
+]
 
 
 def contexts_from(seed, order):
@@ -76,10 +84,15 @@ def test_both_paths_give_the_formula_and_the_compiled_one_ignores_its_batch(seed
     assert torch.equal(compiled(contexts[::-3].copy()), compiled(contexts)[torch.arange(149, -1, -3)])
 
 
+@pytest.fixture(scope="module", params=[LONG, DEEP], ids=["long", "deep"])
+def far(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def crossing(data, tmp_path_factory):
+def crossing(data, far, tmp_path_factory):
     run = tmp_path_factory.mktemp("long") / "run"
-    train(data, run, *LONG).ok()
+    train(data, run, *far).ok()
     return run
 
 
@@ -109,7 +122,7 @@ def test_changing_a_later_word_changes_no_earlier_score(cached):
 
 
 @pytest.mark.slow
-def test_nothing_beats_chance_on_random_words(tmp_path):
+def test_nothing_beats_chance_on_random_words(far, tmp_path):
     words = np.random.RandomState(0).randint(0, 20, 30_000)
     (tmp_path / "text").write_text("".join("\n" if word == 0 else f"w{word} " for word in words))
     data, run = tmp_path / "data", tmp_path / "run"
@@ -130,7 +143,7 @@ def test_nothing_beats_chance_on_random_words(tmp_path):
         "keep_blank=true",
         "split.test=0",
     ).ok()
-    train(data, run, *LONG, "train.epochs=1").ok()
+    train(data, run, *far, "train.epochs=1", "train.join_records=0").ok()
     assert np.exp(np.mean([loss for _, loss in rows(run, "loss")])) > 19.8
     distlm("mix", run, "--cache", 100, "--fit", tmp_path / "held", "--out", tmp_path / "mix").ok()
     assert 19.8 < perplexity(tmp_path / "mix", tmp_path / "held", "--split", "valid") < 21
@@ -166,11 +179,11 @@ def test_an_ngram_beside_a_crossing_network_stays_within_records(data, crossing,
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "softmax", ["softmax=sampled softmax.samples=20 softmax.context_words=9", "softmax=tree"]
+    "softmax", ["softmax=sampled softmax.samples=20 softmax.block=40 softmax.context_words=9", "softmax=tree"]
 )
-def test_it_resumes_exports_and_scores_like_any_other(data, tmp_path, softmax):
-    train(data, tmp_path / "whole", *LONG, *softmax.split()).ok()
-    train(data, tmp_path / "run", *LONG, *softmax.split(), "train.max_steps=30").ok()
+def test_it_resumes_exports_and_scores_like_any_other(data, far, tmp_path, softmax):
+    train(data, tmp_path / "whole", *far, *softmax.split()).ok()
+    train(data, tmp_path / "run", *far, *softmax.split(), "train.max_steps=30").ok()
     distlm("train", data, "--run", tmp_path / "run", "parallel.threads=1", "parallel.data=1").ok()
     assert rows(tmp_path / "run", "loss") == rows(tmp_path / "whole", "loss")
     distlm("export", tmp_path / "run", "--out", tmp_path / "model").ok()
@@ -182,8 +195,8 @@ def test_it_resumes_exports_and_scores_like_any_other(data, tmp_path, softmax):
 
 
 @pytest.mark.cluster
-def test_workers_train_it_and_evaluate_its_cache_as_one_process_does(data, crossing, cached, tmp_path):
-    train(data, tmp_path, *LONG, "parallel.vocab=2", "parallel.data=2").ok()
+def test_workers_train_it_and_evaluate_its_cache_as_one_process_does(data, far, crossing, cached, tmp_path):
+    train(data, tmp_path, *far, "parallel.vocab=2", "parallel.data=2").ok()
     assert dict(rows(tmp_path, "loss")) == pytest.approx(dict(rows(crossing, "loss")), rel=1e-4)
     assert perplexity(cached, data, "parallel.vocab=2", "parallel.data=2") == pytest.approx(
         perplexity(cached, data), rel=1e-5

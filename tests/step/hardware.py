@@ -30,9 +30,10 @@ ALONE = ["parallel.vocab=1", "parallel.data=1", "tracking.enabled=false"]
 
 
 def network(features, batch, *settings):
-    """These are the settings of `recipe=auto` for one pass over a large corpus."""
+    """This is a network like that of `recipe=auto` for one pass over a large corpus."""
     sizes = f"model.features={features} model.hidden={features * 3 // 2} train.batch_size={batch}"
     rest = "model.order=65 softmax.context_words=64 model.dropout=0 train.word_dropout=0 train.epochs=10000"
+    rest += " model.window=4 model.induction=0 model.ngram_rows=2000000"
     return train_config("recipe=long", *sizes.split(), *rest.split(), *settings)
 
 
@@ -65,7 +66,8 @@ def measured(config, data, threads):
 def plain_torch_rate(config, data):
     """Time the same network under `torch.compile` and autocast.
 
-    It is spared all work on the host, since it repeats one batch, and has no terms for the context words.
+    It is spared all work on the host, since it repeats one batch, and has neither terms for the context
+    words, nor n-gram rows, nor Muon.
     """
     size, samples = config.train.batch_size, config.softmax.samples
     batch = Batches(data.split("train", reach_of(config.model)), size, 0, span=config.train.span)[1]

@@ -27,7 +27,7 @@ def stepper(device, *overrides):
     shard = Shard(config, np.arange(1000), mesh, words=lambda: pa.array([f"w{at}" for at in range(1000)]))
     step = torch_step(shard, lambda work: work)
     words = np.random.RandomState(0).randint(0, 1000, (32, 5))
-    return lambda number: take_step(step, mesh, Rate(number, 0.01, 0.99), Examples(words[:, 1:], words[:, 0]))
+    return lambda number: take_step(step, Rate(number, 0.01, 0.99), Examples(words[:, 1:], words[:, 0]))
 
 
 @pytest.mark.slow

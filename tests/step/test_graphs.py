@@ -30,6 +30,8 @@ SETTINGS = [
     "optimizer=sgd model.tied=true model.layers=2 model.nonnegative=true softmax.scratch_mib=0.01",
     "softmax=sampled model.tied=true model.direct=true softmax.normalizer_penalty=0.1 softmax.samples=900",
     "softmax=sampled softmax.context_words=3 model.encoder=long model.window=1 model.tied=true",
+    "softmax=sampled softmax.block=16 model.encoder=deep model.window=1 model.layers=2 model.hidden=8 "
+    "model.ngram_rows=64 optimizer=muon",
     "softmax=sampled train.init_features=lsi train.freeze_features=true",
 ]
 
@@ -71,7 +73,7 @@ def trained(settings, capture, device="cpu"):
     for at, size in enumerate(SIZES, 1):
         ids = (WORDS ** random.rand(size, 4)).astype(int)
         batch = Examples(np.where(random.rand(size, 3) < 0.1, WORDS, ids[:, 1:]), ids[:, 0])
-        losses.append(take_step(step, mesh, Rate(at, 0.01 / at, 1 - 0.01 * at), batch))
+        losses.append(take_step(step, Rate(at, 0.01 / at, 1 - 0.01 * at), batch))
     return torch.stack(losses), whole_tables([shard])
 
 

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from distlm.data.examples import Examples
-from distlm.step import shard as shards
+from distlm.step import rules
 from distlm.step import step as steps
-from distlm.step.rules import Adam, Group, Rule
 from distlm.step.schedule import Rate
 from distlm.step.shard import Shard
 
@@ -19,18 +18,6 @@ BACK_ENDS = pytest.mark.parametrize(
 IDS = np.random.RandomState(0).randint(0, 30, (64, 3))
 
 
-class Normalised(Rule):
-    """No part of this direction can be computed from some of the rows."""
-
-    sees_rows = False
-
-    def new_moments(self, value):
-        return {"sum": torch.zeros_like(value)}
-
-    def direct(self, gradient, correction, total):
-        gradient.copy_(total.add_(gradient) / total.norm())
-
-
 def after_a_step(make_step, data, *settings):
     """Return how far each weight has moved in a step at the rate 0.5, and the shards."""
     sizes = "model.order=3 model.features=50 model.hidden=200 train.batch_size=64"
@@ -38,7 +25,7 @@ def after_a_step(make_step, data, *settings):
 
     def work(mesh):
         shard = Shard(config, np.ones(60), mesh)
-        take_step(make_step(shard), mesh, Rate(1, 0.5, 1.0), Examples(IDS[:, 1:], IDS[:, 0]))
+        take_step(make_step(shard), Rate(1, 0.5, 1.0), Examples(IDS[:, 1:], IDS[:, 0]))
         return shard
 
     before = whole_tables(on_mesh(1, 1, lambda mesh: Shard(config, np.ones(60), mesh)))
@@ -48,25 +35,42 @@ def after_a_step(make_step, data, *settings):
 
 @BACK_ENDS
 @pytest.mark.parametrize("data", [1, 2])
-def test_each_group_has_its_own_rule_moments_and_rate(monkeypatch, make_step, data):
-    def groups_of(config, parameters):
-        features, matrix, biases, output = parameters
-        return [
-            Group(Rule(), [features, biases], 3),
-            Group(Normalised(), [matrix], 2),
-            Group(Adam(), [output], 0.1),
-        ]
+def test_under_muon_each_group_has_its_own_rule_moments_and_rate(make_step, data):
+    halved, _ = after_a_step(torch_step, 1, "optimizer=sgd")
+    moved, (shard, *_) = after_a_step(make_step, data, "optimizer=muon")
+    for name in ("features", "output"):
+        gradient = halved[name].double()
+        is_clear = (size := gradient.square().mean(1, keepdim=True).sqrt())[:, 0] > 1e-4
+        expected = 0.5 * rules._TABLE_SCALE * gradient / size
+        torch.testing.assert_close(moved[name][is_clear], expected[is_clear].float(), rtol=1e-3, atol=1e-3)
 
-    plain, _ = after_a_step(torch_step, 1, "optimizer=sgd")
-    monkeypatch.setattr(shards, "groups_of", groups_of)
-    moved, (shard, *_) = after_a_step(make_step, data)
-    for name in ("features", "hidden.layer.bias"):
-        torch.testing.assert_close(moved[name], 3 * plain[name])
-    matrix = plain["hidden.layer.weight"]
-    torch.testing.assert_close(moved["hidden.layer.weight"], matrix / matrix.norm())
-    is_clear = plain["output"].abs() > 1e-4  # Adam's first step is the gradient's sign.
-    torch.testing.assert_close(moved["output"][is_clear], 0.05 * plain["output"].sign()[is_clear])
-    assert [list(each.moments) for each in shard.parameters] == [[], ["sum"], [], ["mean", "square"]]
+    biases = halved["hidden.layer.bias"]
+    is_clear = biases.abs() > 1e-4  # Adam's first step is the gradient's sign.
+    expected = 0.5 * rules._ADAM_SCALE * biases.sign()
+    torch.testing.assert_close(moved["hidden.layer.bias"][is_clear], expected[is_clear], rtol=1e-3, atol=0)
+
+    left, values, right = torch.linalg.svd(halved["hidden.layer.weight"].double(), full_matrices=False)
+    values /= values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    expected = 0.5 * 2**0.5 * (left * values) @ right
+    torch.testing.assert_close(moved["hidden.layer.weight"], expected.float(), rtol=0, atol=1e-3)
+    moments = [list(each.moments) for each in shard.parameters]
+    assert moments == [["row_square"], ["momentum"], ["mean", "square"], ["row_square"]]
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+def test_muon_follows_torchs_own(shape):
+    """torch's takes the Newton-Schulz rounds in bfloat16."""
+    weight = torch.zeros(shape, requires_grad=True)
+    theirs, rule = torch.optim.Muon([weight], lr=1, weight_decay=0, momentum=0.9), rules.Muon()
+    ours, moments = torch.zeros(shape), rule.new_moments(weight.detach()).values()
+    for gradient in torch.randn(4, *shape, generator=torch.Generator().manual_seed(0)):
+        weight.grad = gradient.clone()
+        theirs.step()
+        rule.direct(gradient, None, *moments)
+        ours -= gradient
+    assert (ours - weight).norm() < 0.03 * weight.norm()
 
 
 @BACK_ENDS

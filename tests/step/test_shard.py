@@ -83,7 +83,7 @@ def test_loss_and_every_gradient_match_autograd(shape, vocab, data, size):
     def work(mesh):
         shard = Shard(config, COUNTS, mesh, torch.float64)
         before = [each.value.clone() for each in shard.parameters]
-        loss = mesh.data.sum(take_step(torch_step(shard), mesh, Rate(9, 1.0, 1.0), examples)[None])
+        loss = mesh.data.sum(take_step(torch_step(shard), Rate(9, 1.0, 1.0), examples)[None])
         assert mesh.vocab.traffic.collectives <= 1 + 2 * config.parallel.shard_features
         for each, initial in zip(shard.parameters, before, strict=True):
             each.value = initial - each.value  # At this rate, a weight moves by its gradient.
@@ -103,7 +103,7 @@ def trained(config, vocab, data, length):
         shard, schedule = Shard(config, COUNTS, mesh, torch.float64), Schedule(config, 10 * length)
         step = torch_step(shard)
         for at in range(1, length + 1):
-            take_step(step, mesh, schedule.rate(at), batch(10, at))
+            take_step(step, schedule.rate(at), batch(10, at))
         return shard
 
     return whole(config, on_mesh(vocab, data, work, config)).state_dict()
@@ -165,14 +165,16 @@ def test_validation_is_exact_and_scores_each_example_once_on_three_data_shards(s
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
-    config, mesh = train_config("model.order=2", "model.features=100", "model.dropout=0.25"), Mesh.alone()
-    shard, masks = Shard(config, COUNTS, mesh), []
+    config = train_config(
+        "model.order=2", "model.features=100", "model.dropout=0.25", "train.batch_size=1000"
+    )
+    shard, masks = Shard(config, COUNTS, Mesh.alone()), []
     shard.encoder.register_forward_pre_hook(
         lambda _, given: masks.append(given[1]("x", torch.ones(1000, 100)))
     )
     step, ids = torch_step(shard), np.zeros((1000, 1), int)
     for number in (1, 2):
-        take_step(step, mesh, Rate(number, 0.0, 1.0), Examples(ids, ids[:, 0]))
+        take_step(step, Rate(number, 0.0, 1.0), Examples(ids, ids[:, 0]))
     first, second = masks
     assert first.unique().tolist() == pytest.approx([0, 4 / 3])
     assert first.mean().item() == pytest.approx(1, abs=0.01)

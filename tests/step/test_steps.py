@@ -1,4 +1,4 @@
-"""Both steps must agree with the plain network under autograd, on any threads and on any mesh."""
+"""Both back ends must agree with the plain network under autograd, on any threads and on any mesh."""
 
 import math
 
@@ -31,6 +31,9 @@ FEATURES = [
     "softmax.context_words=2 softmax.normalizer_penalty=0.2",
     f"model.encoder=long model.order=40 model.window=1 model.averages=1 model.dropout=0 {SPELT}",
     "train.init_features=vectors.txt softmax.scratch_mib=0.1 softmax.samples=5000",
+    "model.encoder=deep model.order=12 model.layers=3 model.tied=true model.ngram_rows=97 softmax.block=16 "
+    "softmax.context_words=9 model.induction=2",
+    "model.ngram_rows=5000 parallel.shard_features=true softmax.block=7",
 ]
 MORE_FEATURES = [
     "model.tied=true",
@@ -86,7 +89,7 @@ def trained(config, vocab=1, data=1, threads=None, words=301, lr=0.3, prepare=la
     def work(mesh):
         shard = new_shard(config, mesh, torch.float32 if threads else torch.float64, words, prepare)
         step = Step(shard, CompiledBackEnd(shard, threads)) if threads else torch_step(shard)
-        losses = [take_step(step, mesh, Rate(at, lr, 0.9), each).item() for at, each in enumerate(batches, 1)]
+        losses = [take_step(step, Rate(at, lr, 0.9), each).item() for at, each in enumerate(batches, 1)]
         return shard, mesh.data.sum(torch.tensor(losses + shard.losses(batches[:2]), dtype=torch.float64))
 
     shards, losses = zip(*on_mesh(vocab, data, work, config), strict=True)
@@ -145,9 +148,14 @@ def test_rows_that_travel_while_examples_run_change_nothing(monkeypatch, softmax
 
 
 @pytest.mark.parametrize("softmax", SOFTMAXES)
-def test_adamw_agrees_with_torch(softmax):
-    config = train_config(softmax, "model.features=7", "model.hidden=9", "train.batch_size=600")
-    assert_agree(trained(config, 1, 3, threads=2, lr=0.01), trained(config, lr=0.01), weights_within=1e-3)
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_an_optimizers_kernels_agree_with_its_torch_form(softmax, optimizer):
+    sizes = (
+        "model.features=9 model.hidden=11 model.encoder=deep model.order=8 model.layers=2 model.ngram_rows=50"
+    )
+    config = train_config(softmax, f"optimizer={optimizer}", *sizes.split(), "train.batch_size=600")
+    # Adam takes a whole step on a gradient that is hardly more than its rounding error.
+    assert_agree(trained(config, 1, 3, threads=2, lr=0.01), trained(config, lr=0.01), weights_within=2e-3)
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -209,7 +217,7 @@ def test_decay_that_float32_cannot_hold_in_one_step_still_reaches_the_weights(ma
     shard, shrink, steps = Shard(config, np.ones(5), mesh), 1 - 2e-8, 600
     before, step = whole_tables([shard]), make_step(shard)
     for at in range(1, steps + 1):
-        take_step(step, mesh, Rate(at, 0.0, shrink), batch(5, 4, 2, at))
+        take_step(step, Rate(at, 0.0, shrink), batch(5, 4, 2, at))
     for name in ("features", "hidden.layer.weight"):
         decay = (whole_tables([shard])[name].double() / before[name]).log().mean().item()
         assert decay == pytest.approx(steps * math.log(shrink), abs=2**-19)

@@ -14,7 +14,7 @@ from distlm.kernels.scratch import Scratch, blocks, padded
 from distlm.kernels.tape import Tape
 from distlm.model.compiled import has_kernels
 from distlm.model.encoders import Encoder
-from distlm.model.encoders.long import LongEncoder
+from distlm.model.encoders.far import FarEncoder
 from distlm.model.ops import Averaging, Ops
 
 _PACKED_ROWS = 32
@@ -34,7 +34,7 @@ Backward = Callable[[np.ndarray, AddProduct], None]
 
 def is_compiled(encoder: Encoder) -> bool:
     """Return whether an encoder can be recorded. The tape looks up words in only the two built-in ways."""
-    reads_as_built_in = type(encoder).read in (Encoder.read, LongEncoder.read)
+    reads_as_built_in = type(encoder).read in (Encoder.read, FarEncoder.read)
     return encoder.uses_ops and reads_as_built_in and all(map(has_kernels, encoder.parameters()))
 
 
@@ -90,9 +90,10 @@ class CompiledEncoder:
         scratch: Scratch,
         masks: Masks = lambda name, width: None,
         runs: np.ndarray | None = None,
+        ngrams: Activation | None = None,
     ) -> Backward:
         """Write the states of a block. The result makes the calls that take their gradient to `x.grad`."""
-        ops = TapeOps(self, len(states), scratch, masks, runs)
+        ops = TapeOps(self, len(states), scratch, masks, runs, ngrams)
         result = self._encoder.encode(ops, x)
         kernels.copy(states, result.value)
 
@@ -109,10 +110,16 @@ class TapeOps(Ops[Activation]):
     """Each operation calls its kernels on a block of examples, and leaves its backward pass in `made`."""
 
     def __init__(
-        self, weights: CompiledEncoder, size: int, scratch: Scratch, masks: Masks, runs: np.ndarray | None
+        self,
+        weights: CompiledEncoder,
+        size: int,
+        scratch: Scratch,
+        masks: Masks,
+        runs: np.ndarray | None,
+        ngrams: Activation | None,
     ) -> None:
         self._weights, self._size, self._scratch = weights, size, scratch
-        self._masks, self._runs = masks, runs
+        self._masks, self._runs, self._ngrams = masks, runs, ngrams
         self.made: list[tuple[Activation, Backward]] = []
 
     def _new(self, width: int) -> np.ndarray:
@@ -210,10 +217,13 @@ class TapeOps(Ops[Activation]):
 
         return self._result(y, backward)
 
+    def add_ngrams(self, a: Activation) -> Activation:
+        return self.add(a, self._ngrams) if self._ngrams else a
+
     def window_and_averages(self, averaging: Averaging, words: Activation) -> Activation:
         gates, log_rates = _array(averaging.word_gates.weight), _array(averaging.log_rates)
         (count, features), longest = gates.shape, averaging.context + self._size
-        x = self._new((averaging.window + count) * features)
+        x = self._new((averaging.window + averaging.induction + count) * features)
         shared = x, self._scratch.take(count * self._size, longest), words.value, gates, log_rates, self._runs
         summarise(*shared, self._scratch.take(1, longest)[0])
 

@@ -3,7 +3,7 @@
 An example's result depends neither on its batch nor on the number of threads.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -20,10 +20,10 @@ from distlm.kernels.tape import Tape
 from distlm.kernels.update import gather_rows, read_rows
 from distlm.model.compiled import forward_threads, sweep
 from distlm.model.compiled.encoder import Activation, CompiledEncoder, is_compiled
-from distlm.model.contexts import runs_of
 from distlm.model.devices import to_device
 from distlm.model.encoders import Encoder
-from distlm.model.encoders.long import LongEncoder
+from distlm.model.encoders.far import FarEncoder
+from distlm.model.features.ngrams import Ngrams
 from distlm.model.ops import LONGEST_RUN, keep_all
 from distlm.model.parameter import Parameter
 
@@ -37,7 +37,7 @@ _BLOCK, _MOST_LOGITS, _WORTH_THREADS = 12, 1020, 256
 
 class _Recording(NamedTuple):
     tape: Tape
-    inputs: np.ndarray
+    inputs: Sequence[np.ndarray]
     outputs: np.ndarray
 
 
@@ -47,13 +47,13 @@ class _Replayed:
     def __init__(self) -> None:
         self._recordings: dict[int, _Recording] = {}
 
-    def _record(self, size: int, width: int) -> _Recording:
+    def _record(self, size: int, *widths: int) -> _Recording:
         raise NotImplementedError
 
     def _replay(
-        self, inputs: np.ndarray, load: Callable[[np.ndarray], np.ndarray] = np.asarray
+        self, inputs: np.ndarray, *more: np.ndarray, load: Callable[[np.ndarray], np.ndarray] = np.asarray
     ) -> np.ndarray:
-        """Each part of the inputs goes through `load`, just before the tape runs on it."""
+        """Each part of the inputs goes through `load`, just before the tape runs on it and on `more`."""
         results = []
         with shared_state:
             for start in range(0, max(len(inputs), 1), _MOST_EXAMPLES):
@@ -61,9 +61,11 @@ class _Replayed:
                 step = max(LINE, 2 ** (len(part).bit_length() - 2))
                 size = max(-(-len(part) // step), 1) * step
                 if size not in self._recordings:
-                    self._recordings[size] = self._record(size, inputs.shape[1])
+                    self._recordings[size] = self._record(size, *(each.shape[1] for each in (inputs, *more)))
                 recording = self._recordings[size]
-                recording.inputs[: len(part)], recording.inputs[len(part) :] = load(part), 0
+                parts = load(part), *(each[start : start + _MOST_EXAMPLES] for each in more)
+                for place, values in zip(recording.inputs, parts, strict=True):
+                    place[: len(part)], place[len(part) :] = values, 0
                 recording.tape.run(forward_threads.get() or torch.get_num_threads())
                 results.append(recording.outputs[: len(part)].copy())
         return results[0] if len(results) == 1 else np.concatenate(results)
@@ -74,57 +76,81 @@ class _WindowStates(_Replayed):
         super().__init__()
         self._encoder, self._width = CompiledEncoder(encoder).packed(), encoder.width
 
-    def __call__(self, contexts: np.ndarray, look_up: LookUp) -> Tensor:
-        return torch.from_numpy(self._replay(look_up(contexts).numpy()))
+    def __call__(self, contexts: np.ndarray, look_up: LookUp, *ngrams: Tensor) -> Tensor:
+        return torch.from_numpy(self._replay(look_up(contexts).numpy(), *map(Tensor.numpy, ngrams)))
 
-    def _record(self, size: int, width: int) -> _Recording:
-        tape, x, states = Tape(), padded(size, width), padded(size, self._width)
+    def _record(self, size: int, *widths: int) -> _Recording:
+        tape, states = Tape(), padded(size, self._width)
+        x, *ngrams = inputs = [padded(size, width) for width in widths]
         for block in blocks(size, _ENCODED_TOGETHER, 2):
             with tape.task():
-                self._encoder.forward(states[block], Activation(x[block]), Scratch())
-        return _Recording(tape, x, states)
+                self._encoder.forward(
+                    states[block], Activation(x[block]), Scratch(), ngrams=_rows(ngrams, block)
+                )
+        return _Recording(tape, inputs, states)
 
 
 class _RunStates(_Replayed):
     """The tape's inputs are the examples' places in their runs, whose words lie in one buffer."""
 
-    def __init__(self, encoder: LongEncoder, start_mark: int) -> None:
+    def __init__(self, encoder: FarEncoder, start_mark: int) -> None:
         super().__init__()
         self._encoder, self._start_mark = CompiledEncoder(encoder).packed(), start_mark
+        self._runs = encoder.runs
         self._words = zeros(_MOST_EXAMPLES * encoder.context, encoder.width)
 
-    def __call__(self, contexts: np.ndarray, look_up: LookUp) -> Tensor:
-        words, *places = runs_of(contexts, self._start_mark, slice(None, None, LONGEST_RUN))
+    def __call__(self, contexts: np.ndarray, look_up: LookUp, *ngrams: Tensor) -> Tensor:
+        words, places = self._runs(contexts, self._start_mark, slice(None, None, LONGEST_RUN))
         features = look_up(words[:, None]).numpy()
 
         def load(runs: np.ndarray) -> np.ndarray:
             first, end = (runs[0, 0], runs[-1, 1] + 1) if len(runs) else (0, 0)
             self._words[: end - first] = features[first:end]
-            return runs - (first, first, 0)
+            return np.hstack([runs[:, :2] - first, runs[:, 2:]])
 
-        return torch.from_numpy(self._replay(np.stack(places, 1), load))
+        return torch.from_numpy(self._replay(places.T, *map(Tensor.numpy, ngrams), load=load))
 
-    def _record(self, size: int, width: int) -> _Recording:
-        tape, runs, states = Tape(), np.zeros((size, width), np.int64), padded(size, self._words.shape[1])
+    def _record(self, size: int, *widths: int) -> _Recording:
+        tape, runs, states = Tape(), np.zeros((size, widths[0]), np.int64), padded(size, self._words.shape[1])
+        ngrams = [padded(size, width) for width in widths[1:]]
         for start in range(0, size, LONGEST_RUN):
             block = slice(start, start + LONGEST_RUN)
             with tape.task():
-                self._encoder.forward(states[block], Activation(self._words), Scratch(), runs=runs[block].T)
-        return _Recording(tape, runs, states)
+                self._encoder.forward(
+                    states[block],
+                    Activation(self._words),
+                    Scratch(),
+                    runs=runs[block].T,
+                    ngrams=_rows(ngrams, block),
+                )
+        return _Recording(tape, [runs, *ngrams], states)
 
 
-def without_gradients(encoder: Encoder, start_mark: int) -> Callable[[np.ndarray, LookUp], Tensor]:
+def _rows(ngrams: Sequence[np.ndarray], block: slice) -> Activation | None:
+    return Activation(ngrams[0][block]) if ngrams else None
+
+
+def without_gradients(
+    encoder: Encoder, start_mark: int, ngrams: Ngrams | None = None
+) -> Callable[[np.ndarray, LookUp], Tensor]:
     """Return a function from contexts to their states. It is valid until the encoder's weights change."""
-    if not is_compiled(encoder):
-        return partial(_on_torch, encoder, start_mark)
-    return _RunStates(encoder, start_mark) if isinstance(encoder, LongEncoder) else _WindowStates(encoder)
+    encode: Callable[..., Tensor] = partial(_on_torch, encoder, start_mark)
+    if is_compiled(encoder):
+        encode = (
+            _RunStates(encoder, start_mark) if isinstance(encoder, FarEncoder) else _WindowStates(encoder)
+        )
+    if ngrams is None:
+        return encode
+    return lambda contexts, look_up: encode(contexts, look_up, ngrams.of_contexts(contexts))
 
 
 @torch.no_grad()
-def _on_torch(encoder: Encoder, start_mark: int, contexts: np.ndarray, look_up: LookUp) -> Tensor:
+def _on_torch(
+    encoder: Encoder, start_mark: int, contexts: np.ndarray, look_up: LookUp, ngrams: Tensor | None = None
+) -> Tensor:
     words, indices = encoder.read(contexts, start_mark)
     x = look_up(words)
-    return encoder.eval()(x, keep_all, *(to_device(each, x.device) for each in indices))
+    return encoder.eval().states(x, keep_all, [to_device(each, x.device) for each in indices], ngrams)
 
 
 class CompiledSums(_Replayed):
@@ -140,8 +166,8 @@ class CompiledSums(_Replayed):
         self._log_decay[0] = self._table.applied_decay()
         return torch.from_numpy(np.ascontiguousarray(self._replay(states.numpy()).T))
 
-    def _record(self, size: int, width: int) -> _Recording:
-        tape, states, z = Tape(), padded(size, width), padded(width + 1, size)
+    def _record(self, size: int, *widths: int) -> _Recording:
+        tape, states, z = Tape(), padded(size, widths[0]), padded(widths[0] + 1, size)
         parts, total = sweep.new_sums(len(self._parts), 2, size), padded(2, size)
         with tape.task():
             transpose(z[:-1], states)
@@ -159,7 +185,7 @@ class CompiledSums(_Replayed):
         tape.barrier()
         with tape.task():
             sweep.combine(total, parts)
-        return _Recording(tape, states, total.T)
+        return _Recording(tape, [states], total.T)
 
     def _decayed(self, tile: slice, scratch: Scratch) -> np.ndarray:
         table, stored = self._table, self._table.value.numpy()[tile]

@@ -1,12 +1,14 @@
 """Encoders turn the features of a context into the state that the output layer reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from distlm.config.schema import ModelConfig
 from distlm.errors import UserError
+from distlm.forks import shared_state
 from distlm.model.ops import A, Count, Dropout, Ops, TorchOps, Width, keep_all
 from distlm.registry import Registry
 
@@ -27,7 +29,13 @@ class Encoder(nn.Module):
         raise NotImplementedError("an encoder needs either `encode` or `forward`")
 
     def forward(self, x: Tensor, dropout: Dropout = keep_all, *indices: Tensor) -> Tensor:
-        return self.encode(TorchOps(dropout, indices), x)
+        return self.encode(TorchOps(dropout, indices, None), x)
+
+    def states(self, x: Tensor, dropout: Dropout, indices: Sequence[Tensor], ngrams: Tensor | None) -> Tensor:
+        """Run in torch. `ngrams` has each example's sum of hashed rows, which only `encode` can use."""
+        if ngrams is None:
+            return self(x, dropout, *indices)
+        return self.encode(TorchOps(dropout, indices, ngrams), x)
 
     @property
     def uses_ops(self) -> bool:
@@ -51,6 +59,23 @@ def _counted(encoder: Encoder, config: ModelConfig) -> Count:
     return count
 
 
+def _try_forward(make: Callable[[ModelConfig], Encoder], config: ModelConfig) -> None:
+    """Run a plain torch module on four examples, and then on two of them, which must give the same states."""
+    with shared_state, torch.device("cpu"), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        encoder, features = make(config), torch.randn(5, config.features)
+
+        def states(examples: int) -> Tensor:
+            words, indices = encoder.read(np.arange(examples)[:, None].repeat(config.order - 1, 1), 4)
+            return encoder(features[words].flatten(1), keep_all, *map(torch.from_numpy, indices))
+
+        if (found := states(4)).shape != (4, encoder.width):
+            raise ValueError(f"4 examples' states have the shape {tuple(found.shape)}, not 4 by its width")
+        if not torch.allclose(found[:2], states(2), atol=1e-4):
+            raise ValueError("a state depends on chance or on other examples, as in nn.Dropout or BatchNorm")
+    if not all(weight.requires_grad for weight in encoder.parameters()):
+        raise ValueError("a parameter does not require a gradient")
+
+
 ENCODERS = Registry[Callable[[ModelConfig], Encoder]]("model.encoder", __name__)
 
 
@@ -59,9 +84,12 @@ def new_encoder(config: ModelConfig) -> Encoder:
     encoder = ENCODERS[name](config)
     try:
         Width(encoder.width).expect(config.features if config.tied else encoder.width, "the tied state")
-        if encoder.uses_ops:
-            _counted(encoder, config)
-    except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
+        if not encoder.uses_ops:
+            _try_forward(ENCODERS[name], config)
+        widths = _counted(encoder, config).ngram_widths if encoder.uses_ops else set()
+        if config.ngram_rows and widths != {config.hidden}:
+            raise ValueError("model.ngram_rows needs `add_ngrams`, on an activation of model.hidden numbers")
+    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
         cure = "see the rules under 'Adding an encoder' in the manual; `encode` may use only its `ops`"
         raise UserError(f"model.encoder={name} cannot be used ({error}); {cure}") from error
     return encoder

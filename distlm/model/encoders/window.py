@@ -5,6 +5,9 @@ The paper's hidden layer is a = tanh(d + H x), and `model.direct` adds x to the 
 gate g = sigmoid(e + E a - 1).
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 from torch import nn
 
 from distlm.config.schema import ModelConfig
@@ -16,9 +19,9 @@ from distlm.model.ops import A, Ops
 class TanhEncoder(Encoder):
     """The state is a, x or both. With tied features, a projection maps it to their width if it differs."""
 
-    def __init__(self, config: ModelConfig, inputs: int | None = None) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        inputs = inputs or (config.order - 1) * config.features
+        inputs = (config.order - 1) * config.features
         self.layer = nn.Linear(inputs, config.hidden) if config.hidden else None
         self.direct, width = config.direct, config.hidden + inputs * config.direct
         self.width = config.features if config.tied else width
@@ -33,20 +36,24 @@ class TanhEncoder(Encoder):
 
     def hidden(self, ops: Ops[A], x: A) -> A:
         assert self.layer
-        return ops.tanh(ops.linear(self.layer, x))
+        return ops.tanh(ops.add_ngrams(ops.linear(self.layer, x)))
 
 
 @ENCODERS.register("highway")
 class HighwayEncoder(TanhEncoder):
-    def __init__(self, config: ModelConfig, inputs: int | None = None) -> None:
-        super().__init__(config, inputs)
-        self.transforms, self.gates = (
-            nn.ModuleList(nn.Linear(config.hidden, config.hidden) for _ in range(1, config.layers))
-            for _ in range(2)
-        )
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.transforms, self.gates = highway_layers(config), highway_layers(config)
 
     def hidden(self, ops: Ops[A], x: A) -> A:
-        a = super().hidden(ops, x)
-        for transform, gate in zip(self.transforms, self.gates, strict=True):
-            a = ops.highway(transform, gate, a)  # type: ignore[arg-type]
-        return a
+        return through_highways(ops, self.transforms, self.gates, super().hidden(ops, x))
+
+
+def highway_layers(config: ModelConfig) -> nn.ModuleList:
+    return nn.ModuleList(nn.Linear(config.hidden, config.hidden) for _ in range(1, config.layers))
+
+
+def through_highways(ops: Ops[A], transforms: Iterable[Any], gates: Iterable[Any], a: A) -> A:
+    for transform, gate in zip(transforms, gates, strict=True):
+        a = ops.highway(transform, gate, a)
+    return a

@@ -17,7 +17,7 @@ from distlm.ragged import ranges
 
 _SHORTEST, _LONGEST = 3, 5
 _MAX_CHARACTERS = 32
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _CHUNK_WORDS = 2**14
 
 
@@ -28,7 +28,7 @@ def hashed_ngrams(words: Sequence[str], buckets: int) -> tuple[np.ndarray, np.nd
     hashes, found, fits = np.zeros(codes.shape, np.uint64), [], []
     for size in range(1, _LONGEST + 1):
         starts = np.arange(codes.shape[1] - size + 1)
-        hashes = (hashes[:, : len(starts)] + codes[:, size - 1 :]) * _MULTIPLIER
+        hashes = (hashes[:, : len(starts)] + codes[:, size - 1 :]) * HASH_MULTIPLIER
         if size >= _SHORTEST:
             found.append(hashes)
             fits.append(starts + size <= lengths)

@@ -133,10 +133,11 @@ class OutputLayer(ABC):
         return table.update_by_row() if cls.is_sparse else table
 
     @abstractmethod
-    def plan(self, targets: np.ndarray, contexts: np.ndarray, key: Key) -> Terms:
+    def plan(self, targets: np.ndarray, contexts: np.ndarray, key: Key, first: int) -> Terms:
         """Do a training step's index arithmetic, for targets as global rows and contexts as word ids.
 
-        `key` seeds any random draw. It is the same on every worker, and new at each step.
+        `key` seeds any random draw. It is the same on every worker, and new at each step. The examples
+        are those of the global batch from number `first` on.
         """
 
     @abstractmethod

@@ -43,7 +43,7 @@ class _Tile(NamedTuple):
 
 @OUTPUT_LAYERS.register("exact")
 class ExactSoftmax(OutputLayer):
-    def plan(self, targets: np.ndarray, contexts: np.ndarray, key: Key) -> Terms:
+    def plan(self, targets: np.ndarray, contexts: np.ndarray, key: Key, first: int) -> Terms:
         return Terms([], [positions_in(self.table.rows, targets)])
 
     def losses(self, states: Tensor, tables: Sequence[Tensor], *terms: Tensor) -> Losses:

@@ -100,7 +100,7 @@ class TreeSoftmax(OutputLayer):
         shares = order.by_class(counts / counts.sum())
         return Workload(order.classes, order.classes, float(shares @ order.sizes), order.sizes, shares)
 
-    def plan(self, targets: np.ndarray, contexts: np.ndarray, key: Key) -> Terms:
+    def plan(self, targets: np.ndarray, contexts: np.ndarray, key: Key, first: int) -> Terms:
         """A pair is an example and one row of its target's class."""
         classes = self.order.classes_of(targets)
         pairs = ranges(self.order.edges[classes], self.order.sizes[classes])

@@ -16,14 +16,14 @@ from distlm.data.examples import Examples as Batch
 from distlm.kernels.scratch import Scratch
 from distlm.model.compiled import has_kernels
 from distlm.model.compiled.encoder import CompiledEncoder, is_compiled
-from distlm.model.encoders.long import LongEncoder
+from distlm.model.encoders.far import FarEncoder
 from distlm.model.softmax.exact import ExactSoftmax
 from distlm.model.softmax.sampled import SampledSoftmax
 from distlm.model.softmax.tree import TreeSoftmax
 from distlm.step.back_end import Plan
 from distlm.step.compiled.exact import CompiledExact
 from distlm.step.compiled.examples import Examples
-from distlm.step.compiled.features import CompiledFeatures, CompiledRuns
+from distlm.step.compiled.features import CompiledFeatures, CompiledNgrams, CompiledRuns
 from distlm.step.compiled.rows import CompiledOps
 from distlm.step.compiled.sparse import CompiledSampled, CompiledTree
 from distlm.step.shard import Shard
@@ -45,8 +45,9 @@ class CompiledBackEnd:
         self._order, self.ops = shard.order, CompiledOps(shard, threads)
         self._examples = examples = Examples(shard, threads)
         self._output = _OUTPUTS[type(shard.output)](shard.output, examples, self.ops)
-        features = CompiledRuns if isinstance(shard.encoder, LongEncoder) else CompiledFeatures
+        features = CompiledRuns if isinstance(shard.encoder, FarEncoder) else CompiledFeatures
         self._features = features(shard, examples, self.ops)
+        self._ngrams = CompiledNgrams(shard.ngrams, examples, self.ops) if shard.ngrams else None
         self._encoder, self.waves = CompiledEncoder(shard.encoder), len(self._output.waves)
         self._partial_sums = {
             weight: self.ops.dense(parameter).new_partial_sums(len(self._output.waves[0]))
@@ -57,6 +58,8 @@ class CompiledBackEnd:
         self._examples.plan(plan)
         self._output.plan(plan, self._order.rows_of(examples.targets), examples.contexts)
         self._features.plan(plan, examples.contexts)
+        if self._ngrams:
+            self._ngrams.plan(plan, examples.contexts)
 
     def record_preparation(self) -> None:
         self._encoder.record_packing(self.ops.tape, training=True)
@@ -75,7 +78,8 @@ class CompiledBackEnd:
     def _encode(self, task: int, block: slice, scratch: Scratch) -> Callable[[np.ndarray], None]:
         x, runs = self._features.gather(block, scratch)
         masks = partial(self._examples.mask, block, scratch)
-        backward = self._encoder.forward(self._examples.z[block, :-1], x, scratch, masks, runs)
+        ngrams = self._ngrams.gather(block, scratch) if self._ngrams else None
+        backward = self._encoder.forward(self._examples.z[block, :-1], x, scratch, masks, runs, ngrams)
 
         def add_product(weight: Any, left: np.ndarray, right: np.ndarray) -> None:
             self._partial_sums[weight].add_product(task, left, right)

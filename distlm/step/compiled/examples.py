@@ -58,7 +58,7 @@ class Examples:
         self._config, self._threshold = config, threshold_of(config.model.dropout)
         self._encoder_weights = sum(parameter.value.numel() for parameter in shard.encoder_parameters)
         self.size = -(-config.train.batch_size // (data_shards * LINE)) * LINE
-        self.threads = threads
+        self.first, self.threads = shard.share.start, threads
         self.wave_edges = np.array(
             wave_edges(self.size, data_shards if shard.output.is_sparse else 1, threads)
         )

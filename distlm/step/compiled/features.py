@@ -8,8 +8,9 @@ from distlm.kernels.rows import add_rows
 from distlm.kernels.scratch import LINE, Scratch, zeros
 from distlm.kernels.update import gather_rows
 from distlm.model.compiled.encoder import Activation
-from distlm.model.contexts import runs_of
+from distlm.model.encoders.far import FarEncoder
 from distlm.model.features import RowSource
+from distlm.model.features.ngrams import ROWS_AN_EXAMPLE, Ngrams
 from distlm.model.features.spelling import Spelling
 from distlm.ragged import ranges
 from distlm.step.back_end import Plan
@@ -113,11 +114,13 @@ class CompiledFeatures:
 
 
 class CompiledRuns(CompiledFeatures):
-    """For the long encoder, the entries are the words of runs of examples. No run leaves its block."""
+    """For an encoder that sees far, the entries are the words of runs, each of which lies in one block."""
 
     def __init__(self, shard: Shard, examples: Examples, ops: CompiledOps) -> None:
         super().__init__(shard, examples, ops)
-        self._words, self._runs = zeros(*self._grad_entries.shape), integers(3, examples.size)
+        assert isinstance(shard.encoder, FarEncoder)
+        self._encoder, self._words = shard.encoder, zeros(*self._grad_entries.shape)
+        self._runs = integers(3 + shard.encoder.window + shard.encoder.induction, examples.size)
         self._cuts, self._start_mark = np.zeros(examples.size, bool), shard.order.size
 
     def _capacity(self, shard: Shard) -> int:
@@ -127,7 +130,7 @@ class CompiledRuns(CompiledFeatures):
         return size + min(runs, size) * (self._context - 1)
 
     def plan(self, plan: Plan, contexts: np.ndarray) -> None:
-        words, *rows = runs_of(contexts, self._start_mark, self._cuts[: len(contexts)])
+        words, rows = self._encoder.runs(contexts, self._start_mark, self._cuts[: len(contexts)])
         for place, values in zip(self._runs, rows, strict=True):
             put(plan, place, values, 0)
         starts = np.append(rows[0], len(words))  # A wave begins with a run, and so with its first word.
@@ -138,3 +141,23 @@ class CompiledRuns(CompiledFeatures):
         for number, (table, use, _) in enumerate(self._terms):
             read_runs(self._words, table.values, use.slots, runs, number)
         return Activation(self._words, self._grad_entries), runs
+
+
+class CompiledNgrams:
+    def __init__(self, ngrams: Ngrams, examples: Examples, ops: CompiledOps) -> None:
+        self._ngrams, self._examples, self._table = ngrams, examples, ops.working_set(ngrams.table)
+        self._gradients = zeros(examples.size, self._table.width)
+        self._use = self._table.new_use(
+            self._gradients, rows=np.arange(examples.size).repeat(ROWS_AN_EXAMPLE)
+        )
+
+    def plan(self, plan: Plan, contexts: np.ndarray) -> None:
+        rows = padded_with_missing(self._ngrams.rows_of(contexts).ravel(), len(self._use.slots))
+        self._use.plan(plan, rows, ROWS_AN_EXAMPLE * self._examples.wave_edges)
+
+    def gather(self, block: slice, scratch: Scratch) -> Activation:
+        """Return the sum of each example's rows, with the place for its gradient."""
+        sums = scratch.take(block.stop - block.start, self._table.width)
+        for number, slots in enumerate(self._use.slots.reshape(-1, ROWS_AN_EXAMPLE)[block].T):
+            (add_rows if number else gather_rows)(sums, self._table.values, slots)
+        return Activation(sums, self._gradients[block])

@@ -6,7 +6,7 @@ skipped when the list ends before it.
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from distlm.kernels.scratch import Scratch, blocks, cut, padded, zeros
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import descend, gather_rows, read_rows
 from distlm.model.parameter import Parameter
-from distlm.step.back_end import DenseTable, Plan, Planner, RowOps, WorkingSet, as_matrix, places_of
+from distlm.step.back_end import DenseTable, Plan, PlanRows, RowOps, WorkingSet, as_matrix, places_of
 from distlm.step.rules import Group
 from distlm.step.shard import Shard
 
@@ -99,14 +99,13 @@ class Scatter:
 class CompiledUse:
     """`gradients` are the source, weights and rows of a `Scatter`, which give the entries' gradients."""
 
-    def __init__(self, used: WorkingSet, entries: int, copies: int, *gradients: Any) -> None:
-        self._used, self._copies, self.gradients = used, copies, gradients
-        self.slots, self.keys = integers(entries // copies), integers(0)
+    def __init__(self, used: WorkingSet, entries: int, *gradients: Any) -> None:
+        self._used, self.gradients = used, gradients
+        self.slots, self.planned = integers(entries), integers(0)
 
     def plan(self, plan: Plan, rows: np.ndarray, wave_edges: np.ndarray | None = None) -> None:
-        slots = self._used.slots_of(rows, wave_edges)
-        put(plan, self.slots, slots)
-        self.keys = np.tile(slots, self._copies) if self._copies > 1 else slots
+        self.planned = self._used.slots_of(rows, wave_edges)
+        put(plan, self.slots, self.planned)
 
 
 class CompiledSet(WorkingSet):
@@ -115,18 +114,11 @@ class CompiledSet(WorkingSet):
         self.uses: list[CompiledUse] = []
 
     def new_use(
-        self,
-        gradients: np.ndarray,
-        weights: np.ndarray | None = None,
-        rows: np.ndarray | None = None,
-        copies: int = 1,
+        self, gradients: np.ndarray, weights: np.ndarray | None = None, rows: np.ndarray | None = None
     ) -> CompiledUse:
-        """Declare a use, before `values` is read. The arguments give its entries' gradients, as in `Scatter`.
-
-        There may be several `copies` of the entries one after another, whose gradients are all added.
-        """
+        """Declare a use, before `values` is read. Its entries' gradients are given as to a `Scatter`."""
         entries = len(gradients if rows is None else rows)
-        self.uses.append(CompiledUse(self, entries, copies, gradients, weights, rows))
+        self.uses.append(CompiledUse(self, entries, gradients, weights, rows))
         return self.uses[-1]
 
     @property
@@ -169,7 +161,7 @@ class CompiledDense(DenseTable):
         self.new_scatter(sums.stacked).fix(np.tile(np.arange(self.shape[0]), tasks))
         return sums
 
-    def add_rows(self, used: WorkingSet) -> Planner:
+    def add_rows(self, used: WorkingSet) -> PlanRows:
         assert isinstance(used, CompiledSet)
         plan_sums, scatter = self._ops.sum_all(used), self.new_scatter(used.values)
 
@@ -184,12 +176,7 @@ class CompiledDense(DenseTable):
             self._write(gradient.numpy()[block], block, scratch)
 
     def record_update(self, gradient: Tensor | None) -> None:
-        if gradient is not None and not self.rule.sees_rows:
-            correction = torch.from_numpy(self._ops.factors[self.group])[1]
-            self._ops.tape.call(
-                partial(self.rule.direct, gradient, correction, *self.parameter.moments.values())
-            )
-        for block, scratch in self._tasks(self.blocks):
+        for block, scratch in self._tasks(self.blocks if self.rule.sees_rows else [slice(0, self.shape[0])]):
             if gradient is None:
                 self._write(values := scratch.take(block.stop - block.start, self.shape[1]), block, scratch)
             else:
@@ -229,17 +216,17 @@ class CompiledOps(RowOps[CompiledSet, CompiledDense]):
     def tensor(self, matrix: np.ndarray, rows: int) -> Tensor:
         return torch.from_numpy(matrix[:rows])
 
-    def read(self, out: np.ndarray, table: Parameter) -> Planner:
+    def read(self, out: np.ndarray, table: Parameter) -> PlanRows:
         values, markers, anchor = (
             None if tensor is None else tensor.numpy() for tensor in (table.value, table.marker, table.anchor)
         )
         decay = _decayed_columns(table), self._decay[:1], markers, anchor
         return self._fill(out, lambda part, rows: read_rows(part, values, rows, *decay))
 
-    def gather(self, out: np.ndarray, source: np.ndarray, add: bool) -> Planner:
+    def gather(self, out: np.ndarray, source: np.ndarray, add: bool) -> PlanRows:
         return self._fill(out, lambda part, rows: (add_rows if add else gather_rows)(part, source, rows))
 
-    def _fill(self, out: np.ndarray, call: Callable[[np.ndarray, np.ndarray], None]) -> Planner:
+    def _fill(self, out: np.ndarray, call: Callable[[np.ndarray, np.ndarray], None]) -> PlanRows:
         chunks, rows = Chunks(self.tape, len(out)), integers(len(out))
         for chunk in chunks.tasks():
             call(out[chunk], rows[chunk])
@@ -250,14 +237,14 @@ class CompiledOps(RowOps[CompiledSet, CompiledDense]):
 
         return planner
 
-    def sum(self, out: np.ndarray, used: CompiledSet) -> Planner:
+    def sum(self, out: np.ndarray, used: CompiledSet) -> PlanRows:
         return self._sum(out, used, lambda chunk: None)
 
     def sum_all(self, used: CompiledSet) -> Callable[[Plan], None]:
         """Replace a working set's values with the sums of their gradients."""
         return self._sum(used.values, used, lambda chunk: None)
 
-    def update(self, table: Parameter, used: CompiledSet) -> Planner:
+    def update(self, table: Parameter, used: CompiledSet) -> PlanRows:
         """Each chunk is updated while its sums are in the cache."""
         rows = integers(used.capacity)
         plan_sums = self._sum(
@@ -287,7 +274,7 @@ class CompiledOps(RowOps[CompiledSet, CompiledDense]):
             places = None if slots is None else np.append(places_of(slots, used.count), -1)
             chunks.plan(plan, count)
             for use, scatter in zip(used.uses, scatters, strict=True):
-                keys = use.keys if places is None else places[use.keys]
+                keys = use.planned if places is None else places[use.planned]
                 scatter.plan(plan, keys, min(count + CHUNK_ROWS, len(out)))
 
         return planner

@@ -4,12 +4,17 @@ Both multiply every example with a small table of candidates, the draws or the c
 block of examples through the whole network and back, and only reads weights.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
 import numpy as np
 
 from distlm.kernels.elementwise import copy, times
 from distlm.kernels.products import multiply, transpose
 from distlm.kernels.rows import add_rows, dot_rows
-from distlm.kernels.scratch import LINE, Scratch, blocks
+from distlm.kernels.scratch import LINE, Scratch, blocks, padded
 from distlm.kernels.softmax import add_own_terms, exclude, own_gradients, ragged_cross_entropy
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import gather_rows
@@ -30,6 +35,20 @@ from distlm.step.compiled.rows import (
 
 _BLOCK_EXAMPLES = 96
 
+_Train = Callable[[slice, Scratch], np.ndarray]
+"""This writes a block's losses, and returns the gradient on its states."""
+
+
+class _Block(NamedTuple):
+    """This holds the softmax of a block of examples while it is taken. `sums` are those of a `sweep`."""
+
+    examples: slice
+    columns: np.ndarray  # This is z, transposed.
+    sums: np.ndarray
+    target_rows: np.ndarray
+    target_logits: np.ndarray
+    grad_total: np.ndarray
+
 
 class _Pairs:
     """A pair is an example and a row that it reads by itself. An example's pairs are consecutive."""
@@ -48,8 +67,6 @@ class _Pairs:
 
 
 class _CompiledSparse:
-    _partial_sums: PartialSums
-
     def __init__(self, examples: Examples, candidates: int) -> None:
         self._examples, self.waves = examples, examples.waves(candidates * examples.z.shape[1])
         self._scratches = [Scratch() for _ in self.waves[0]]
@@ -57,95 +74,121 @@ class _CompiledSparse:
     def record(self, tape: Tape, tasks: list[slice], encode: Encode) -> None:
         for number, (task, scratch) in enumerate(zip(tasks, self._scratches, strict=True)):
             with tape.task():
-                for block in blocks(task, _BLOCK_EXAMPLES, LINE):
-                    backward = encode(number, block, scratch.rewind())
-                    backward(self._train(number, block, scratch))
+                for part, train in self._parts(number, task):
+                    for block in blocks(part, _BLOCK_EXAMPLES, LINE):
+                        backward = encode(number, block, scratch.rewind())
+                        backward(train(block, scratch))
 
-    def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
-        """Write a block's losses, and return the gradient on its states."""
+    def _parts(self, number: int, task: slice) -> Iterator[tuple[slice, _Train]]:
+        """Divide a task's examples into parts that each have one table of candidates."""
         raise NotImplementedError
 
-    def _softmax(
-        self,
-        task: int,
-        block: slice,
-        scratch: Scratch,
-        table: np.ndarray,
-        targets: np.ndarray,
-        log_weights: np.ndarray | None = None,
-        own: _Pairs | None = None,
-    ) -> np.ndarray:
-        """Take the softmax over a table, in which `targets` are positions.
-
-        With `log_weights`, only that many of the first rows are candidates. The target then has a term of
-        its own in the normaliser, and is left out of the candidates. So are the rows in `own`.
-        """
-        z, is_sampled = self._examples.z[block], log_weights is not None
+    def _targets(self, block: slice, scratch: Scratch, table: np.ndarray, targets: np.ndarray) -> _Block:
+        """Begin a block's softmax. `targets` are positions in the table."""
+        z = self._examples.z[block]
         size, width = z.shape
-        candidates = table if log_weights is None else table[: len(log_weights)]
-        columns = scratch.take(width, size)
-        sums = scratch.take(width + 1, size)
-        target_rows = scratch.take(size, width)
-        target_logits, grad_total = scratch.take(2, size)
-        transpose(columns, z)
-        gather_rows(target_rows, table, targets)
-        dot_rows(target_logits, z, target_rows)
-        sweep.clear(sums)
-        if is_sampled:
-            copy(sums[-2], 1.0)
-            copy(sums[-1], target_logits)
-
-        powers = scratch.take(len(candidates), size)
-        multiply(powers, candidates, columns, None if log_weights is None else log_weights[:, None])
-        if is_sampled:
-            exclude(powers, targets)
-        if own:
-            starts = own.starts[block.start : block.stop + 1]
-            dot_rows(own.logits, z, table, own.use.slots, starts)
-            add_own_terms(sums[-2:], powers, own.logits, own.use.slots, starts)
-        sweep.add_tile(sums, powers, candidates)
-        grad_states = self._examples.finish(
-            block, sums, target_rows, target_logits, grad_total, scratch, is_sampled
+        columns, sums, rows = (
+            scratch.take(width, size),
+            scratch.take(width + 1, size),
+            scratch.take(size, width),
         )
-        if own:
-            own_gradients(own.logits, sums[-1], grad_total, starts)
-            add_rows(grad_states, table, own.use.slots, starts, own.logits)
-        times(target_rows, z, grad_total[:, None])
-        self._partial_sums.add_product(task, powers, target_rows)
-        return grad_states
+        transpose(columns, z)
+        gather_rows(rows, table, targets)
+        dot_rows(logits := scratch.take(1, size)[0], z, rows)
+        sweep.clear(sums)
+        return _Block(block, columns, sums, rows, logits, scratch.take(1, size)[0])
+
+    def _finish(
+        self,
+        work: _Block,
+        scratch: Scratch,
+        logits: np.ndarray,
+        candidates: np.ndarray,
+        target_is_apart: bool,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Turn the logits into powers. Return the gradient on the states, and what the powers multiply."""
+        block, _, sums, rows, target_logits, grad_total = work
+        sweep.add_tile(sums, logits, candidates)
+        grad_states = self._examples.finish(
+            block, sums, rows, target_logits, grad_total, scratch, target_is_apart
+        )
+        times(rows, self._examples.z[block], grad_total[:, None])
+        return grad_states, rows
 
 
 class CompiledSampled(_CompiledSparse):
+    """A part is the examples that one task has of one block of draws. It sums their gradients on its own."""
+
     def __init__(self, layer: SampledSoftmax, examples: Examples, ops: CompiledOps) -> None:
-        most = min(layer.config.samples, layer.order.size)
-        super().__init__(examples, most)
-        self._layer, self._rows = layer, ops.working_set(layer.table)
-        self._partial_sums = PartialSums(len(self.waves[0]), most, examples.z.shape[1])
-        self._draws = self._rows.new_use(self._partial_sums.stacked, copies=len(self.waves[0]))
-        self._targets = self._rows.new_use(examples.z, examples.grad_target)
-        self._log_weights, words = np.zeros(most, np.float32), layer.config.context_words
+        super().__init__(examples, most := layer.most_drawn)
+        self._layer, self._rows, width = layer, ops.working_set(layer.table), examples.z.shape[1]
+        self._blocks = layer.blocks_of(examples.first, examples.size)
+        edges = {part.start for part in chain(self._blocks.values(), *self.waves)}
+        self._edges = np.array([*sorted(edges), examples.size])
+        self._block_of = np.searchsorted(
+            [part.stop for part in self._blocks.values()], self._edges[:-1], "right"
+        )
+        self._partial_sums = PartialSums(len(self._block_of), most, width)
+        self._draws = self._rows.new_use(self._partial_sums.stacked)
+        self._log_weights = np.zeros((len(self._block_of), most), np.float32)
+        self._candidates = [padded(most, width) for _ in self.waves[0]]
+
+        self._own, self._target_columns = (
+            self._rows.new_use(examples.z, examples.grad_target),
+            integers(examples.size),
+        )
+        words = layer.config.context_words
         self._context = _Pairs(examples, self._rows, words) if words else None
+        self._context_columns = integers(examples.size * words)
 
     def plan(self, plan: Plan, targets: np.ndarray, contexts: np.ndarray) -> None:
-        drawn, log_weights = self._layer.draws(plan.key)
-        put(plan, self._log_weights, log_weights)
-        self._draws.plan(plan, drawn)  # They are distinct, so they take the first slots.
-        self._targets.plan(plan, padded_with_missing(targets, self._examples.size), self._examples.wave_edges)
-        if self._context:
-            rows = self._layer.context_rows(contexts, targets)
-            sizes = (is_kept := rows >= 0).sum(1)
-            self._context.plan(plan, ranges(sizes, sizes)._replace(values=rows[is_kept].astype(np.int64)))
-
-    def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
-        return self._softmax(
-            task,
-            block,
-            scratch,
-            self._rows.values,
-            self._targets.slots[block],
-            self._log_weights,
-            self._context,
+        layer, examples, blocks = self._layer, self._examples, self._blocks.values()
+        drawn, log_weights = map(
+            np.stack, zip(*(layer.draws(plan.key, at) for at in self._blocks), strict=True)
         )
+        put(plan, self._log_weights, log_weights[self._block_of])
+        wave_edges = self._edges.searchsorted(examples.wave_edges) * layer.most_drawn
+        self._draws.plan(plan, drawn[self._block_of].ravel(), wave_edges)
+
+        def columns(rows: np.ndarray, examples_of: np.ndarray) -> np.ndarray:
+            by_block = np.split(rows, examples_of.searchsorted([part.stop for part in blocks][:-1]))
+            return np.concatenate(list(map(layer.columns_of, by_block, drawn)))
+
+        self._own.plan(plan, padded_with_missing(targets, examples.size), examples.wave_edges)
+        put(plan, self._target_columns, columns(targets, np.arange(len(targets))), -1)
+        if self._context:
+            rows = layer.context_rows(contexts, targets)
+            sizes = (is_kept := rows >= 0).sum(1)
+            self._context.plan(
+                plan, pairs := ranges(sizes, sizes)._replace(values=rows[is_kept].astype(np.int64))
+            )
+            put(plan, self._context_columns, columns(pairs.values, pairs.owners))
+
+    def _parts(self, number: int, task: slice) -> Iterator[tuple[slice, _Train]]:
+        for part in range(*self._edges.searchsorted([task.start, task.stop])):
+            slots = self._draws.slots.reshape(self._log_weights.shape)[part]
+            gather_rows(candidates := self._candidates[number], self._rows.values, slots)
+            yield slice(*self._edges[part : part + 2].tolist()), partial(self._train, part, candidates)
+
+    def _train(self, part: int, candidates: np.ndarray, block: slice, scratch: Scratch) -> np.ndarray:
+        """The target and the context's words have terms of their own, and are left out of the candidates."""
+        table, context = self._rows.values, self._context
+        work = self._targets(block, scratch, table, self._own.slots[block])
+        copy(work.sums[-2], 1.0)
+        copy(work.sums[-1], work.target_logits)
+        powers = scratch.take(len(candidates), block.stop - block.start)
+        multiply(powers, candidates, work.columns, self._log_weights[part][:, None])
+        exclude(powers, self._target_columns[block])
+        if context:
+            starts = context.starts[block.start : block.stop + 1]
+            dot_rows(context.logits, self._examples.z[block], table, context.use.slots, starts)
+            add_own_terms(work.sums[-2:], powers, context.logits, self._context_columns, starts)
+        grad_states, scaled = self._finish(work, scratch, powers, candidates, target_is_apart=True)
+        if context:
+            own_gradients(context.logits, work.sums[-1], work.grad_total, starts)
+            add_rows(grad_states, table, context.use.slots, starts, context.logits)
+        self._partial_sums.add_product(part, powers, scaled)
+        return grad_states
 
 
 class CompiledTree(_CompiledSparse):
@@ -159,18 +202,28 @@ class CompiledTree(_CompiledSparse):
         self._classes = integers(size)
         self._class_scatter = dense.new_scatter(examples.z, examples.grad_target)
 
-        self._targets, self._rows = integers(size), ops.working_set(layer.table)
+        self._places, self._rows = integers(size), ops.working_set(layer.table)
         self._pairs = _Pairs(examples, self._rows, int(layer.order.sizes.max()))
 
     def plan(self, plan: Plan, targets: np.ndarray, contexts: np.ndarray) -> None:
         classes = self._order.classes_of(targets)
         put(plan, self._classes, classes, -1)
-        put(plan, self._targets, targets - self._order.edges[classes])
+        put(plan, self._places, targets - self._order.edges[classes])
         self._class_scatter.plan(plan, classes)
         self._pairs.plan(plan, ranges(self._order.edges[classes], self._order.sizes[classes]))
 
+    def _parts(self, number: int, task: slice) -> Iterator[tuple[slice, _Train]]:
+        yield task, partial(self._train, number)
+
     def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
-        grad_states = self._softmax(task, block, scratch, self._class_rows, self._classes[block])
+        work = self._targets(block, scratch, self._class_rows, self._classes[block])
+        multiply(
+            powers := scratch.take(len(self._class_rows), block.stop - block.start),
+            self._class_rows,
+            work.columns,
+        )
+        grad_states, scaled = self._finish(work, scratch, powers, self._class_rows, target_is_apart=False)
+        self._partial_sums.add_product(task, powers, scaled)
         examples = self._examples
         rows = self._rows.values
         logits = self._pairs.logits
@@ -178,7 +231,7 @@ class CompiledTree(_CompiledSparse):
         starts = self._pairs.starts[block.start : block.stop + 1]
         dot_rows(logits, examples.z[block], rows, slots, starts)
         ragged_cross_entropy(
-            logits, examples.losses[block], starts, self._targets[block], examples.weights[block]
+            logits, examples.losses[block], starts, self._places[block], examples.weights[block]
         )
         add_rows(grad_states, rows, slots, starts, logits)
         return grad_states

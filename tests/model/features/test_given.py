@@ -125,6 +125,6 @@ def test_decay_draws_given_features_to_their_given_values(settings):
     shard.features.sources[0].table.value.add_(1)
     before, step = shard.features.of_words(words), torch_step(shard)
     for number in (1, 2, 3):
-        take_step(step, mesh, Rate(number, 0.0, 0.5), Examples(np.full((1, 5), 3), words[:1]))
+        take_step(step, Rate(number, 0.0, 0.5), Examples(np.full((1, 5), 3), words[:1]))
     expected = torch.stack([torch.from_numpy(VALUES[0]) + 1 / 8, before[1] / 8])
     torch.testing.assert_close(shard.features.of_words(words), expected)

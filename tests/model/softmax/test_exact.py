@@ -36,7 +36,7 @@ def sharded(table, states, targets, shards, scratch_mib=512.0):
         mesh.vocab.traffic.__init__()
         leaf, terms = (
             states.clone().requires_grad_(),
-            map(torch.from_numpy, layer.plan(targets, None, ()).arrays),
+            map(torch.from_numpy, layer.plan(targets, None, (), 0).arrays),
         )
         losses, log_sums, in_tiles = layer.losses(leaf, [], *terms)
         grad_states, grad_log_sums = torch.autograd.grad(0.25 * losses.sum(), [leaf, log_sums])

@@ -13,6 +13,7 @@ from distlm.step.step import step_for
 from support import on_mesh, plain_network, take_step, torch_step, train_config, whole_tables
 
 SAMPLED = ["softmax=sampled", "softmax.samples=16", "model.order=3", "model.features=4", "model.hidden=6"]
+SAMPLED += ["train.batch_size=20"]
 
 
 def zipf(size):
@@ -27,6 +28,14 @@ def test_the_weighted_draws_estimate_any_sum_without_bias():
     )
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_no_draw_has_more_distinct_rows_than_its_bound(seed):
+    random = np.random.RandomState(seed)
+    proposal, samples = Proposal(random.permutation(zipf(random.randint(3, 3000)))), random.randint(1, 2000)
+    most = max(len(proposal.draw((seed,), samples, block)[0]) for block in range(200))
+    assert most <= proposal.most_distinct(samples) <= samples
+
+
 def test_owners_get_even_shares_of_the_draws():
     proposal = Proposal(zipf(17_906)[RowOrder(17_906).words_of(range(17_906))])
     for step in range(20):
@@ -39,7 +48,7 @@ def step_once(mesh, config, size, prepare=lambda shard: None):
     prepare(shard)
     before = shard.output.table.value.clone()
     words = np.random.RandomState(0).randint(0, 500, (20, 3))
-    loss = take_step(step_for(shard, 1), mesh, Rate(1, 0.01, 0.9), Examples(words[:, 1:], words[:, 0]))
+    loss = take_step(step_for(shard, 1), Rate(1, 0.01, 0.9), Examples(words[:, 1:], words[:, 0]))
     return shard, before, loss
 
 
@@ -80,7 +89,12 @@ def test_extreme_logits_stay_finite():
 @pytest.mark.parametrize("words", [0, 2, 9])
 def test_the_loss_and_gradients_with_context_words_are_those_of_the_formula(words):
     config = train_config(
-        *SAMPLED, "model.order=7", "optimizer=sgd", "model.dropout=0", f"softmax.context_words={words}"
+        *SAMPLED,
+        "model.order=7",
+        "train.batch_size=30",
+        "optimizer=sgd",
+        "model.dropout=0",
+        f"softmax.context_words={words}",
     )
     counts, ids = zipf(40), np.random.RandomState(1).randint(0, 41, (30, 7))
     batch, shard = Examples(ids[:, 1:], ids[:, 0] % 40), Shard(config, counts, Mesh.alone(), torch.float64)
@@ -98,7 +112,7 @@ def test_the_loss_and_gradients_with_context_words_are_those_of_the_formula(word
     loss = ((logits.exp() * factors).sum(1).log() - logits[range(30), batch.targets]).sum()
     loss.backward()
 
-    found = take_step(torch_step(shard), shard.mesh, Rate(1, config.train.batch_size, 1.0), batch)
+    found = take_step(torch_step(shard), Rate(1, config.train.batch_size, 1.0), batch)
     after = whole_tables([shard])
     torch.testing.assert_close(found, loss.detach())
     torch.testing.assert_close(before["output"][:, :-1] - after["output"][:, :-1], network.output.weight.grad)

@@ -1,15 +1,21 @@
 """A new encoder and a new output layer need nothing but to be registered."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, pad
 
 import distlm as package
+from distlm.data.examples import Examples
 from distlm.model.encoders import ENCODERS, Encoder, keep_all
 from distlm.model.softmax import OUTPUT_LAYERS, Losses, OutputLayer, Terms
+from distlm.parallel.mesh import Mesh
+from distlm.step.schedule import Rate
+from distlm.step.shard import Shard
+from distlm.step.step import step_for
 
-from support import assert_normalised, distlm, perplexity, rows, train
+from support import assert_normalised, distlm, perplexity, rows, take_step, train, train_config
 
 TOYS = ["model.encoder=mean", "softmax.name=autograd"]
 
@@ -31,7 +37,7 @@ class MeanEncoder(Encoder):
 class AutogradSoftmax(OutputLayer):
     """This is the exact softmax, written for a single vocabulary shard."""
 
-    def plan(self, targets, contexts, key):
+    def plan(self, targets, contexts, key, first):
         return Terms([], [targets])
 
     def losses(self, states, tables, targets):
@@ -69,6 +75,49 @@ def test_toys_train_resume_export_and_score(data, tmp_path):
 def test_the_toy_output_layer_agrees_with_the_exact_one(data, unbroken, tmp_path):
     train(data, tmp_path, "softmax.name=autograd").ok()
     assert dict(rows(tmp_path, "loss")) == pytest.approx(dict(rows(unbroken, "loss")), rel=1e-5)
+
+
+class Twins(Encoder):
+    """Autograd gives both weights the same memory for their gradients, and x has three dimensions."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.width, self.features = config.hidden, config.features
+        self.a, self.b = (nn.Linear(config.features, self.width, bias=False) for _ in range(2))
+
+    def forward(self, x, dropout):
+        return dropout("x", x.unflatten(1, (-1, self.features))).sum(1) @ (self.a.weight + self.b.weight).T
+
+
+def test_weights_with_equal_gradients_move_alike(monkeypatch):
+    monkeypatch.setitem(ENCODERS, "twins", Twins)
+    shard = Shard(train_config("model.encoder=twins", "model.order=3"), np.ones(9), Mesh.alone())
+    before, step = (shard.encoder.a.weight - shard.encoder.b.weight).detach(), step_for(shard, 1)
+    for at in range(1, 4):
+        ids = np.random.RandomState(at).randint(9, size=(20, 3))
+        take_step(step, Rate(at, 0.01, 1.0), Examples(ids[:, 1:], ids[:, 0]))
+    torch.testing.assert_close(shard.encoder.a.weight - shard.encoder.b.weight, before)
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        (lambda width: nn.Linear(width, width + 1), "not 4 by its width"),
+        (lambda width: nn.Linear(width + 1, width), "cannot be multiplied"),
+        (lambda width: nn.Linear(width, width).requires_grad_(False), "does not require a gradient"),
+        (lambda width: nn.Dropout(0.5), "depends on chance"),
+        (nn.BatchNorm1d, "on other examples"),
+    ],
+)
+def test_a_plain_module_that_cannot_train_is_refused(data, tmp_path, monkeypatch, last, message):
+    def faulty(config):
+        encoder = MeanEncoder(config)
+        encoder.layers.append(last(encoder.width))
+        return encoder
+
+    monkeypatch.setitem(ENCODERS, "faulty", faulty)
+    train(data, tmp_path / "run", "model.encoder=faulty").refused("model.encoder=faulty", message)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(("setting", "choice"), [("model.encoder", "highway"), ("softmax.name", "tree")])
