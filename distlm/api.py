@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -55,12 +56,13 @@ def prepare(
 def train(data: Location | Sequence[Location], run: Location, *settings: str) -> dict[str, Any]:
     """Run `distlm train` with settings such as "model=mlp9". Return what `distlm status --json` prints."""
     from distlm.config.compose import Settings
-    from distlm.training.request import fill_in
+    from distlm.training.request import fill_in, slowness_of_workers
     from distlm.training.run import train_run
 
     literals: dict[str, str | list[str]] = {"data": _paths(data), "run": os.fspath(run)}
     try:
-        return train_run(fill_in(Settings(TrainConfig, settings, literals=literals)))
+        started, given = time.monotonic(), Settings(TrainConfig, settings, literals=literals)
+        return train_run(fill_in(given, slowness=slowness_of_workers), started)
     finally:
         gc.collect()  # A worker in this process has reference cycles, which hold its weights and threads.
 

@@ -17,7 +17,8 @@ shift 3
 job() { distlm submit --address "$address" -- "$@"; }
 
 # recipe=auto would fit these settings to each size and length, and the points should differ in nothing else.
-held=(model.order=33 model.dropout=0 train.batch_size=1024 optimizer.lr=0.006)
+held=(model.order=33 model.layers=3 model.ngram_rows=0 model.dropout=0 train.word_dropout=0 softmax.samples=512
+    train.batch_size=2048 optimizer.lr=0.015 optimizer.weight_decay=0.01)
 # shellcheck disable=SC2016  # Hydra fills in the interpolation.
 job train -m "$data" --run "$folder/runs" "${held[@]}" \
     model.features=16,32,64,128 'model.hidden=${model.features}' ray.wait_seconds=900 "$@"

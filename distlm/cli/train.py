@@ -46,10 +46,10 @@ def train(
     settings.unchecked()  # A mistyped setting is refused before the slow imports.
     from distlm.store.folder import Folder
     from distlm.tracking.mirror import how_to_open
-    from distlm.training.request import fill_in
+    from distlm.training.request import fill_in, slowness_of_workers
     from distlm.training.run import train_run
 
-    request = fill_in(settings)
+    request = fill_in(settings, slowness=slowness_of_workers)
     status, folder = train_run(request, started), Folder(str(request.config.run))
     print_headline(str(folder), status)
     print_mlflow(how_to_open(folder, request.config.tracking))
@@ -95,7 +95,7 @@ def demo(
     from distlm.store.folder import MANIFEST, Folder
     from distlm.tracking.mirror import how_to_open
     from distlm.training.identity import LENGTHS, has_saved
-    from distlm.training.request import fill_in
+    from distlm.training.request import fill_in, slowness_of_workers
     from distlm.training.run import train_run
 
     folder = Folder.for_output(out)
@@ -111,7 +111,7 @@ def demo(
 
     if not (data.exists(MANIFEST) and folder.exists(_DEMO_TEXT)):
         _prepare_demo(folder)
-    request = fill_in(settings)
+    request = fill_in(settings, slowness=slowness_of_workers)
     train_run(request)
     _print_demo(run, data)
     if mlflow := how_to_open(run, request.config.tracking):

@@ -6,12 +6,12 @@ It first calibrates the cost model: a few seconds of real steps measure this mac
 import math
 import time
 from dataclasses import dataclass, replace
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from distlm.config.schema import PlanConfig, TrainConfig
+from distlm.config.schema import PlanConfig, TrainConfig, with_values
 from distlm.data.batches import steps_per_epoch
 from distlm.data.examples import Examples
 from distlm.errors import UserError
@@ -34,7 +34,7 @@ _LARGER_BATCH_GAIN, _SAMPLING_GAIN = 1.15, 2.0
 _CHECKED_CORES = 2
 _SHOWN_LAYOUTS = 5
 
-_MOST_WEIGHTS = 4_000_000
+_MOST_WEIGHTS, _PROBED_EXAMPLES_A_CORE = 4_000_000, 2048
 _ROUNDS, _TURN_SECONDS = 5, 0.1
 # Each probe has a softmax, a share of the largest vocabulary that is tried, and a batch size.
 _PROBES = (
@@ -132,9 +132,9 @@ class Planner:
         lr, span, samples = config.optimizer.lr, config.train.span, config.softmax.samples
         if batch_size < given:
             span = max(span * batch_size // given, 1)
-            if lr and config.optimizer.name == "adamw":
+            if lr and config.optimizer.name != "sgd":
                 lr = float(f"{lr * adamw_rate(batch_size) / adamw_rate(given):.3g}")
-        elif batch_size > given and softmax == "sampled":
+        elif batch_size > given and softmax == "sampled" and not config.softmax.block:
             samples = max(samples, batch_size // _MOST_EXAMPLES_A_SAMPLE)
         return replace(
             config,
@@ -186,18 +186,20 @@ class Planner:
 
 def calibrate(config: TrainConfig, counts: np.ndarray) -> Speeds:
     """Fit the price of each kind of work to steps of this model. Probes take turns, to share the noise."""
-    largest, probes = max(_MOST_WEIGHTS // Size(config, counts).width, 256), []
+    probes = []
     for name, share, size in _PROBES:
-        probe = replace(
-            config,
-            device="cpu",
-            model=replace(config.model, subwords=False),  # The made-up words have no spelling.
-            softmax=replace(config.softmax, name=name),
-            train=replace(config.train, batch_size=size, span=min(config.train.span, size)),
-        )
-        probes.append(_Probe(probe, np.resize(counts, int(largest * share)) + 0.1))
+        settings = {"softmax.name": name, "train.batch_size": size}
+        probes.append(_Probe(with_values(config, settings), counts, Layout(), share))
     seconds = np.median([[probe.seconds() for probe in probes] for _ in range(_ROUNDS)], axis=0)
-    return Speeds(fit_prices([probe.work for probe in probes], seconds.tolist()))
+    return Speeds(fit_prices([probe.job.work(Layout()) for probe in probes], seconds.tolist()))
+
+
+def slowness(config: TrainConfig, counts: np.ndarray, layout: Layout) -> float:
+    """Time one worker's steps here and now, and return the ratio to what typical cores would need."""
+    size = min(config.train.batch_size, _PROBED_EXAMPLES_A_CORE * layout.threads)
+    probe = _Probe(with_values(config, {"train.batch_size": size}), counts, layout)
+    typical = probe.job.estimate(layout, Hardware(1, layout.threads), Speeds()).seconds
+    return median(probe.seconds() for _ in range(_ROUNDS)) / typical
 
 
 def fit_prices(works: list[Work], seconds: list[float]) -> Work:
@@ -211,23 +213,33 @@ def fit_prices(works: list[Work], seconds: list[float]) -> Work:
 
 
 class _Probe:
-    def __init__(self, config: TrainConfig, counts: np.ndarray) -> None:
-        self.work = Job(config, counts).work(Layout())
-        self._step = step_for(Shard(config, counts, Mesh.alone()), threads=1)
+    """A probe trains on made-up words, of which it has a share of the most that are worth the time."""
+
+    def __init__(
+        self, config: TrainConfig, counts: np.ndarray, layout: Layout, share: float | None = None
+    ) -> None:
+        most = max(_MOST_WEIGHTS // Size(config, counts).width, 256)
+        counts = np.resize(counts, int(most * share) if share else min(most, len(counts))) + 0.1
+        self._size, self._order, self._threads = config.train.batch_size, config.model.order, layout.threads
+        span, rows = min(config.train.span, self._size), min(config.model.ngram_rows, most)
+        settings = {"device": "cpu", "train.span": span, "model.subwords": False, "model.ngram_rows": rows}
+        self.job = Job(with_values(config, settings), counts)
+        self._step = step_for(Shard(self.job.config, counts, Mesh.alone()), layout.threads)
         self._edges = np.cumsum(counts / counts.sum())[:-1]
-        self._size, self._order, span = config.train.batch_size, config.model.order, config.train.span
         self._shape = -(-self._size // span), span + self._order - 1
         self._number = 0
 
     def seconds(self) -> float:
-        """Return the time of a step on one thread. The first is left out, since it warms the caches."""
+        """Return the mean time of a few steps. One before them is left out, since it warms the caches."""
         times: list[float] = []
         while len(times) < 2 or sum(times[1:]) < _TURN_SECONDS:
             self._number += 1
             spans = np.searchsorted(self._edges, np.random.default_rng(self._number).random(self._shape))
             words = sliding_window_view(spans, self._order, 1).reshape(-1, self._order)[: self._size, ::-1]
             start = time.perf_counter()
-            plan = self._step.plan(self._number, Examples(words[:, 1:], words[:, 0]), 0)
-            self._step.run(plan, Rate(self._number, 1e-4, 0.9999))
-            times.append(time.perf_counter() - start)
-        return median(times[1:])
+            plan = self._step.plan(self._number, Examples(words[:, 1:], words[:, 0]))
+            planned = time.perf_counter()
+            self._step.run(plan, Rate(self._number, 1e-4, 0.9999)).item()
+            # In a run, planning goes on beside the step, and takes only its share of the threads' time.
+            times.append(time.perf_counter() - planned + (planned - start) / self._threads)
+        return mean(times[1:])

@@ -1,34 +1,37 @@
-"""`recipe=auto` chooses a run's settings from its corpus, its cores and its budget.
+"""`recipe=auto` has one dial, the width. It takes the largest for which the run still holds enough tokens.
 
-The size comes first: it is the largest for which the budget still holds enough tokens. The rest follows from
-the size and those tokens. Speeds are typical and not measured, so the same command makes the same choices.
-`docs/results.md` has the measurements behind the rules.
+Every other setting follows from that width and those tokens. `docs/results.md` has the evidence.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from collections.abc import Set as AbstractSet
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distlm.config.schema import TrainConfig, as_typed, with_values
-from distlm.config.values import as_time
+from distlm.config.values import as_time, check
 from distlm.data.vocabulary import END
-from distlm.parallel.layout import Hardware
-from distlm.planning.costs import Job, Speeds
-from distlm.planning.layouts import candidates
+from distlm.parallel.layout import Hardware, Layout
+from distlm.planning.costs import Job, Speeds, Work
+from distlm.planning.layouts import LayoutChooser, candidates
 from distlm.step.schedule import epochs_of
 
-_WIDTHS = 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512
-_TOKENS_A_SQUARED_WIDTH = 800  # A model needs so many tokens to beat a narrower one in the same time.
+_WIDTHS = 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024
+# A width needs so many tokens to beat a narrower one in the same time.
+_TOKENS_AT_96, _TOKENS_POWER = 12e6, 3
 _EPOCHS_AT_128 = 4.5  # On a small corpus it needs only this many passes, times (width / 128)^2.
-_MOST_EPOCHS = 30
-_SHORTEST_LONG_RECORDS = 8
-_SAMPLES = 1024
-_FEWEST_STEPS, _EXAMPLES_A_CORE, _LARGEST_BATCH = 3000, 512, 16384
+_TINY_CORPUS, _MOST_EPOCHS = 100_000, 30
+_SHORTEST_LONG_RECORDS, _FEWEST_SAMPLED_WORDS = 8, 2048
+_TOKENS_AN_NGRAM_ROW, _NGRAM_SHARE_OF_MEMORY, _MOST_NGRAM_BYTES = 12, 1 / 16, 2**33
+_FEWEST_STEPS, _EXAMPLES_A_CORE = 500, 512
 _STARTING_SECONDS, _TRAINING_SHARE = 6.0, 0.88
 _CORES_A_GPU = 16  # This is a guess. The length is measured in any case.
+
+Slowness = Callable[[TrainConfig, np.ndarray, Layout], float]
+"""This times a network on one worker of a layout, and returns the ratio to what typical cores would need."""
 
 
 class Choice(NamedTuple):
@@ -57,122 +60,188 @@ class _Draft:
 
 
 def choose(
-    config: TrainConfig, given: AbstractSet[str], counts: np.ndarray, hardware: Hardware, has_trees: bool
+    config: TrainConfig,
+    given: AbstractSet[str],
+    counts: np.ndarray,
+    hardware: Hardware,
+    has_trees: bool,
+    slowness: Slowness | None = None,
 ) -> list[Choice]:
-    corpus = int(counts.sum())
-    if config.device == "cuda":
-        hardware = Hardware(1, _CORES_A_GPU)
-    # Only a budget lets the layout change the choices, because it changes how much the budget holds.
-    layouts = candidates(Job(TrainConfig(parallel=config.parallel), counts), hardware)
-    budget = config.train.budget
-    cores = max(layout.cores for layout in layouts) if budget else hardware.nodes * hardware.cores
-
-    def drafted(width: int) -> tuple[_Draft, float]:
-        draft = _Draft(config, given)
-        _choose_network(draft, width, counts, has_trees)
-        tokens = _usual_tokens(draft, corpus)
-        if budget:
-            most = config.train.tokens or _MOST_EPOCHS * corpus
-            for _ in range(2):  # The batch and the speed depend on one another.
-                _choose_batch(trial := _Draft(draft.config, given), tokens, cores)
-                tokens = min(_tokens_in_budget(trial.config, counts, hardware), most)
-        return draft, tokens
-
-    narrowest, *widths = [config.model.features] if "model.features" in given else _WIDTHS
-    draft, tokens = drafted(narrowest)
-    for width in widths:
-        if config.train.init_features == "lsi" and width > len(counts):  # It finds a feature a word at most.
-            break
-        wider, fewer = drafted(width)
-        if fewer < width**2 * min(_TOKENS_A_SQUARED_WIDTH, _EPOCHS_AT_128 * corpus / 128**2):
-            break
-        draft, tokens = wider, fewer
-
-    _choose_batch(draft, tokens, cores)
-    _choose_training(draft, tokens, corpus)
-    where = "the run"
-    if budget and config.device == "cpu":
-        where = f"{as_time(budget)} on {cores} core{'s' * (cores > 1)}"
-    reason = f"the widest that about {_roughly(tokens)} tokens can train, which {where} should hold"
-    return [choice._replace(reason=choice.reason or reason) for choice in draft.choices]
+    """Without `slowness`, a budget is taken to be spent on typical cores."""
+    hardware = Hardware(1, _CORES_A_GPU) if config.device == "cuda" else hardware
+    dial = _Dial(config, given, counts, hardware, has_trees)
+    draft = dial.widest(Speeds())
+    if slowness and config.train.budget and config.device == "cpu":
+        check(draft.config)
+        ratio = slowness(
+            draft.config, counts, LayoutChooser(draft.config, counts).default_layout(hardware, 0)
+        )
+        draft = dial.widest(Speeds(Work(*(ratio * price for price in Speeds().seconds))))
+    return draft.choices
 
 
-def _roughly(number: float) -> str:
-    return f"{float(f'{number:.2g}'):,.0f}"
+def _roughly(number: float) -> float:
+    return float(f"{number:.2g}")
 
 
-def _choose_network(draft: _Draft, width: int, counts: np.ndarray, has_trees: bool) -> None:
-    model, length = draft.config.model, counts.sum() / max(counts[END], 1)
-    is_short = "model.order" in draft.given and model.order <= model.window + 2
-    has_use = (length >= _SHORTEST_LONG_RECORDS or model.cross_records) and not has_trees
-    if has_use and model.hidden and not (model.direct or is_short):
-        draft.choose("model.encoder", "long", f"records of {length:,.0f} tokens hold more than a window does")
-    if draft.config.model.encoder == "long":
-        if (length >= 40 or model.cross_records) and width >= 128:
-            order, reason = 65, "a wide model can afford to look far"
+def _power_of_two(number: float) -> int:
+    return int(2 ** round(math.log2(number)))
+
+
+@dataclass
+class _Dial:
+    config: TrainConfig
+    given: AbstractSet[str]
+    counts: np.ndarray
+    hardware: Hardware
+    has_trees: bool
+
+    def __post_init__(self) -> None:
+        self._corpus, self._budget = int(self.counts.sum()), self.config.train.budget or 0
+        self._cores = self.hardware.nodes * self.hardware.cores
+        if self._budget:  # Only then may the layout change the choices, by what the budget holds.
+            layouts = candidates(Job(TrainConfig(parallel=self.config.parallel), self.counts), self.hardware)
+            self._cores = max(layout.cores for layout in layouts)
+
+    def widest(self, speeds: Speeds) -> _Draft:
+        width, *wider = [self.config.model.features] if "model.features" in self.given else _WIDTHS
+        for other in wider:
+            needed = min(
+                _TOKENS_AT_96 * (other / 96) ** _TOKENS_POWER,
+                _EPOCHS_AT_128 * max(self._corpus, _TINY_CORPUS) * (other / 128) ** 2,
+            )
+            lacks_words = self.config.train.init_features == "lsi" and other > len(self.counts)
+            if lacks_words or min(self._tokens(other, speeds), _MOST_EPOCHS * self._corpus) < needed:
+                break
+            width = other
+        return self._draft(width, self._tokens(width, speeds))
+
+    def _tokens(self, width: int, speeds: Speeds) -> float:
+        """Return the run's length. By default it is whole epochs, and fewer on a larger corpus."""
+        train, corpus = self.config.train, self._corpus
+        tokens: float = corpus * min(max(round(8 * math.sqrt(1e6 / corpus)), 1), 12)
+        if train.tokens or "train.epochs" in self.given:
+            tokens = epochs_of(self.config, corpus) * corpus
+        seconds = max(self._budget - _STARTING_SECONDS, self._budget / 4) * _TRAINING_SHARE
+        for _ in range(2 if self._budget else 0):  # The batch and the speed depend on one another.
+            job = Job(self._draft(width, tokens).config, self.counts)
+            step = min(
+                job.estimate(layout, self.hardware, speeds).seconds
+                for layout in candidates(job, self.hardware)
+            )
+            tokens = min(seconds / step * job.config.train.batch_size, train.tokens or _MOST_EPOCHS * corpus)
+        return max(tokens, 1)
+
+    def _draft(self, width: int, tokens: float) -> _Draft:
+        draft = _Draft(self.config, self.given)
+        self._choose_network(draft, width, tokens)
+        self._choose_softmax(draft)
+        self._choose_optimizer(draft, tokens)
+        self._choose_loop(draft, tokens / self._corpus)
+        return draft
+
+    def _choose_network(self, draft: _Draft, width: int, tokens: float) -> None:
+        model, length = draft.config.model, self._corpus / max(self.counts[END], 1)
+        window = model.window if "model.window" in self.given else 2
+        is_short = "model.order" in self.given and model.order <= window + 2
+        has_use = (length >= _SHORTEST_LONG_RECORDS or model.cross_records) and not self.has_trees
+        if has_use and model.hidden and not (model.direct or is_short):
+            draft.choose(
+                "model.encoder", "deep", f"records of {length:,.0f} tokens hold more than a window does"
+            )
+        if draft.config.model.sees_far:
+            order = 129 if length >= 100 or model.cross_records else 65 if length >= 40 else 33
+            draft.choose(
+                "model.order", max(order, window + 3), "a longer context would cost more than it brings"
+            )
+            draft.choose("model.window", window, "the averages and the n-gram rows know the earlier words")
+            draft.choose("model.induction", 2, "it completes names and phrases that the context holds")
         else:
-            order, reason = 33, "a longer context would cost more than it brings"
-        draft.choose("model.order", max(order, model.window + 3), reason)
-    else:
-        draft.choose("model.order", 5, "further words cost more in a plain window than they bring")
-    draft.choose("model.features", width, "")  # The reason is known only once the length is.
-    draft.choose("model.hidden", -(-width * 3 // 32) * 16, "half as many again as the features")
-    if not model.hidden:
-        draft.choose("model.direct", True, "without a hidden layer, nothing else reaches the output")
-    elif model.encoder != "tanh":
-        draft.choose("model.layers", 3, "two more layers repay their cost")
-    if not draft.config.train.freeze_features:
-        draft.choose("model.tied", True, "one table learns each word from both its uses")
+            draft.choose("model.order", 5, "further words cost more in a plain window than they bring")
 
-    if len(counts) <= 2 * _SAMPLES:
-        draft.choose("softmax.name", "exact", f"{len(counts):,} words are too few to gain from sampling")
-    else:
-        draft.choose(
-            "softmax.name", "sampled", f"the exact softmax would multiply by all {len(counts):,} words"
-        )
-    if draft.config.softmax.name == "sampled":
-        draft.choose("softmax.samples", _SAMPLES, "fewer leave rare words too likely, and more take too long")
-        words = draft.config.model.order - 1
-        draft.choose("softmax.context_words", words, "this keeps the network from repeating rare words")
+        where = f"{as_time(self._budget)} on {self._cores} core{'s' * (self._cores > 1)}"
+        where = where if self._budget and self.config.device == "cpu" else "the run"
+        reason = f"the widest that about {_roughly(tokens):,.0f} tokens can train, which {where} should hold"
+        draft.choose("model.features", width, reason)
+        draft.choose("model.hidden", width, "as many as the features")
+        if not model.hidden:
+            draft.choose("model.direct", True, "without a hidden layer, nothing else reaches the output")
+        elif model.encoder != "tanh":
+            draft.choose(
+                "model.layers", max(round(math.sqrt(width / 10)), 2), "the depth grows with the width"
+            )
+        if not draft.config.train.freeze_features:
+            draft.choose("model.tied", True, "one table learns each word from both its uses")
 
+        model = draft.config.model
+        if (
+            model.hidden
+            and model.order >= 4
+            and (model.sees_far or model.encoder in (None, "tanh", "highway"))
+        ):
+            room = min(_NGRAM_SHARE_OF_MEMORY * self.hardware.node_bytes, _MOST_NGRAM_BYTES)
+            wanted = _power_of_two(max(min(tokens, self._corpus) / _TOKENS_AN_NGRAM_ROW, 1))
+            rows = max(min(wanted, int(room / (4 * model.hidden))), 1024)
+            draft.choose(
+                "model.ngram_rows", rows, "they grow with the text of one pass, as far as memory allows"
+            )
 
-def _usual_tokens(draft: _Draft, corpus: int) -> float:
-    """Return the length that the user gave, or else whole epochs, of which a larger corpus gets fewer."""
-    if draft.config.train.tokens or "train.epochs" in draft.given:
-        return epochs_of(draft.config, corpus) * corpus
-    return corpus * min(max(round(8 * math.sqrt(1e6 / corpus)), 1), 12)
+    def _choose_softmax(self, draft: _Draft) -> None:
+        words, model = len(self.counts), draft.config.model
+        if words <= _FEWEST_SAMPLED_WORDS:
+            draft.choose("softmax.name", "exact", f"{words:,} words are too few to gain from sampling")
+        else:
+            draft.choose(
+                "softmax.name", "sampled", f"the exact softmax would multiply by all {words:,} words"
+            )
+        if draft.config.softmax.name == "sampled":
+            samples = _power_of_two(max(6 * model.features, 512))
+            draft.choose(
+                "softmax.samples", samples, "fewer leave rare words too likely, and more take too long"
+            )
+            draft.choose("softmax.block", 1024, "a larger batch needs fresh samples for each part of it")
+            draft.choose(
+                "softmax.context_words",
+                min(model.order - 1, samples // 16),
+                "this keeps the network from repeating rare words",
+            )
+        draft.choose("softmax.normalizer_penalty", 0.3, "this allows fast scoring, and costs almost nothing")
 
+    def _choose_optimizer(self, draft: _Draft, tokens: float) -> None:
+        wanted = max(4096 * (tokens / 4e6) ** 0.4, _EXAMPLES_A_CORE * self._cores)
+        size = _power_of_two(max(min(wanted, tokens / _FEWEST_STEPS / 1.4), 64))
+        draft.choose("train.batch_size", size, f"this leaves about {_roughly(tokens / size):,.0f} steps")
+        draft.choose("optimizer.name", "muon", "it learns more from each token than AdamW does")
+        config, size = draft.config, draft.config.train.batch_size
+        if config.optimizer.name == "adamw":
+            rate = 0.008 * min(80 / config.model.features, 1) ** 0.7 * (size / 1024) ** 0.25
+            draft.choose("optimizer.lr", _roughly(rate), "it falls with the width, and rises with the batch")
+        elif config.optimizer.name == "muon":
+            rate = 0.02 * (size / 4096) ** 0.25 * min(4e6 / tokens, 1) ** 0.15
+            draft.choose("optimizer.lr", _roughly(rate), "it rises with the batch, and falls in a longer run")
+            fading = 1.7 * math.sqrt(max(tokens / self._corpus, 1)) / max(tokens / size, 100)
+            decay = _roughly(fading / (draft.config.optimizer.lr or rate))
+            draft.choose(
+                "optimizer.weight_decay", decay, "a weight fades over the run, or sooner if the text repeats"
+            )
 
-def _tokens_in_budget(config: TrainConfig, counts: np.ndarray, hardware: Hardware) -> float:
-    job, budget = Job(config, counts), config.train.budget or 0
-    step = min(job.estimate(layout, hardware, Speeds()).seconds for layout in candidates(job, hardware))
-    return max(budget - _STARTING_SECONDS, budget / 4) * _TRAINING_SHARE * config.train.batch_size / step
-
-
-def _choose_batch(draft: _Draft, tokens: float, cores: int) -> None:
-    wanted = max(1024 * math.sqrt(tokens / 5e6), _EXAMPLES_A_CORE * cores)
-    size = 2 ** round(math.log2(max(min(wanted, tokens / _FEWEST_STEPS / 1.4, _LARGEST_BATCH), 64)))
-    draft.choose("train.batch_size", size, f"this leaves about {_roughly(tokens / size)} steps")
-    if draft.config.model.encoder == "long":
-        span = min(max(draft.config.train.batch_size // 64, 8), 64)
-        draft.choose("train.span", span, "consecutive examples share the sums over their context")
-
-
-def _choose_training(draft: _Draft, tokens: float, corpus: int) -> None:
-    config, epochs = draft.config, tokens / corpus
-    if config.optimizer.name == "adamw":
-        rate = 0.008 * min(80 / config.model.features, 1) ** 0.7 * (config.train.batch_size / 1024) ** 0.25
-        draft.choose(
-            "optimizer.lr", float(f"{rate:.2g}"), "it falls with the width, and rises with the batch"
-        )
-    dropout = min(round(0.08 * math.log2(max(epochs, 1)) * 20) / 20, 0.4)
-    draft.choose("model.dropout", dropout, f"it rises with the passes over the text, here about {epochs:.2g}")
-    if config.train.budget:
-        draft.choose(
-            "train.tokens", _MOST_EPOCHS * corpus, f"the budget ends the run, unless {_MOST_EPOCHS} passes do"
-        )
-    elif not config.train.tokens:
-        draft.choose(
-            "train.epochs", round(epochs), f"this suits {corpus:,} tokens; train.budget sets a time instead"
-        )
-    draft.choose("train.patience", None, "most of the gain comes late, as the rate falls")
+    def _choose_loop(self, draft: _Draft, epochs: float) -> None:
+        train = draft.config.train
+        overfitting = math.log2(max(epochs, 1)) * min(draft.config.model.features / 128, 1)
+        if draft.config.model.sees_far:
+            span = min(max(train.batch_size // 64, 8), 64)
+            draft.choose("train.span", span, "consecutive examples share the sums over their context")
+        reason = f"it rises with the width and the passes over the text, here about {epochs:.2g}"
+        draft.choose("model.dropout", min(round(0.04 * overfitting, 2), 0.3), reason)
+        draft.choose("train.word_dropout", min(round(0.1 * overfitting, 2), 0.5), "it rises with them too")
+        if not self.has_trees:
+            draft.choose(
+                "train.join_records", 0.03, "the network then also knows records that are longer than these"
+            )
+        if train.budget:
+            reason = f"the budget ends the run, unless {_MOST_EPOCHS} passes do"
+            draft.choose("train.tokens", _MOST_EPOCHS * self._corpus, reason)
+        elif not train.tokens:
+            reason = f"this suits {self._corpus:,} tokens; train.budget sets a time instead"
+            draft.choose("train.epochs", round(epochs), reason)
+        draft.choose("train.patience", None, "most of the gain comes late, as the rate falls")

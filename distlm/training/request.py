@@ -6,8 +6,12 @@ the rest, unless another recipe or a `model=` preset is given.
 
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 from distlm.config.compose import AUTO, Given, Settings, check_before_recipe
 from distlm.config.schema import BenchConfig, TrainConfig, as_typed, with_values
@@ -15,10 +19,12 @@ from distlm.config.unused import warn_of_unused
 from distlm.config.values import check
 from distlm.data.dataset import Dataset
 from distlm.data.synthetic import VOCAB_SIZE, expected_counts
-from distlm.errors import UserError
+from distlm.errors import ClusterError, UserError, WorkerLost
 from distlm.model.stored import StoredNetwork
-from distlm.parallel.layout import Hardware
-from distlm.planning.recipe import Choice, choose, explained
+from distlm.parallel.layout import Hardware, Layout
+from distlm.planning import planner
+from distlm.planning.recipe import Choice, Slowness, choose, explained
+from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
 from distlm.store import run_folder
 from distlm.store.folder import Folder
@@ -59,15 +65,26 @@ def hardware_for(config: TrainConfig) -> Hardware:
         return cluster.hardware
 
 
+def slowness_of_workers(config: TrainConfig, counts: np.ndarray, layout: Layout) -> float:
+    """Time one worker of a layout, in the place where the run would have it."""
+    with Cluster(config) as cluster, suppress(ClusterError, WorkerLost):
+        cluster.check(alone := Layout(threads=layout.threads))
+        with cluster.group(alone, "packed", Requirements()) as group:
+            return group.build(lambda _: alone).call(partial(planner.slowness, config, counts))[0]
+    return 1.0  # The run itself recovers from such a fault, or explains it.
+
+
 def fill_in(
-    settings: Settings[Config], hardware: Callable[[Config], Hardware] = hardware_for
+    settings: Settings[Config],
+    hardware: Callable[[Config], Hardware] = hardware_for,
+    slowness: Slowness | None = None,
 ) -> Request[Config]:
     config, given = settings.unchecked(), settings.given()
     check(config, combinations=False)
     run = Folder(config.run) if config.run else None
     kind = run.kind() if run and run.is_folder() else None
     if run and kind == run_folder.KIND and has_saved(run):
-        request = _resumed(config, given, run)
+        request = _resumed(settings, config, given, run)
     else:
         recipe, known = given.recipe_or_default, dict[str, Any]()
         if run and kind == run_folder.KIND:
@@ -80,7 +97,7 @@ def fill_in(
             check_before_recipe(config)
             data = Dataset.at(config.data_paths)
             request.choices = choose(
-                config, given.keys | known.keys(), data.counts(), hardware(config), data.has_trees
+                config, given.keys | known.keys(), data.counts(), hardware(config), data.has_trees, slowness
             )
             request.config = with_values(config, {key: value for key, value, _ in request.choices})
     check(request.config)
@@ -104,10 +121,14 @@ def fill_in_bench(settings: Settings[BenchConfig]) -> BenchConfig:
     return config
 
 
-def _resumed(config: Config, given: Given, run: Folder) -> Request[Config]:
+def _resumed(settings: Settings[Config], config: Config, given: Given, run: Folder) -> Request[Config]:
     manifest = run.manifest(run_folder.KIND)
     if given.recipe == AUTO != manifest["recipe"]:
         raise UserError(f"{run} began without recipe={AUTO}; leave it out to resume, or use a new --run")
+    if given.recipe and given.recipe == manifest["recipe"] and not settings.config_dir:
+        # Releases retune their recipes, so a run keeps its own as it was when the run began.
+        others = [each for each in settings.overrides if each != f"recipe={given.recipe}"]
+        given = given._replace(keys=replace(settings, overrides=others).given().keys)
     choices = [Choice(**choice) for choice in manifest["choices"]]
     return Request(with_values(config, _remembered(config, given, run)), manifest["recipe"], choices)
 

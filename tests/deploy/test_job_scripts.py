@@ -50,4 +50,4 @@ def test_the_points_of_a_scaling_study_differ_only_in_size_and_length(data):
     ]
     varied = {key for key, value in points[0].items() if any(each[key] != value for each in points)}
     assert varied == {"model.features", "model.hidden", "train.tokens"}
-    assert (points[0]["model.encoder"], points[0]["model.tied"]) == ("long", True)
+    assert (points[0]["model.encoder"], points[0]["model.tied"]) == ("deep", True)

@@ -40,7 +40,7 @@ def test_predicted_traffic_and_memory_are_those_of_a_real_step(softmax, vocab, d
     def work(mesh):
         shard = Shard(config, counts, mesh)
         step = step_for(shard, 1)
-        take_step(step, mesh, Rate(1, 0.01, 1.0), Examples(words[:, 1:], words[:, 0]))
+        take_step(step, Rate(1, 0.01, 1.0), Examples(words[:, 1:], words[:, 0]))
         held = [tensor for each in shard.parameters for tensor in (each.value, *each.moments.values())]
         held += [
             *getattr(step._back_end._output, "_kept", {}).values(),

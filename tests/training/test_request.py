@@ -16,6 +16,7 @@ from distlm.config.values import check
 from distlm.model.network import Size
 from distlm.parallel.layout import Hardware
 from distlm.parallel.mesh import Mesh
+from distlm.planning import planner
 from distlm.planning.recipe import choose
 from distlm.step.shard import Shard
 from distlm.store.folder import Folder
@@ -55,6 +56,15 @@ def test_presets_on_a_resume_are_not_ignored(data, unbroken):
     distlm("train", data, "--run", unbroken, "recipe=auto", *ALONE).refused("began without recipe=auto")
     distlm("train", data, "--run", unbroken, "model=default", *ALONE).refused("model.order was 3")
     distlm("train", "--cfg", "job", "model.encoder=bogus").refused("bogus")
+
+
+@pytest.mark.slow
+def test_a_resume_that_names_its_recipe_keeps_what_the_recipe_was(data, tmp_path):
+    command = "train", data, "--run", tmp_path, "recipe=brown_fast", *QUIET
+    distlm(*command, "model.features=7", "train.max_steps=1").ok()
+    assert "resuming" in distlm(*command, "train.max_steps=2").ok().err
+    assert stored(tmp_path)["model.features"] == 7
+    distlm(*command, "model.features=8").refused("model.features was 7")
 
 
 @pytest.mark.slow
@@ -212,13 +222,20 @@ def test_auto_explains_stores_and_yields(data, tmp_path):
     assert (status(tmp_path)["state"], manifest(tmp_path)["choices"]) == ("finished", choices)
 
 
-def chosen(tokens, *overrides, cores=2, words=30_000):
+def chosen(tokens, *overrides, cores=2, words=30_000, slowness=None, memory=np.inf):
     counts = np.maximum(tokens / 11 // np.arange(1, words + 1), 1).astype(int)
     counts[0] = tokens // 25
     values = {key: yaml.safe_load(value) for key, value in (override.split("=") for override in overrides)}
     config, given = with_values(TrainConfig(), values), values.keys()
     check(config, combinations=False)
-    choices = choose(config, given, counts, Hardware(max(cores // 16, 1), min(cores, 16)), False)
+    choices = choose(
+        config,
+        given,
+        counts,
+        Hardware(max(cores // 16, 1), min(cores, 16), node_bytes=memory),
+        False,
+        slowness,
+    )
     assert not given & {each.key for each in choices}
     check(config := with_values(config, {each.key: each.value for each in choices}))
     return config
@@ -234,6 +251,24 @@ def test_auto_grows_with_the_budget_and_the_cores_and_regularises_a_small_corpus
     assert chosen(10**6, "train.budget=600").model.dropout > short.model.dropout == 0
     assert chosen(10**6).train.epochs > chosen(10**9).train.epochs == 1
     assert (chosen(10**6, words=500).softmax.name, short.softmax.name) == ("exact", "sampled")
+
+
+def test_auto_sizes_the_model_by_the_measured_speed_and_the_memory():
+    def model(budget, ratio, **more):
+        return chosen(10**9, f"train.budget={budget}", slowness=lambda *_: ratio, **more).model
+
+    assert model(36_000, 15).features == model(2400, 1).features < model(36_000, 1).features
+    small = model(36_000, 1, memory=2**30)
+    assert small.ngram_rows * small.hidden * 4 < 2**30 / 10 and small.ngram_rows < model(36_000, 1).ngram_rows
+
+
+@pytest.mark.slow
+def test_a_budget_times_the_workers_before_it_chooses(data, tmp_path, monkeypatch):
+    ratios, real = [], planner.slowness
+    monkeypatch.setattr(planner, "slowness", lambda *given: ratios.append(real(*given)) or 1e6)
+    distlm("train", data, "--run", tmp_path, *QUIET, "train.budget=10s", "train.max_steps=1").ok()
+    assert len(ratios) == 1 and 0 < ratios[0] < np.inf
+    assert stored(tmp_path)["model.features"] == 32 < chosen(8000, "train.budget=10", words=50).model.features
 
 
 @pytest.mark.parametrize(
@@ -304,7 +339,7 @@ def plain_run(data, tmp_path_factory):
 )
 def test_a_setting_is_called_unused_just_when_it_changes_no_loss(data, plain_run, tmp_path, setting):
     (said, losses), (usual, expected) = short_run(data, tmp_path / "unused", setting), plain_run()
-    (needed,) = re.findall(f"warning: {setting} has no effect without (.*)", said)
+    (needed,) = re.findall(f"warning: {setting} has no effect without (\\S*)", said)
     assert losses == expected and setting not in usual
     few = ["softmax.samples=20"] * (needed == "softmax=sampled")  # Only words that are seldom drawn are rare.
     said, losses = short_run(data, tmp_path / "used", needed, *few, setting)
