@@ -12,7 +12,7 @@ from distlm.config.schema import BenchConfig, PlanConfig, PrepareConfig, TrainCo
 from distlm.config.unused import warn_of_unused
 from distlm.config.values import as_time
 from distlm.errors import DistlmError, UserError
-from distlm.parallel.layout import Hardware
+from distlm.parallel.layout import Hardware, Layout
 from distlm.tables import as_csv, as_text
 
 log = logging.getLogger(__name__)
@@ -35,12 +35,14 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
     from distlm.config.compose import AUTO
     from distlm.data.dataset import Dataset
     from distlm.planning.layouts import check_layout
-    from distlm.planning.planner import COLUMNS, Planner, calibrate
+    from distlm.planning.planner import COLUMNS, Planner, calibrate, slowness
     from distlm.planning.recipe import explained
     from distlm.step.schedule import epochs_of
     from distlm.training.request import fill_in
 
-    request = fill_in(settings, _planned_hardware)
+    request = fill_in(
+        settings, _planned_hardware, lambda config, counts, _: slowness(config, counts, Layout())
+    )
     config, data = request.config, Dataset.at(request.config.data_paths)
     check_layout(config, data.vocab_size)
     counts, hardware = data.counts(), _planned_hardware(config)
@@ -85,14 +87,18 @@ def bench(
     Example:
       distlm bench model=mlp9 'bench.layouts=[1x1,2x1]' 'bench.vocab_sizes=[20000,200000]'
       distlm bench data/corpus 'bench.softmaxes=[exact,sampled]' bench.repeats=5 bench.seconds=2
+      distlm bench data/corpus 'bench.budgets=[25s,100s]'    # perplexities, beside an LSTM and a transformer
     """
     settings = line.settings(BenchConfig, data=line.paths)
-    settings.unchecked()  # A mistyped setting is refused before the slow imports.
+    budgets = settings.unchecked().bench.budgets  # A mistyped setting is refused before the slow imports.
     from distlm.studies.bench import OUT_OF_MEMORY, run_bench
+    from distlm.studies.race import race
     from distlm.studies.results import bench_folder, publish
     from distlm.tracking.mirror import how_to_open
     from distlm.training.request import fill_in_bench
 
+    if budgets:
+        return print(race(settings, bench_folder(out)))
     config, folder = fill_in_bench(settings), bench_folder(out)
     measured = run_bench(config, folder)
     print(publish(config, measured, folder))

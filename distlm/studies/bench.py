@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-from distlm.config.schema import BenchConfig, TrainConfig
+from distlm.config.schema import BenchConfig, TrainConfig, with_values
 from distlm.data.dataset import Dataset, fingerprint
 from distlm.data.synthetic import VOCAB_SIZE, zipf_dataset
 from distlm.errors import DistlmError, Interrupted, OutOfMemory, UserError
@@ -83,13 +83,13 @@ class Point:
         return f"{self.name} {self.layout.shape}, V={self.vocab_size:,}, batch {self.batch_size:,}"
 
     def config(self, base: BenchConfig) -> TrainConfig:
-        settings = {name: getattr(base, name) for name in TrainConfig.__annotations__}
-        settings["softmax"] = replace(base.softmax, name=self.softmax)
-        settings["parallel"] = replace(base.parallel, scheme=self.scheme)
-        settings["train"] = replace(
-            base.train, batch_size=self.batch_size, epochs=_ENDLESS_EPOCHS, tokens=None
-        )
-        return with_layout(TrainConfig(**settings), self.layout)
+        own = {
+            "softmax.name": self.softmax,
+            "parallel.scheme": self.scheme,
+            "train.batch_size": self.batch_size,
+        }
+        endless = {"train.epochs": _ENDLESS_EPOCHS, "train.tokens": None}
+        return with_layout(with_values(base.of_training(), own | endless), self.layout)
 
     def key(self, base: BenchConfig, machines: object) -> str:
         """Hash all that affects the speed, so that repeats of one measurement have the same key."""
@@ -187,8 +187,7 @@ def _measure_all(
     lease, found = Lease(out / _SCRATCH, layout=None), {point: list[Measurement]() for point in points}
     machines_for = cache(partial(_machines, config, cluster))
     try:
-        lines = out.get(MEASUREMENTS).splitlines() if out.exists(MEASUREMENTS) else []
-        stored = list(map(json.loads, lines))
+        stored = stored_measurements(out)
         for repeat in range(config.bench.repeats):
             for point, done in found.items():
                 key = point.key(config, machines_for(point.layout))
@@ -203,12 +202,20 @@ def _measure_all(
                 log.info("round %d of %d: %s: %s", repeat + 1, config.bench.repeats, point, outcome)
                 # Any other failure is not stored, so that the next call tries the point again.
                 if measurement.get("failure", OUT_OF_MEMORY) == OUT_OF_MEMORY:
-                    stored.append(measurement)
-                    out.put(MEASUREMENTS, "".join(json.dumps(each) + "\n" for each in stored).encode())
+                    add_measurement(out, measurement)
     finally:
         lease.release("finished")
     lease.run.delete("")
     return {point: done[: config.bench.repeats] for point, done in found.items()}
+
+
+def stored_measurements(out: Folder) -> list[Measurement]:
+    return list(map(json.loads, out.get(MEASUREMENTS).splitlines())) if out.exists(MEASUREMENTS) else []
+
+
+def add_measurement(out: Folder, measurement: Measurement) -> None:
+    lines = (json.dumps(each) + "\n" for each in (*stored_measurements(out), measurement))
+    out.put(MEASUREMENTS, "".join(lines).encode())
 
 
 def _machines(config: BenchConfig, cluster: Cluster, layout: Layout) -> list[dict[str, Any]]:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from distlm.studies.report import Comparison, Curve
 
 REPORT_PLOTS = "curves-by-tokens", "curves-by-time", "frontier", "settings", "scaling-law"
-BENCH_PLOTS = "throughput", "scaling"
+BENCH_PLOTS = "throughput", "scaling", "race"
 
 _STYLE: Any = {
     "text.parse_math": False,
@@ -240,6 +240,21 @@ def plot_bench(rows: Sequence[Row], out: Folder) -> list[str]:
         *save_panels(out, "throughput", series, _bars, height=1.0 + 0.3 * tallest),
         *save_panels(out, "scaling", scaled, _scaling),
     ]
+
+
+def plot_race(rows: list[Row], out: Folder) -> list[str]:
+    def draw(axes: Axes, rows: list[Row]) -> None:
+        for method, group in grouped(sorted(rows, key=lambda row: row["budget"]), "method").items():
+            points = [(row["seconds"], row["valid_perplexity"]) for row in group]
+            axes.plot(*zip(*points, strict=True), "o-", label=method)
+            for point in points:
+                axes.annotate(f"{point[1]:.1f}", point, (4, 4), textcoords="offset points", fontsize=8)
+        axes.legend()
+        axes.set_xlabel(f"seconds on {(threads := rows[0]['threads'])} core{'s' * (threads > 1)}")
+        _scale(axes.xaxis, [row["seconds"] for row in rows], 3)
+        _score_axis(axes, "valid_perplexity", [row["valid_perplexity"] for row in rows])
+
+    return save_panels(out, "race", {"Each point is a whole run": rows}, draw)
 
 
 def _bars(axes: Axes, rows: list[Row]) -> None:

@@ -39,7 +39,7 @@ COLUMNS = [
 
 def bench_folder(out: str) -> ResultFolder:
     """Open a folder for a benchmark. It is refused if the results could replace one of the user's files."""
-    names = [MEASUREMENTS, "results.csv", *files_of(BENCH_PLOTS)]
+    names = [MEASUREMENTS, "results.csv", "race.csv", *files_of(BENCH_PLOTS)]
     return ResultFolder(Folder.for_output(out), names, later=[MIRRORS])
 
 
