@@ -87,11 +87,11 @@ class WorkingSet(ABC):
         self._seen[self.rows], self._count[0], self._uses = 0, 0, []
 
     def slots_of(self, rows: np.ndarray, wave_edges: np.ndarray | None = None) -> np.ndarray:
-        """Add a list of rows, which `wave_edges` divide among the waves. Otherwise every wave uses all."""
-        slots = np.empty(len(rows), np.int64)
-        number_distinct(slots, self._rows, self._count, rows, self._seen)
+        """Add an array of rows, which `wave_edges` divide among the waves. Otherwise every wave uses all."""
+        slots = np.empty(rows.size, np.int64)
+        number_distinct(slots, self._rows, self._count, rows.ravel(), self._seen)
         self._uses.append((slots, wave_edges))
-        return slots
+        return slots.reshape(rows.shape)
 
     def used_by(self, wave: int) -> np.ndarray:
         """Return whether a wave uses each slot."""

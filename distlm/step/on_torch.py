@@ -58,9 +58,7 @@ class TorchBackEnd:
         lists, arrays = shard.output.plan(
             shard.order.rows_of(examples.targets), examples.contexts, plan.key, plan.first
         )
-        slots = [
-            ops.working_sets[shard.output.table].slots_of(rows.ravel()).reshape(rows.shape) for rows in lists
-        ]
+        slots = [ops.working_sets[shard.output.table].slots_of(rows) for rows in lists]
         self._terms.plan(plan, *slots, *arrays)
 
         words, indices = shard.encoder.read(examples.contexts, shard.order.size)
@@ -71,9 +69,7 @@ class TorchBackEnd:
             bags.plan(plan, ops.working_sets[source.table].slots_of(rows), firsts)
         if shard.ngrams:
             rows = shard.ngrams.rows_of(examples.contexts)
-            self._ngrams.plan(
-                plan, ops.working_sets[shard.ngrams.table].slots_of(rows.ravel()).reshape(rows.shape)
-            )
+            self._ngrams.plan(plan, ops.working_sets[shard.ngrams.table].slots_of(rows))
         dropped = list(self._dropped)  # The step that is running may add to it.
         self._masks.plan(plan, *(self._draw_mask(plan, name, width) for name, width in dropped))
 

@@ -26,12 +26,13 @@ from distlm.store.folder import Folder
 from distlm.studies.bench import add_measurement, stored_measurements
 from distlm.studies.plots import plot_race
 from distlm.studies.probe import kernel_rate, machine
+from distlm.studies.results import RACE_TABLE
 from distlm.studies.rivals import RIVALS, Rival
 from distlm.tables import Column, Row, as_csv, as_text, dotted
 from distlm.training.request import Request, fill_in, slowness_of_workers
 from distlm.training.run import train_run
 
-_TABLE, _SCRATCH = "race.csv", ".distlm-race"
+_SCRATCH = ".distlm-race"
 COLUMNS = [
     Column("method", "method"),
     Column("budget", "budget, s", ",g"),
@@ -71,8 +72,8 @@ def race(settings: Settings[BenchConfig], out: Folder) -> str:
                 row = {"key": key, "method": method, "threads": threads, "budget": budget} | found
                 add_measurement(out, row)
             rows.append({name: value for name, value in row.items() if name != "key"})
-    out.put(_TABLE, as_csv(rows))
-    return f"{as_text(rows, COLUMNS)}\nIn {out}: {', '.join([_TABLE, *plot_race(rows, out)])}"
+    out.put(RACE_TABLE, as_csv(rows))
+    return f"{as_text(rows, COLUMNS)}\nIn {out}: {', '.join([RACE_TABLE, *plot_race(rows, out)])}"
 
 
 def _distlm(settings: Settings[BenchConfig], data: Dataset, budget: float, threads: int, run: Folder) -> Row:

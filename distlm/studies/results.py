@@ -16,6 +16,7 @@ from distlm.tracking.mirror import publish_group
 
 _MIB = 2**20
 
+RACE_TABLE = "race.csv"
 COLUMNS = [
     Column("method", "method"),
     Column("layout", "layout"),
@@ -39,7 +40,7 @@ COLUMNS = [
 
 def bench_folder(out: str) -> ResultFolder:
     """Open a folder for a benchmark. It is refused if the results could replace one of the user's files."""
-    names = [MEASUREMENTS, "results.csv", "race.csv", *files_of(BENCH_PLOTS)]
+    names = [MEASUREMENTS, "results.csv", RACE_TABLE, *files_of(BENCH_PLOTS)]
     return ResultFolder(Folder.for_output(out), names, later=[MIRRORS])
 
 

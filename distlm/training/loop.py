@@ -111,7 +111,8 @@ class Loop:
                 saved_at = time.monotonic()
             if self._has_next_batch():
                 if position.step and self._schedule.epochs > max(position.epochs, 1):
-                    self._group.call(lambda worker: worker.begin_epoch())  # A longer run's begin elsewhere.
+                    # Lengthening a run moves its epochs, so it may repeat text that the n-gram rows hold.
+                    self._group.call(lambda worker: worker.begin_epoch())
                 position.epochs = self._schedule.epochs
                 self._stepper.advance(position, self._next_stop(), self._watch.check_step)
             self._checkpoints.collect(wait=False)

@@ -11,7 +11,7 @@ seen. With `softmax.context_words`, the words of an example's own context theref
 target does, and are left out of that example's draws.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -112,11 +112,14 @@ class SampledSoftmax(ExactSoftmax):
             at: slice(max(at * length - first, 0), min((at + 1) * length - first, size)) for at in numbers
         }
 
-    def draws(self, key: randomness.Key, block: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return a block's distinct draws and the logs of their weights, padded to one length with no row."""
-        rows, weights = self.proposal.draw(key, self.config.samples, block)
-        missing = self.most_drawn - len(rows)
-        return np.append(rows, np.full(missing, -1)), np.append(np.log(weights), np.full(missing, NO_LOGIT))
+    def draws(self, key: randomness.Key, blocks: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return each block's distinct draws and the logs of their weights, padded with no row."""
+        shape = len(blocks), self.most_drawn
+        drawn, log_weights = np.full(shape, -1), np.full(shape, NO_LOGIT, np.float64)
+        for at, block in enumerate(blocks):
+            rows, weights = self.proposal.draw(key, self.config.samples, block)
+            drawn[at, : len(rows)], log_weights[at, : len(rows)] = rows, np.log(weights)
+        return drawn, log_weights
 
     def columns_of(self, rows: np.ndarray, drawn: np.ndarray) -> np.ndarray:
         """Return the place of each row among a block's draws, or -1."""
@@ -131,7 +134,7 @@ class SampledSoftmax(ExactSoftmax):
         """
         own = np.hstack([targets[:, None], self.context_rows(contexts, targets)])
         blocks = self.blocks_of(first, len(targets))
-        drawn, log_weights = map(np.stack, zip(*(self.draws(key, number) for number in blocks), strict=True))
+        drawn, log_weights = self.draws(key, blocks)
         members = np.full((len(blocks), max(part.stop - part.start for part in blocks.values())), -1)
         columns = np.full((*members.shape, own.shape[1]), -1)
         for at, part in enumerate(blocks.values()):

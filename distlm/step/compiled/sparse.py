@@ -143,9 +143,7 @@ class CompiledSampled(_CompiledSparse):
 
     def plan(self, plan: Plan, targets: np.ndarray, contexts: np.ndarray) -> None:
         layer, examples, blocks = self._layer, self._examples, self._blocks.values()
-        drawn, log_weights = map(
-            np.stack, zip(*(layer.draws(plan.key, at) for at in self._blocks), strict=True)
-        )
+        drawn, log_weights = layer.draws(plan.key, self._blocks)
         put(plan, self._log_weights, log_weights[self._block_of])
         wave_edges = self._edges.searchsorted(examples.wave_edges) * layer.most_drawn
         self._draws.plan(plan, drawn[self._block_of].ravel(), wave_edges)
