@@ -2,23 +2,38 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _CGROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 def local_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count as the operating system and Ray do, for which each hyperthread is a core."""
+    cores = len(_allowed_cpus())
     quotas = [
         *_cgroup_numbers("cpu", "cpu.max"),
         *_cgroup_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
     ]
     limits = [quota // period for quota, period in quotas if quota > 0]
     return max(1, min(cores, *limits, _from_slurm("CPUS_ON_NODE") or cores))
+
+
+def topology() -> tuple[int, int]:
+    """Return the number of physical cores, and the most threads that one NUMA node holds."""
+    cores = _cpus_by("topology/thread_siblings_list", Path.read_text) if _CPUS.exists() else _allowed_cpus()
+    return len(cores), max(map(len, _numa_nodes()))
+
+
+def keep_to_numa_node(worker: int, workers: int) -> None:
+    """Keep this thread and those that it starts on one NUMA node, if a machine's workers fill all evenly."""
+    if len(nodes := _numa_nodes()) > 1 and workers % len(nodes) == 0:
+        os.sched_setaffinity(0, nodes[worker * len(nodes) // workers])
 
 
 def total_bytes() -> int:
@@ -31,6 +46,21 @@ def total_bytes() -> int:
 def available_bytes() -> int:
     """Return how much more memory this process may allocate."""
     return min(psutil.virtual_memory().available, total_bytes() - psutil.Process().memory_info().rss)
+
+
+def _allowed_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def _numa_nodes() -> list[list[int]]:
+    return _cpus_by("node[0-9]*", lambda link: link.name)
+
+
+def _cpus_by(pattern: str, key: Callable[[Path], str]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for cpu in _allowed_cpus():
+        groups[tuple(map(key, (_CPUS / f"cpu{cpu}").glob(pattern)))].append(cpu)
+    return list(groups.values())
 
 
 def _from_slurm(name: str) -> int:

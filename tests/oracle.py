@@ -19,6 +19,7 @@ class Oracle:
     def __init__(self, config, counts, words, weights, anchor=0.0):
         """Weight decay pulls the word features towards `anchor`."""
         self.config, self.counts, self.words, self.anchor = config, counts, words, anchor
+        self.pending = {}
         self.weights = {
             name: weight.detach().double().clone().requires_grad_() for name, weight in weights.items()
         }
@@ -34,6 +35,9 @@ class Oracle:
         for (name, weight), gradient in zip(self.weights.items(), gradients, strict=True):
             if name == table and config.train.freeze_features:
                 continue
+            is_dense = name.startswith("hidden") or name == "classes"
+            if config.train.late_rows and not is_dense and (name, config.softmax.name) != ("output", "exact"):
+                self.pending[name], gradient = gradient, self.pending.get(name, 0)
             value, anchor = weight.detach(), self.anchor if name == table else 0
             decayed = value[:, :-1] if name in ("output", "classes") else value
             if value.ndim == 2:

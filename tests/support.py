@@ -60,6 +60,17 @@ LONG = [
     "model.cross_records=true",
     "train.span=8",
 ]
+LATE = [
+    *LONG,
+    "model.encoder=deep",
+    "model.layers=2",
+    "model.ngram_rows=500",
+    "optimizer=muon",
+    "softmax=sampled",
+    "softmax.samples=20",
+    "train.late_rows=true",
+    "train.streams=3",
+]
 _MESHES = {}
 ENDLESS = ["train.epochs=10000", "train.patience=null"]
 

@@ -58,3 +58,37 @@ def test_the_tightest_limit_counts(tmp_path, monkeypatch, memberships, files, sl
     memory = psutil.virtual_memory()._replace(total=64 * GIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     assert (machine.local_cores(), machine.total_bytes()) == (cores, gib * GIB)
+
+
+@pytest.fixture
+def two_sockets(tmp_path, monkeypatch):
+    """Each socket has four cores of two hyperthreads, numbered as Linux does."""
+    for cpu in range(16):
+        (tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (tmp_path / f"cpu{cpu}/topology/thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
+        (tmp_path / f"cpu{cpu}/node{cpu % 8 // 4}").mkdir()
+    allowed = list(range(16))
+    monkeypatch.setattr(machine, "_CPUS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed, raising=False)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: allowed.__init__(cpus), raising=False)
+    return allowed
+
+
+def test_the_topology_is_that_of_the_allowed_cpus(two_sockets):
+    assert machine.topology() == (8, 8)
+    two_sockets[:] = [0, 1, 8, 4]
+    assert machine.topology() == (3, 3)
+
+
+@pytest.mark.parametrize(
+    ("worker", "workers", "cpus"),
+    [
+        (0, 1, range(16)),
+        (1, 3, range(16)),
+        (1, 2, [4, 5, 6, 7, 12, 13, 14, 15]),
+        (1, 4, [0, 1, 2, 3, 8, 9, 10, 11]),
+    ],
+)
+def test_workers_that_fill_the_numa_nodes_evenly_keep_to_them(two_sockets, worker, workers, cpus):
+    machine.keep_to_numa_node(worker, workers)
+    assert two_sockets == list(cpus)

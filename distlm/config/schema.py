@@ -312,6 +312,8 @@ class ParallelConfig:
 class LoopConfig:
     batch_size: PositiveInt = 256
     span: Annotated[int, between(1, 4096)] = 1
+    streams: Annotated[int, between(1, 256)] = 1
+    late_rows: bool = False
     epochs: PositiveInt = 8
     tokens: Count | None = None
     budget: Budget | None = None
@@ -405,6 +407,10 @@ class TrainConfig:
     def check(self) -> None:
         if self.parallel.scheme == "hogwild" and self.device != "cpu":
             raise UserError("parallel=hogwild shares main memory; use device=cpu, or parallel=mesh")
+        if self.parallel.scheme == "hogwild" and self.train.late_rows:
+            raise UserError(
+                "parallel=hogwild has no rows to exchange; use train.late_rows=false, or parallel=mesh"
+            )
         if self.train.freeze_features and self.model.tied:
             raise UserError(
                 "train.freeze_features would freeze the output layer too under model.tied; "

@@ -1,15 +1,19 @@
 """Put the training examples in order, so that a batch depends only on the seed and the step.
 
 Each epoch assigns the blocks to windows and shuffles the spans of examples within each window. A window gets
-one block from each region of the corpus, which mixes a sorted one evenly. Two windows are in memory: the one
-in use, and the next, which a thread reads meanwhile.
+one block from each region of the corpus, which mixes a sorted one evenly.
+
+That order is cut into streams, and each stream fills its own part of every batch. A worker therefore reads
+only the streams that hold its examples. It keeps the windows that they are in, and a thread reads ahead.
 
 A share of each window can be read without its end marks. A network that has only seen short lines would
 otherwise be lost in a paragraph.
 """
 
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from functools import lru_cache, partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -40,63 +44,82 @@ class Batches:
         window_blocks: int = WINDOW_BLOCKS,
         span: int = 1,
         joined: float = 0.0,
+        streams: int = 1,
     ) -> None:
-        self._joined = joined
-        self._split, self._batch_size, self._seed, self._span = split, batch_size, seed, span
-        self._windows = -(-len(split.block_sizes) // window_blocks)
+        self._split, self._batch_size, self._seed = split, batch_size, seed
+        self._span, self._joined = span, joined
+        self._stream_edges = [batch_size * stream // streams for stream in range(streams + 1)]
+        self._windows = -(-len(split.block_sizes) // max(window_blocks // streams, 1))
         self._assignment = lru_cache(maxsize=2)(self._assign_blocks)
         self._epoch_steps = steps_per_epoch(split.tokens, batch_size)
+        self._steps_loaded = max(split.tokens * streams // (self._windows * batch_size), 1)
         self._reads: dict[int, Future[Window]] = {}
-        self._needed = range(0)
+        self._needed: list[int] = []
+        self._loaded = range(0), range(0)
 
     def __getitem__(self, step: int) -> Examples:
         """Return the global batch of a step. Steps are counted from 1."""
         return self.take(step, range(self._batch_size))
 
     def take(self, step: int, examples: range) -> Examples:
-        """Return some of the examples of a step's batch, without making the others."""
-        epoch, index = divmod(step - 1, self._epoch_steps)
-        _, edges = self._assignment(epoch)
-        start = index * self._batch_size + examples.start
-        stop = min(start + len(examples), self._split.tokens)
+        """Return some of the examples of a step's batch, without reading or making the others."""
+        if step not in self._loaded[0] or examples != self._loaded[1]:
+            self._start_reading(step, examples)
         parts = []
-        while start < stop:
-            window = int(np.searchsorted(edges, start, side="right")) - 1
-            number = epoch * self._windows + window
-            if number not in self._needed:
-                self._start_reading(range(number, number + 1))
-            tokens, positions = self._reads[number].result()
-            chosen = positions[start - edges[window] : stop - edges[window]]
-            parts.append(self._split.examples(tokens, chosen))
-            start += parts[-1].size
+        for window, places in self._places(range(step, step + 1), examples):
+            tokens, positions = self._reads[window].result()
+            parts.append(self._split.examples(tokens, positions[places]))
         return concatenate(parts) if parts else self._split.no_examples()
 
-    def load(self, step: int, seconds: float) -> int:
-        """Wait up to `seconds` for a step's text. Return how many steps from it on need no more reading."""
-        epoch, index = divmod(step - 1, self._epoch_steps)
-        _, edges = self._assignment(epoch)
-        ends = index * self._batch_size, min((index + 1) * self._batch_size, self._split.tokens) - 1
-        first, last = map(int, np.searchsorted(edges, ends, side="right") - 1)
-        reads = self._start_reading(range(epoch * self._windows + first, epoch * self._windows + last + 1))
+    def load(self, step: int, examples: range, seconds: float) -> int:
+        """Wait up to `seconds` for some examples' text. Return how many steps from this one on it lasts."""
+        reads = self._start_reading(step, examples)
         if wait(reads, seconds).not_done:
             return 0
         for read in reads:
             read.result()
-        is_last = last == self._windows - 1
-        return (self._epoch_steps if is_last else int(edges[last + 1]) // self._batch_size) - index
+        return len(self._loaded[0])
 
-    def _start_reading(self, numbers: range) -> list[Future[Window]]:
-        """Have some windows read, and the one after them. Windows are numbered over all epochs."""
-        reads, before = {}, None
-        for number in range(numbers.start, numbers.stop + 1):
-            read = self._reads.get(number)
-            is_newly_needed = number in numbers and number not in self._needed
+    def _places(self, steps: range, examples: range) -> Iterator[tuple[int, slice]]:
+        """Yield the windows that hold some examples of an epoch's steps, and the places within each.
+
+        Windows are numbered over all epochs.
+        """
+        (epoch, index), whole = divmod(steps.start - 1, self._epoch_steps), self._epoch_steps - 1
+        (_, edges), last_batch = self._assignment(epoch), self._split.tokens - whole * self._batch_size
+        for low, high in pairwise(self._stream_edges):
+            if own := range(max(low, examples.start) - low, min(high, examples.stop) - low):
+                first, end = (whole * edge + min(edge, last_batch) for edge in (low, high))
+                start = first + index * (high - low) + own.start
+                stop = min(start + (len(steps) - 1) * (high - low) + len(own), end)
+                while start < stop:
+                    window = int(np.searchsorted(edges, start, side="right")) - 1
+                    yield epoch * self._windows + window, slice(start - edges[window], stop - edges[window])
+                    start = int(edges[window + 1])
+
+    def _loaded_with(self, step: int) -> range:
+        """Return the steps from this one on that are loaded together. They are the same for any examples."""
+        index = (step - 1) % self._epoch_steps
+        return range(
+            step, step + min(self._steps_loaded - index % self._steps_loaded, self._epoch_steps - index)
+        )
+
+    def _start_reading(self, step: int, examples: range) -> list[Future[Window]]:
+        """Have the windows for some steps read, and then those for the next ones."""
+        steps, reads, before = self._loaded_with(step), {}, None
+        needed, ahead = (
+            [window for window, _ in self._places(some, examples)]
+            for some in (steps, self._loaded_with(steps.stop))
+        )
+        for window in dict.fromkeys(needed + ahead):
+            read = self._reads.get(window)
+            is_newly_needed = window in needed and window not in self._needed
             # The fault that stopped an early read may have passed since.
             if not read or (is_newly_needed and read.done() and read.exception()):
-                read = in_background(partial(self._read_window, *divmod(number, self._windows), before))
-            reads[number] = before = read
-        self._reads, self._needed = reads, numbers
-        return [reads[number] for number in numbers]
+                read = in_background(partial(self._read_window, *divmod(window, self._windows), before))
+            reads[window] = before = read
+        self._reads, self._needed, self._loaded = reads, needed, (steps, examples)
+        return [reads[window] for window in needed]
 
     def _assign_blocks(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Return each window's blocks as a column padded with -1, and each window's first example."""

@@ -34,7 +34,7 @@ def _bag(starts: np.ndarray | None, number: int) -> np.ndarray:
     return np.array([number]) if starts is None else np.arange(starts[number], starts[number + 1])
 
 
-def _look_up(array: Integers | Floats, at: Value, default: Value) -> Value:
+def look_up(array: Integers | Floats, at: Value, default: Value) -> Value:
     found = Variable(default)
     with when(array.given):
         found.value = array[at]
@@ -66,15 +66,15 @@ def add_rows(
     """
 
     def entry_and_row(at: Value) -> tuple[Value, Value]:
-        entry = _look_up(order, at, at)
-        return entry, _look_up(rows, entry, entry)
+        entry = look_up(order, at, at)
+        return entry, look_up(rows, entry, entry)
 
-    last = _look_up(starts, out.rows, out.rows) - 1
+    last = look_up(starts, out.rows, out.rows) - 1
     for number in loop(0, out.rows):
-        for at in loop(_look_up(starts, number, number), _look_up(starts, number + 1, number + 1)):
+        for at in loop(look_up(starts, number, number), look_up(starts, number + 1, number + 1)):
             table.prefetch_row(maximum(entry_and_row(minimum(at + _AHEAD, last))[1], 0))
             entry, row = entry_and_row(at)
-            weight = _look_up(weights, entry, as_type(1, FLOAT))
+            weight = look_up(weights, entry, as_type(1, FLOAT))
             with when(row >= 0):
                 for span in spans(out.columns):
                     out[number, span] = multiply_add(weight, table[row, span], out[number, span])
@@ -96,8 +96,8 @@ def _dot_rows(
 def dot_rows(out: Floats, vectors: Floats, table: Floats, rows: Integers, starts: Integers) -> None:
     """Set out[entry] to the dot product of table[rows[entry]] with the vector of the entry's bag."""
     for number in loop(0, vectors.rows):
-        for entry in loop(_look_up(starts, number, number), _look_up(starts, number + 1, number + 1)):
-            row, total = _look_up(rows, entry, entry), Variable(0, Span(entry, SUM_LANES).type)
+        for entry in loop(look_up(starts, number, number), look_up(starts, number + 1, number + 1)):
+            row, total = look_up(rows, entry, entry), Variable(0, Span(entry, SUM_LANES).type)
             for span in spans(vectors.columns, SUM_LANES):
                 total.value = multiply_add(vectors[number, span], table[row, span], total.value)
             out[entry] = total.value.sum()

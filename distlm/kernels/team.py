@@ -134,6 +134,8 @@ def _emit_work(words: Integers, tasks: Integers) -> None:
             spins.value += 1
             if code.target.is_x86:
                 call("llvm.x86.sse2.pause", VOID)
+            elif code.build.module.triple.startswith(("aarch64", "arm64")):
+                call("llvm.aarch64.isb", VOID, as_type(15, INT32))  # Arm's `yield` does not pause at all.
             with when(spins.value > _SPINS):
                 shared.sleep_unless(lambda: (shared[_CLAIMED] < shared[_OPEN]) | is_finished())
                 spins.value = 0

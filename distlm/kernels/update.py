@@ -28,7 +28,7 @@ from distlm.kernels.language import (
     when,
 )
 from distlm.kernels.library import kernel
-from distlm.kernels.rows import SUM_LANES
+from distlm.kernels.rows import SUM_LANES, look_up
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 ROW_BETA = 0.95
@@ -45,8 +45,12 @@ def _read_rows(
     log_decay: np.ndarray,
     markers: Optional = None,
     anchor: Optional = None,
+    places: Optional = None,
 ) -> None:
-    for at, row in enumerate(range(len(out)) if rows is None else rows):
+    for number, at in enumerate(range(len(out)) if places is None else places):
+        if at < 0:
+            continue
+        row = number if rows is None else rows[number]
         out[at] = table[row] if row >= 0 else 0
         if row >= 0 and markers is not None:
             factor = np.exp(log_decay[0] - np.broadcast_to(markers, len(table))[row])
@@ -63,14 +67,20 @@ def read_rows(
     log_decay: Doubles,
     markers: Doubles,
     anchor: Floats,
+    places: Integers,
 ) -> None:
-    """Copy rows to `out`, decayed if there are markers. A skipped row gives zeros."""
+    """Copy rows to `out`, decayed if there are markers. A skipped row gives zeros.
+
+    They fill `out` in order, or else go to its rows at `places`, of which the negative ones are left out.
+    """
     decay = _Decay(decayed, log_decay, markers, anchor)
-    for at, row in _positions(out.rows, rows, markers, table):
-        for is_held in branch(row >= 0):
-            factor = decay.factor(row) if is_held else None
-            for span in spans(out.columns):
-                out[at, span] = 0 if factor is None else decay.apply(table[row, span], row, span, factor)
+    for number, row in _positions(select(places.given, places.columns, out.rows), rows, markers, table):
+        at = look_up(places, number, number)
+        with when(at >= 0):
+            for is_held in branch(row >= 0):
+                factor = decay.factor(row) if is_held else None
+                for span in spans(out.columns):
+                    out[at, span] = 0 if factor is None else decay.apply(table[row, span], row, span, factor)
 
 
 def gather_rows(out: np.ndarray, table: np.ndarray, rows: np.ndarray) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from distlm.model.devices import to_device
-from distlm.parallel.ownership import Ownership, positions_in, routes
+from distlm.model.rows import gather
+from distlm.parallel.ownership import Ownership, find_route, positions_in
 
 ALL, NONE, ALL_BUT_LAST = slice(None), slice(0), slice(-1)
 
@@ -41,6 +42,8 @@ class Parameter:
     log_decay: float = 0.0
     """This is the log of the product of every step's decay factor so far."""
     moments: dict[str, Tensor] = field(default_factory=dict)
+    updater: int | None = None
+    """If this is set, that data shard alone keeps the moments, and finds the update for every copy."""
 
     @property
     def rows(self) -> range:
@@ -83,12 +86,11 @@ class Parameter:
         owners, device = self.ownership.owners, self.value.device
         if self.ownership.is_whole and rows.min(initial=0) >= 0:
             return self.read(to_device(rows, device))
-        (route,) = routes(owners, [positions_in(self.ownership.shard, rows)])
-        found = owners.all_to_all(route.wanted, self.read(to_device(route.requested, device)), route.served)
-        values = found.new_zeros(len(rows), found.shape[1]).index_copy_(
-            0, to_device(route.places, device), found
+        route = find_route(owners, [positions_in(self.ownership.shard, rows)], [1])  # It counts whole rows.
+        found = owners.all_to_all(
+            route.wanted, self.read(to_device(route.requests[0][0], device)), route.served
         )
-        return self.ownership.shards.sum(values)
+        return self.ownership.shards.sum(gather(found, to_device(route.offsets[0], device)))
 
     def decay(self, rows: Tensor, index: Tensor | slice, factor: Tensor | float) -> Tensor:
         """Apply weight decay in place to `rows`, which are the values at `index`."""

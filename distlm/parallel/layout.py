@@ -37,9 +37,20 @@ class Layout:
 class Hardware:
     nodes: int
     cores: int
-    """Each node has this many cores."""
+    """Each node runs this many threads, which may be hyperthreads."""
     link_gbps: float = 10.0
     node_bytes: float = math.inf
+    topology: tuple[int, int] | None = None
+    """These are a node's physical cores, and the threads of one of its NUMA nodes."""
+
+    @property
+    def physical_cores(self) -> int:
+        return min(self.cores, self.topology[0]) if self.topology else self.cores
+
+    @property
+    def numa_threads(self) -> int:
+        """A worker with more threads than this would read much of its memory from another socket."""
+        return self.cores // -(-self.cores // self.topology[1]) if self.topology else self.cores
 
     def slots(self, threads: int) -> int:
         """Return how many workers of that many threads the nodes hold."""
@@ -47,7 +58,7 @@ class Hardware:
 
     def workers_on_a_node(self, layout: Layout) -> int:
         """Return the most workers that share a node, when they are packed."""
-        return min(layout.workers, max(1, self.cores // layout.threads))
+        return max(min(layout.workers, self.cores // layout.threads), -(-layout.workers // self.nodes))
 
 
 def share(total: int, parts: int, index: int) -> range:

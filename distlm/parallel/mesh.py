@@ -106,15 +106,51 @@ class Axis:
 
     def _start_short_sum(self, values: Tensor) -> Wait:
         """Let each member sum one share and send it to all. gloo's ring would take two rounds a member."""
-        shares = [len(share(len(values), self.size, member)) for member in range(self.size)]
-        mine, terms = [shares[self.rank]] * self.size, values.new_empty(self.size, shares[self.rank])
-        wait = self.start_all_to_all(terms.view(-1), mine, values, shares)
+        summed = self._start_shared_sum(values)
+        return lambda: self._send_to_all(values, summed())
 
-        def finish() -> None:
+    def start_sum_to_owners(self, values: Tensor, owned: Sequence[range]) -> Wait:
+        """Sum a vector that is divided into consecutive ranges. A member gets only its own range's sum.
+
+        The numbers go by way of even shares, so no link is overloaded, however unequal the ranges are.
+        """
+        summed, mine = self._start_shared_sum(values), owned[self.rank]
+        return lambda: self._regroup(values[mine.start : mine.stop], owned, summed(), self._shares(values))
+
+    def send_from_owners(self, values: Tensor, owned: Sequence[range]) -> None:
+        """Fill every range of a vector with what its owner has there."""
+        shared, mine = values.new_empty(len(self.share(len(values)))), owned[self.rank]
+        self._regroup(shared, self._shares(values), values[mine.start : mine.stop], owned)
+        self._send_to_all(values, shared)
+
+    def _shares(self, values: Tensor) -> list[range]:
+        return [share(len(values), self.size, member) for member in range(self.size)]
+
+    def _start_shared_sum(self, values: Tensor) -> Callable[[], Tensor]:
+        """Start a sum, and return a function that waits for this member's share of it."""
+        sizes = list(map(len, self._shares(values)))
+        terms = values.new_empty(self.size, sizes[self.rank])
+        wait = self.start_all_to_all(terms.view(-1), [sizes[self.rank]] * self.size, values, sizes)
+
+        def summed() -> Tensor:
             wait()
-            self.start_all_to_all(values, shares, terms.sum(0).repeat(self.size), mine)()
+            return terms.sum(0)
 
-        return finish
+        return summed
+
+    def _send_to_all(self, values: Tensor, shared: Tensor) -> None:
+        sizes = list(map(len, self._shares(values)))
+        self.start_all_to_all(values, sizes, shared.repeat(self.size), [len(shared)] * self.size)()
+
+    def _regroup(self, out: Tensor, wanted: Sequence[range], part: Tensor, held: Sequence[range]) -> None:
+        """Turn one division of a vector among the members into another."""
+
+        def overlaps(mine: range, theirs: Sequence[range]) -> list[int]:
+            return [len(range(max(mine.start, other.start), min(mine.stop, other.stop))) for other in theirs]
+
+        self.start_all_to_all(
+            out, overlaps(wanted[self.rank], held), part, overlaps(held[self.rank], wanted)
+        )()
 
     def gather(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
         """Return every member's `tensor`, stacked in rank order."""

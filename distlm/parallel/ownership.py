@@ -56,56 +56,55 @@ def positions_in(held: range, rows: np.ndarray) -> np.ndarray:
 
 
 class Route(NamedTuple):
-    """A route carries some rows from their owners, or their gradients back. Rows travel grouped by owner."""
+    """A route carries rows of several tables from their owners, or their gradients back.
+
+    The rows lie in one vector, by peer and then by table, so that each peer gets a single message.
+    """
 
     owners: Axis
-    places: np.ndarray
-    """These are the places, in this worker's list, of the rows that travel, in the order in which they do."""
-    requested: np.ndarray
-    """These are the positions, in this worker's part of the table, that all the workers asked for."""
+    offsets: list[np.ndarray]
+    """For each table, these say where the rows of this worker's list begin in the vector that it wants."""
+    requests: list[tuple[np.ndarray, np.ndarray]]
+    """For each table, these are the positions that were asked of this owner, and their offsets as served."""
     wanted: list[int]
-    """This worker wants so many rows of each owner."""
+    """This worker wants so many numbers of each owner."""
     served: list[int]
-    """Each worker wants so many rows of this one."""
+    """Each worker wants so many numbers of this one."""
 
     def start(self, wanted: Tensor, served: Tensor, to_owners: bool) -> Wait:
-        """Start either exchange between a row for each of `places` and a row for each of `requested`."""
         mine, theirs = (wanted, self.wanted), (served, self.served)
         return self.owners.start_all_to_all(*(theirs + mine if to_owners else mine + theirs))
 
 
-def routes(owners: Axis, lists: Sequence[np.ndarray]) -> list[Route]:
-    """Tell the owners which rows this worker needs, and return a route for each list.
+def find_route(owners: Axis, lists: Sequence[np.ndarray], widths: Sequence[int]) -> Route:
+    """Tell the owners which rows of each table this worker needs, in two collectives on `for_indices`.
 
-    A list holds positions within an `Ownership.shard`, of which the negative ones are left out. All the lists
-    together take two small collectives on `owners.for_indices`.
+    A list holds positions within an `Ownership.shard`. A negative one is left out, and gets the offset -1.
     """
-    places = [np.flatnonzero(each >= 0) for each in lists]
-    asked = [each[held] for each, held in zip(lists, places, strict=True)]
-    if owners.size == 1:
-        return [
-            Route(owners, *pair, [len(pair[0])], [len(pair[0])]) for pair in zip(places, asked, strict=True)
-        ]
-
-    wanted, pieces = np.zeros((owners.size, len(lists)), np.int64), []
-    for number, each in enumerate(asked):
-        positions, owner = np.divmod(each, owners.size)
-        by_owner = np.argsort(owner.astype(np.int16), kind="stable")
-        places[number], wanted[:, number] = places[number][by_owner], np.bincount(owner, None, owners.size)
-        pieces.append(np.split(positions[by_owner], wanted[:-1, number].cumsum()))
-    sent = np.concatenate([piece for of_owner in zip(*pieces, strict=True) for piece in of_owner])
+    tables, rows = np.repeat(np.arange(len(lists)), list(map(len, lists))), np.concatenate(lists)
+    positions, owner = np.divmod(rows, owners.size)
+    owner[rows < 0] = -1
+    order = np.argsort(owner.astype(np.int16), kind="stable")[np.count_nonzero(rows < 0) :]
+    wanted = np.bincount((owner * len(lists) + tables)[order], None, owners.size * len(lists))
+    wanted = wanted.reshape(owners.size, len(lists))
 
     exchange, ones = owners.for_indices.all_to_all, [1] * owners.size
     served = exchange(ones, torch.from_numpy(wanted), ones).numpy()
-    received = exchange(served.sum(1).tolist(), torch.from_numpy(sent), wanted.sum(1).tolist()).numpy()
-    requests = np.split(received, served.cumsum()[:-1])
-    return [
-        Route(
-            owners,
-            each,
-            np.concatenate(requests[at :: len(lists)]),
-            wanted[:, at].tolist(),
-            served[:, at].tolist(),
-        )
-        for at, each in enumerate(places)
-    ]
+    asked = exchange(
+        served.sum(1).tolist(), torch.from_numpy(positions[order]), wanted.sum(1).tolist()
+    ).numpy()
+
+    def offsets_of(tables: np.ndarray) -> np.ndarray:
+        return np.cumsum(sizes := np.take(widths, tables)) - sizes
+
+    offsets = np.full(len(rows), -1)
+    offsets[order] = offsets_of(tables[order])
+    asked_tables = np.repeat(np.tile(np.arange(len(lists)), owners.size), served.ravel())
+    asked_offsets, masks = offsets_of(asked_tables), (asked_tables == table for table in range(len(lists)))
+    return Route(
+        owners,
+        [offsets[tables == table] for table in range(len(lists))],
+        [(asked[mask], asked_offsets[mask]) for mask in masks],
+        (wanted @ widths).tolist(),
+        (served @ widths).tolist(),
+    )

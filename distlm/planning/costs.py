@@ -1,8 +1,8 @@
 """This is the one model of what a step costs on a layout, behind `distlm plan` and the default layout.
 
 A worker's processor time is a sum of several amounts of work, each at a price in `Speeds`. Its threads share
-that work. An exchange takes a latency, and the time that the busiest link or the sockets need for its bytes.
-The step waits for as much of that as it does not overlap with work.
+a phase's work as far as the phase has tasks. An exchange takes a latency, and the time that the busiest link
+or the sockets need for its bytes. The step waits for as much of that as it does not overlap with work.
 """
 
 import math
@@ -13,13 +13,14 @@ import numpy as np
 
 from distlm.config.schema import TrainConfig
 from distlm.data.vocabulary import END
+from distlm.kernels.scratch import LINE
 from distlm.model.features.ngrams import ROWS_AN_EXAMPLE
 from distlm.model.network import Size
 from distlm.model.softmax.exact import CPU_SCRATCH_MIB
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.mesh import SHORT_SUM_BYTES
-from distlm.step.compiled.examples import task_count, wave_edges
-from distlm.step.rules import muon_products
+from distlm.step.compiled.division import Division
+from distlm.step.rules import is_matrix, muon_products, updaters_of
 from distlm.step.step import BUCKET_BYTES
 
 IDLE_WORKER_BYTES = 540 * 2**20
@@ -33,7 +34,8 @@ _MUON_COPIES = 5  # Muon keeps a matrix's momentum, and needs room for its round
 _PASS_COST = 25  # The passes over one activation cost as much as this many weights of the products.
 _GATHER_COST = 6  # A row that an example reads by itself costs as much as this many rows of a product.
 _SLOWEST_CORE = 1.04  # Cores wait for one another several times a step, and share the memory's bandwidth.
-_BARRIER_SECONDS = 2e-5  # Each doubling of the threads adds this much to a step.
+_BARRIER_SECONDS = 2e-5  # Each doubling of the threads adds this much to a round of examples.
+_LATE_OVERLAP = 0.4  # Late rows travel during this share of a step, and so do their gradients.
 _SOCKET_LATENCY, _NETWORK_LATENCY = 3e-4, 5e-4
 
 
@@ -88,8 +90,6 @@ class _Table(NamedTuple):
     """One data shard's examples use so many distinct rows."""
     touched: float
     """The whole batch uses so many."""
-    awaited: float
-    """The first wave of a data shard's examples uses so many, as does the last."""
     shards: int = 1
     is_dense: bool = False
 
@@ -135,6 +135,9 @@ class Job:
         # A context ends at the start of its record, and the examples of a span share most of theirs.
         goes_on = 1.0 if model.cross_records else 1 - counts[END] / counts.sum()
         length = (goes_on ** np.arange(model.order - 1)).sum()
+        is_muon = config.optimizer.name == "muon"
+        self._matrices = [shape for shape in size.encoder_shapes if is_muon and is_matrix(shape)]
+        self._by_updater: dict[int, np.ndarray] = {}
         self._words_an_example = 1 + (length - 1) / config.train.span
 
     def work(self, layout: Layout) -> Work:
@@ -147,29 +150,36 @@ class Job:
 
         planned = examples * (1 + self._size.inputs / self.config.model.features + output.gathered)
         rows = 0.0
-        copied = self._partial_sums(layout)
+        copied = self._copies(layout)
         for table in tables:
             owners = 1 if table.is_dense else layout.data
             if owners > 1:
                 planned += 2 * table.used
-            copied += table.used * table.width * (2 if owners == 1 else 5)
+            copied += table.used * table.width * (2 if owners == 1 and not self.config.train.late_rows else 5)
             if not table.is_dense:
                 # The owner with the most rows to update sets the pace. Its excess is that of a Poisson count.
                 mean = table.touched / owners
                 rows += (mean + math.sqrt(2 * mean * math.log(owners))) * table.width
-        # A product of training is three multiplications, and every worker updates every matrix.
-        muon = muon_products(self._size.encoder_shapes) / 3 if self.config.optimizer.name == "muon" else 0
+        muon = sum(self._updaters(layout)[0]) / layout.data
         return Work(1, planned, examples * products + muon, self._dense_weights(layout), rows, copied)
 
     def estimate(self, layout: Layout, hardware: Hardware, speeds: Speeds) -> Estimate:
         seconds = Work(*np.multiply(self.work(layout), speeds.seconds).tolist())
-        shared = (sum(seconds) - seconds.step) / layout.threads * (_SLOWEST_CORE if layout.cores > 1 else 1)
-        waves = len(self._wave_edges(self.layer.training_layout(layout))) - 1
-        compute = seconds.step + shared + _BARRIER_SECONDS * math.log2(layout.threads) * waves
+        division = self._division(layout := self.layer.training_layout(layout))
+        products, tasks, _ = self._updaters(layout)
+        # The updater with the most to do sets the pace of that phase.
+        muon = products * speeds.seconds.product
+        shared = (seconds.product - muon.sum() / layout.data) / min(
+            layout.threads, division.tasks if self.layer.is_sparse else math.inf
+        )
+        shared += (muon / np.clip(tasks, 1, layout.threads)).max()
+        shared += (sum(seconds) - seconds.step - seconds.product) / layout.threads
+        compute = seconds.step + shared * (_SLOWEST_CORE if layout.cores > 1 else 1)
+        compute += _BARRIER_SECONDS * math.log2(layout.threads) * division.rounds
 
         on_node = hardware.workers_on_a_node(layout)
         exchange = sockets = sent = 0.0
-        for call in self._collectives(self.layer.training_layout(layout)):
+        for call in self._collectives(layout):
             own = call.wire * speeds.byte_seconds + call.messages * speeds.message_seconds
             local = min(call.members, max(1, on_node // call.stride))
             link, latency = 0.0, _SOCKET_LATENCY
@@ -182,8 +192,12 @@ class Job:
             waited = call.rounds * latency + max(link, own) - call.overlap * compute
             exchange += max(waited, own / layout.threads)
             sockets, sent = sockets + own, sent + call.size
-        compute = max(compute, seconds.planned - exchange)
-        return Estimate(compute, exchange, sum(seconds) + sockets, sent, self.memory_bytes(layout))
+        # One thread plans, and hyperthreads share their core's time.
+        crowded = (sum(seconds) + sockets) * on_node / hardware.physical_cores
+        compute = max(compute, seconds.planned - exchange, crowded - exchange)
+        return Estimate(
+            *map(float, (compute, exchange, sum(seconds) + sockets, sent, self.memory_bytes(layout)))
+        )
 
     def node_bytes(self, layout: Layout, hardware: Hardware) -> float:
         """Return the memory that the workers take on the fullest node."""
@@ -191,10 +205,14 @@ class Job:
 
     def memory_bytes(self, layout: Layout) -> float:
         layout, copies = self.layer.training_layout(layout), 3 if self.config.optimizer.name == "adamw" else 1
-        numbers = self._dense_weights(layout) * (copies + (layout.data > 1)) + self._partial_sums(layout)
-        numbers += self._size.encoder_weights * _MUON_COPIES * (self.config.optimizer.name == "muon")
+        numbers = self._dense_weights(layout) * (copies + (layout.data > 1)) + self._copies(layout)
+        numbers += _MUON_COPIES * float(self._updaters(layout)[2].max())
         for table in self._tables(layout):
-            numbers += table.used * table.width * (table.shards + (0 if layout.data == 1 else 3))
+            numbers += (
+                table.used
+                * table.width
+                * (table.shards + (5 if layout.data > 1 else 3 * self.config.train.late_rows))
+            )
             numbers += 0 if table.is_dense else table.rows / layout.data * (table.width * copies + 2)
         if self.layer.is_sparse:
             kept = self._size.inputs + self._width
@@ -207,15 +225,14 @@ class Job:
 
     def _tables(self, layout: Layout) -> list[_Table]:
         model, batch = self.config.model, self.config.train.batch_size
-        edges = self._wave_edges(layout)
-        sizes = batch / layout.data, batch, edges[1]
+        sizes = batch / layout.data, batch
         words = [self._words.distinct(size * self._words_an_example) for size in sizes]
         outputs = [self._output_rows.distinct(size) for size in sizes]
         shards, tables = layout.vocab if self.config.parallel.shard_features else 1, []
 
         def add(rows: int, width: int, distinct: list[float], shards: int, is_dense: bool = False) -> None:
-            used, touched, awaited = (count / shards for count in distinct)
-            tables.append(_Table(rows / shards, width, used, touched, awaited, shards, is_dense))
+            used, touched = (count / shards for count in distinct)
+            tables.append(_Table(rows / shards, width, used, touched, shards, is_dense))
 
         if model.tied:  # The targets are mostly among the words of the contexts.
             both = list(map(max, words, outputs))
@@ -251,37 +268,54 @@ class Job:
             if table.shards > 1:
                 add_sum(vocab, 1, table.used * table.shards * table.width * _FLOAT, 1, 2 * (vocab - 1))
         if data > 1:
-            spread = [table for table in tables if not table.is_dense]
-            remote, messages = (data - 1) / data, len(spread) * (data - 1)
-            is_split = len(self._wave_edges(layout)) > 2
-            awaited = remote * sum(table.awaited * table.width for table in spread) * _FLOAT
-            later = remote * sum(table.used * table.width for table in spread) * _FLOAT - awaited
-            indices = remote * sum(table.used for table in spread) * _INDEX * (2 if is_split else 1)
-            # Rows are fetched, and then their gradients return, so those exchanges come twice.
-            if spread:
-                found += 2 * [_Collective(data, vocab, awaited, awaited, messages, 1)]
-            if is_split:
-                found += 2 * [_Collective(data, vocab, later, later, messages, 1, overlap=0.25)]
-            if spread:
-                found.append(_Collective(data, vocab, indices, indices, 2 * (data - 1), 2, overlap=0.5))
-            # The dense sum starts while the gradients return, and only the rest of it is waited for.
-            size = self._dense_weights(layout) * _FLOAT
-            add_sum(data, vocab, size, 1 + size // (BUCKET_BYTES * layout.threads), (data - 1) / 2)
+            remote, others = (data - 1) / data, data - 1
+
+            def add_exchange(size: float, wire: float, overlap: float = 0.0) -> None:
+                found.append(_Collective(data, vocab, size, wire, others, 1, overlap))
+
+            if spread := [table for table in tables if not table.is_dense]:
+                rows = remote * sum(table.used * table.width for table in spread) * _FLOAT
+                indices = remote * sum(table.used for table in spread) * _INDEX / 2
+                for _ in range(2):  # Row numbers follow their counts, and gradients follow their rows.
+                    add_exchange(indices, indices, 0.5)
+                    add_exchange(rows, rows, _LATE_OVERLAP * self.config.train.late_rows)
+            if matrices := (owned := self._updaters(layout)[2] * _FLOAT).sum():
+                # Gradients go by way of even shares to the updaters, and directions come back the same way.
+                ends, even = owned.cumsum(), matrices / data * np.arange(len(owned) + 1)
+                kept = (np.minimum(ends, even[1:]) - np.maximum(ends - owned, even[:-1])).clip(0)
+                for _ in range(2):
+                    add_exchange(remote * matrices, remote * matrices)
+                    add_exchange((owned - kept).sum() / data, (owned - kept).max())
+            size = self._dense_weights(layout) * _FLOAT - matrices
+            add_sum(data, vocab, size, 1 + size // (BUCKET_BYTES * layout.threads), others / 2)
         return found
 
-    def _wave_edges(self, layout: Layout) -> list[int]:
-        examples = -(-self.config.train.batch_size // layout.data)
-        return wave_edges(examples, layout.data if self.layer.is_sparse else 1, layout.threads)
+    def _updaters(self, layout: Layout) -> np.ndarray:
+        """Return the products, the tasks and the weights of each data shard that has matrices to update."""
+        if (count := min(layout.data, len(self._matrices) or 1)) not in self._by_updater:
+            found = self._by_updater[count] = np.zeros((3, count))
+            for shape, updater in zip(self._matrices, updaters_of(self._matrices, count), strict=True):
+                # A product of training is three multiplications.
+                found[:, updater] += muon_products(shape) / 3, min(shape) / LINE, shape.numel()
+        return self._by_updater[count]
+
+    def _division(self, layout: Layout) -> Division:
+        examples, weights = -(-self.config.train.batch_size // layout.data), self._size.encoder_weights
+        halves = self.config.train.late_rows and layout.data > 1 and self.layer.is_sparse
+        return Division.of(examples, layout.threads, weights + self._candidates, 2 if halves else 1)
+
+    @property
+    def _candidates(self) -> int:
+        return self.layer.is_sparse * self._output.multiplied * self._width
 
     def _dense_weights(self, layout: Layout) -> float:
         return self._output.dense / layout.vocab * self._width + self._size.encoder_weights
 
-    def _partial_sums(self, layout: Layout) -> float:
-        """Return the numbers in the gradients that each task of examples keeps for itself."""
-        candidates = self.layer.is_sparse * self._output.multiplied * self._width
-        weights, edges = self._size.encoder_weights + candidates, self._wave_edges(layout)
-        blocks = edges[-1] // self.config.softmax.block if self.config.softmax.block else 0
-        return weights * task_count(edges[1], layout.threads, weights) + blocks * candidates
+    def _copies(self, layout: Layout) -> float:
+        """Return the numbers in the copies of the gradients that the tasks of examples add to."""
+        blocks = self.config.train.batch_size / layout.data // (self.config.softmax.block or math.inf)
+        copies = self._division(layout).copies
+        return (self._size.encoder_weights + self._candidates) * copies + blocks * self._candidates
 
     def _logit_bytes(self, layout: Layout) -> float:
         rows = 0 if self.layer.is_sparse else self._output.dense / layout.vocab

@@ -38,13 +38,14 @@ def candidates(job: Job, hardware: Hardware) -> list[Layout]:
     config, total = job.config.parallel, hardware.nodes * hardware.cores
 
     def choices(fixed: int | None, most: int) -> list[int]:
-        sizes = {*(2**power for power in range(total.bit_length())), hardware.nodes, hardware.cores, total}
+        sizes = {2**power for power in range(total.bit_length())}
+        sizes |= {hardware.nodes, hardware.numa_threads, hardware.slots(hardware.numa_threads), total}
         return [fixed] if fixed else sorted({1} | {size for size in sizes if 1 <= size <= most})
 
     shapes = itertools.product(
         choices(config.vocab, 1 if job.layer.is_sparse else job.vocab_size),
         choices(config.data, total),
-        choices(config.threads, hardware.cores),
+        choices(config.threads, hardware.cores if config.data else hardware.numa_threads),
     )
     layouts = [Layout(*shape) for shape in shapes]
     fitting = [layout for layout in layouts if layout.workers <= hardware.slots(layout.threads)]

@@ -105,7 +105,10 @@ class ActorGroup:
         return [member["node_id"] for member in self.members]
 
     def start(self, signalled: Callable[[], bool]) -> None:
-        calls = [actor.start.remote(_ORPHAN_TIMEOUTS * self._silence_seconds) for actor in self._actors]
+        nodes, calls = self.node_ids, []
+        for rank, (actor, node) in enumerate(zip(self._actors, nodes, strict=True)):
+            place = (nodes[:rank].count(node), nodes.count(node)) if self.layout.device == "cpu" else None
+            calls.append(actor.start.remote(_ORPHAN_TIMEOUTS * self._silence_seconds, place))
         deadline = time.monotonic() + _START_SECONDS
         while (pids := self._poll(calls)) is None:
             if signalled():

@@ -12,7 +12,7 @@ import torch
 
 from distlm.config.schema import TrainConfig
 from distlm.errors import UserError, WorkerLost
-from distlm.machine import local_cores, total_bytes
+from distlm.machine import local_cores, topology, total_bytes
 from distlm.model.devices import gpu_fault
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.shared_tensors import check_shared_memory
@@ -51,7 +51,7 @@ class Cluster:
             self.stop = stack.enter_context(StopSignal())
             if self.is_local:
                 self.cores, self.gpus = local_cores(), torch.cuda.device_count() if self._needs_gpus else 0
-                self.hardware = Hardware(1, self.cores, node_bytes=float(total_bytes()))
+                self.hardware = Hardware(1, self.cores, node_bytes=float(total_bytes()), topology=topology())
             else:
                 stack.enter_context(connection.joined(self._address))
                 self.stop.install()
@@ -73,7 +73,7 @@ class Cluster:
             self._survey(only_free=False)
 
     def _survey(self, only_free: bool) -> None:
-        from distlm.runtime.placement import free_resources, working_nodes
+        from distlm.runtime.placement import free_resources, largest_topology, working_nodes
 
         nodes = [node["Resources"] for node in working_nodes()]
         counted = [free_resources()] if only_free else nodes
@@ -81,7 +81,10 @@ class Cluster:
         memories = (node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
         self.cores, count = max(cores, 1), max(len(nodes), 1)
         self.hardware = Hardware(
-            count, max(cores // count, 1), node_bytes=min(memories, default=0) or math.inf
+            count,
+            max(cores // count, 1),
+            node_bytes=min(memories, default=0) or math.inf,
+            topology=largest_topology(),
         )
 
     def check(self, layout: Layout) -> None:

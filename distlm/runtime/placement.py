@@ -3,20 +3,23 @@
 import logging
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ray
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from distlm.errors import InsufficientResources, Interrupted
+from distlm.machine import topology
 from distlm.parallel.layout import Layout, rank_order
 from distlm.runtime.probes import answer, within
 
 _POLL_SECONDS, _FIRST_POLL_SECONDS = 0.2, 0.02
 _GRANT_SECONDS = 2.0  # Ray grants resources that are already free within this time
 _ANSWER_SECONDS = 5.0
+_FEW_CPUS = 2  # So few are one worker's, however they are built.
 _STRATEGIES = {"packed": "PACK", "spread": "SPREAD", "together": "STRICT_PACK"}
 
 log = logging.getLogger(__name__)
@@ -155,6 +158,15 @@ def probe_on(node_id: str, probe: Callable[..., Any], *arguments: Any) -> Any:
 
 def working_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+
+
+def largest_topology() -> tuple[int, int] | None:
+    """Ask the largest node for its topology. If it cannot tell, the checks before a run will say why."""
+    nodes = [node for node in working_nodes() if node["Resources"]["CPU"] > _FEW_CPUS]
+    if largest := max(nodes, key=lambda node: node["Resources"]["CPU"], default=None):
+        with suppress(RayError):
+            return ray.get(probe_on(largest["NodeID"], topology), timeout=_ANSWER_SECONDS)
+    return None
 
 
 def free_resources() -> dict[str, float]:

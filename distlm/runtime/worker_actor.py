@@ -12,6 +12,7 @@ import psutil
 import ray
 from ray.experimental import internal_kv
 
+from distlm.machine import keep_to_numa_node
 from distlm.parallel.mesh import WorkerContext
 from distlm.registry import PLUGINS, named_plugins
 from distlm.runtime.connection import restore_home
@@ -48,8 +49,13 @@ class WorkerActor:
         for module in ("distlm.runtime.checks", "distlm.training.hogwild"):
             importlib.import_module(module)
 
-    def start(self, orphan_seconds: float) -> int:
-        """Start watching the head node, choose the interface for collectives, and return the process id."""
+    def start(self, orphan_seconds: float, place: tuple[int, int] | None = None) -> int:
+        """Start watching the head node, choose the interface for collectives, and return the process id.
+
+        `place` is this worker's number on its node, and the number of workers there.
+        """
+        if place:
+            keep_to_numa_node(*place)
         if not self._is_watching:
             head = urlsplit(f"//{ray.get_runtime_context().gcs_address}")
             arguments, self._is_watching = ((head.hostname, head.port), orphan_seconds), True

@@ -1,8 +1,9 @@
 """A back end supplies what differs between kernels and torch: the examples, and a few row operations."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from distlm.data.examples import Examples
 from distlm.kernels.rows import number_distinct
 from distlm.kernels.tape import Tape
 from distlm.model.parameter import Parameter
-from distlm.parallel.ownership import Route
 from distlm.step.rules import Group
 from distlm.step.shard import Shard
 
@@ -27,11 +27,12 @@ class Plan:
     It is made while the previous step runs, so it holds its arrays until the back end loads them.
     """
 
-    def __init__(self, seed: int, step: int, first: int, size: int) -> None:
+    def __init__(self, seed: int = 0, step: int = 0, first: int = 0, size: int = 0) -> None:
         self.key = seed, step
         self.first, self.size = first, size
         """This worker has `size` of the step's examples, from number `first` on."""
-        self.routes: dict[object, tuple[Route, Route]] = {}
+        self.journey: Any = None
+        """If any rows travel, this is the part of the plan that their `Exchange` keeps."""
         self.counts: dict[WorkingSet, int] = {}
         self.inputs: list[tuple[Any, Any]] = []
         """Each is a place that the tape reads, and the values for it."""
@@ -41,35 +42,32 @@ class Plan:
         return seed, "dropout", step, name
 
 
+class Rates(NamedTuple):
+    decay: np.ndarray
+    """This is `Parameter.applied_decay` before the step and after it."""
+    factors: dict[Group, np.ndarray]
+
+
 PlanRows = Callable[[Plan, np.ndarray], None]
 """Through this, each plan gives an operation that has been recorded its list of rows."""
-
-
-class Use(Protocol):
-    """A use is one list of a working set's rows. Each entry gets a slot, or -1 if its row is negative."""
-
-    def plan(self, plan: Plan, rows: np.ndarray) -> Any: ...
+PlanRequests = Callable[[Plan, np.ndarray, np.ndarray], None]
+"""This takes positions in a table, and the offset in a message of the row for each."""
 
 
 class WorkingSet(ABC):
     """A working set is a compact matrix of the distinct rows that a step uses, in order of first use.
 
     Layers read it by slot, which is a row's place in it. Their gradients are then summed by slot too.
-    `rows`, `count` and `used_by` describe the step that is being planned.
+    `rows` and `count` describe the step that is being planned.
     """
 
     def __init__(self, total: int, width: int) -> None:
         self.total, self.width = total, width
         self._seen, self._rows, self._count = (np.zeros(size, np.int64) for size in (total, total, 1))
-        self._uses: list[tuple[np.ndarray, np.ndarray | None]] = []
 
     @property
     @abstractmethod
     def values(self) -> Matrix: ...
-
-    @abstractmethod
-    def new_use(self, gradients: Matrix) -> Use:
-        """Declare a use whose entries' gradients are the rows of a matrix."""
 
     @property
     def capacity(self) -> int:
@@ -84,21 +82,13 @@ class WorkingSet(ABC):
         return self._rows[: self.count].copy()
 
     def clear(self) -> None:
-        self._seen[self.rows], self._count[0], self._uses = 0, 0, []
+        self._seen[self.rows], self._count[0] = 0, 0
 
-    def slots_of(self, rows: np.ndarray, wave_edges: np.ndarray | None = None) -> np.ndarray:
-        """Add an array of rows, which `wave_edges` divide among the waves. Otherwise every wave uses all."""
+    def slots_of(self, rows: np.ndarray) -> np.ndarray:
+        """Add an array of rows. Each gets a slot, or -1 if it is negative."""
         slots = np.empty(rows.size, np.int64)
         number_distinct(slots, self._rows, self._count, rows.ravel(), self._seen)
-        self._uses.append((slots, wave_edges))
         return slots.reshape(rows.shape)
-
-    def used_by(self, wave: int) -> np.ndarray:
-        """Return whether a wave uses each slot."""
-        is_used = np.zeros(self.count + 1, bool)  # The last place takes the slot -1.
-        for slots, edges in self._uses:
-            is_used[slots if edges is None else slots[edges[:-1][wave] : edges[1:][wave]]] = True
-        return is_used[:-1]
 
 
 class DenseTable(ABC):
@@ -121,7 +111,10 @@ class DenseTable(ABC):
 
     @abstractmethod
     def record_update(self, gradient: Tensor | None) -> None:
-        """Record the update. If the gradient has not been written, do that a block at a time."""
+        """Record the update. If the gradient has not been written, do that a block at a time.
+
+        Under a rule that needs whole matrices, `RowOps.direct` has made the gradient a direction by then.
+        """
 
 
 Set = TypeVar("Set", bound=WorkingSet)
@@ -148,32 +141,52 @@ class RowOps(ABC, Generic[Set, Dense]):
     @abstractmethod
     def new_set(self, total: int, width: int) -> Set: ...
 
+    @contextmanager
+    def another_tape(self) -> Iterator[Tape]:
+        """Record the operations of a `with` block apart, so that they can run with another step's plan."""
+        own, self.tape = self.tape, Tape()
+        yield self.tape
+        self.tape = own
+
     @abstractmethod
-    def new_matrix(self, capacity: int, width: int) -> Matrix: ...
+    def new_message(self, capacity: int) -> Matrix:
+        """Return a vector that holds rows of any tables, each at a planned offset."""
 
     @abstractmethod
     def tensor(self, matrix: Matrix, rows: int) -> Tensor:
-        """While a step runs, return a matrix of so many rows, for a collective to read or to fill."""
+        """While a step runs, return so many of a matrix's rows or of a message's numbers, to read or fill."""
 
     @abstractmethod
-    def read(self, out: Matrix, table: Parameter) -> PlanRows:
-        """Copy the rows at the planned positions of a table, with the weight decay that they are owed."""
-
-    @abstractmethod
-    def gather(self, out: Matrix, source: Matrix, add: bool) -> PlanRows:
-        """Copy or add the planned rows of a matrix."""
-
-    @abstractmethod
-    def sum(self, out: Matrix, used: Set) -> PlanRows:
-        """Sum the gradients on the planned slots, over all the uses of a working set."""
+    def read(self, used: Set, table: Parameter) -> PlanRows:
+        """Fill a set from the planned positions of a table, with the weight decay that the rows are owed."""
 
     @abstractmethod
     def update(self, table: Parameter, used: Set) -> PlanRows:
         """Sum the gradients on every slot, and update the rows at the planned positions of a table."""
 
     @abstractmethod
-    def run(self, plan: Plan, decay: np.ndarray, factors: dict[Group, np.ndarray]) -> None:
-        """Replay the tape. `decay` is `Parameter.applied_decay` before the step and after it."""
+    def serve(self, message: Matrix, table: Parameter, most: int) -> PlanRequests:
+        """Copy up to `most` rows to a message, with the weight decay that they are owed after the step."""
+
+    @abstractmethod
+    def unpack(self, used: Set, message: Matrix) -> PlanRows:
+        """Fill a set from the planned offsets of a message."""
+
+    @abstractmethod
+    def pack_gradients(self, message: Matrix, used: Set) -> PlanRows:
+        """Sum the gradients on every slot, and write the sums at the planned offsets of a message."""
+
+    @abstractmethod
+    def update_from(self, table: Parameter, message: Matrix, most: int) -> PlanRequests:
+        """Update rows by up to `most` gradients in a message, summing those that share a position."""
+
+    @abstractmethod
+    def direct(self, matrices: Sequence[tuple[Dense, Tensor]]) -> None:
+        """Overwrite each gradient with its direction, under a rule that needs whole matrices."""
+
+    @abstractmethod
+    def run(self, tape: Tape, plan: Plan, rates: Rates) -> None:
+        """Replay a tape. One of its calls may run another tape, at the same rates."""
 
 
 class BackEnd(Protocol):
@@ -182,7 +195,8 @@ class BackEnd(Protocol):
     @property
     def ops(self) -> RowOps[Any, Any]: ...
 
-    waves: int
+    rounds: int
+    """The examples are taken in so many parts, between which the step may attend to the rows."""
 
     def plan(self, plan: Plan, examples: Examples) -> None:
         """Plan the examples phase, and give every working set its rows."""
@@ -190,8 +204,8 @@ class BackEnd(Protocol):
     def record_preparation(self) -> None:
         """Record any work that needs no rows, and so can be done while they travel."""
 
-    def record_wave(self, wave: int) -> None:
-        """Record the way of a wave's examples through the network and back, after all earlier tasks."""
+    def record_round(self, number: int) -> None:
+        """Record the way of a round's examples through the network and back, after all earlier tasks."""
 
     def loss(self, plan: Plan) -> Tensor:
         """Return the summed loss of the step that has just run."""

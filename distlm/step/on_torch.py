@@ -5,7 +5,7 @@ all the index arithmetic on the host, so a step never reads anything back, which
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 
 import numpy as np
@@ -17,23 +17,33 @@ from distlm import randomness
 from distlm.data.examples import Examples
 from distlm.kernels.dropout import LEVELS, threshold_of
 from distlm.kernels.scratch import blocks
+from distlm.kernels.tape import Tape
 from distlm.model.devices import denormals_flushed, staged, to_common_length, to_device
 from distlm.model.parameter import Parameter
 from distlm.model.rows import gather, mean_rows
-from distlm.step.back_end import DenseTable, Plan, PlanRows, RowOps, WorkingSet, as_matrix, places_of
+from distlm.step.back_end import (
+    DenseTable,
+    Plan,
+    PlanRequests,
+    PlanRows,
+    Rates,
+    RowOps,
+    WorkingSet,
+    as_matrix,
+    places_of,
+)
 from distlm.step.graphs import Capture, Graphs, cuda_capture
-from distlm.step.rules import Group
 from distlm.step.shard import Shard
 
 _BLOCK_WEIGHTS = 2**13
 
 
 class TorchBackEnd:
-    waves = 1
+    rounds = 1
 
     def __init__(self, shard: Shard, capture: Capture | None = None) -> None:
-        """A lone worker on a GPU captures its steps as CUDA graphs, unless it is given another `capture`."""
-        is_alone = shard.mesh.vocab.size == shard.mesh.data.size == 1
+        """A GPU that exchanges nothing captures its steps as CUDA graphs, unless given another `capture`."""
+        is_alone = shard.mesh.vocab.size == shard.mesh.data.size == 1 and not shard.config.train.late_rows
         if not capture and is_alone and shard.config.device == "cuda":
             capture = cuda_capture()
         self._shard, self.ops = shard, _TorchOps(shard, capture)
@@ -76,7 +86,7 @@ class TorchBackEnd:
     def record_preparation(self) -> None:
         pass
 
-    def record_wave(self, wave: int) -> None:
+    def record_round(self, number: int) -> None:
         self.ops.tape.call(self._differentiate)
 
     def loss(self, plan: Plan) -> Tensor:
@@ -148,7 +158,7 @@ class _Input:
 
 
 class _Matrix:
-    """Each step replaces the tensor."""
+    """A step may replace the tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -156,30 +166,14 @@ class _Matrix:
 
 class _TorchSet(WorkingSet):
     gradient: Tensor
-    """Autograd gives this to a set that the examples read. An owner's set sums the rows that come back."""
 
-    def __init__(self, total: int, width: int, ops: "_TorchOps") -> None:
+    def __init__(self, total: int, width: int) -> None:
         super().__init__(total, width)
-        self._values, self._slots = ops.new_matrix(0, width), _Input(ops)
-        self._returned: _Matrix | None = None
+        self._values = _Matrix(torch.empty(0, width))
 
     @property
     def values(self) -> _Matrix:
         return self._values
-
-    def new_use(self, gradients: _Matrix) -> "_TorchSet":
-        """A step has one wave, so only one parcel comes back."""
-        self._returned = gradients
-        return self
-
-    def plan(self, plan: Plan, rows: np.ndarray) -> None:
-        self._slots.plan(plan, self.slots_of(rows))
-
-    def summed(self) -> Tensor:
-        if self._returned is None:
-            return self.gradient
-        (slots,), gradients = self._slots.tensors, self._returned.tensor
-        return torch.zeros_like(gradients).index_add_(0, slots, gradients)
 
 
 class _TorchDense(DenseTable):
@@ -238,58 +232,71 @@ class _TorchOps(RowOps[_TorchSet, _TorchDense]):
         return to_common_length(values) if self._is_captured else values
 
     def new_set(self, total: int, width: int) -> _TorchSet:
-        return _TorchSet(total, width, self)
+        return _TorchSet(total, width)
 
-    def new_matrix(self, capacity: int, width: int) -> _Matrix:
-        return _Matrix(self.shard.output.table.value.new_empty(0, width))
+    def new_message(self, capacity: int) -> _Matrix:
+        return _Matrix(self.shard.output.table.value.new_empty(0, 1))
 
     def tensor(self, matrix: _Matrix, rows: int) -> Tensor:
-        if len(matrix.tensor) != rows:
-            matrix.tensor = matrix.tensor.new_empty(rows, matrix.tensor.shape[1])
-        return matrix.tensor
+        if len(matrix.tensor) < rows:  # A message grows as it must, since a GPU has no memory to spare.
+            matrix.tensor = pad(matrix.tensor, (0, 0, 0, rows - len(matrix.tensor)))
+        return matrix.tensor[:rows]
 
-    def read(self, out: _Matrix, table: Parameter) -> PlanRows:
+    def read(self, used: _TorchSet, table: Parameter) -> PlanRows:
         def read(rows: Tensor, places: Tensor) -> None:
-            out.tensor = gather(table.read(rows, self.decay[0]), places)
+            used.values.tensor = gather(table.read(rows, self.decay[0]), places)
 
-        def lists(positions: np.ndarray) -> list[np.ndarray]:
-            held = np.flatnonzero(positions >= 0)
-            return [positions[held], places_of(held, len(positions))]
-
-        return self._record(read, lists)
-
-    def gather(self, out: _Matrix, source: _Matrix, add: bool) -> PlanRows:
-        def copy(rows: Tensor) -> None:
-            out.tensor = gather(source.tensor, rows)
-
-        assert not add  # Only a step of several waves adds.
-        return self._record(copy)
-
-    def sum(self, out: _Matrix, used: _TorchSet) -> PlanRows:
-        def select(slots: Tensor) -> None:
-            out.tensor = used.summed().index_select(0, slots)
-
-        return self._record(select)
+        return self._record(read, _held_and_places)
 
     def update(self, table: Parameter, used: _TorchSet) -> PlanRows:
-        def update(rows: Tensor, slots: Tensor) -> None:
-            assert table.marker is not None
-            value, whole = table.read(rows, self.decay[1]), table.moments.values()
-            moments = [moment.index_select(0, rows) for moment in whole]
-            self.descend(table, value, used.summed().index_select(0, slots), moments)
-            for place, values in zip([table.value, *whole], [value, *moments], strict=True):
-                place.index_copy_(0, rows, values)
-            table.marker.index_copy_(0, rows, self.decay[1].expand(len(rows)))
-
         return self._record(
-            update, lambda positions: [positions[positions >= 0], np.flatnonzero(positions >= 0)]
+            lambda rows, slots: self._update(table, rows, used.gradient[slots]), _held_and_slots
         )
+
+    def serve(self, message: _Matrix, table: Parameter, most: int) -> PlanRequests:
+        return self._record(lambda rows, offsets: _write(message, offsets, table.read(rows, self.decay[1])))
+
+    def unpack(self, used: _TorchSet, message: _Matrix) -> PlanRows:
+        def unpack(offsets: Tensor, places: Tensor) -> None:
+            used.values.tensor = gather(message.tensor[_numbers(offsets, used.width), 0], places)
+
+        return self._record(unpack, _held_and_places)
+
+    def pack_gradients(self, message: _Matrix, used: _TorchSet) -> PlanRows:
+        return self._record(
+            lambda offsets, slots: _write(message, offsets, used.gradient[slots]), _held_and_slots
+        )
+
+    def update_from(self, table: Parameter, message: _Matrix, most: int) -> PlanRequests:
+        def update(rows: Tensor, slots: Tensor, offsets: Tensor) -> None:
+            gradients = message.tensor[_numbers(offsets, width := table.value.shape[1]), 0]
+            self._update(table, rows, gradients.new_zeros(len(rows), width).index_add_(0, slots, gradients))
+
+        return self._record(update, lambda rows, offsets: [*np.unique(rows, return_inverse=True), offsets])
+
+    def _update(self, table: Parameter, rows: Tensor, gradient: Tensor) -> None:
+        assert table.marker is not None
+        value, whole = table.read(rows, self.decay[1]), table.moments.values()
+        moments = [moment.index_select(0, rows) for moment in whole]
+        self.descend(table, value, gradient, moments)
+        for place, values in zip([table.value, *whole], [value, *moments], strict=True):
+            place.index_copy_(0, rows, values)
+        table.marker.index_copy_(0, rows, self.decay[1].expand(len(rows)))
+
+    def direct(self, matrices: Sequence[tuple[_TorchDense, Tensor]]) -> None:
+        def direct() -> None:
+            for table, gradient in matrices:
+                correction = self._factors[table.group].tensors[0][1]
+                table.rule.direct(gradient, correction, *table.parameter.moments.values())
+
+        self.tape.call(direct)
 
     def descend(self, parameter: Parameter, value: Tensor, gradient: Tensor, moments: list[Tensor]) -> None:
         """Update some of a parameter's values, which have had their weight decay, and their moments."""
         group = self.shard.group_of(parameter)
         rate, correction = self._factors[group].tensors[0].to(value.dtype)
-        group.rule.direct(gradient, correction, *moments)
+        if group.rule.sees_rows:
+            group.rule.direct(gradient, correction, *moments)
         value.addcmul_(gradient, rate, value=-1)
         if parameter.nonnegative:
             value[..., parameter.decayed].clamp_(min=0)
@@ -298,16 +305,18 @@ class _TorchOps(RowOps[_TorchSet, _TorchDense]):
     def decay(self) -> Tensor:
         return self._decay.tensors[0]
 
-    def run(self, plan: Plan, decay: np.ndarray, factors: dict[Group, np.ndarray]) -> None:
+    def run(self, tape: Tape, plan: Plan, rates: Rates) -> None:
         def replay(tensors: list[Tensor]) -> None:
             rest = iter(tensors)
             for place, values in plan.inputs:
                 place.tensors = [next(rest) for _ in values]
-            self.tape.run(1)
+            tape.run(1)
 
         self.plan = plan
-        self._decay.plan(plan, decay)  # These are tensors, because a graph would keep Python numbers fixed.
-        for group, values in factors.items():
+        self._decay.plan(
+            plan, rates.decay
+        )  # These are tensors, since a graph would keep Python numbers fixed.
+        for group, values in rates.factors.items():
             self._factors[group].plan(plan, values)
         with denormals_flushed():
             self._graphs.run(replay, [tensor for _, values in plan.inputs for tensor in values])
@@ -315,9 +324,28 @@ class _TorchOps(RowOps[_TorchSet, _TorchDense]):
     def _record(
         self,
         operation: Callable[..., None],
-        lists: Callable[[np.ndarray], list[np.ndarray]] = lambda rows: [rows],
-    ) -> PlanRows:
-        """Record an operation on the lists of numbers that `lists` makes of the planned one."""
+        lists: Callable[..., Sequence[np.ndarray]] = lambda *given: given,
+    ) -> Callable[..., None]:
+        """Record an operation on the lists of numbers that `lists` makes of the planned ones."""
         planned = _Input(self)
         self.tape.call(lambda: operation(*planned.tensors))
-        return lambda plan, rows: planned.plan(plan, *map(self.padded, lists(rows)))
+        return lambda plan, *given: planned.plan(plan, *map(self.padded, lists(*given)))
+
+
+def _held_and_slots(rows: np.ndarray) -> list[np.ndarray]:
+    """Return the entries of a list that are not negative, and where they stand in it."""
+    return [rows[rows >= 0], np.flatnonzero(rows >= 0)]
+
+
+def _held_and_places(rows: np.ndarray) -> list[np.ndarray]:
+    """Return the same entries, and each slot's place among them."""
+    held, slots = _held_and_slots(rows)
+    return [held, places_of(slots, len(rows))]
+
+
+def _numbers(offsets: Tensor, width: int) -> Tensor:
+    return offsets[:, None] + torch.arange(width, device=offsets.device)
+
+
+def _write(message: _Matrix, offsets: Tensor, rows: Tensor) -> None:
+    message.tensor[_numbers(offsets, rows.shape[1]), 0] = rows

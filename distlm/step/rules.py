@@ -4,7 +4,7 @@ Under every rule, the step then decays the weights, and moves them by the rate t
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from distlm.config.schema import OptimizerConfig
-from distlm.kernels.elementwise import NORM_EPSILON, copy, norm_scale, plus_product, times
+from distlm.kernels.elementwise import NORM_EPSILON, norm_scale, plus_product, times
 from distlm.kernels.products import multiply, transpose
 from distlm.kernels.rows import dot_rows
 from distlm.kernels.scratch import padded
@@ -26,6 +26,9 @@ _NEWTON_SCHULZ, _ROUNDS = (3.4445, -4.775, 2.0315), 5
 _LEAST_NORM = 1e-9
 _THINNEST_MATRIX = 8  # A thinner one is a few separate vectors, such as gates.
 _TABLE_SCALE, _ADAM_SCALE = 1.5, 0.32
+
+Tasks = Callable[[int], Iterator[slice]]
+"""This cuts so many rows into slices, and records the body of a `for` loop over them as a task for each."""
 
 
 class Rule:
@@ -49,6 +52,10 @@ class Rule:
         self, gradient: np.ndarray, correction: np.ndarray, rows: np.ndarray | None, *moments: np.ndarray
     ) -> None:
         """Do the same with kernels, for the moments at the positions in `rows`, or else for all of them."""
+
+    def direct_in_phases(self, gradient: np.ndarray, tasks: Tasks, *moments: np.ndarray) -> Iterator[None]:
+        """Do it for a whole matrix on many threads, yielding wherever they must wait for one another."""
+        raise NotImplementedError
 
 
 class Adam(Rule):
@@ -114,47 +121,60 @@ class Muon(Rule):
             x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         wide.copy_(x * _gain(*gradient.shape))
 
-    def direct_by_kernel(
-        self, gradient: np.ndarray, correction: np.ndarray, rows: np.ndarray | None, *moments: np.ndarray
-    ) -> None:
+    def direct_in_phases(self, gradient: np.ndarray, tasks: Tasks, *moments: np.ndarray) -> Iterator[None]:
         (momentum,), (a, b, c), (short, long) = moments, _NEWTON_SCHULZ, sorted(gradient.shape)
-        times(gradient, gradient, 1 - _MOMENTUM)
-        plus_product(momentum, gradient, momentum, _MOMENTUM)
-        plus_product(gradient, gradient, momentum, _MOMENTUM)
         x, x_next, transposed = padded(short, long), padded(short, long), padded(long, short)
-        gram, factor, squares, total = (
-            padded(short, short),
-            padded(short, short),
-            padded(short, 1),
-            padded(1, 1),
-        )
-        lay_out = transpose if len(gradient) > short else copy
-        lay_out(x, gradient)
-        dot_rows(squares[:, 0], x, x)
-        multiply(total, np.ones((1, short), np.float32), squares)
-        norm_scale(total, total, unit := _LEAST_NORM**2 / NORM_EPSILON)
-        times(total, total, unit**-0.5)
-        times(x, x, total)
+        gram, factor, squares = padded(short, short), padded(short, short), padded(len(gradient), 1)
+        is_tall = len(gradient) > short
+        for rows in tasks(len(gradient)):
+            times(gradient[rows], gradient[rows], 1 - _MOMENTUM)
+            plus_product(momentum[rows], gradient[rows], momentum[rows], _MOMENTUM)
+            plus_product(gradient[rows], gradient[rows], momentum[rows], _MOMENTUM)
+            dot_rows(squares[rows, 0], gradient[rows], gradient[rows])
+        yield
+        for rows in tasks(short):
+            multiply(scale := padded(1, 1), np.ones((1, len(squares)), np.float32), squares)
+            norm_scale(scale, scale, unit := _LEAST_NORM**2 / NORM_EPSILON)
+            times(scale, scale, unit**-0.5)
+            if is_tall:
+                transpose(x[rows], gradient[:, rows])
+            times(x[rows], x[rows] if is_tall else gradient[rows], scale)
+            transpose(transposed[:, rows], x[rows])
+        yield
         for _ in range(_ROUNDS):
-            transpose(transposed, x)
-            multiply(gram, x, transposed)
-            multiply(factor, gram, gram)
-            times(factor, factor, c)
-            plus_product(factor, factor, gram, b)
-            times(x_next, x, a)
-            multiply(x_next, factor, x, x_next)
+            for rows in tasks(short):
+                multiply(gram[rows], x[rows], transposed)
+            yield
+            for rows in tasks(short):
+                multiply(factor[rows], gram[rows], gram)
+                times(factor[rows], factor[rows], c)
+                plus_product(factor[rows], factor[rows], gram[rows], b)
+                times(x_next[rows], x[rows], a)
+                multiply(x_next[rows], factor[rows], x, x_next[rows])
+                transpose(transposed[:, rows], x_next[rows])
             x, x_next = x_next, x
-        times(x, x, _gain(*gradient.shape))
-        lay_out(gradient, x)
+            yield
+        for rows in tasks(len(gradient)):
+            times(gradient[rows], (transposed if is_tall else x)[rows], _gain(*gradient.shape))
+        yield
 
 
-def muon_products(shapes: Sequence[Sequence[int]]) -> int:
-    """Count the multiplications of one update of an encoder whose weights have these shapes."""
-    sides = (sorted(shape) for shape in shapes if _is_matrix(shape))
-    return _ROUNDS * sum(short**2 * (2 * long + short) for short, long in sides)
+def muon_products(shape: Sequence[int]) -> int:
+    """Count the multiplications of one matrix's update."""
+    short, long = sorted(shape)
+    return _ROUNDS * short**2 * (2 * long + short)
 
 
-def _is_matrix(shape: Sequence[int]) -> bool:
+def updaters_of(shapes: Sequence[Sequence[int]], workers: int) -> list[int]:
+    """Give each matrix to a worker: the costliest first, and each to the worker that has least to do."""
+    loads, updaters = [0] * workers, [0] * len(shapes)
+    for matrix in sorted(range(len(shapes)), key=lambda at: -muon_products(shapes[at])):
+        updaters[matrix] = loads.index(min(loads))
+        loads[updaters[matrix]] += muon_products(shapes[matrix])
+    return updaters
+
+
+def is_matrix(shape: Sequence[int]) -> bool:
     return len(shape) == 2 and min(shape) >= _THINNEST_MATRIX
 
 
@@ -188,7 +208,7 @@ def groups_of(
     if config.name != "muon":
         rule = Adam() if config.name == "adamw" else Rule()
         return [Group(rule, [*tables, *of_encoder]), Group(rule, ngrams, lasts_an_epoch=True)]
-    matrices = [each for each in of_encoder if _is_matrix(each.value.shape)]
+    matrices = [each for each in of_encoder if is_matrix(each.value.shape)]
     return [
         Group(Muon(), matrices),
         Group(Adam(), [each for each in of_encoder if each not in matrices], _ADAM_SCALE),

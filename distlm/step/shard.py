@@ -13,7 +13,7 @@ from distlm.model.initial import SeededWeights
 from distlm.model.network import assemble
 from distlm.model.parameter import Parameter
 from distlm.parallel.mesh import Mesh
-from distlm.step.rules import Group, groups_of
+from distlm.step.rules import Group, groups_of, updaters_of
 from distlm.step.schedule import Rate
 
 
@@ -46,16 +46,18 @@ class Shard:
         trained = [each for each in self.parameters if not each.frozen]
         self.groups = groups_of(config.optimizer, trained, self.encoder_parameters)
         for group in self.groups:
+            if not group.rule.sees_rows:
+                shapes = [matrix.value.shape for matrix in group.parameters]
+                for matrix, updater in zip(
+                    group.parameters, updaters_of(shapes, mesh.data.size), strict=True
+                ):
+                    matrix.updater = updater
             for parameter in group.parameters:
-                parameter.moments = group.rule.new_moments(parameter.value)
+                if parameter.updater in (None, mesh.data.rank):
+                    parameter.moments = group.rule.new_moments(parameter.value)
 
     def group_of(self, parameter: Parameter) -> Group:
         return next(group for group in self.groups if parameter in group.parameters)
-
-    def begin_epoch(self) -> None:
-        for parameter in (each for group in self.groups if group.lasts_an_epoch for each in group.parameters):
-            for tensor in (parameter.value, *parameter.moments.values()):
-                tensor.zero_()
 
     def defer_decay(self, rate: Rate) -> None:
         """Record a step's weight decay, which tables that are updated by row apply when a row is read."""

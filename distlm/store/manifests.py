@@ -172,6 +172,8 @@ _TRAINING = {
     "softmax.context_words": 0,
     "softmax.block": None,
     "train.span": 1,
+    "train.streams": 1,
+    "train.late_rows": False,
     "train.word_dropout": 0.0,
     "train.join_records": 0.0,
     "train.tokens": None,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from distlm.errors import DistlmError, Diverged
 from distlm.model.features.ngrams import NGRAMS
 from distlm.model.parameter import Parameter
 from distlm.model.stored import StoredNetwork
+from distlm.parallel.ownership import positions_in
+from distlm.step.exchange import Pending
 from distlm.step.shard import Shard
 from distlm.store.folder import Folder
 from distlm.store.tensors import Piece, cut_rows, write_piece
@@ -64,9 +67,9 @@ class Writer:
                 self._room.notify()
 
 
-def parts(shard: Shard, folder: Folder, prefix: str, resumable: bool) -> Iterator[Part]:
+def parts(shard: Shard, folder: Folder, prefix: str, resumable: bool, pending: Pending) -> Iterator[Part]:
     """Yield this worker's share of the weights to save and, if `resumable`, of the optimiser's state."""
-    for name, rows, read in _tensors(shard, resumable):
+    for name, rows, read in _tensors(shard, resumable, pending):
         for block in cut_rows(len(rows), read(slice(1)).nbytes):
             values = read(block).detach()
             if not torch.isfinite(torch.stack(values.aminmax())).all():
@@ -77,12 +80,21 @@ def parts(shard: Shard, folder: Folder, prefix: str, resumable: bool) -> Iterato
             )
 
 
-def _tensors(shard: Shard, resumable: bool) -> Iterator[tuple[str, range, Callable[[slice], Tensor]]]:
-    for parameter in shard.parameters:
-        if _is_first_copy(shard, parameter) and parameter.rows:
+def _tensors(
+    shard: Shard, resumable: bool, pending: Pending
+) -> Iterator[tuple[str, range, Callable[[slice], Tensor]]]:
+    for parameter in (parameter for parameter in shard.parameters if parameter.rows):
+        if saves := _is_first_copy(shard, parameter):
             yield parameter.name, parameter.rows, parameter.read
-            for name, tensor in _training_tensors(parameter) if resumable else ():
-                yield name, parameter.rows, tensor.__getitem__
+        if parameter.updater is not None:  # Only that data shard has the moments.
+            saves = shard.mesh.vocab.rank == 0
+        for name, tensor in _training_tensors(parameter) if saves and resumable else ():
+            yield name, parameter.rows, tensor.__getitem__
+        if saves and parameter in pending:
+            (positions, gradients), held = pending[parameter], parameter.rows
+            name, numbers = f"{_pending(parameter)}{held.start}", held.start + held.step * positions
+            yield f"{name}.rows", range(len(numbers)), torch.from_numpy(numbers).__getitem__
+            yield f"{name}.gradients", range(len(numbers)), gradients.__getitem__
     if _is_first_copy(shard, shard.output.table) and (rows := shard.output.table.rows):
         yield "output.words", rows, torch.from_numpy(shard.order.words_of(rows)).__getitem__
     if resumable and shard.mesh.vocab.rank == shard.mesh.data.rank == 0:
@@ -130,6 +142,30 @@ def load(shard: Shard, stored: StoredNetwork, resume: bool) -> None:
         log_decay = stored.read(_LOG_DECAY, 1, dtype=torch.float64).item()
         for parameter in shard.parameters:
             parameter.log_decay = log_decay
+
+
+def load_pending(shard: Shard, stored: StoredNetwork) -> Pending:
+    """Read the pending gradients on this worker's rows, from the lists of whichever workers saved them."""
+    lengths = {piece["tensor"]: piece["stop"] for piece in stored.manifest["pieces"]}
+    pending = {}
+    for table in shard.parameters:
+        found = []
+        for name, length in lengths.items():
+            if name.startswith(_pending(table)) and name.endswith(".rows"):
+                positions = positions_in(table.rows, stored.read(name, length, dtype=torch.int64).numpy())
+                if (is_held := positions >= 0).any():
+                    gradients = stored.read(
+                        name.removesuffix("rows") + "gradients", length, table.value.shape[1]
+                    )
+                    found.append((positions[is_held], gradients[torch.from_numpy(is_held)]))
+        if found:
+            lists, tensors = zip(*found, strict=True)
+            pending[table] = np.concatenate(lists), torch.cat(tensors)
+    return pending
+
+
+def _pending(table: Parameter) -> str:
+    return f"training.{table.name}.pending."
 
 
 def _training_tensors(parameter: Parameter) -> Iterator[tuple[str, Tensor]]:

@@ -3,10 +3,10 @@
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from distlm.model.softmax import OUTPUT_LAYERS
 from distlm.model.stored import StoredNetwork
 from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.runtime.local_group import set_up_torch
+from distlm.step.back_end import Plan
 from distlm.step.compiled import can_compile
 from distlm.step.schedule import Schedule
 from distlm.step.shard import Shard
@@ -68,6 +69,7 @@ class Worker:
             config.seed,
             span=config.train.span,
             joined=config.train.join_records,
+            streams=config.train.streams,
         )
         self._schedule = Schedule(config, split.tokens)
         counts = data.counts()
@@ -79,7 +81,7 @@ class Worker:
         if self._is_compiled:
             torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels.
         self._writer, self._planner = Writer(), ThreadPoolExecutor(1, thread_name_prefix="planner")
-        self._next: tuple[int, Future[Any]] | None = None
+        self._plans: dict[int, Future[Plan]] = {}
         self._loaded_until: float = math.inf
         self._read_fault: Exception | None = None
         self._is_running = False
@@ -97,7 +99,8 @@ class Worker:
         That step is the same on every worker that has the text, and none plans beyond it. A read therefore
         never fails while others wait in a collective.
         """
-        self._loaded_until = step - 1 + self._batches.load(self._schedule.batch_number(step), seconds)
+        batch = self._schedule.batch_number(step)
+        self._loaded_until = step - 1 + self._batches.load(batch, self._shard.share, seconds)
         return self._loaded_until
 
     def try_reading(self, read: Callable[["Worker"], Result]) -> Result | None:
@@ -113,32 +116,37 @@ class Worker:
             raise self._read_fault
 
     def train(self, steps: range) -> StepResults:
-        """Take the steps. While one runs, a thread reads the next one's examples and plans it."""
+        """Take the steps. Meanwhile a thread plans the next, or with late rows the one after that."""
         losses, seconds, run = [], [], self._step.run
+        ahead, last = int(self._config.train.late_rows), min(self._schedule.total_steps, self._loaded_until)
         for step in steps:
             start = time.perf_counter()
-            plan = self._next[1].result() if self._next and self._next[0] == step else self._plan_now(step)
-            is_last = step >= min(self._schedule.total_steps, self._loaded_until)
-            self._next = None if is_last else (step + 1, self._planner.submit(self._plan, step + 1))
+            self._plans = {
+                at: self._plans.get(at) or self._planner.submit(self._plan, at)
+                for at in range(step, step + 2 + ahead)
+                if at == step or at <= last
+            }
+            plan = self._plans[step].result()
+            following = self._plans[step + 1].result() if ahead and step + 1 in self._plans else None
             self._is_running = True
-            losses.append(run(plan, self._schedule.rate(step)))
+            losses.append(run(plan, self._schedule.rate(step), following))
             self._is_running = False
             seconds.append(time.perf_counter() - start)
         return StepResults(self._reported(torch.stack(losses).tolist()), seconds)
 
     def start_over(self, schedule: Schedule) -> None:
         """Follow another schedule from its first step, and forget the gradients so far."""
-        if self._next:
-            self._next[1].exception()
-        self._schedule, self._next, self._loaded_until = schedule, None, math.inf
+        wait(self._plans.values())
+        self._schedule, self._plans, self._loaded_until = schedule, {}, math.inf
+        self._step.restore({})
         for parameter in self._shard.parameters:
             for moment in parameter.moments.values():
                 moment.zero_()
 
     def begin_epoch(self) -> None:
-        self._shard.begin_epoch()
+        self._step.begin_epoch()
 
-    def _plan(self, step: int) -> Any:
+    def _plan(self, step: int) -> Plan:
         mine = self._shard.share
         examples = self._floor.applied(
             step, self._batches.take(self._schedule.batch_number(step), mine), mine.start
@@ -146,9 +154,6 @@ class Worker:
         if self._word_dropout:
             examples = self._word_dropout.applied(step, examples)
         return self._step.plan(step, examples)
-
-    def _plan_now(self, step: int) -> Any:
-        return self._planner.submit(self._plan, step).result()
 
     def _reported(self, losses: list[float]) -> list[float]:
         return losses if self._mesh.vocab.rank == 0 else [0.0] * len(losses)
@@ -162,8 +167,7 @@ class Worker:
 
     def validate(self, batches: range) -> list[float]:
         """Return the summed loss of this worker's examples in each of the given validation batches."""
-        if self._next:
-            self._next[1].exception()  # Planning exchanges row numbers too, so let it finish first.
+        wait(self._plans.values())  # Planning exchanges row numbers too, so let it finish first.
         assert self._validation is not None
         size, previous = self._validation_batch, forward_threads.set(self._threads)
         try:
@@ -196,7 +200,7 @@ class Worker:
 
     def start_saving(self, folder: Folder, prefix: str, resumable: bool, buffer_bytes: int) -> None:
         folder.mark_reachable()
-        parts = state.parts(self._shard, folder, prefix, resumable)
+        parts = state.parts(self._shard, folder, prefix, resumable, self._step.pending() if resumable else {})
         self._writer.start((folder / prefix).location, parts, buffer_bytes)
 
     def saved(self, folder: Folder, prefix: str, wait: bool) -> list[Piece] | None:
@@ -205,6 +209,7 @@ class Worker:
     def load(self, stored: StoredNetwork, resume: bool) -> None:
         stored.folder.mark_reachable()
         state.load(self._shard, stored, resume)
+        self._step.restore(state.load_pending(self._shard, stored) if resume else {})
 
     def set_features(self, words: np.ndarray, values: np.ndarray) -> None:
         own = self._shard.features.sources[0]

@@ -14,11 +14,17 @@ from contextlib import suppress
 import psutil
 
 from drills import Drill, assert_same
-from support import ENDLESS, checkpoints, rows, status, wait_until
+from support import ENDLESS, LATE, checkpoints, rows, status, wait_until
 
-SETTINGS = [*ENDLESS, "checkpoint.every_steps=50", "recovery.max_restarts=20", "recovery.silence_seconds=5"]
+SETTINGS = [
+    *ENDLESS,
+    *LATE,
+    "checkpoint.every_steps=50",
+    "recovery.max_restarts=20",
+    "recovery.silence_seconds=5",
+]
 SETTINGS += ["parallel.threads=2", "ray.wait_seconds=180"]  # Each worker fills a host, so ranks stay apart.
-LAYOUT = ["parallel.vocab=2", "parallel.data=1"]
+LAYOUT = ["parallel.vocab=1", "parallel.data=2"]
 
 
 class Faults:

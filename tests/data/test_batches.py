@@ -55,7 +55,8 @@ def test_an_epoch_has_every_example_once_and_no_context_crosses_a_record(tmp_pat
     expected, steps = by_hand(records, order), steps_per_epoch(split.tokens, batch_size)
     assert listed(concatenate(list(split))) == expected
 
-    batches, epochs = Batches(split, batch_size, seed, window, span=(1, 1, 3, 2)[seed % 4]), []
+    span, streams = (1, 1, 3, 2)[seed % 4], (1, 4, 70)[seed % 3]
+    batches, epochs = Batches(split, batch_size, seed, window, span=span, streams=streams), []
     for first in (1, steps + 1):
         epoch = [batches[step] for step in range(first, first + steps)]
         assert all(batch.size == batch_size for batch in epoch[:-1])
@@ -100,9 +101,20 @@ def test_a_batch_reads_its_window_and_the_next_and_draws_from_the_whole_corpus(t
     assert set(targets[targets > 0] * 4 // (records[-1][-1] + 1)) == {0, 1, 2, 3}
 
 
-def test_the_slices_of_a_batch_make_up_the_batch(tmp_path):
+def test_a_worker_reads_only_the_streams_that_hold_its_examples(tmp_path, monkeypatch):
+    read, original = [], Split.read
+    monkeypatch.setattr(Split, "read", lambda self, blocks: read.extend(blocks) or original(self, blocks))
+    split = split_of(tmp_path, numbered_records(1000), 3, shard_blocks=100)
+    batches = Batches(split, 64, 0, window_blocks=32, streams=8)
+    for step in range(1, steps_per_epoch(split.tokens, 64) + 1):
+        batches.take(step, range(16, 32))
+    assert len(read) == pytest.approx(len(split.block_sizes) / 4, rel=0.1)
+
+
+@pytest.mark.parametrize("streams", [1, 3])
+def test_the_slices_of_a_batch_make_up_the_batch(tmp_path, streams):
     split = split_of(tmp_path, numbered_records(50), 3)
-    batches = Batches(split, 23, 1, 4)
+    batches = Batches(split, 23, 1, 4, streams=streams)
     for step in range(1, steps_per_epoch(split.tokens, 23) + 2):
         slices = [batches.take(step, part) for part in (range(0), range(9), range(9, 10), range(10, 23))]
         assert listed(concatenate(slices)) == listed(batches[step])
@@ -122,7 +134,7 @@ def test_the_next_window_is_read_ahead_and_no_file_is_opened_twice(tmp_path, mon
     monkeypatch.setattr(Split, "read", lambda self, blocks: readers.append(1) or read(self, blocks))
     batches = Batches(split, 5, 0, window_blocks=16)
     batches[1]
-    wait_until(lambda: len(readers) == 2)
+    wait_until(lambda: len(readers) >= 2)
     for step in range(2, steps_per_epoch(split.tokens, 5)):
         batches[step]
     assert len(readers) > 10
@@ -135,7 +147,7 @@ def test_loaded_steps_need_no_more_reading(tmp_path, monkeypatch, batch_size):
     batches, plain, read = Batches(split, batch_size, 0, 4), Batches(split, batch_size, 0, 4), Split.read
     expected = [listed(plain[at]) for at in range(1, 2 * steps_per_epoch(split.tokens, batch_size) + 1)]
     while step <= len(expected):
-        count = batches.load(step, 60)
+        count = batches.load(step, range(batch_size), 60)
         monkeypatch.setattr(Split, "read", lambda *_: 1 / 0)  # This fails only a read of the next window.
         assert [listed(batches[step + at]) for at in range(count)] == expected[step - 1 :][:count] != []
         wait([*batches._reads.values()])

@@ -264,7 +264,7 @@ ARGUMENTS |= {
     "transpose": lambda make: (make.floats(), make.floats(make.columns, make.rows)),
     "exponentiate": lambda make: (make.floats(scale=make.one_of(1, 1000)), make.floats(make.depth + 1)),
     "exclude": lambda make: (make.floats(), make.integers(make.columns, -1, make.rows)),
-    "read_rows": lambda make: (make.floats(), make.floats(), *decay(make)),
+    "read_rows": lambda make: (make.floats(), make.floats(), *decay(make), decay(make)[0]),
     "dropout_mask": lambda make: (
         make.floats(),
         np.append(make.integers(2, -(2**63), 2**63), 9),

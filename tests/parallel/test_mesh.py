@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from distlm.parallel.ownership import Ownership, positions_in, routes
+from distlm.parallel.ownership import Ownership, find_route, positions_in
 
 from support import on_mesh
 
@@ -33,6 +33,21 @@ def test_every_member_gets_the_same_bits_at_any_size():
         assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize("owned", [[range(5), range(5, 5), range(5, 100)], [range(0), range(2), range(2, 2)]])
+def test_each_owner_gets_its_ranges_sum_and_sends_its_result_to_all(owned):
+    terms = torch.randn(3, owned[-1].stop, generator=torch.Generator().manual_seed(0))
+
+    def work(mesh):
+        values, mine = terms[mesh.data.rank].clone(), owned[mesh.data.rank]
+        mesh.data.start_sum_to_owners(values, owned)()
+        values[mine.start : mine.stop] *= 2
+        mesh.data.send_from_owners(values, owned)
+        return values
+
+    for found in on_mesh(1, 3, work):
+        torch.testing.assert_close(found, 2 * terms.sum(0))
+
+
 @pytest.mark.parametrize("held", [range(0), range(3, 9), range(2, 20, 3), range(25, 20, 4)])
 def test_positions_in_a_range_are_its_indices(held):
     rows = np.arange(-3, 30)
@@ -52,13 +67,22 @@ def test_rows_come_from_their_owners_and_gradients_go_back(total):
             positions_in(ownership.shard, rows),
             torch.tensor(ownership.rows, dtype=torch.float32),
         )
-        _, route, _ = routes(mesh.data, [positions[::2], positions, positions[:0]])
-        arrived, returned = torch.empty(len(route.places)), torch.empty(len(route.requested))
-        route.start(arrived, held[route.requested], to_owners=False)()
-        assert arrived.tolist() == rows[route.places].tolist()
-        assert sorted(arrived.tolist()) == sorted(set(rows.tolist()) & set(ownership.shard))
-        route.start(arrived + 1, returned, to_owners=True)()
-        return ownership.rows, np.bincount(route.requested, returned.numpy(), len(held))
+        lists, widths = [positions[::2], positions, positions[:0]], [3, 1, 2]
+        route = find_route(mesh.data, lists, widths)
+        served, arrived = torch.empty(sum(route.served)), torch.empty(sum(route.wanted))
+        for (requested, offsets), width in zip(route.requests, widths, strict=True):
+            served[offsets[:, None] + np.arange(width)] = held[requested, None] + torch.arange(width) / 4
+        before = mesh.data.traffic.collectives
+        route.start(arrived, served, to_owners=False)()
+        assert mesh.data.traffic.collectives == before + 1
+        assert (route.offsets[1] >= 0).tolist() == [row in ownership.shard for row in rows.tolist()]
+        for asked, offsets, width in zip([rows[::2], rows], route.offsets, widths, strict=False):
+            assert (arrived[offsets[offsets >= 0] + width - 1] - (width - 1) / 4).tolist() == asked[
+                offsets >= 0
+            ].tolist()
+        route.start(arrived + 1, served, to_owners=True)()
+        requested, offsets = route.requests[1]
+        return ownership.rows, np.bincount(requested, served[offsets].numpy(), len(held))
 
     sums = np.full(total, np.nan)
     for rows, gradients in on_mesh(2, 3, work):

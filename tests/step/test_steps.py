@@ -10,7 +10,7 @@ import torch
 from distlm.data.examples import Examples, Reach, examples_at
 from distlm.parallel.mesh import Mesh
 from distlm.step import step as steps
-from distlm.step.compiled import CompiledBackEnd, can_compile, examples
+from distlm.step.compiled import CompiledBackEnd, can_compile, division
 from distlm.step.schedule import Rate, Schedule
 from distlm.step.shard import Shard
 from distlm.step.step import Step, step_for
@@ -89,7 +89,11 @@ def trained(config, vocab=1, data=1, threads=None, words=301, lr=0.3, prepare=la
     def work(mesh):
         shard = new_shard(config, mesh, torch.float32 if threads else torch.float64, words, prepare)
         step = Step(shard, CompiledBackEnd(shard, threads)) if threads else torch_step(shard)
-        losses = [take_step(step, Rate(at, lr, 0.9), each).item() for at, each in enumerate(batches, 1)]
+        plans = [step.plan(at, each.take(shard.share)) for at, each in enumerate(batches, 1)]
+        following = [*plans[1:3], None, *plans[4:], None]  # Late rows need not have been fetched ahead.
+        losses = [
+            step.run(plan, Rate(at, lr, 0.9), following[at - 1]).item() for at, plan in enumerate(plans, 1)
+        ]
         return shard, mesh.data.sum(torch.tensor(losses + shard.losses(batches[:2]), dtype=torch.float64))
 
     shards, losses = zip(*on_mesh(vocab, data, work, config), strict=True)
@@ -137,14 +141,34 @@ def test_the_compiled_step_is_autograds_on_threads_and_on_a_mesh(monkeypatch, so
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("softmax", SOFTMAXES[1:])
+@pytest.mark.parametrize("softmax", SOFTMAXES)
 @pytest.mark.parametrize("features", FEATURES)
-def test_rows_that_travel_while_examples_run_change_nothing(monkeypatch, softmax, features):
-    monkeypatch.setattr(examples, "_TASK_EXAMPLES", 8)
-    monkeypatch.setattr(examples, "_WAVE_EXAMPLES_AN_OWNER", 1)
-    config = configured(softmax, features, "train.batch_size=500")
-    assert len(examples.wave_edges(500 // 3, 3, 2)) == 4
-    assert_agree(trained(config, data=3, threads=2, words=2000), by_autograd(config, words=2000))
+def test_late_rows_are_autograds_with_each_gradient_held_back_a_step(softmax, features):
+    config = configured(softmax, features, "train.late_rows=true")
+    expected = by_autograd(config)
+    assert_agree(trained(config, threads=1), expected)
+    assert_agree(trained(config, vocab=2, data=2, threads=2), expected)
+    for layout in [(1, 1), (2, 2)]:
+        torch.testing.assert_close(trained(config, *layout), expected, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("softmax", SOFTMAXES)
+@pytest.mark.parametrize("features", [FEATURES[3], FEATURES[6], f"{FEATURES[10]} train.late_rows=true"])
+def test_deferred_products_are_autograds(monkeypatch, softmax, features):
+    for name, value in [("_COPIED_WEIGHTS", 0), ("_TASK_EXAMPLES", 16), ("_LONGEST_SIDE", 8)]:
+        monkeypatch.setattr(division, name, value)
+    config = configured(softmax, features, "train.batch_size=290 model.hidden=70")
+    assert_agree(trained(config, data=2, threads=3), by_autograd(config))
+
+
+@pytest.mark.parametrize("threads", [2, 16, 96, 192])
+@pytest.mark.parametrize("weights", [50_000, 5_000_000])
+def test_every_thread_has_a_task_and_the_copies_of_the_gradients_are_bounded(threads, weights):
+    found = division.Division.of(512 * threads, threads, weights, rounds=2)
+    tasks = found.of_examples(512 * threads)
+    assert min(map(len, tasks)) >= threads
+    assert sum(map(len, tasks)) >= 2 * threads
+    assert found.copies * weights <= 2**24
 
 
 @pytest.mark.parametrize("softmax", SOFTMAXES)

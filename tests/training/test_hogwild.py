@@ -43,7 +43,14 @@ def test_racing_workers_take_each_step_once(data):
 
 
 @pytest.mark.parametrize(
-    "setting", ["parallel.vocab=2", "parallel.placement=spread", "parallel.max_workers=4", "device=cuda"]
+    "setting",
+    [
+        "parallel.vocab=2",
+        "parallel.placement=spread",
+        "parallel.max_workers=4",
+        "device=cuda",
+        "train.late_rows=true",
+    ],
 )
 def test_what_it_cannot_do_is_refused(data, tmp_path, setting):
     train(data, tmp_path, "parallel=hogwild", setting).refused("hogwild", setting.partition("=")[0])

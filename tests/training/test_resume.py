@@ -9,6 +9,7 @@ from distlm.training.worker import Worker
 
 from support import (
     ENDLESS,
+    LATE,
     SMALL,
     Command,
     checkpoints,
@@ -56,6 +57,32 @@ def test_every_mode_learns_and_resumes_bit_for_bit(data, unbroken, tmp_path, mod
     assert best < (rows(tmp_path / "whole", "valid_perplexity")[0][1] if "sgd" in mode else 1.1 * plain)
     scored = distlm("eval", tmp_path / "whole", data, "--split", "valid", "--json").json()
     assert scored["perplexity"] == pytest.approx(best, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_late_rows_resume_bit_for_bit_also_at_an_epochs_end(data, tmp_path):
+    train(data, tmp_path / "whole", *LATE).ok()
+    epoch = rows(tmp_path / "whole", "valid_perplexity")[0][0]
+    for limit in (1, 33, epoch, epoch + 1, "null"):
+        train(data, tmp_path / "paused", *LATE, f"train.max_steps={limit}").ok()
+    assert_same_run(tmp_path / "paused", tmp_path / "whole")
+    assert any(".pending." in name for name in tensors(checkpoints(tmp_path / "paused")[-1]))
+    scored = distlm("eval", tmp_path / "whole", data, "--split", "valid", "--json").json()
+    assert scored["perplexity"] == pytest.approx(
+        status(tmp_path / "whole")["best"]["valid_perplexity"], rel=1e-5
+    )
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("more", ["", "softmax=exact model.tied=false parallel.shard_features=true"])
+def test_late_rows_resume_on_other_layouts(data, tmp_path, more):
+    settings = [*LATE, *more.split()]
+    train(data, tmp_path / "whole", *settings, "train.max_steps=40").ok()
+    for limit, layout in [(10, "parallel.data=3"), (20, "parallel.vocab=2"), (40, "parallel.threads=2")]:
+        train(data, tmp_path / "moved", *settings, layout, f"train.max_steps={limit}").ok()
+    assert dict(rows(tmp_path / "moved", "loss")) == pytest.approx(
+        dict(rows(tmp_path / "whole", "loss")), rel=1e-5
+    )
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ def test_a_copy_that_differs_in_one_bit_is_an_error(softmax, name, first):
 
 def test_each_owner_saves_its_own_rows(tmp_path):
     for rank, shard in enumerate(shards("sampled", 2, 2)):
-        pieces = [write(values) for values, write in state.parts(shard, Folder(tmp_path), "", False)]
+        pieces = [write(values) for values, write in state.parts(shard, Folder(tmp_path), "", False, {})]
         tables = [
             (each["tensor"], each["start"], each["step"]) for each in pieces if "hidden" not in each["tensor"]
         ]

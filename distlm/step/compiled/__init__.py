@@ -1,7 +1,7 @@
 """The compiled back end records a step as kernel calls, which the worker's threads share task by task.
 
 `rows` has its row operations. `features` and `examples` take a block of examples up to its states and back,
-and `exact` and `sparse` are the output layers.
+`division` shares the blocks among the threads, and `exact` and `sparse` are the output layers.
 """
 
 from collections.abc import Callable
@@ -43,14 +43,15 @@ def can_compile(shard: Shard) -> bool:
 class CompiledBackEnd:
     def __init__(self, shard: Shard, threads: int) -> None:
         self._order, self.ops = shard.order, CompiledOps(shard, threads)
-        self._examples = examples = Examples(shard, threads)
-        self._output = _OUTPUTS[type(shard.output)](shard.output, examples, self.ops)
+        output = _OUTPUTS[type(shard.output)]
+        self._examples = examples = Examples(shard, threads, output.candidates(shard.output))
+        self._output = output(shard.output, examples, self.ops)
         features = CompiledRuns if isinstance(shard.encoder, FarEncoder) else CompiledFeatures
         self._features = features(shard, examples, self.ops)
         self._ngrams = CompiledNgrams(shard.ngrams, examples, self.ops) if shard.ngrams else None
-        self._encoder, self.waves = CompiledEncoder(shard.encoder), len(self._output.waves)
+        self._encoder, self.rounds = CompiledEncoder(shard.encoder), self._output.rounds
         self._partial_sums = {
-            weight: self.ops.dense(parameter).new_partial_sums(len(self._output.waves[0]))
+            weight: examples.partial_sums(self.ops.dense(parameter))
             for weight, parameter in zip(shard.encoder.parameters(), shard.encoder_parameters, strict=True)
         }
 
@@ -64,12 +65,17 @@ class CompiledBackEnd:
     def record_preparation(self) -> None:
         self._encoder.record_packing(self.ops.tape, training=True)
 
-    def record_wave(self, wave: int) -> None:
-        if wave == 0:
+    def record_round(self, number: int) -> None:
+        tape, products = self.ops.tape, self._examples.products
+        if number == 0:
             self._features.record_words()
-        self.ops.tape.barrier()
-        self._output.record(self.ops.tape, self._output.waves[wave], self._encode)
-        if wave == self.waves - 1:
+        tape.barrier()
+        record_earlier_products = products.take_deferred()
+        self._output.record(tape, number, self._encode)
+        record_earlier_products(tape)
+        if number == self.rounds - 1:
+            tape.barrier()
+            products.take_deferred()(tape)
             self._features.record_word_gradients()
 
     def loss(self, plan: Plan) -> Tensor:
@@ -82,6 +88,6 @@ class CompiledBackEnd:
         backward = self._encoder.forward(self._examples.z[block, :-1], x, scratch, masks, runs, ngrams)
 
         def add_product(weight: Any, left: np.ndarray, right: np.ndarray) -> None:
-            self._partial_sums[weight].add_product(task, left, right)
+            self._partial_sums[weight].add_product(self._examples.copy_of(task), left, right)
 
         return lambda grad_states: backward(grad_states, add_product)

@@ -5,6 +5,7 @@ Threads divide the rows among themselves as vocabulary shards do, and their sums
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -33,10 +34,15 @@ _MOST_TILES = 2**15  # This bounds the size of the tape, where both the vocabula
 
 
 class CompiledExact:
+    rounds = 1  # Step 1 needs all the examples' states at once.
+
+    @staticmethod
+    def candidates(layer: OutputLayer) -> int:
+        return 0
+
     def __init__(self, layer: OutputLayer, examples: Examples, ops: CompiledOps) -> None:
         self._layer, self._examples, self._threads = layer, examples, examples.threads
         self._table, size = layer.table.value.numpy(), examples.size
-        self.waves = examples.waves(0)
         self._columns = blocks(size, sweep.COLUMNS, 2 * LINE)
         self._tiles = sweep.tiles(self._table, max(_MOST_TILES // len(self._columns), 1))
 
@@ -62,8 +68,9 @@ class CompiledExact:
         put(plan, self._targets, padded_with_missing(positions, len(self._targets)))
         self._scatter.plan(plan, positions)
 
-    def record(self, tape: Tape, tasks: list[slice], encode: Encode) -> None:
+    def record(self, tape: Tape, number: int, encode: Encode) -> None:
         examples, (width, size) = self._examples, self._z.shape
+        tasks = list(chain(*examples.rounds))
         # One message to the other shards holds the sums, and then the rows of the targets that are here.
         messages = zeros(1 + self._layer.axis.size, (2 * width + 1) * size)
         all_sums = messages[:, : (width + 1) * size].reshape(-1, width + 1, size)
@@ -71,11 +78,11 @@ class CompiledExact:
         self._sums, target_rows = all_sums[0], all_targets[0]
         backwards: list[list[tuple[slice, Callable[[np.ndarray], None]]]] = []
 
-        for number, task in enumerate(tasks):
+        for at, task in enumerate(tasks):
             backwards.append([])
             with tape.task():
                 for block in blocks(task, _BLOCK_EXAMPLES, LINE):
-                    backwards[-1].append((block, encode(number, block, Scratch())))
+                    backwards[-1].append((block, encode(at, block, Scratch())))
                     transpose(self._z[:, block], examples.z[block])
                     gather_rows(target_rows[block], self._table, self._targets[block])
         tape.barrier()
@@ -95,7 +102,7 @@ class CompiledExact:
                 for shard, rows in enumerate(all_targets[1:] if self._layer.axis.size > 1 else ()):
                     plus_product(target_rows[task], rows[task], target_rows[task], float(shard > 0))
                 for block, backward in own:
-                    logits, sums = scratch.rewind().take(1, block.stop - block.start)[0], self._sums[:, block]
+                    logits, sums = scratch.take(1, block.stop - block.start)[0], self._sums[:, block]
                     dot_rows(logits, examples.z[block], target_rows[block])
                     backward(
                         examples.finish(

@@ -5,7 +5,6 @@ A step always has room for the same number of examples. Where a batch has fewer,
 
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import pairwise
 
 import numpy as np
 
@@ -13,65 +12,41 @@ from distlm import randomness
 from distlm.kernels.dropout import LEVELS, dropout_mask, threshold_of
 from distlm.kernels.elementwise import cross_entropy, plus_product, times
 from distlm.kernels.products import transpose
-from distlm.kernels.scratch import LINE, Scratch, cut, padded
+from distlm.kernels.scratch import LINE, Scratch, padded
 from distlm.step.back_end import Plan
-from distlm.step.compiled.rows import (
-    integers,
-    put,
-)
+from distlm.step.compiled.division import Division, PartialSums, Products
+from distlm.step.compiled.rows import CompiledDense, integers, put
 from distlm.step.shard import Shard
-
-_TASKS_A_THREAD, _TASK_EXAMPLES, _PARTIAL_SUM_WEIGHTS = 8, 128, 2**23
-_WAVE_EXAMPLES_AN_OWNER = 1024
-
-
-def wave_edges(examples: int, data_shards: int, threads: int) -> list[int]:
-    """Return the edges of the waves in which a worker takes its examples, as `step` describes.
-
-    There is one wave, unless three would each keep the threads busy and still send each owner long messages.
-    """
-    is_split = data_shards > 1 and examples >= max(
-        _WAVE_EXAMPLES_AN_OWNER * data_shards, 4 * _TASK_EXAMPLES * threads
-    )
-    quarter = examples // (4 * LINE) * LINE
-    return [0, quarter, examples - quarter, examples] if is_split else [0, examples]
-
-
-def task_count(examples: int, threads: int, weights: int) -> int:
-    """Return how many tasks to cut the examples into, if each keeps its own sums for so many weights.
-
-    Several tasks a thread even out the threads' speeds, but small ones spend too much time on their sums.
-    """
-    rounds = min(
-        _TASKS_A_THREAD,
-        examples // (_TASK_EXAMPLES * threads),
-        _PARTIAL_SUM_WEIGHTS // (weights * threads + 1),
-    )
-    return min(threads * max(rounds, 1), -(-examples // LINE)) if threads > 1 else 1
 
 
 class Examples:
     """This holds what the step keeps for each example, and makes the calls that all output layers share."""
 
-    def __init__(self, shard: Shard, threads: int) -> None:
+    def __init__(self, shard: Shard, threads: int, candidates: int) -> None:
+        """A task multiplies its examples with so many rows of the output layer."""
         config, data_shards = shard.config, shard.mesh.data.size
         self._config, self._threshold = config, threshold_of(config.model.dropout)
-        self._encoder_weights = sum(parameter.value.numel() for parameter in shard.encoder_parameters)
         self.size = -(-config.train.batch_size // (data_shards * LINE)) * LINE
         self.first, self.threads = shard.share.start, threads
-        self.wave_edges = np.array(
-            wave_edges(self.size, data_shards if shard.output.is_sparse else 1, threads)
-        )
         self.z = padded(self.size, shard.encoder.width + 1)
         self.z[:, -1] = 1
         self.weights, self.losses, self.grad_target = np.zeros((3, self.size), np.float32)
         self._streams = defaultdict[str, np.ndarray](lambda: integers(3))  # Recording adds the names.
 
-    def waves(self, output_weights: int) -> list[list[slice]]:
-        """Return each wave's tasks. Those of one number share their sums for the encoder and the output."""
-        edges = self.wave_edges.tolist()
-        count = task_count(edges[1], self.threads, self._encoder_weights + output_weights)
-        return [cut(slice(*pair), count, LINE) for pair in pairwise(edges)]
+        weights = sum(parameter.value.numel() for parameter in shard.encoder_parameters)
+        weights += candidates * self.z.shape[1]
+        halves = config.train.late_rows and data_shards > 1 and shard.output.is_sparse
+        self._division = Division.of(self.size, threads, weights, 2 if halves else 1)
+        self.rounds, self.products = self._division.of_examples(self.size), Products(self._division, weights)
+
+    def copy_of(self, task: int) -> int:
+        """Return the copy of the gradients that a task adds to, given its number in its round."""
+        return task % self._division.copies
+
+    def partial_sums(self, table: CompiledDense) -> PartialSums:
+        sums = PartialSums(self._division.copies, table.shape[0], table.shape[1], self.products)
+        table.add_copies(sums.stacked)
+        return sums
 
     def plan(self, plan: Plan) -> None:
         put(plan, self.weights, np.full(plan.size, 1 / self._config.train.batch_size, np.float32), 0)

@@ -59,7 +59,6 @@ class _Spelling:
             add_rows(means, self._table.values, self._rows.slots, starts, self._shares)
 
     def record_sums(self) -> None:
-        self._ops.tape.barrier()
         self._plan_sums = self._ops.sum_all(self.words)
 
 
@@ -83,13 +82,13 @@ class CompiledFeatures:
         return self._examples.size * self._context
 
     def plan(self, plan: Plan, contexts: np.ndarray) -> None:
-        self._want(plan, contexts.ravel(), len(self._grad_entries), self._examples.wave_edges * self._context)
+        self._want(plan, contexts.ravel(), len(self._grad_entries))
 
-    def _want(self, plan: Plan, words: np.ndarray, size: int, wave_edges: np.ndarray) -> None:
+    def _want(self, plan: Plan, words: np.ndarray, size: int) -> None:
         for spelling in self._spellings:
             spelling.words.clear()
         for _, use, rows_of in self._terms:
-            use.plan(plan, padded_with_missing(rows_of(words), size), wave_edges)
+            use.plan(plan, padded_with_missing(rows_of(words), size))
         for spelling in self._spellings:
             spelling.plan(plan)
 
@@ -133,8 +132,7 @@ class CompiledRuns(CompiledFeatures):
         words, rows = self._encoder.runs(contexts, self._start_mark, self._cuts[: len(contexts)])
         for place, values in zip(self._runs, rows, strict=True):
             put(plan, place, values, 0)
-        starts = np.append(rows[0], len(words))  # A wave begins with a run, and so with its first word.
-        self._want(plan, words, len(words), starts[np.minimum(self._examples.wave_edges, len(contexts))])
+        self._want(plan, words, len(words))
 
     def gather(self, block: slice, scratch: Scratch) -> tuple[Activation, np.ndarray]:
         self._cuts[block.start], runs = True, self._runs[:, block]
@@ -145,7 +143,7 @@ class CompiledRuns(CompiledFeatures):
 
 class CompiledNgrams:
     def __init__(self, ngrams: Ngrams, examples: Examples, ops: CompiledOps) -> None:
-        self._ngrams, self._examples, self._table = ngrams, examples, ops.working_set(ngrams.table)
+        self._ngrams, self._table = ngrams, ops.working_set(ngrams.table)
         self._gradients = zeros(examples.size, self._table.width)
         self._use = self._table.new_use(
             self._gradients, rows=np.arange(examples.size).repeat(ROWS_AN_EXAMPLE)
@@ -153,7 +151,7 @@ class CompiledNgrams:
 
     def plan(self, plan: Plan, contexts: np.ndarray) -> None:
         rows = padded_with_missing(self._ngrams.rows_of(contexts).ravel(), len(self._use.slots))
-        self._use.plan(plan, rows, ROWS_AN_EXAMPLE * self._examples.wave_edges)
+        self._use.plan(plan, rows)
 
     def gather(self, block: slice, scratch: Scratch) -> Activation:
         """Return the sum of each example's rows, with the place for its gradient."""

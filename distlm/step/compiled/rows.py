@@ -5,23 +5,31 @@ skipped when the list ends before it.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from distlm.kernels.elementwise import copy
-from distlm.kernels.products import multiply
 from distlm.kernels.rows import add_rows, invert
-from distlm.kernels.scratch import Scratch, blocks, cut, padded, zeros
+from distlm.kernels.scratch import LINE, Scratch, blocks, cut, zeros
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import descend, gather_rows, read_rows
 from distlm.model.parameter import Parameter
-from distlm.step.back_end import DenseTable, Plan, PlanRows, RowOps, WorkingSet, as_matrix, places_of
-from distlm.step.rules import Group
+from distlm.step.back_end import (
+    DenseTable,
+    Plan,
+    PlanRequests,
+    PlanRows,
+    Rates,
+    RowOps,
+    WorkingSet,
+    as_matrix,
+)
 from distlm.step.shard import Shard
 
 CHUNK_ROWS = 128
@@ -103,8 +111,8 @@ class CompiledUse:
         self._used, self.gradients = used, gradients
         self.slots, self.planned = integers(entries), integers(0)
 
-    def plan(self, plan: Plan, rows: np.ndarray, wave_edges: np.ndarray | None = None) -> None:
-        self.planned = self._used.slots_of(rows, wave_edges)
+    def plan(self, plan: Plan, rows: np.ndarray) -> None:
+        self.planned = self._used.slots_of(rows)
         put(plan, self.slots, self.planned)
 
 
@@ -130,19 +138,6 @@ class CompiledSet(WorkingSet):
         return zeros(self.capacity, self.width)
 
 
-class PartialSums:
-    """Each task of examples sums a matrix's gradient in its own copy, so that threads never share one."""
-
-    def __init__(self, tasks: int, rows: int, columns: int) -> None:
-        self.stacked, self._rows = padded(tasks * rows, columns), rows
-        self._started: set[int] = set()
-
-    def add_product(self, task: int, left: np.ndarray, right: np.ndarray) -> None:
-        out = self.stacked[task * self._rows :][: len(left)]
-        multiply(out, left, right, out if task in self._started else None)
-        self._started.add(task)
-
-
 class CompiledDense(DenseTable):
     """The gradient is made a block at a time: `start` begins it, and scatters add to it."""
 
@@ -156,10 +151,9 @@ class CompiledDense(DenseTable):
         self._scatters.append(Scatter(self.shape[0], source, weights))
         return self._scatters[-1]
 
-    def new_partial_sums(self, tasks: int) -> PartialSums:
-        sums = PartialSums(tasks, *self.shape)
-        self.new_scatter(sums.stacked).fix(np.tile(np.arange(self.shape[0]), tasks))
-        return sums
+    def add_copies(self, stacked: np.ndarray) -> None:
+        """Include some partial sums of the whole gradient, which stand one below another."""
+        self.new_scatter(stacked).fix(np.arange(len(stacked)) % self.shape[0])
 
     def add_rows(self, used: WorkingSet) -> PlanRows:
         assert isinstance(used, CompiledSet)
@@ -176,7 +170,7 @@ class CompiledDense(DenseTable):
             self._write(gradient.numpy()[block], block, scratch)
 
     def record_update(self, gradient: Tensor | None) -> None:
-        for block, scratch in self._tasks(self.blocks if self.rule.sees_rows else [slice(0, self.shape[0])]):
+        for block, scratch in self._tasks(self.blocks):
             if gradient is None:
                 self._write(values := scratch.take(block.stop - block.start, self.shape[1]), block, scratch)
             else:
@@ -210,74 +204,103 @@ class CompiledOps(RowOps[CompiledSet, CompiledDense]):
     def new_set(self, total: int, width: int) -> CompiledSet:
         return CompiledSet(total, width)
 
-    def new_matrix(self, capacity: int, width: int) -> np.ndarray:
-        return zeros(capacity, width)
+    def new_message(self, capacity: int) -> np.ndarray:
+        return zeros(capacity, 1)
 
     def tensor(self, matrix: np.ndarray, rows: int) -> Tensor:
         return torch.from_numpy(matrix[:rows])
 
-    def read(self, out: np.ndarray, table: Parameter) -> PlanRows:
-        values, markers, anchor = (
-            None if tensor is None else tensor.numpy() for tensor in (table.value, table.marker, table.anchor)
+    def read(self, used: CompiledSet, table: Parameter) -> PlanRows:
+        def read(chunk: slice, rows: np.ndarray) -> None:
+            _read(used.values[chunk], table, rows, self._decay[:1])
+
+        return self._in_chunks(used.capacity, 1, read)
+
+    def serve(self, message: np.ndarray, table: Parameter, most: int) -> PlanRequests:
+        out = _by_offset(message, table.value.shape[1])
+        return self._in_chunks(
+            most, 2, lambda _, rows, offsets: _read(out, table, rows, self._decay[1:], offsets)
         )
-        decay = _decayed_columns(table), self._decay[:1], markers, anchor
-        return self._fill(out, lambda part, rows: read_rows(part, values, rows, *decay))
 
-    def gather(self, out: np.ndarray, source: np.ndarray, add: bool) -> PlanRows:
-        return self._fill(out, lambda part, rows: (add_rows if add else gather_rows)(part, source, rows))
-
-    def _fill(self, out: np.ndarray, call: Callable[[np.ndarray, np.ndarray], None]) -> PlanRows:
-        chunks, rows = Chunks(self.tape, len(out)), integers(len(out))
-        for chunk in chunks.tasks():
-            call(out[chunk], rows[chunk])
-
-        def planner(plan: Plan, planned: np.ndarray) -> None:
-            put(plan, rows, planned, -1, CHUNK_ROWS)
-            chunks.plan(plan, len(planned))
-
-        return planner
-
-    def sum(self, out: np.ndarray, used: CompiledSet) -> PlanRows:
-        return self._sum(out, used, lambda chunk: None)
+    def unpack(self, used: CompiledSet, message: np.ndarray) -> PlanRows:
+        rows = _by_offset(message, used.width)
+        return self._in_chunks(
+            used.capacity, 1, lambda chunk, offsets: gather_rows(used.values[chunk], rows, offsets)
+        )
 
     def sum_all(self, used: CompiledSet) -> Callable[[Plan], None]:
         """Replace a working set's values with the sums of their gradients."""
-        return self._sum(used.values, used, lambda chunk: None)
+        planner = self._sum(used, lambda sums, _: None)
+        return lambda plan: planner(plan, used.rows)
 
     def update(self, table: Parameter, used: CompiledSet) -> PlanRows:
-        """Each chunk is updated while its sums are in the cache."""
-        rows = integers(used.capacity)
-        plan_sums = self._sum(
-            used.values, used, lambda chunk: self.descend(table, rows[chunk], used.values[chunk])
-        )
+        return self._sum(used, lambda sums, rows: self.descend(table, rows, sums))
 
-        def planner(plan: Plan, positions: np.ndarray) -> None:
-            put(plan, rows, positions, -1, CHUNK_ROWS)
-            plan_sums(plan)
+    def pack_gradients(self, message: np.ndarray, used: CompiledSet) -> PlanRows:
+        out = _by_offset(message, used.width)
+        return self._sum(used, lambda sums, offsets: read_rows(out, sums, None, 0, 0.0, None, None, offsets))
+
+    def update_from(self, table: Parameter, message: np.ndarray, most: int) -> PlanRequests:
+        owned, places = CompiledSet(*table.value.shape), integers(most)
+        use = owned.new_use(_by_offset(message, owned.width), rows=places)
+        plan_update = self.update(table, owned)
+
+        def planner(plan: Plan, positions: np.ndarray, offsets: np.ndarray) -> None:
+            owned.clear()
+            use.plan(plan, positions)
+            put(plan, places, offsets)
+            plan_update(plan, owned.rows)
 
         return planner
 
-    def _sum(self, out: np.ndarray, used: CompiledSet, then: Callable[[slice], None]) -> Callable[..., None]:
-        chunks, scatters = (
-            Chunks(self.tape, len(out)),
-            [Scatter(len(out), *use.gradients) for use in used.uses],
-        )
+    def _in_chunks(self, capacity: int, lists: int, call: Callable[..., None]) -> Callable[..., None]:
+        """Record `call` on each chunk, and on its part of some lists. The result plans those lists."""
+        chunks, buffers = Chunks(self.tape, capacity), integers(lists, capacity)
         for chunk in chunks.tasks():
-            copy(out[chunk], 0.0)
-            for scatter in scatters:
-                scatter.add_to(out[chunk], chunk)
-            then(chunk)
+            call(chunk, *buffers[:, chunk])
 
-        def planner(plan: Plan, slots: np.ndarray | None = None) -> None:
-            """Without `slots`, plan for all of them in order."""
-            count = used.count if slots is None else len(slots)
-            places = None if slots is None else np.append(places_of(slots, used.count), -1)
-            chunks.plan(plan, count)
-            for use, scatter in zip(used.uses, scatters, strict=True):
-                keys = use.planned if places is None else places[use.planned]
-                scatter.plan(plan, keys, min(count + CHUNK_ROWS, len(out)))
+        def planner(plan: Plan, *planned: np.ndarray) -> None:
+            for buffer, values in zip(buffers, planned, strict=True):
+                put(plan, buffer, values, -1, CHUNK_ROWS)
+            chunks.plan(plan, len(planned[0]))
 
         return planner
+
+    def _sum(self, used: CompiledSet, then: Callable[[np.ndarray, np.ndarray], None]) -> PlanRows:
+        """Sum each slot's gradients. `then` takes a chunk while it is in the cache, with its planned list."""
+        scatters = [Scatter(used.capacity, *use.gradients) for use in used.uses]
+
+        def add_up(chunk: slice, rows: np.ndarray) -> None:
+            copy(used.values[chunk], 0.0)
+            for scatter in scatters:
+                scatter.add_to(used.values[chunk], chunk)
+            then(used.values[chunk], rows)
+
+        plan_chunks = self._in_chunks(used.capacity, 1, add_up)
+
+        def planner(plan: Plan, rows: np.ndarray) -> None:
+            plan_chunks(plan, rows)
+            for use, scatter in zip(used.uses, scatters, strict=True):
+                scatter.plan(plan, use.planned, min(used.count + CHUNK_ROWS, used.capacity))
+
+        return planner
+
+    def direct(self, matrices: Sequence[tuple[CompiledDense, Tensor]]) -> None:
+        """The matrices go through the rule's phases together."""
+
+        def tasks(rows: int) -> Iterator[slice]:
+            for part in cut(rows, 2 * self.threads if self.threads > 1 else 1, LINE):
+                with self.tape.task():
+                    yield part
+
+        phases = (
+            table.rule.direct_in_phases(
+                gradient.numpy(), tasks, *map(Tensor.numpy, table.parameter.moments.values())
+            )
+            for table, gradient in matrices
+        )
+        for _ in zip(*phases, strict=True):
+            self.tape.barrier()
 
     def descend(self, parameter: Parameter, rows: np.ndarray | slice, gradient: np.ndarray) -> None:
         """Update the rows at some positions of a table that has markers, or a block of one that has none."""
@@ -291,18 +314,31 @@ class CompiledOps(RowOps[CompiledSet, CompiledDense]):
         )
         group = self.shard.group_of(parameter)
         rate, correction = self.factors[group][:, None]
-        group.rule.direct_by_kernel(gradient, correction, positions, *moments)
+        if group.rule.sees_rows:
+            group.rule.direct_by_kernel(gradient, correction, positions, *moments)
         anchor = None if parameter.anchor is None else parameter.anchor.numpy()[block]
         floor, decayed = 0.0 if parameter.nonnegative else -math.inf, _decayed_columns(parameter)
         descend(value, gradient, rate, floor, positions, decayed, self._decay[1:], markers, anchor)
 
-    def run(self, plan: Plan, decay: np.ndarray, factors: dict[Group, np.ndarray]) -> None:
-        self._decay[:] = decay
-        for group, values in factors.items():
+    def run(self, tape: Tape, plan: Plan, rates: Rates) -> None:
+        self._decay[:] = rates.decay
+        for group, values in rates.factors.items():
             self.factors[group][:] = values
         for place, values in plan.inputs:
             place[...] = values
-        self.tape.run(self.threads)
+        tape.run(self.threads)
+
+
+def _read(
+    out: np.ndarray, table: Parameter, rows: np.ndarray, decay: np.ndarray, places: np.ndarray | None = None
+) -> None:
+    markers, anchor = (None if tensor is None else tensor.numpy() for tensor in (table.marker, table.anchor))
+    read_rows(out, table.value.numpy(), rows, _decayed_columns(table), decay, markers, anchor, places)
+
+
+def _by_offset(message: np.ndarray, width: int) -> np.ndarray:
+    """View a message as a matrix whose row i begins at the offset i."""
+    return sliding_window_view(message[:, 0], width, writeable=True)
 
 
 def _decayed_columns(parameter: Parameter) -> int:

@@ -23,11 +23,11 @@ from distlm.model.softmax.sampled import SampledSoftmax
 from distlm.model.softmax.tree import TreeSoftmax
 from distlm.ragged import Ragged, ranges
 from distlm.step.back_end import Plan
+from distlm.step.compiled.division import PartialSums
 from distlm.step.compiled.examples import Encode, Examples
 from distlm.step.compiled.rows import (
     CompiledOps,
     CompiledSet,
-    PartialSums,
     integers,
     padded_with_missing,
     put,
@@ -54,7 +54,7 @@ class _Pairs:
     """A pair is an example and a row that it reads by itself. An example's pairs are consecutive."""
 
     def __init__(self, examples: Examples, rows: CompiledSet, most_each: int) -> None:
-        self._examples, most = examples, examples.size * most_each
+        most = examples.size * most_each
         self.logits = np.zeros(most, np.float32)
         self._example_of = integers(most)
         self.starts = integers(examples.size + 1)
@@ -63,20 +63,23 @@ class _Pairs:
     def plan(self, plan: Plan, pairs: Ragged) -> None:
         put(plan, self.starts, pairs.firsts, len(pairs.values))
         put(plan, self._example_of, pairs.owners)
-        self.use.plan(plan, pairs.values, pairs.owners.searchsorted(self._examples.wave_edges))
+        self.use.plan(plan, pairs.values)
 
 
 class _CompiledSparse:
-    def __init__(self, examples: Examples, candidates: int) -> None:
-        self._examples, self.waves = examples, examples.waves(candidates * examples.z.shape[1])
-        self._scratches = [Scratch() for _ in self.waves[0]]
+    def __init__(self, examples: Examples) -> None:
+        self._examples, self.rounds = examples, len(examples.rounds)
+        self._scratches = [[Scratch() for _ in examples.rounds[0]] for _ in range(2)]
 
-    def record(self, tape: Tape, tasks: list[slice], encode: Encode) -> None:
-        for number, (task, scratch) in enumerate(zip(tasks, self._scratches, strict=True)):
+    def record(self, tape: Tape, number: int, encode: Encode) -> None:
+        """Deferred products read a round's scratch space during the next round, which so needs its own."""
+        defers = self._examples.products.defers
+        for at, task in enumerate(self._examples.rounds[number]):
+            scratch = self._scratches[number % 2 if defers else 0][at].rewind()
             with tape.task():
-                for part, train in self._parts(number, task):
-                    for block in blocks(part, _BLOCK_EXAMPLES, LINE):
-                        backward = encode(number, block, scratch.rewind())
+                for part, train in self._parts(at, task):
+                    for block in [part] if defers else blocks(part, _BLOCK_EXAMPLES, LINE):
+                        backward = encode(at, block, scratch if defers else scratch.rewind())
                         backward(train(block, scratch))
 
     def _parts(self, number: int, task: slice) -> Iterator[tuple[slice, _Train]]:
@@ -117,21 +120,28 @@ class _CompiledSparse:
 
 
 class CompiledSampled(_CompiledSparse):
-    """A part is the examples that one task has of one block of draws. It sums their gradients on its own."""
+    """A part is the examples of one block of draws that share a copy of its gradients."""
+
+    @staticmethod
+    def candidates(layer: SampledSoftmax) -> int:
+        return layer.most_drawn
 
     def __init__(self, layer: SampledSoftmax, examples: Examples, ops: CompiledOps) -> None:
-        super().__init__(examples, most := layer.most_drawn)
-        self._layer, self._rows, width = layer, ops.working_set(layer.table), examples.z.shape[1]
+        super().__init__(examples)
+        self._layer, self._rows = layer, ops.working_set(layer.table)
+        most, width = layer.most_drawn, examples.z.shape[1]
         self._blocks = layer.blocks_of(examples.first, examples.size)
-        edges = {part.start for part in chain(self._blocks.values(), *self.waves)}
-        self._edges = np.array([*sorted(edges), examples.size])
+        tasks = () if examples.products.defers else chain(*examples.rounds)
+        self._edges = np.array(
+            [*sorted({part.start for part in chain(self._blocks.values(), tasks)}), examples.size]
+        )
         self._block_of = np.searchsorted(
             [part.stop for part in self._blocks.values()], self._edges[:-1], "right"
         )
-        self._partial_sums = PartialSums(len(self._block_of), most, width)
+        self._partial_sums = PartialSums(len(self._block_of), most, width, examples.products)
         self._draws = self._rows.new_use(self._partial_sums.stacked)
         self._log_weights = np.zeros((len(self._block_of), most), np.float32)
-        self._candidates = [padded(most, width) for _ in self.waves[0]]
+        self._candidates = [padded(most, width) for _ in examples.rounds[0]]
 
         self._own, self._target_columns = (
             self._rows.new_use(examples.z, examples.grad_target),
@@ -145,14 +155,13 @@ class CompiledSampled(_CompiledSparse):
         layer, examples, blocks = self._layer, self._examples, self._blocks.values()
         drawn, log_weights = layer.draws(plan.key, self._blocks)
         put(plan, self._log_weights, log_weights[self._block_of])
-        wave_edges = self._edges.searchsorted(examples.wave_edges) * layer.most_drawn
-        self._draws.plan(plan, drawn[self._block_of].ravel(), wave_edges)
+        self._draws.plan(plan, drawn[self._block_of].ravel())
 
         def columns(rows: np.ndarray, examples_of: np.ndarray) -> np.ndarray:
             by_block = np.split(rows, examples_of.searchsorted([part.stop for part in blocks][:-1]))
             return np.concatenate(list(map(layer.columns_of, by_block, drawn)))
 
-        self._own.plan(plan, padded_with_missing(targets, examples.size), examples.wave_edges)
+        self._own.plan(plan, padded_with_missing(targets, examples.size))
         put(plan, self._target_columns, columns(targets, np.arange(len(targets))), -1)
         if self._context:
             rows = layer.context_rows(contexts, targets)
@@ -163,10 +172,13 @@ class CompiledSampled(_CompiledSparse):
             put(plan, self._context_columns, columns(pairs.values, pairs.owners))
 
     def _parts(self, number: int, task: slice) -> Iterator[tuple[slice, _Train]]:
-        for part in range(*self._edges.searchsorted([task.start, task.stop])):
+        for part in range(
+            self._edges.searchsorted(task.start, "right") - 1, self._edges.searchsorted(task.stop)
+        ):
             slots = self._draws.slots.reshape(self._log_weights.shape)[part]
             gather_rows(candidates := self._candidates[number], self._rows.values, slots)
-            yield slice(*self._edges[part : part + 2].tolist()), partial(self._train, part, candidates)
+            start, stop = self._edges[part : part + 2].clip(task.start, task.stop).tolist()
+            yield slice(start, stop), partial(self._train, part, candidates)
 
     def _train(self, part: int, candidates: np.ndarray, block: slice, scratch: Scratch) -> np.ndarray:
         """The target and the context's words have terms of their own, and are left out of the candidates."""
@@ -192,11 +204,15 @@ class CompiledSampled(_CompiledSparse):
 class CompiledTree(_CompiledSparse):
     """Each example is paired with the rows of its target's class."""
 
+    @staticmethod
+    def candidates(layer: TreeSoftmax) -> int:
+        return layer.order.classes
+
     def __init__(self, layer: TreeSoftmax, examples: Examples, ops: CompiledOps) -> None:
-        super().__init__(examples, layer.order.classes)
+        super().__init__(examples)
         self._order, self._class_rows, size = layer.order, layer.classes.table.value.numpy(), examples.size
         dense = ops.dense(layer.classes.table)
-        self._partial_sums = dense.new_partial_sums(len(self.waves[0]))
+        self._partial_sums = examples.partial_sums(dense)
         self._classes = integers(size)
         self._class_scatter = dense.new_scatter(examples.z, examples.grad_target)
 
@@ -211,9 +227,9 @@ class CompiledTree(_CompiledSparse):
         self._pairs.plan(plan, ranges(self._order.edges[classes], self._order.sizes[classes]))
 
     def _parts(self, number: int, task: slice) -> Iterator[tuple[slice, _Train]]:
-        yield task, partial(self._train, number)
+        yield task, partial(self._train, self._examples.copy_of(number))
 
-    def _train(self, task: int, block: slice, scratch: Scratch) -> np.ndarray:
+    def _train(self, own_copy: int, block: slice, scratch: Scratch) -> np.ndarray:
         work = self._targets(block, scratch, self._class_rows, self._classes[block])
         multiply(
             powers := scratch.take(len(self._class_rows), block.stop - block.start),
@@ -221,7 +237,7 @@ class CompiledTree(_CompiledSparse):
             work.columns,
         )
         grad_states, scaled = self._finish(work, scratch, powers, self._class_rows, target_is_apart=False)
-        self._partial_sums.add_product(task, powers, scaled)
+        self._partial_sums.add_product(own_copy, powers, scaled)
         examples = self._examples
         rows = self._rows.values
         logits = self._pairs.logits

@@ -1,0 +1,100 @@
+"""The examples are divided into tasks, and each task's products are added to the weights' gradients.
+
+Threads must never add to the same numbers, and every sum must keep its order. In a small network, each task
+therefore has its own copy of the gradients. In a large one those copies would take too much memory and time.
+There the examples go in rounds of one short task for each thread, and a round's products are deferred. They
+are taken tile by tile into a single copy, beside the next round, where they also fill the threads' idle time.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from distlm.kernels.products import TILE_ROWS, multiply
+from distlm.kernels.scratch import LINE, blocks, cut, padded
+from distlm.kernels.tape import Tape
+
+_TASKS_A_THREAD, _TASK_EXAMPLES = 8, 128
+_COPIED_WEIGHTS = 2**24
+"""All the tasks' copies together hold at most so many numbers."""
+_SHORTEST_SIDE, _LONGEST_SIDE = 64, 256
+
+
+class Division(NamedTuple):
+    rounds: int
+    tasks: int
+    """Each round has so many."""
+    defers: bool
+
+    @classmethod
+    def of(cls, examples: int, threads: int, weights: int, rounds: int = 1) -> "Division":
+        """Divide the examples into at least so many rounds, for a network with so many multiplied weights.
+
+        Several tasks a thread even out the threads' speeds, but small ones spend too long on their copies.
+        """
+        if threads == 1:
+            return cls(rounds, 1, False)
+        most = max(-(-examples // (LINE * rounds)), 1)
+        if (affordable := _COPIED_WEIGHTS // max(weights * threads, 1)) < 2:
+            return cls(max(-(-examples // (_TASK_EXAMPLES * threads)), rounds), min(threads, most), True)
+        each = min(_TASKS_A_THREAD, affordable, examples // (_TASK_EXAMPLES * threads * rounds))
+        return cls(rounds, min(threads * max(each, 1), most), False)
+
+    @property
+    def copies(self) -> int:
+        return 1 if self.defers else self.tasks
+
+    def of_examples(self, examples: int) -> list[list[slice]]:
+        """Return each round's tasks."""
+        tasks = cut(examples, self.rounds * self.tasks, LINE)
+        return [tasks[first : first + self.tasks] for first in range(0, len(tasks), self.tasks)]
+
+
+class Products:
+    """This adds products to gradients. If it defers them, their factors must stay as they are meanwhile."""
+
+    def __init__(self, division: Division, weights: int) -> None:
+        self.defers = division.defers
+        self._side = min(max(math.isqrt(weights // (2 * division.tasks)), _SHORTEST_SIDE), _LONGEST_SIDE)
+        self._started: set[int] = set()
+        self._deferred = defaultdict[int, list[tuple[np.ndarray, np.ndarray, np.ndarray, bool]]](list)
+
+    def add(self, out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+        """The step's first product overwrites `out`."""
+        is_started = (key := out.ctypes.data) in self._started
+        self._started.add(key)
+        if self.defers:
+            self._deferred[key].append((out, left, right, is_started))
+        else:
+            multiply(out, left, right, out if is_started else None)
+
+    def take_deferred(self) -> Callable[[Tape], None]:
+        """Return a function that records the products that have been deferred so far."""
+        deferred, self._deferred = self._deferred, defaultdict(list)
+
+        def record(tape: Tape) -> None:
+            for products in deferred.values():
+                height, width = products[0][0].shape
+                for rows, columns in product(
+                    blocks(height, self._side, TILE_ROWS), blocks(width, self._side, 4 * LINE)
+                ):
+                    with tape.task():
+                        for out, left, right, is_started in products:
+                            tile = out[rows, columns]
+                            multiply(tile, left[rows], right[:, columns], tile if is_started else None)
+
+        return record
+
+
+class PartialSums:
+    """These are some copies of a matrix's gradient, one below another."""
+
+    def __init__(self, copies: int, rows: int, columns: int, products: Products) -> None:
+        self.stacked, self._rows, self._products = padded(copies * rows, columns), rows, products
+
+    def add_product(self, copy: int, left: np.ndarray, right: np.ndarray) -> None:
+        self._products.add(self.stacked[copy * self._rows :][: len(left)], left, right)
