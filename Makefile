@@ -43,7 +43,7 @@ check-hardware:
 		-m "gpu and not cluster or hardware" tests/step/test_*.py tests/step/hardware.py
 
 bench-scaling: setup
-	$(BIN)/pytest --capture no tests/planning/benchmarks.py
+	$(ON_HOSTS) --capture no tests/cluster/scaling.py
 
 bench-cluster: setup
 	$(ON_HOSTS) --capture no tests/cluster/benchmarks.py

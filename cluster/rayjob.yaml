@@ -22,9 +22,10 @@ kind: RayJob
 metadata:
   name: distlm
 spec:
+  # Each pod has one worker, so keep parallel.threads at a pod's CPUs, and max_workers at maxReplicas.
   entrypoint: >-
-    distlm train s3://YOUR_BUCKET/data --run s3://YOUR_BUCKET/runs/first
-    parallel.min_workers=8 parallel.max_workers=32 ray.wait_seconds=900
+    distlm train s3://YOUR_BUCKET/data --run s3://YOUR_BUCKET/runs/first recipe=large
+    parallel.threads=8 parallel.min_workers=2 parallel.max_workers=4 ray.wait_seconds=900
   runtimeEnvYAML: |
     env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "120"}
   backoffLimit: 3

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Starts Ray on the job's nodes and trains. Three minutes before the time limit it saves and requeues itself.
 # Submit it with distlm on the PATH, and DATA and RUN on shared storage:
-#   sbatch --nodes=4 cluster/train.sbatch /shared/data --run /shared/runs/first
+#   sbatch --nodes=4 cluster/train.sbatch /shared/data --run /shared/runs/first recipe=large
 # A job cannot close its own ports. "Open ports" in docs/clusters.md says what an administrator can do.
 #SBATCH --job-name=distlm
 #SBATCH --time=04:00:00
@@ -46,7 +46,7 @@ if ((others = SLURM_JOB_NUM_NODES - 1)); then
     srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --whole \
         bash -c "$(declare -f start_ray); start_ray --address=$RAY_ADDRESS" &
 fi
-# The default layout follows the cores that have joined.
+# The recipe and the default layout, a worker for each node, follow the cores that have joined.
 timeout 600 python - <<'PYTHON'
 import os, time, ray
 ray.init(logging_level="error")

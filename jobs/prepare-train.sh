@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Prepare a corpus, train on it and evaluate, as Ray jobs. After an interruption, run it again.
-#   jobs/prepare-train.sh http://127.0.0.1:8265 s3://bucket/corpus.txt.gz s3://bucket/study vocab.min_count=5
+#   jobs/prepare-train.sh http://127.0.0.1:8265 s3://bucket/corpus.txt.gz s3://bucket/study recipe=large
 set -euo pipefail
 usage="usage: $0 DASHBOARD CORPUS FOLDER [KEY=VALUE for prepare or train]..."
 address=${1:?$usage} corpus=${2:?$usage} folder=${3:?$usage}

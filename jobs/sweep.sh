@@ -6,4 +6,4 @@ usage="usage: $0 DASHBOARD DATA FOLDER [KEY=VALUE]..."
 address=${1:?$usage} data=${2:?$usage} folder=${3:?$usage}
 shift 3
 exec distlm submit --address "$address" -- train -m "$data" --run "$folder" \
-    optimizer.lr=0.003,0.006,0.012 seed=0,1 ray.wait_seconds=900 "$@"
+    optimizer.lr=0.01,0.02,0.04 seed=0,1 ray.wait_seconds=900 "$@"

@@ -32,11 +32,11 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
         raise UserError("give prepared data: distlm plan DATA")
     if (config.device, config.parallel.scheme) != ("cpu", "mesh"):
         raise UserError("plan has a model of a mesh of CPUs only; measure GPUs and hogwild with distlm bench")
-    from distlm.config.compose import AUTO
+    from distlm.config.compose import AUTOMATIC
     from distlm.data.dataset import Dataset
     from distlm.planning.layouts import check_layout
     from distlm.planning.planner import COLUMNS, Planner, calibrate, slowness
-    from distlm.planning.recipe import explained
+    from distlm.planning.recipe import explained, speed_up
     from distlm.step.schedule import epochs_of
     from distlm.training.request import fill_in
 
@@ -46,7 +46,10 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
     config, data = request.config, Dataset.at(request.config.data_paths)
     check_layout(config, data.vocab_size)
     counts, hardware = data.counts(), _planned_hardware(config)
-    rows, best = Planner(config, counts, hardware, calibrate(config, counts)).plan(request.recipe == AUTO)
+    speeds, is_automatic = calibrate(config, counts), request.recipe in AUTOMATIC
+    rows, best = Planner(config, counts, hardware, speeds).plan(is_automatic)
+    if is_automatic:  # Only its networks' learning has been measured.
+        best["speed_up"] = speed_up(config, counts, hardware, speeds)
     if request.choices:
         log.info("%s", explained(request.choices))
     warn_of_unused(config, request.typed)
@@ -63,15 +66,18 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
     print("A layout is vocabulary shards x data shards x threads. Hours leave validation out.")
     if any("extrapolated" in row["note"] for row in (*rows, best)):
         print("Extrapolated rows go beyond the two cores on which these predictions were checked.")
+    if is_automatic and hardware.nodes * hardware.cores > 1:
+        print(f"The run reaches its perplexity {best['speed_up']:.3g} times as soon as one core would.")
     print("Recommended:", *best["overrides"])
 
 
 def _planned_hardware(config: PlanConfig) -> Hardware:
-    from distlm.machine import local_cores, total_bytes
+    from distlm.machine import local_cores, topology, total_bytes
 
     cluster = config.cluster
     memory = cluster.memory_gib * 2**30 if cluster.memory_gib else total_bytes()
-    return Hardware(cluster.nodes, cluster.cores or local_cores(), cluster.link_gbps, memory)
+    cores, built = (cluster.cores, None) if cluster.cores else (local_cores(), topology())
+    return Hardware(cluster.nodes, cores, cluster.link_gbps, memory, built)
 
 
 @takes_settings("[DATA]...", "Prepared data, or none for made-up words; settings as for train, and bench.*.")

@@ -42,6 +42,8 @@ from distlm.tables import dotted
 Config = TypeVar("Config")
 
 AUTO = "auto"
+AUTOMATIC = AUTO, "large"
+"""These recipes choose the settings that they and the user leave out."""
 
 _MAX_POINTS = 1000
 
@@ -144,7 +146,7 @@ class Settings(Generic[Config]):
 
     def as_yaml(self, resolve: bool) -> str:
         config = self.unchecked()
-        is_auto = isinstance(config, schemas.TrainConfig) and self.given().recipe_or_default == AUTO
+        is_auto = isinstance(config, schemas.TrainConfig) and self.given().recipe_or_default in AUTOMATIC
         if is_auto:
             check_before_recipe(config)
         else:

@@ -25,8 +25,8 @@ from distlm.step.shard import Shard
 from distlm.step.step import step_for
 from distlm.tables import Column, Row
 
-# With fewer updates, a larger batch learns less from the same tokens. The largest size and the fewest steps
-# are about those of recipe=large on the corpus that it was tuned on, where twice the batch lost 4% more.
+# These limits are for settings that recipe=auto has not chosen. The paper's network, with AdamW and samples
+# that the whole batch shares, lost 3% at the largest size in 3,000 steps, and 7% at twice that size.
 _BATCH_SIZES = (256, 512, 1024, 2048, 4096, 8192, 16384)
 _FEWEST_EPOCH_STEPS, _FEWEST_STEPS = 500, 3000
 _MOST_EXAMPLES_A_SAMPLE = 16

@@ -6,17 +6,18 @@ Every other setting follows from that width and those tokens. `docs/results.md` 
 import math
 from collections.abc import Callable, Sequence
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distlm.config.schema import TrainConfig, as_typed, with_values
+from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, with_values
 from distlm.config.values import as_time, check
 from distlm.data.vocabulary import END
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.costs import Job, Speeds, Work
 from distlm.planning.layouts import LayoutChooser, candidates
+from distlm.planning.learning import Pace, pace, soonest
 from distlm.step.schedule import epochs_of
 
 _WIDTHS = 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024
@@ -26,7 +27,8 @@ _EPOCHS_AT_128 = 4.5  # On a small corpus it needs only this many passes, times 
 _TINY_CORPUS, _MOST_EPOCHS = 100_000, 30
 _SHORTEST_LONG_RECORDS, _FEWEST_SAMPLED_WORDS = 8, 2048
 _TOKENS_AN_NGRAM_ROW, _NGRAM_SHARE_OF_MEMORY, _MOST_NGRAM_BYTES = 12, 1 / 16, 2**33
-_FEWEST_STEPS, _EXAMPLES_A_CORE = 500, 512
+_FEWEST_STEPS = 700
+_EXAMPLES_A_STREAM, _MOST_STREAMS = 2048, 64
 _STARTING_SECONDS, _TRAINING_SHARE = 6.0, 0.88
 _CORES_A_GPU = 16  # This is a guess. The length is measured in any case.
 
@@ -72,12 +74,31 @@ def choose(
     dial = _Dial(config, given, counts, hardware, has_trees)
     draft = dial.widest(Speeds())
     if slowness and config.train.budget and config.device == "cpu":
-        check(draft.config)
         ratio = slowness(
             draft.config, counts, LayoutChooser(draft.config, counts).default_layout(hardware, 0)
         )
         draft = dial.widest(Speeds(Work(*(ratio * price for price in Speeds().seconds))))
     return draft.choices
+
+
+def speed_up(config: TrainConfig, counts: np.ndarray, hardware: Hardware, speeds: Speeds) -> float:
+    """Say how many times sooner a run reaches its perplexity than one core would, with its best batch."""
+    tokens = epochs_of(config, corpus := int(counts.sum())) * corpus
+    alone = with_values(config, {"train.batch_size": _least_batch(tokens), "train.late_rows": False})
+    one = soonest(
+        replace(alone, parallel=ParallelConfig()),
+        counts,
+        tokens,
+        Hardware(1, 1),
+        speeds,
+        {"train.batch_size"},
+    )
+    return one.seconds / pace(config, counts, tokens, hardware, speeds).seconds
+
+
+def _least_batch(tokens: float) -> int:
+    """Return the largest batch that learns as much from each token as any."""
+    return _power_of_two(max(min(4096 * (tokens / 4e6) ** 0.4, tokens / _FEWEST_STEPS), 64))
 
 
 def _roughly(number: float) -> float:
@@ -114,7 +135,14 @@ class _Dial:
             if lacks_words or min(self._tokens(other, speeds), _MOST_EPOCHS * self._corpus) < needed:
                 break
             width = other
-        return self._draft(width, self._tokens(width, speeds))
+        best = self._pace(width, tokens := self._tokens(width, speeds), speeds)
+        draft = self._draft(width, tokens, best.batch_size)
+        if best.late_rows:
+            draft.choose("train.late_rows", True, "the workers then need not wait for one another's rows")
+        if self._cores > self.hardware.numa_threads and best.batch_size >= 2 * _EXAMPLES_A_STREAM:
+            streams = min(best.batch_size // _EXAMPLES_A_STREAM, _MOST_STREAMS)
+            draft.choose("train.streams", streams, "each worker then reads only its own share of the text")
+        return draft
 
     def _tokens(self, width: int, speeds: Speeds) -> float:
         """Return the run's length. By default it is whole epochs, and fewer on a larger corpus."""
@@ -124,19 +152,24 @@ class _Dial:
             tokens = epochs_of(self.config, corpus) * corpus
         seconds = max(self._budget - _STARTING_SECONDS, self._budget / 4) * _TRAINING_SHARE
         for _ in range(2 if self._budget else 0):  # The batch and the speed depend on one another.
-            job = Job(self._draft(width, tokens).config, self.counts)
-            step = min(
-                job.estimate(layout, self.hardware, speeds).seconds
-                for layout in candidates(job, self.hardware)
-            )
-            tokens = min(seconds / step * job.config.train.batch_size, train.tokens or _MOST_EPOCHS * corpus)
+            affordable = seconds / self._pace(width, tokens, speeds).token_seconds
+            tokens = min(affordable, train.tokens or _MOST_EPOCHS * corpus)
         return max(tokens, 1)
 
-    def _draft(self, width: int, tokens: float) -> _Draft:
+    def _pace(self, width: int, tokens: float, speeds: Speeds) -> Pace:
+        check(config := self._draft(width, tokens, _least_batch(tokens)).config)
+        free = {"train.batch_size"}
+        if config.parallel.scheme == "mesh" and self._cores > self.hardware.numa_threads:
+            free.add("train.late_rows")
+        if not self._budget:
+            config = replace(config, parallel=ParallelConfig())
+        return soonest(config, self.counts, tokens, self.hardware, speeds, free - self.given)
+
+    def _draft(self, width: int, tokens: float, batch_size: int) -> _Draft:
         draft = _Draft(self.config, self.given)
         self._choose_network(draft, width, tokens)
         self._choose_softmax(draft)
-        self._choose_optimizer(draft, tokens)
+        self._choose_optimizer(draft, tokens, batch_size)
         self._choose_loop(draft, tokens / self._corpus)
         return draft
 
@@ -207,10 +240,9 @@ class _Dial:
             )
         draft.choose("softmax.normalizer_penalty", 0.3, "this allows fast scoring, and costs almost nothing")
 
-    def _choose_optimizer(self, draft: _Draft, tokens: float) -> None:
-        wanted = max(4096 * (tokens / 4e6) ** 0.4, _EXAMPLES_A_CORE * self._cores)
-        size = _power_of_two(max(min(wanted, tokens / _FEWEST_STEPS / 1.4), 64))
-        draft.choose("train.batch_size", size, f"this leaves about {_roughly(tokens / size):,.0f} steps")
+    def _choose_optimizer(self, draft: _Draft, tokens: float, size: int) -> None:
+        reason = f"it learns soonest on these cores, in about {_roughly(tokens / size):,.0f} steps"
+        draft.choose("train.batch_size", size, reason)
         draft.choose("optimizer.name", "muon", "it learns more from each token than AdamW does")
         config, size = draft.config, draft.config.train.batch_size
         if config.optimizer.name == "adamw":

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from distlm.config.compose import AUTO, Given, Settings, check_before_recipe
+from distlm.config.compose import AUTOMATIC, Given, Settings, check_before_recipe
 from distlm.config.schema import BenchConfig, TrainConfig, as_typed, with_values
 from distlm.config.unused import warn_of_unused
 from distlm.config.values import check
@@ -23,6 +23,7 @@ from distlm.errors import ClusterError, UserError, WorkerLost
 from distlm.model.stored import StoredNetwork
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning import planner
+from distlm.planning.layouts import least_layout
 from distlm.planning.recipe import Choice, Slowness, choose, explained
 from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
@@ -59,10 +60,15 @@ class Request(Generic[Config]):
 
 
 def hardware_for(config: TrainConfig) -> Hardware:
-    """Look at the machine or the cluster that a run would use."""
+    """Look at the machine or the cluster that a run would use, once an autoscaler has made room for it."""
     with Cluster(config) as cluster:
         cluster.await_nodes()
-        return cluster.hardware
+        found, least = cluster.hardware, least_layout(config)
+        # A budget's network must not be too wide for the fewest workers that the run may have.
+        asked = least.threads * (
+            least.workers if config.train.budget else config.parallel.max_workers or least.workers
+        )
+        return found if cluster.is_local else replace(found, nodes=max(found.nodes, -(-asked // found.cores)))
 
 
 def slowness_of_workers(config: TrainConfig, counts: np.ndarray, layout: Layout) -> float:
@@ -93,7 +99,7 @@ def fill_in(
             recipe, known = None, {key: value for key, value in shared.items() if key not in given.keys}
         known |= _inherited(with_values(config, known), given, known)
         request = Request(config := with_values(config, known), recipe)
-        if recipe == AUTO and config.data_paths:
+        if recipe in AUTOMATIC and config.data_paths:
             check_before_recipe(config)
             data = Dataset.at(config.data_paths)
             request.choices = choose(
@@ -107,7 +113,7 @@ def fill_in(
 
 def fill_in_bench(settings: Settings[BenchConfig]) -> BenchConfig:
     """A benchmark takes `recipe=auto` only when asked, and then times its choice for the first corpus."""
-    if (given := settings.given()).recipe != AUTO:
+    if (given := settings.given()).recipe not in AUTOMATIC:
         return settings.load()
     check_before_recipe(config := settings.unchecked())
     data = Dataset.at(config.data_paths[:1]) if config.data_paths else None
@@ -123,8 +129,10 @@ def fill_in_bench(settings: Settings[BenchConfig]) -> BenchConfig:
 
 def _resumed(settings: Settings[Config], config: Config, given: Given, run: Folder) -> Request[Config]:
     manifest = run.manifest(run_folder.KIND)
-    if given.recipe == AUTO != manifest["recipe"]:
-        raise UserError(f"{run} began without recipe={AUTO}; leave it out to resume, or use a new --run")
+    if given.recipe in AUTOMATIC and given.recipe != manifest["recipe"]:
+        raise UserError(
+            f"{run} began without recipe={given.recipe}; leave it out to resume, or use a new --run"
+        )
     if given.recipe and given.recipe == manifest["recipe"] and not settings.config_dir:
         # Releases retune their recipes, so a run keeps its own as it was when the run began.
         others = [each for each in settings.overrides if each != f"recipe={given.recipe}"]

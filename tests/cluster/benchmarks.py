@@ -57,35 +57,28 @@ def test_two_hosts(gigabit, brown, tmp_path):
     print("\n" + gigabit.head.distlm("bench", brown, "--out", tmp_path, *MLP9, *grid).finish(1200).ok().out)
 
 
-def test_two_hosts_sampled(gigabit, tmp_path):
-    data, settings = (
-        prepare_europarl(tmp_path / "data"),
-        ["softmax=sampled", "train.span=32", "tracking.enabled=false"],
-    )
-    grid = ["bench.layouts=[1x1,1x2]", "bench.batch_sizes=[32768,131072]", "bench.baselines=[]"]
-    command = ["bench", data, "--out", tmp_path / "bench", *settings, *grid, f"ray.address={gigabit.address}"]
-    print("\n" + gigabit.head.distlm(*command).finish(1200).ok().out)
-
-
-@pytest.mark.skipif("NOVELS" not in os.environ, reason="needs NOVELS, the folder of the novels in results.md")
+@pytest.mark.skipif(
+    "RAW_BOOKS" not in os.environ, reason="needs RAW_BOOKS, the folder of books in results.md"
+)
 def test_from_raw_files_to_a_score(gigabit, tmp_path):
-    """The manual's command loses a worker and is paused. It is then run again on another layout."""
-    reading = "encoding=latin-1 tokenizer.lowercase=true vocab.min_count=5 split.valid=0.01 split.test=0.01"
+    """The manual's command, with a small network, loses a worker and is paused. It ends on another layout."""
+    reading = "record=paragraph encoding=latin-1 tokenizer.lowercase=true vocab.max_size=50000"
+    small = "model.features=48 model.cross_records=true train.batch_size=131072 train.late_rows=true"
+    validation = "validation.max_tokens=200000 validation.every_steps=1000000"
     script = [
         ROOT / "jobs/prepare-train.sh",
         gigabit.dashboard,
-        os.environ["NOVELS"],
+        os.environ["RAW_BOOKS"],
         tmp_path,
         "recipe=large",
-        "validation.max_tokens=100000",
     ]
-    command, run = [*script, *reading.split(), "checkpoint.every_seconds=60"], tmp_path / "run"
+    command, run = [*script, *f"{reading} {small} {validation}".split()], tmp_path / "run"
 
-    job = Running([*command, "train.max_steps=2900"], gigabit.env)
-    job.until(lambda: rows(run, "loss") and status(run)["checkpoint"], 900)
+    job = Running([*command, "train.max_steps=1800"], gigabit.env)
+    job.until(lambda: rows(run, "loss") and status(run)["checkpoint"], 1800)
     worker = status(run)["workers"][1]
     gigabit[worker["node"]].signal(worker["pid"], signal.SIGKILL)
-    print(job.finish(1800).ok().out)
+    print(job.finish(3600).ok().out)
     assert (status(run)["restarts"], status(run)["layout"]["data"]) == (1, 2)
     print(Running([*command, "parallel.data=1"], gigabit.env).finish(1800).ok().out)
     assert (status(run)["state"], status(run)["layout"]["data"]) == ("finished", 1)

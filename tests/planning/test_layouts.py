@@ -23,6 +23,12 @@ def chosen(vocab_size, hardware, *overrides, gpus=0):
         (1_000_000, Hardware(1, 8), ["parallel.data=2", "parallel.threads=1"], Layout(4, 2, 1)),
         (1_000_000, Hardware(1, 8), ["softmax=sampled", "parallel.shard_features=true"], Layout(1, 1, 8)),
         (1_000_000, Hardware(8, 16), ["softmax=sampled", "train.batch_size=524288"], Layout(1, 8, 16)),
+        (
+            50_000,
+            Hardware(3, 96, topology=(96, 48)),
+            ["softmax=sampled", "train.batch_size=524288", "model.hidden=4096"],
+            Layout(1, 6, 48),
+        ),
         (1_000_000, Hardware(4, 4), ["parallel.threads=4"], Layout(4, 1, 4)),
     ],
 )

@@ -17,6 +17,14 @@ from distlm.step.step import step_for
 
 from support import distlm, on_mesh, take_step, train_config
 
+ONE_PASS = [
+    "softmax=sampled",
+    "optimizer.lr=0.012",
+    "train.batch_size=16384",
+    "train.span=32",
+    "train.epochs=1",
+]
+
 
 def zipf(size):
     return 10**7 // np.arange(1, size + 1) + 1
@@ -55,6 +63,39 @@ def test_predicted_traffic_and_memory_are_those_of_a_real_step(softmax, vocab, d
     assert held < estimate.memory_bytes - IDLE_WORKER_BYTES < held + 9 * 2**20
 
 
+@pytest.mark.parametrize("data", [2, 5])
+def test_predicted_traffic_counts_the_matrices_way_to_their_updaters(data):
+    settings = (
+        "model.encoder=deep model.order=8 model.layers=3 softmax=sampled optimizer=muon train.late_rows=true"
+    )
+    config, counts = train_config(*settings.split()), zipf(300)
+    words = np.random.RandomState(0).choice(len(counts), (256, 8), p=counts / counts.sum())
+
+    def work(mesh):
+        take_step(
+            step := step_for(Shard(config, counts, mesh), 1),
+            Rate(1, 0.01, 1.0),
+            Examples(words[:, 1:], words[:, 0]),
+        )
+        step.pending()
+        return mesh.data.traffic.bytes + mesh.data.for_indices.traffic.bytes
+
+    estimate = Job(config, counts).estimate(Layout(1, data), Hardware(1, data), Speeds())
+    assert estimate.sent_bytes == pytest.approx(np.mean(on_mesh(1, data, work, config)), rel=0.05)
+
+
+def test_neither_hyperthreads_nor_threads_without_tasks_count():
+    def seconds(batch, threads, topology=None):
+        job = Job(
+            train_config("softmax=sampled", "model.hidden=2048", f"train.batch_size={batch}"), zipf(3000)
+        )
+        return job.estimate(Layout(1, 1, threads), Hardware(1, threads, topology=topology), Speeds()).seconds
+
+    assert seconds(65_536, 32) < 0.6 * seconds(65_536, 16)
+    assert seconds(65_536, 32, (16, 32)) == pytest.approx(seconds(65_536, 16), rel=0.1)
+    assert seconds(128, 64) > 0.7 * seconds(128, 8)
+
+
 @pytest.mark.slow
 def test_prices_fitted_to_some_steps_predict_others():
     truth = Speeds().seconds._replace(product=9e-11, rows=4e-9)
@@ -76,7 +117,7 @@ def test_prices_fitted_to_some_steps_predict_others():
 
 @pytest.mark.parametrize(("tokens", "most"), [(10**10, 16_384), (10**7, 2048)])
 def test_no_batch_is_recommended_that_leaves_too_few_steps(tokens, most):
-    config, counts = Settings(PlanConfig, ["recipe=large"]).load(), zipf(3000) * tokens // zipf(3000).sum()
+    config, counts = Settings(PlanConfig, ONE_PASS).load(), zipf(3000) * tokens // zipf(3000).sum()
     assert Planner(config, counts, Hardware(8, 16), Speeds()).plan()[1]["batch_size"] == most
 
 
@@ -84,7 +125,7 @@ def test_no_batch_is_recommended_that_leaves_too_few_steps(tokens, most):
     ("tokens", "settings", "expected"),
     [
         (10**10, ["model.hidden=1024"], {"train.batch_size=16384", "softmax.samples=1024"}),
-        (10**6, ["recipe=large"], {"train.batch_size=256", "train.span=1", "optimizer.lr=0.003"}),
+        (10**6, ONE_PASS, {"train.batch_size=256", "train.span=1", "optimizer.lr=0.003"}),
     ],
 )
 def test_a_recommended_batch_brings_the_settings_that_it_needs(tokens, settings, expected):

@@ -127,6 +127,21 @@ def test_the_layout_does_not_change_what_the_default_recipe_chooses():
     assert replace(one, parallel=many.parallel) == many
 
 
+def test_more_nodes_get_a_larger_batch_late_rows_and_streams():
+    one, many = (chosen(10**9, cores=cores).train for cores in (16, 512))
+    assert (one.late_rows, one.streams) == (False, 1)
+    assert (many.late_rows, many.streams) == (True, 64)
+    assert many.batch_size > 131_072 > one.batch_size
+    assert 10**7 / chosen(10**7, "train.epochs=1", cores=512).train.batch_size >= 500
+
+
+def test_the_large_recipe_is_one_pass_of_the_default_one(data):
+    def asked(*overrides):
+        return fill_in(Settings(TrainConfig, overrides, literals={"data": str(data)})).config
+
+    assert asked("recipe=large") == asked("train.epochs=1") != asked()
+
+
 @pytest.mark.slow
 def test_a_stored_run_does_not_follow_the_defaults(data, unbroken, tmp_path):
     train(data, tmp_path, "train.max_steps=10").ok()
