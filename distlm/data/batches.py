@@ -3,8 +3,8 @@
 Each epoch assigns the blocks to windows and shuffles the spans of examples within each window. A window gets
 one block from each region of the corpus, which mixes a sorted one evenly.
 
-That order is cut into streams, and each stream fills its own part of every batch. A worker therefore reads
-only the streams that hold its examples. It keeps the windows that they are in, and a thread reads ahead.
+Streams divide those regions among themselves, and each fills its own part of every batch from smaller
+windows. A worker therefore reads only the streams that hold its examples, and a thread reads ahead.
 
 A share of each window can be read without its end marks. A network that has only seen short lines would
 otherwise be lost in a paragraph.
@@ -49,7 +49,7 @@ class Batches:
         self._split, self._batch_size, self._seed = split, batch_size, seed
         self._span, self._joined = span, joined
         self._stream_edges = [batch_size * stream // streams for stream in range(streams + 1)]
-        self._windows = -(-len(split.block_sizes) // max(window_blocks // streams, 1))
+        self._streams, self._windows = streams, streams * -(-len(split.block_sizes) // window_blocks)
         self._assignment = lru_cache(maxsize=2)(self._assign_blocks)
         self._epoch_steps = steps_per_epoch(split.tokens, batch_size)
         self._steps_loaded = max(split.tokens * streams // (self._windows * batch_size), 1)
@@ -123,12 +123,13 @@ class Batches:
 
     def _assign_blocks(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Return each window's blocks as a column padded with -1, and each window's first example."""
-        sizes = self._split.block_sizes
-        blocks = np.arange(-(-len(sizes) // self._windows) * self._windows).reshape(-1, self._windows)
+        sizes, across = self._split.block_sizes, self._windows // self._streams
+        blocks = np.arange(-(-len(sizes) // self._windows) * self._windows).reshape(-1, across)
         blocks[blocks >= len(sizes)] = -1
         generator = randomness.generator((self._seed, "blocks", epoch))
         for region in blocks:
             generator.shuffle(region)
+        blocks = blocks.reshape(-1, self._windows)  # The regions are dealt to the streams in turn.
         window_sizes = np.where(blocks >= 0, sizes[blocks], 0).sum(axis=0)
         return blocks, np.concatenate([[0], np.cumsum(window_sizes)])
 

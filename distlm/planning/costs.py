@@ -29,10 +29,11 @@ _FLOAT, _INDEX = 4, 8
 _INDEX_BYTES_A_WORD = 40  # Every worker has the counts, the proposal and a few such arrays whole.
 _BYTES_A_SAMPLE = 32  # Every worker makes all of a step's draws, in several arrays, before it merges them.
 _NGRAMS_A_WORD = 6  # A batch has about so many distinct spelling rows for each distinct word.
-_DISTINCT_PHRASES = 0.85  # About this share of a batch's n-gram rows are distinct.
+_PHRASES_FACTOR, _PHRASES_POWER = 2.2, 0.9  # The distinct n-gram rows of a batch follow Heaps' law.
 _MUON_COPIES = 5  # Muon keeps a matrix's momentum, and needs room for its rounds.
 _PASS_COST = 25  # The passes over one activation cost as much as this many weights of the products.
 _GATHER_COST = 6  # A row that an example reads by itself costs as much as this many rows of a product.
+_DEFERRAL_COST = 1.05  # Deferred products read their factors from memory again.
 _SLOWEST_CORE = 1.04  # Cores wait for one another several times a step, and share the memory's bandwidth.
 _BARRIER_SECONDS = 2e-5  # Each doubling of the threads adds this much to a round of examples.
 _LATE_OVERLAP = 0.4  # Late rows travel during this share of a step, and so do their gradients.
@@ -118,8 +119,10 @@ class _Rows:
         self._shares, first, which = np.unique(shares, return_index=True, return_inverse=True)
         self._sizes, self._drawn = np.bincount(which, sizes), np.broadcast_to(drawn, shares.shape)[first]
 
-    def distinct(self, examples: float) -> float:
-        return float(self._sizes @ (1 - np.exp(-self._shares * examples) * (1 - self._drawn)))
+    def distinct(self, examples: float, share_of_draws: float = 1.0) -> float:
+        return float(
+            self._sizes @ (1 - np.exp(-self._shares * examples) * (1 - self._drawn) ** share_of_draws)
+        )
 
 
 class Job:
@@ -147,6 +150,7 @@ class Job:
         multiplied = output.multiplied / layout.vocab * (1 + recomputed / 3) + _GATHER_COST * output.gathered
         passes = _PASS_COST * (self._size.inputs + self._width)
         products = self._size.encoder_products + passes + multiplied * self._width
+        products *= _DEFERRAL_COST if self._division(layout).defers else 1
 
         planned = examples * (1 + self._size.inputs / self.config.model.features + output.gathered)
         rows = 0.0
@@ -215,7 +219,10 @@ class Job:
             )
             numbers += 0 if table.is_dense else table.rows / layout.data * (table.width * copies + 2)
         if self.layer.is_sparse:
-            kept = self._size.inputs + self._width
+            kept, division = self._size.inputs + self._width, self._division(layout)
+            outputs = sum(shape[0] for shape in self._size.encoder_shapes if len(shape) == 2)
+            in_hand = division.tasks * division.block * (2 if division.defers else 1)
+            numbers += in_hand * (3 * self._size.inputs + 4 * outputs + self._output.multiplied)
         else:  # The exact softmax keeps every example's activations until its sums are complete.
             kept = 3 * self._size.inputs + 9 * self._width
         numbers += self.config.train.batch_size / layout.data * kept
@@ -227,7 +234,8 @@ class Job:
         model, batch = self.config.model, self.config.train.batch_size
         sizes = batch / layout.data, batch
         words = [self._words.distinct(size * self._words_an_example) for size in sizes]
-        outputs = [self._output_rows.distinct(size) for size in sizes]
+        block = min(self.config.softmax.block or batch, batch)
+        outputs = [self._output_rows.distinct(size, max(size, block) / batch) for size in sizes]
         shards, tables = layout.vocab if self.config.parallel.shard_features else 1, []
 
         def add(rows: int, width: int, distinct: list[float], shards: int, is_dense: bool = False) -> None:
@@ -245,7 +253,10 @@ class Job:
             ngrams = [min(_NGRAMS_A_WORD * count, model.buckets) for count in words]
             add(model.buckets, model.features, ngrams, shards)
         if model.ngram_rows:
-            phrases = [min(_DISTINCT_PHRASES * ROWS_AN_EXAMPLE * size, model.ngram_rows) for size in sizes]
+            mentions = (ROWS_AN_EXAMPLE * size for size in sizes)
+            phrases = [
+                min(count, _PHRASES_FACTOR * count**_PHRASES_POWER, model.ngram_rows) for count in mentions
+            ]
             add(model.ngram_rows, model.hidden, phrases, shards)
         return tables
 

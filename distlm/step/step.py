@@ -154,8 +154,8 @@ class Step:
         edges = accumulate((sum(table.size for table in own) for own in by_updater), initial=0)
         owned = [range(*pair) for pair in pairwise(edges)]
         matrices, gradients = self._new_gradients([table for own in by_updater for table in own])
-        for table, gradient in gradients.items():
-            table.record_gradient(gradient, table.blocks)
+        for matrix, gradient in gradients.items():
+            matrix.record_gradient(gradient, matrix.blocks)
         if is_shared := bool(gradients) and axis.size > 1:
             self._record_start(partial(axis.start_sum_to_owners, matrices, owned))
         if axis.size > 1:

@@ -155,7 +155,7 @@ def test_late_rows_are_autograds_with_each_gradient_held_back_a_step(softmax, fe
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 @pytest.mark.parametrize("features", [FEATURES[3], FEATURES[6], f"{FEATURES[10]} train.late_rows=true"])
 def test_deferred_products_are_autograds(monkeypatch, softmax, features):
-    for name, value in [("_COPIED_WEIGHTS", 0), ("_TASK_EXAMPLES", 16), ("_LONGEST_SIDE", 8)]:
+    for name, value in [("_MOST_COPIES", 0), ("_DEFERRED_EXAMPLES", 16), ("_LONGEST_SIDE", 8)]:
         monkeypatch.setattr(division, name, value)
     config = configured(softmax, features, "train.batch_size=290 model.hidden=70")
     assert_agree(trained(config, data=2, threads=3), by_autograd(config))
@@ -168,7 +168,7 @@ def test_every_thread_has_a_task_and_the_copies_of_the_gradients_are_bounded(thr
     tasks = found.of_examples(512 * threads)
     assert min(map(len, tasks)) >= threads
     assert sum(map(len, tasks)) >= 2 * threads
-    assert found.copies * weights <= 2**24
+    assert found.copies * weights <= 2**25
 
 
 @pytest.mark.parametrize("softmax", SOFTMAXES)

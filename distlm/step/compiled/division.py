@@ -18,17 +18,21 @@ from distlm.kernels.products import TILE_ROWS, multiply
 from distlm.kernels.scratch import LINE, blocks, cut, padded
 from distlm.kernels.tape import Tape
 
-_TASKS_A_THREAD, _TASK_EXAMPLES = 8, 128
-_COPIED_WEIGHTS = 2**24
-"""All the tasks' copies together hold at most so many numbers."""
-_SHORTEST_SIDE, _LONGEST_SIDE = 64, 256
+_TASKS_A_THREAD, _TASK_EXAMPLES, _DEFERRED_EXAMPLES = 8, 128, 256
+_CHEAP_COPIES, _MOST_COPIES = 2**23, 2**25
+"""All the tasks' copies together should hold so many numbers, and may hold so many."""
+_CACHED_WEIGHTS, _SHORT_BLOCK, _LONG_BLOCK = 2**21, 96, 384
+"""A short block's activations stay in the cache. Larger weights are better read once for a long one."""
+_SHORTEST_SIDE, _LONGEST_SIDE = 64, 384
 
 
 class Division(NamedTuple):
     rounds: int
     tasks: int
     """Each round has so many."""
-    defers: bool
+    block: int
+    """A task takes at most about so many examples through the network at a time."""
+    defers: bool = False
 
     @classmethod
     def of(cls, examples: int, threads: int, weights: int, rounds: int = 1) -> "Division":
@@ -36,13 +40,18 @@ class Division(NamedTuple):
 
         Several tasks a thread even out the threads' speeds, but small ones spend too long on their copies.
         """
+        block, most = (
+            _SHORT_BLOCK if weights < _CACHED_WEIGHTS else _LONG_BLOCK,
+            -(-examples // (LINE * rounds)),
+        )
         if threads == 1:
-            return cls(rounds, 1, False)
-        most = max(-(-examples // (LINE * rounds)), 1)
-        if (affordable := _COPIED_WEIGHTS // max(weights * threads, 1)) < 2:
-            return cls(max(-(-examples // (_TASK_EXAMPLES * threads)), rounds), min(threads, most), True)
-        each = min(_TASKS_A_THREAD, affordable, examples // (_TASK_EXAMPLES * threads * rounds))
-        return cls(rounds, min(threads * max(each, 1), most), False)
+            return cls(rounds, 1, block)
+        if 2 * threads * weights > _MOST_COPIES:
+            rounds = max(-(-examples // (_DEFERRED_EXAMPLES * threads)), rounds)
+            return cls(rounds, min(threads, most), _DEFERRED_EXAMPLES, defers=True)
+        cheap = max(_CHEAP_COPIES // (weights * threads + 1), 2)
+        tasks_a_thread = min(_TASKS_A_THREAD, cheap, examples // (_TASK_EXAMPLES * threads * rounds))
+        return cls(rounds, min(threads * max(tasks_a_thread, 1), most), block)
 
     @property
     def copies(self) -> int:
@@ -58,7 +67,7 @@ class Products:
     """This adds products to gradients. If it defers them, their factors must stay as they are meanwhile."""
 
     def __init__(self, division: Division, weights: int) -> None:
-        self.defers = division.defers
+        self._defers = division.defers
         self._side = min(max(math.isqrt(weights // (2 * division.tasks)), _SHORTEST_SIDE), _LONGEST_SIDE)
         self._started: set[int] = set()
         self._deferred = defaultdict[int, list[tuple[np.ndarray, np.ndarray, np.ndarray, bool]]](list)
@@ -67,7 +76,7 @@ class Products:
         """The step's first product overwrites `out`."""
         is_started = (key := out.ctypes.data) in self._started
         self._started.add(key)
-        if self.defers:
+        if self._defers:
             self._deferred[key].append((out, left, right, is_started))
         else:
             multiply(out, left, right, out if is_started else None)

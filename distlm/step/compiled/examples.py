@@ -36,15 +36,15 @@ class Examples:
         weights = sum(parameter.value.numel() for parameter in shard.encoder_parameters)
         weights += candidates * self.z.shape[1]
         halves = config.train.late_rows and data_shards > 1 and shard.output.is_sparse
-        self._division = Division.of(self.size, threads, weights, 2 if halves else 1)
-        self.rounds, self.products = self._division.of_examples(self.size), Products(self._division, weights)
+        self.division = Division.of(self.size, threads, weights, 2 if halves else 1)
+        self.rounds, self.products = self.division.of_examples(self.size), Products(self.division, weights)
 
     def copy_of(self, task: int) -> int:
         """Return the copy of the gradients that a task adds to, given its number in its round."""
-        return task % self._division.copies
+        return task % self.division.copies
 
     def partial_sums(self, table: CompiledDense) -> PartialSums:
-        sums = PartialSums(self._division.copies, table.shape[0], table.shape[1], self.products)
+        sums = PartialSums(self.division.copies, table.shape[0], table.shape[1], self.products)
         table.add_copies(sums.stacked)
         return sums
 

@@ -33,8 +33,6 @@ from distlm.step.compiled.rows import (
     put,
 )
 
-_BLOCK_EXAMPLES = 96
-
 _Train = Callable[[slice, Scratch], np.ndarray]
 """This writes a block's losses, and returns the gradient on its states."""
 
@@ -73,12 +71,12 @@ class _CompiledSparse:
 
     def record(self, tape: Tape, number: int, encode: Encode) -> None:
         """Deferred products read a round's scratch space during the next round, which so needs its own."""
-        defers = self._examples.products.defers
+        _, _, most, defers = self._examples.division
         for at, task in enumerate(self._examples.rounds[number]):
             scratch = self._scratches[number % 2 if defers else 0][at].rewind()
             with tape.task():
                 for part, train in self._parts(at, task):
-                    for block in [part] if defers else blocks(part, _BLOCK_EXAMPLES, LINE):
+                    for block in blocks(part, most, LINE):
                         backward = encode(at, block, scratch if defers else scratch.rewind())
                         backward(train(block, scratch))
 
@@ -131,7 +129,7 @@ class CompiledSampled(_CompiledSparse):
         self._layer, self._rows = layer, ops.working_set(layer.table)
         most, width = layer.most_drawn, examples.z.shape[1]
         self._blocks = layer.blocks_of(examples.first, examples.size)
-        tasks = () if examples.products.defers else chain(*examples.rounds)
+        tasks = () if examples.division.defers else chain(*examples.rounds)
         self._edges = np.array(
             [*sorted({part.start for part in chain(self._blocks.values(), tasks)}), examples.size]
         )
