@@ -1,5 +1,6 @@
 """A worker talks along the two axes of the mesh. There is no global process group."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -86,6 +87,8 @@ class Axis:
         self.for_indices = self
         """This axis of the same workers carries row numbers on the CPU, so another thread can use it."""
         self._store, self._entered = store, math.inf  # The group keeps only the store's C++ half alive.
+        self._tags = itertools.cycle(range(2**15))
+        self._under_way: list[list[Any]] = []
         if size > 1:
             self._group: Any = getattr(dist, _BACKENDS[device])(store, rank, size, timeout=TIMEOUT)
 
@@ -102,7 +105,7 @@ class Axis:
             return lambda: None
         if self.size > 2 and tensor.is_cpu and tensor.nbytes <= SHORT_SUM_BYTES:
             return self._start_short_sum(tensor.view(-1))
-        return self._start(tensor.nbytes, lambda: self._group.allreduce([tensor]))
+        return self._start(tensor.nbytes, lambda: [self._group.allreduce([tensor])])
 
     def _start_short_sum(self, values: Tensor) -> Wait:
         """Let each member sum one share and send it to all. gloo's ring would take two rounds a member."""
@@ -140,7 +143,7 @@ class Axis:
 
     def _send_to_all(self, values: Tensor, shared: Tensor) -> None:
         sizes = list(map(len, self._shares(values)))
-        self.start_all_to_all(values, sizes, shared.repeat(self.size), [len(shared)] * self.size)()
+        self._start_messages(values.split(sizes), [shared] * self.size)()
 
     def _regroup(self, out: Tensor, wanted: Sequence[range], part: Tensor, held: Sequence[range]) -> None:
         """Turn one division of a vector among the members into another."""
@@ -157,15 +160,36 @@ class Axis:
         if self.size == 1:
             return tensor[None]
         stacked = tensor.new_empty(self.size, *tensor.shape) if out is None else out
-        self._start(tensor.nbytes, lambda: self._group.allgather([list(stacked)], [tensor]))()
+        self._start(tensor.nbytes, lambda: [self._group.allgather([list(stacked)], [tensor])])()
         return stacked
 
     def start_all_to_all(
         self, out: Tensor, received: Sequence[int], rows: Tensor, sent: Sequence[int]
     ) -> Wait:
         """Send each member its run of `rows`, of length `sent[member]`, and receive theirs in `out`."""
-        size = (len(rows) - sent[self.rank]) * math.prod(rows.shape[1:]) * rows.element_size()
-        return self._start(size, lambda: self._group.alltoall_base(out, rows, list(received), list(sent)))
+        return self._start_messages(out.split(list(received)), rows.split(list(sent)))
+
+    def _start_messages(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Wait:
+        """Exchange a tensor with each member.
+
+        gloo's own all-to-all sends before it asks to receive. The request then queues behind the data, so a
+        link carries one direction at a time. Here the requests go first, and empty messages are left out.
+        """
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        size, tag = sum(sent[peer].nbytes for peer in peers), next(self._tags)
+        if not sent[self.rank].is_cpu:
+            return self._start(size, lambda: [self._group.alltoall(list(received), list(sent))])
+
+        def post() -> list[Any]:
+            works = [
+                self._group.recv([received[peer]], peer, tag) for peer in peers if received[peer].numel()
+            ]
+            works += [self._group.send([sent[peer]], peer, tag) for peer in peers if sent[peer].numel()]
+            return works
+
+        wait = self._start(size, post)
+        received[self.rank].copy_(sent[self.rank])
+        return wait
 
     def all_to_all(self, received: Sequence[int], rows: Tensor, sent: Sequence[int]) -> Tensor:
         if self.size == 1:
@@ -178,15 +202,17 @@ class Axis:
         """Return how long the current collective has taken so far, or 0."""
         return max(0.0, time.perf_counter() - self._entered)
 
-    def _start(self, size: int, collective: Callable[[], Any]) -> Wait:
+    def _start(self, size: int, post: Callable[[], list[Any]]) -> Wait:
         with self._timed():
-            work = collective()
+            works = post()
+        self._under_way = [*filter(None, self._under_way), works]  # gloo drops a message that nobody holds.
         self.traffic.collectives += 1
         self.traffic.bytes += size
 
         def wait() -> None:
             with self._timed():
-                work.wait()
+                while works:
+                    works.pop(0).wait()
 
         return wait
 

@@ -281,22 +281,23 @@ class Job:
         if data > 1:
             remote, others = (data - 1) / data, data - 1
 
-            def add_exchange(size: float, wire: float, overlap: float = 0.0) -> None:
-                found.append(_Collective(data, vocab, size, wire, others, 1, overlap))
+            def add_exchange(size: float, overlap: float = 0.0) -> None:
+                found.append(_Collective(data, vocab, size, size, others, 1, overlap))
 
             if spread := [table for table in tables if not table.is_dense]:
                 rows = remote * sum(table.used * table.width for table in spread) * _FLOAT
                 indices = remote * sum(table.used for table in spread) * _INDEX / 2
                 for _ in range(2):  # Row numbers follow their counts, and gradients follow their rows.
-                    add_exchange(indices, indices, 0.5)
-                    add_exchange(rows, rows, _LATE_OVERLAP * self.config.train.late_rows)
+                    add_exchange(indices, 0.5)
+                    add_exchange(rows, _LATE_OVERLAP * self.config.train.late_rows)
             if matrices := (owned := self._updaters(layout)[2] * _FLOAT).sum():
                 # Gradients go by way of even shares to the updaters, and directions come back the same way.
                 ends, even = owned.cumsum(), matrices / data * np.arange(len(owned) + 1)
                 kept = (np.minimum(ends, even[1:]) - np.maximum(ends - owned, even[:-1])).clip(0)
                 for _ in range(2):
-                    add_exchange(remote * matrices, remote * matrices)
-                    add_exchange((owned - kept).sum() / data, (owned - kept).max())
+                    add_exchange(remote * matrices)
+                    moved = owned - kept
+                    found.append(_Collective(data, vocab, moved.sum() / data, moved.max(), 1, 1))
             size = self._dense_weights(layout) * _FLOAT - matrices
             add_sum(data, vocab, size, 1 + size // (BUCKET_BYTES * layout.threads), others / 2)
         return found
