@@ -63,7 +63,8 @@ def test_two_hosts(gigabit, brown, tmp_path):
 def test_from_raw_files_to_a_score(gigabit, tmp_path):
     """The manual's command, with a small network, loses a worker and is paused. It ends on another layout."""
     reading = "record=paragraph encoding=latin-1 tokenizer.lowercase=true vocab.max_size=50000"
-    small = "model.features=48 model.cross_records=true train.batch_size=131072 train.late_rows=true"
+    small = "model.features=48 model.cross_records=true model.ngram_rows=8227061"
+    batch = "train.batch_size=131072 train.late_rows=true"
     validation = "validation.max_tokens=200000 validation.every_steps=1000000"
     script = [
         ROOT / "jobs/prepare-train.sh",
@@ -72,7 +73,7 @@ def test_from_raw_files_to_a_score(gigabit, tmp_path):
         tmp_path,
         "recipe=large",
     ]
-    command, run = [*script, *f"{reading} {small} {validation}".split()], tmp_path / "run"
+    command, run = [*script, *f"{reading} {small} {batch} {validation}".split()], tmp_path / "run"
 
     job = Running([*command, "train.max_steps=1800"], gigabit.env)
     job.until(lambda: rows(run, "loss") and status(run)["checkpoint"], 1800)
