@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -24,10 +25,16 @@ def local_cores() -> int:
     return max(1, min(cores, *limits, _from_slurm("CPUS_ON_NODE") or cores))
 
 
-def topology() -> tuple[int, int]:
-    """Return the number of physical cores, and the most threads that one NUMA node holds."""
-    cores = _cpus_by("topology/thread_siblings_list", Path.read_text) if _CPUS.exists() else _allowed_cpus()
-    return len(cores), max(map(len, _numa_nodes()))
+class Topology(NamedTuple):
+    threads: int
+    physical_cores: int
+    numa_nodes: int
+
+
+def topology() -> Topology:
+    cpus = _allowed_cpus()
+    cores = _cpus_by("topology/thread_siblings_list", Path.read_text) if _CPUS.exists() else cpus
+    return Topology(len(cpus), len(cores), len(_numa_nodes()))
 
 
 def keep_to_numa_node(worker: int, workers: int) -> None:
@@ -53,7 +60,9 @@ def _allowed_cpus() -> list[int]:
 
 
 def _numa_nodes() -> list[list[int]]:
-    return _cpus_by("node[0-9]*", lambda link: link.name)
+    """Return the CPUs of each NUMA node. Unequal ones count as one, since all workers have equal shares."""
+    nodes = _cpus_by("node[0-9]*", lambda link: link.name)
+    return nodes if len(set(map(len, nodes))) == 1 else [_allowed_cpus()]
 
 
 def _cpus_by(pattern: str, key: Callable[[Path], str]) -> list[list[int]]:

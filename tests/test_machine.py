@@ -75,9 +75,11 @@ def two_sockets(tmp_path, monkeypatch):
 
 
 def test_the_topology_is_that_of_the_allowed_cpus(two_sockets):
-    assert machine.topology() == (8, 8)
+    assert machine.topology() == (16, 8, 2)
     two_sockets[:] = [0, 1, 8, 4]
-    assert machine.topology() == (3, 3)
+    assert machine.topology() == (4, 3, 1)
+    machine.keep_to_numa_node(1, 2)
+    assert two_sockets == [0, 1, 8, 4]
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,8 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
     counts, hardware = data.counts(), _planned_hardware(config)
     speeds, is_automatic = calibrate(config, counts), request.recipe in AUTOMATIC
     rows, best = Planner(config, counts, hardware, speeds).plan(is_automatic)
-    if is_automatic:  # Only its networks' learning has been measured.
-        best["speed_up"] = speed_up(config, counts, hardware, speeds)
+    if is_automatic and config.optimizer.name == "muon":  # Only there is the cost of a batch known.
+        best["speed_up"] = speed_up(config, counts, best["tokens_per_second"], speeds)
     if request.choices:
         log.info("%s", explained(request.choices))
     warn_of_unused(config, request.typed)
@@ -66,7 +66,7 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
     print("A layout is vocabulary shards x data shards x threads. Hours leave validation out.")
     if any("extrapolated" in row["note"] for row in (*rows, best)):
         print("Extrapolated rows go beyond the two cores on which these predictions were checked.")
-    if is_automatic and hardware.nodes * hardware.cores > 1:
+    if "speed_up" in best and hardware.nodes * hardware.cores > 1:
         print(f"The run reaches its perplexity {best['speed_up']:.3g} times as soon as one core would.")
     print("Recommended:", *best["overrides"])
 

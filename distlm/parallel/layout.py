@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from distlm.machine import Topology
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -40,17 +42,21 @@ class Hardware:
     """Each node runs this many threads, which may be hyperthreads."""
     link_gbps: float = 10.0
     node_bytes: float = math.inf
-    topology: tuple[int, int] | None = None
-    """These are a node's physical cores, and the threads of one of its NUMA nodes."""
-
-    @property
-    def physical_cores(self) -> int:
-        return min(self.cores, self.topology[0]) if self.topology else self.cores
+    topology: Topology | None = None
+    """Without this, a node has no hyperthreads and is one NUMA node."""
 
     @property
     def numa_threads(self) -> int:
         """A worker with more threads than this would read much of its memory from another socket."""
-        return self.cores // -(-self.cores // self.topology[1]) if self.topology else self.cores
+        return self.cores // self._numa_nodes_for(self.cores)
+
+    def physical_cores_of_a_worker(self, layout: Layout) -> float:
+        _, cores, numa_nodes = self.topology or (self.cores, self.cores, 1)
+        within_reach = cores * self._numa_nodes_for(layout.threads) / numa_nodes
+        return min(min(cores, self.cores) / self.workers_on_a_node(layout), within_reach)
+
+    def _numa_nodes_for(self, threads: int) -> int:
+        return -(-threads * self.topology.numa_nodes // self.topology.threads) if self.topology else 1
 
     def slots(self, threads: int) -> int:
         """Return how many workers of that many threads the nodes hold."""

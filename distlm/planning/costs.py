@@ -37,6 +37,7 @@ _DEFERRAL_COST = 1.05  # Deferred products read their factors from memory again.
 _SLOWEST_CORE = 1.04  # Cores wait for one another several times a step, and share the memory's bandwidth.
 _BARRIER_SECONDS = 2e-5  # Each doubling of the threads adds this much to a round of examples.
 _LATE_OVERLAP = 0.4  # Late rows travel during this share of a step, and so do their gradients.
+_ROW_SUMS_OVERLAP = 0.01  # The matrices' gradients travel while those of the rows are summed.
 _SOCKET_LATENCY, _NETWORK_LATENCY = 3e-4, 5e-4
 
 
@@ -197,7 +198,7 @@ class Job:
             exchange += max(waited, own / layout.threads)
             sockets, sent = sockets + own, sent + call.size
         # One thread plans, and hyperthreads share their core's time.
-        crowded = (sum(seconds) + sockets) * on_node / hardware.physical_cores
+        crowded = (sum(seconds) + sockets) / hardware.physical_cores_of_a_worker(layout)
         compute = max(compute, seconds.planned - exchange, crowded - exchange)
         return Estimate(
             *map(float, (compute, exchange, sum(seconds) + sockets, sent, self.memory_bytes(layout)))
@@ -294,8 +295,8 @@ class Job:
                 # Gradients go by way of even shares to the updaters, and directions come back the same way.
                 ends, even = owned.cumsum(), matrices / data * np.arange(len(owned) + 1)
                 kept = (np.minimum(ends, even[1:]) - np.maximum(ends - owned, even[:-1])).clip(0)
-                for _ in range(2):
-                    add_exchange(remote * matrices)
+                for overlap in (_ROW_SUMS_OVERLAP, 0):
+                    add_exchange(remote * matrices, overlap)
                     moved = owned - kept
                     found.append(_Collective(data, vocab, moved.sum() / data, moved.max(), 1, 1))
             size = self._dense_weights(layout) * _FLOAT - matrices

@@ -1,51 +1,46 @@
 """This predicts the time to a perplexity, and finds the batch with which some hardware needs least.
 
 A large batch and late rows make each token quicker on many cores, but then a run needs more tokens for the
-same perplexity. `docs/results.md` has the measurements, which are of the networks that `recipe=auto` makes.
+same perplexity. `docs/results.md` has the measurements, which are of the default network under Muon.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from distlm.config.schema import TrainConfig, with_values
-from distlm.parallel.layout import Hardware, Layout
+from distlm.parallel.layout import Hardware
 from distlm.planning.costs import Job, Speeds
 from distlm.planning.layouts import candidates
 
-_CRITICAL_BATCH_AT_32M, _CRITICAL_POWER = 400_000, 0.5
-_LATE_COST = 1.05
-_FEWEST_STEPS = 500
+_LOST_STEPS, _LOST_STEPS_IF_LATE, _MEASURED_TOKENS = 55, 100, 256e6
+FEWEST_STEPS = 500
 _CLEARLY = 1.03  # A larger batch, or late rows, must be this much sooner.
 
 
 class Pace(NamedTuple):
     batch_size: int
     late_rows: bool
-    layout: Layout
     token_seconds: float
     seconds: float
     """This is the time to the perplexity that the run's tokens would give in small batches."""
 
 
 def extra_tokens(batch_size: int, late_rows: bool, tokens: float) -> float:
-    """Return the factor on a run's tokens. It is 2 at the critical batch (McCandlish et al., 2018)."""
-    critical = _CRITICAL_BATCH_AT_32M * (tokens / 32e6) ** _CRITICAL_POWER
-    return float((1 + batch_size / critical) * (_LATE_COST if late_rows else 1))
+    """Return the factor on a run's tokens. A run loses a fixed number of steps (McCandlish et al., 2018).
+
+    Beyond the longest run that was measured, that number is taken to grow as the root of the tokens.
+    """
+    lost = (_LOST_STEPS_IF_LATE if late_rows else _LOST_STEPS) * math.sqrt(max(tokens / _MEASURED_TOKENS, 1))
+    return 1 + lost * batch_size / tokens
 
 
 def pace(config: TrainConfig, counts: np.ndarray, tokens: float, hardware: Hardware, speeds: Speeds) -> Pace:
     """Return the pace of these very settings on their fastest layout."""
     job, size, late = Job(config, counts), config.train.batch_size, config.train.late_rows
-    steps = {layout: job.estimate(layout, hardware, speeds).seconds for layout in candidates(job, hardware)}
-    layout = min(steps, key=steps.__getitem__)
-    return Pace(
-        size,
-        late,
-        layout,
-        steps[layout] / size,
-        steps[layout] / size * tokens * extra_tokens(size, late, tokens),
-    )
+    step = min(job.estimate(layout, hardware, speeds).seconds for layout in candidates(job, hardware))
+    return Pace(size, late, step / size, step / size * tokens * extra_tokens(size, late, tokens))
 
 
 def soonest(
@@ -55,7 +50,7 @@ def soonest(
     found = []
     for late in (False, True) if "train.late_rows" in free else (config.train.late_rows,):
         size, paces = config.train.batch_size, list[Pace]()
-        while not paces or ("train.batch_size" in free and size * _FEWEST_STEPS <= tokens):
+        while not paces or ("train.batch_size" in free and size * FEWEST_STEPS <= tokens):
             trial = with_values(config, {"train.batch_size": size, "train.late_rows": late})
             paces.append(pace(trial, counts, tokens, hardware, speeds))
             if len(paces) > 1 and paces[-1].seconds > paces[-2].seconds:

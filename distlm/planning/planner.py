@@ -165,6 +165,8 @@ class Planner:
             "train.batch_size": config.train.batch_size,
             **{key: value for key, (value, given) in suited.items() if value != given},
             **{f"parallel.{name}": getattr(layout, name) for name in ("vocab", "data", "threads")},
+            **({"train.late_rows": "true"} if config.train.late_rows else {}),
+            **({"train.streams": config.train.streams} if config.train.streams > 1 else {}),
             **({"parallel.shard_features": "true"} if config.parallel.shard_features else {}),
         }
         return {

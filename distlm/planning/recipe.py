@@ -17,7 +17,7 @@ from distlm.data.vocabulary import END
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.costs import Job, Speeds, Work
 from distlm.planning.layouts import LayoutChooser, candidates
-from distlm.planning.learning import Pace, pace, soonest
+from distlm.planning.learning import FEWEST_STEPS, Pace, extra_tokens, soonest
 from distlm.step.schedule import epochs_of
 
 _WIDTHS = 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024
@@ -27,7 +27,6 @@ _EPOCHS_AT_128 = 4.5  # On a small corpus it needs only this many passes, times 
 _TINY_CORPUS, _MOST_EPOCHS = 100_000, 30
 _SHORTEST_LONG_RECORDS, _FEWEST_SAMPLED_WORDS = 8, 2048
 _TOKENS_AN_NGRAM_ROW, _NGRAM_SHARE_OF_MEMORY, _MOST_NGRAM_BYTES = 12, 1 / 16, 2**33
-_FEWEST_STEPS = 700
 _EXAMPLES_A_STREAM, _MOST_STREAMS = 2048, 64
 _STARTING_SECONDS, _TRAINING_SHARE = 6.0, 0.88
 _CORES_A_GPU = 16  # This is a guess. The length is measured in any case.
@@ -71,6 +70,7 @@ def choose(
 ) -> list[Choice]:
     """Without `slowness`, a budget is taken to be spent on typical cores."""
     hardware = Hardware(1, _CORES_A_GPU) if config.device == "cuda" else hardware
+    hardware = replace(hardware, nodes=1) if config.parallel.scheme == "hogwild" else hardware
     dial = _Dial(config, given, counts, hardware, has_trees)
     draft = dial.widest(Speeds())
     if slowness and config.train.budget and config.device == "cpu":
@@ -81,24 +81,19 @@ def choose(
     return draft.choices
 
 
-def speed_up(config: TrainConfig, counts: np.ndarray, hardware: Hardware, speeds: Speeds) -> float:
+def speed_up(config: TrainConfig, counts: np.ndarray, tokens_per_second: float, speeds: Speeds) -> float:
     """Say how many times sooner a run reaches its perplexity than one core would, with its best batch."""
-    tokens = epochs_of(config, corpus := int(counts.sum())) * corpus
-    alone = with_values(config, {"train.batch_size": _least_batch(tokens), "train.late_rows": False})
-    one = soonest(
-        replace(alone, parallel=ParallelConfig()),
-        counts,
-        tokens,
-        Hardware(1, 1),
-        speeds,
-        {"train.batch_size"},
-    )
-    return one.seconds / pace(config, counts, tokens, hardware, speeds).seconds
+    train, corpus = config.train, int(counts.sum())
+    tokens = min(epochs_of(config, corpus) * corpus, tokens_per_second * (train.budget or math.inf))
+    alone = with_values(config, {"train.batch_size": _small_batch(tokens), "train.late_rows": False})
+    alone = replace(alone, parallel=ParallelConfig())
+    one_core = soonest(alone, counts, tokens, Hardware(1, 1), speeds, {"train.batch_size"}).seconds
+    return one_core * tokens_per_second / (tokens * extra_tokens(train.batch_size, train.late_rows, tokens))
 
 
-def _least_batch(tokens: float) -> int:
-    """Return the largest batch that learns as much from each token as any."""
-    return _power_of_two(max(min(4096 * (tokens / 4e6) ** 0.4, tokens / _FEWEST_STEPS), 64))
+def _small_batch(tokens: float) -> int:
+    """Return a batch that learns as much from each token as any does. Rounding may enlarge it by 1.4."""
+    return _power_of_two(max(min(4096 * (tokens / 4e6) ** 0.4, tokens / FEWEST_STEPS / 1.4), 64))
 
 
 def _roughly(number: float) -> float:
@@ -138,7 +133,7 @@ class _Dial:
         best = self._pace(width, tokens := self._tokens(width, speeds), speeds)
         draft = self._draft(width, tokens, best.batch_size)
         if best.late_rows:
-            draft.choose("train.late_rows", True, "the workers then need not wait for one another's rows")
+            draft.choose("train.late_rows", True, "on all these cores, workers then need not wait for rows")
         if self._cores > self.hardware.numa_threads and best.batch_size >= 2 * _EXAMPLES_A_STREAM:
             streams = min(best.batch_size // _EXAMPLES_A_STREAM, _MOST_STREAMS)
             draft.choose("train.streams", streams, "each worker then reads only its own share of the text")
@@ -157,8 +152,8 @@ class _Dial:
         return max(tokens, 1)
 
     def _pace(self, width: int, tokens: float, speeds: Speeds) -> Pace:
-        check(config := self._draft(width, tokens, _least_batch(tokens)).config)
-        free = {"train.batch_size"}
+        check(config := self._draft(width, tokens, _small_batch(tokens)).config)
+        free = {"train.batch_size"} if config.optimizer.name == "muon" else set()
         if config.parallel.scheme == "mesh" and self._cores > self.hardware.numa_threads:
             free.add("train.late_rows")
         if not self._budget:

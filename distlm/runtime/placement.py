@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from distlm.errors import InsufficientResources, Interrupted
-from distlm.machine import topology
+from distlm.machine import Topology, topology
 from distlm.parallel.layout import Layout, rank_order
 from distlm.runtime.probes import answer, within
 
@@ -160,7 +160,7 @@ def working_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
 
 
-def largest_topology() -> tuple[int, int] | None:
+def largest_topology() -> Topology | None:
     """Ask the largest node for its topology. If it cannot tell, the checks before a run will say why."""
     nodes = [node for node in working_nodes() if node["Resources"]["CPU"] > _FEW_CPUS]
     if largest := max(nodes, key=lambda node: node["Resources"]["CPU"], default=None):

@@ -57,35 +57,42 @@ def gbps_for(cores):
     return LINK_GBPS * max(kernel_rate(cores) for _ in range(5)) / (NODE_CORES * CORE_FLOPS)
 
 
-def results(out):
+def timed(out, shape, settings):
+    print(
+        distlm(
+            "bench", os.environ["BOOKS"], "--out", out, f"bench.layouts=[{shape}]", *typed(settings), *BENCH
+        )
+        .ok()
+        .out
+    )
     with open(out / "results.csv") as file:
-        return {row["layout"]: row for row in csv.DictReader(file)}
+        return next(csv.DictReader(file))
 
 
-def test_workers_on_one_slowed_link(tmp_path):
-    """LAYOUTS may name others. One worker needs no late rows, and is faster without them."""
-    settings, counts, gbps = chosen(), Dataset.at([os.environ["BOOKS"]]).counts(), gbps_for(local_cores())
-    config = with_values(TrainConfig(), settings)
+def test_eight_workers_on_one_slowed_link(tmp_path):
+    """One worker needs no late rows, and is faster without them."""
+    settings, gbps = chosen(), gbps_for(local_cores())
     print(f"\n{' '.join(typed(settings))}\nall links together: {gbps:.2f} Gbit/s")
-    before, found = calibrate(config, counts), {}
+    one = timed(tmp_path / "one", f"1x1x{local_cores()}", settings | {"train.late_rows": False})
     shell(f"tc qdisc add dev lo root tbf rate {gbps}gbit burst 1mb latency 50ms")
     try:
-        for shape in os.environ.get("LAYOUTS", f"1x1x{local_cores()} 1x8x1 1x2x1 1x4x1 1x16x1").split():
-            own = settings | {"train.late_rows": not shape.startswith("1x1x")}
-            command = ["bench", os.environ["BOOKS"], "--out", tmp_path / shape, f"bench.layouts=[{shape}]"]
-            print(distlm(*command, *typed(own), *BENCH).ok().out)
-            found[shape] = with_values(config, own), results(tmp_path / shape)[shape]
+        eight = timed(tmp_path / "eight", "1x8", settings)
     finally:
         shell("tc qdisc delete dev lo root")
+    print(f"eight against one: {float(eight['tokens_per_second']) / float(one['tokens_per_second']):.1%}")
+
+
+def test_the_cost_model_against_real_workers(tmp_path):
+    settings, counts = chosen(), Dataset.at([os.environ["BOOKS"]]).counts()
+    before = calibrate(config := with_values(TrainConfig(), settings), counts)
+    rows = {workers: timed(tmp_path / str(workers), f"1x{workers}", settings) for workers in (2, 4, 8, 16)}
     speeds = Speeds(Work(*np.mean([before.seconds, calibrate(config, counts).seconds], axis=0).tolist()))
-    print(speeds, "layout: a step's seconds, measured and predicted; a worker's MB, likewise", sep="\n")
-    for shape, (own, row) in found.items():
-        estimate = Job(own, counts).estimate(
-            Layout(*map(int, shape.split("x"))), Hardware(1, local_cores()), speeds
-        )
-        seconds = own.train.batch_size / float(row["tokens_per_second"])
+    print(speeds, "workers: a step's seconds, measured and predicted; a worker's MB, likewise", sep="\n")
+    for workers, row in rows.items():
+        estimate = Job(config, counts).estimate(Layout(1, workers), Hardware(1, local_cores()), speeds)
+        seconds = config.train.batch_size / float(row["tokens_per_second"])
         sent = f"{float(row['sent_bytes']) / 1e6:.1f} {estimate.sent_bytes / 1e6:.1f}"
-        print(f"{shape}: {seconds:.2f} {estimate.seconds:.2f}; {sent}")
+        print(f"{workers}: {seconds:.2f} {estimate.seconds:.2f}; {sent}")
 
 
 @pytest.mark.parametrize("late", [True, False])

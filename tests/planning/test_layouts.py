@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from distlm.errors import UserError
+from distlm.machine import Topology
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.layouts import LayoutChooser, least_layout
 
@@ -25,9 +26,15 @@ def chosen(vocab_size, hardware, *overrides, gpus=0):
         (1_000_000, Hardware(8, 16), ["softmax=sampled", "train.batch_size=524288"], Layout(1, 8, 16)),
         (
             50_000,
-            Hardware(3, 96, topology=(96, 48)),
+            Hardware(3, 96, topology=Topology(96, 96, 2)),
             ["softmax=sampled", "train.batch_size=524288", "model.hidden=4096"],
             Layout(1, 6, 48),
+        ),
+        (
+            50_000,
+            Hardware(1, 64, topology=Topology(64, 32, 2)),
+            ["softmax=sampled", "train.batch_size=524288", "model.hidden=4096"],
+            Layout(1, 2, 32),
         ),
         (1_000_000, Hardware(4, 4), ["parallel.threads=4"], Layout(4, 1, 4)),
     ],

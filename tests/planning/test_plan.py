@@ -7,6 +7,7 @@ from distlm.config.compose import Settings
 from distlm.config.schema import PlanConfig
 from distlm.data.examples import Examples
 from distlm.errors import UserError
+from distlm.machine import Topology
 from distlm.parallel.layout import Layout
 from distlm.planning import planner
 from distlm.planning.costs import IDLE_WORKER_BYTES, Hardware, Job, Speeds
@@ -92,7 +93,7 @@ def test_neither_hyperthreads_nor_threads_without_tasks_count():
         return job.estimate(Layout(1, 1, threads), Hardware(1, threads, topology=topology), Speeds()).seconds
 
     assert seconds(65_536, 32) < 0.6 * seconds(65_536, 16)
-    assert seconds(65_536, 32, (16, 32)) == pytest.approx(seconds(65_536, 16), rel=0.1)
+    assert seconds(65_536, 32, Topology(32, 16, 1)) == pytest.approx(seconds(65_536, 16), rel=0.1)
     assert seconds(128, 64) > 0.7 * seconds(128, 8)
 
 
@@ -154,4 +155,5 @@ def test_the_command_recommends_settings_that_train_takes(data, monkeypatch):
     found = distlm("plan", data, "cluster.nodes=2", "cluster.cores=4", "--json").json()
     assert any("one process" in row["note"] for row in found["predictions"])
     assert train_config(*found["recommended"]["overrides"]).parallel.vocab >= 1
+    assert 1 <= found["recommended"]["speed_up"] < 8
     assert "Recommended: softmax=" in distlm("plan", data).ok().out

@@ -132,6 +132,7 @@ def test_more_nodes_get_a_larger_batch_late_rows_and_streams():
     assert (one.late_rows, one.streams) == (False, 1)
     assert (many.late_rows, many.streams) == (True, 64)
     assert many.batch_size > 131_072 > one.batch_size
+    assert chosen(10**9, "optimizer.name=adamw", cores=512).train.batch_size <= one.batch_size
     assert 10**7 / chosen(10**7, "train.epochs=1", cores=512).train.batch_size >= 500
 
 
