@@ -65,6 +65,7 @@ class Exchange:
         self._planning = threading.Lock()  # `restore` may plan an update while the next step is planned.
         self._await_rows = self._await_gradients = _arrived
         self._fetched: Plan | None = None
+        self._unsent: Route | None = None
         self._pending: _Update | None = None
 
     def record_arrival(self) -> None:
@@ -96,9 +97,13 @@ class Exchange:
             self._ops.run(self._serving, serving, rates)
             self._fetched, self._await_rows = plan, self._start(route, self._wanted, self._served, False)
 
-    def send_back(self, plan: Plan) -> None:
-        route, _, self._pending = plan.journey
-        self._await_gradients = self._start(route, self._sums, self._returned, True)
+    def hold_gradients(self, plan: Plan) -> None:
+        """Note that a step's gradients are summed, and ready to leave."""
+        self._unsent, _, self._pending = plan.journey
+
+    def send_back(self) -> None:
+        if route := self._unsent:
+            self._unsent, self._await_gradients = None, self._start(route, self._sums, self._returned, True)
 
     def update(self, rates: Rates) -> None:
         """Apply the gradients that were last sent back."""
@@ -111,6 +116,7 @@ class Exchange:
         """Return the gradients that are still to be applied here, summed in the order of an update."""
         if not self._pending:
             return {}
+        self.send_back()
         self._await_gradients()
         message, found = self._ops.tensor(self._returned, self._pending.size)[:, 0], {}
         for (table, used), (positions, offsets) in zip(
@@ -134,7 +140,8 @@ class Exchange:
         if size:
             gradients = [pending[table][1].reshape(-1, 1) for table in self._tables if table in pending]
             self._ops.tensor(self._returned, size).copy_(torch.cat(gradients))
-        self._fetched, self._pending = None, self._update_for(requests, size) if size else None
+        self._fetched = self._unsent = None
+        self._pending = self._update_for(requests, size) if size else None
 
     def _update_for(self, requests: list[tuple[np.ndarray, np.ndarray]], size: int) -> _Update:
         update = _Update(requests, size, Plan())

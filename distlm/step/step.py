@@ -91,9 +91,7 @@ class Step:
         if self._exchange:
             self._exchange.fetch(plan, Rates(np.array([before, before]), factors))
         self._ops.run(self._ops.tape, plan, self._rates)
-        if self._exchange and self._is_late:
-            self._exchange.send_back(plan)  # Any sooner, they would delay the dense weights.
-        elif self._exchange:
+        if self._exchange and not self._is_late:
             self._exchange.update(self._rates)
         self._shard.defer_decay(rate)
         return self._back_end.loss(plan)
@@ -121,6 +119,8 @@ class Step:
         self._planners += [(table, self._ops.read(used, table)) for table, used in self._local.items()]
         if self._exchange:
             self._exchange.record_arrival()
+            # Late gradients leave now. Any sooner, they would delay the dense weights and the loop's calls.
+            self._ops.tape.call(self._exchange.send_back)
         for table, used in self._ops.working_sets.items():
             if table.ownership.shards.size > 1:  # Each vocabulary shard has filled in its own rows.
                 self._ops.tape.call(partial(self._sum_over, table.ownership.shards, used))
@@ -162,8 +162,9 @@ class Step:
             gradients |= self._record_sums([table for table in tables if table not in gradients])
         if exchange:
             exchange.record_sums()
+            ops.tape.call(lambda: exchange.hold_gradients(self._plan))
             if not self._is_late:
-                ops.tape.call(lambda: exchange.send_back(self._plan))
+                ops.tape.call(exchange.send_back)
         if axis.size > 1:
             ops.tape.call(self._wait)
 
