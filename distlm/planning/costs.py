@@ -19,7 +19,7 @@ from distlm.model.network import Size
 from distlm.model.softmax.exact import CPU_SCRATCH_MIB
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.mesh import SHORT_SUM_BYTES
-from distlm.step.compiled.division import Division
+from distlm.step.compiled.division import Division, fewest_rounds
 from distlm.step.rules import is_matrix, muon_products, updaters_of
 from distlm.step.step import BUCKET_BYTES
 
@@ -294,10 +294,9 @@ class Job:
             if matrices := (owned := self._updaters(layout)[2] * _FLOAT).sum():
                 # Gradients go by way of even shares to the updaters, and directions come back the same way.
                 ends, even = owned.cumsum(), matrices / data * np.arange(len(owned) + 1)
-                kept = (np.minimum(ends, even[1:]) - np.maximum(ends - owned, even[:-1])).clip(0)
+                moved = owned - (np.minimum(ends, even[1:]) - np.maximum(ends - owned, even[:-1])).clip(0)
                 for overlap in (_ROW_SUMS_OVERLAP, 0):
                     add_exchange(remote * matrices, overlap)
-                    moved = owned - kept
                     found.append(_Collective(data, vocab, moved.sum() / data, moved.max(), 1, 1))
             size = self._dense_weights(layout) * _FLOAT - matrices
             add_sum(data, vocab, size, 1 + size // (BUCKET_BYTES * layout.threads), others / 2)
@@ -314,8 +313,8 @@ class Job:
 
     def _division(self, layout: Layout) -> Division:
         examples, weights = -(-self.config.train.batch_size // layout.data), self._size.encoder_weights
-        halves = self.config.train.late_rows and layout.data > 1 and self.layer.is_sparse
-        return Division.of(examples, layout.threads, weights + self._candidates, 2 if halves else 1)
+        rounds = fewest_rounds(self.config.train.late_rows, layout.data, self.layer.is_sparse)
+        return Division.of(examples, layout.threads, weights + self._candidates, rounds)
 
     @property
     def _candidates(self) -> int:

@@ -118,6 +118,7 @@ class _Dial:
         if self._budget:  # Only then may the layout change the choices, by what the budget holds.
             layouts = candidates(Job(TrainConfig(parallel=self.config.parallel), self.counts), self.hardware)
             self._cores = max(layout.cores for layout in layouts)
+        self._has_several_workers = self._cores > self.hardware.numa_threads
 
     def widest(self, speeds: Speeds) -> _Draft:
         width, *wider = [self.config.model.features] if "model.features" in self.given else _WIDTHS
@@ -134,7 +135,7 @@ class _Dial:
         draft = self._draft(width, tokens, best.batch_size)
         if best.late_rows:
             draft.choose("train.late_rows", True, "on all these cores, workers then need not wait for rows")
-        if self._cores > self.hardware.numa_threads and best.batch_size >= 2 * _EXAMPLES_A_STREAM:
+        if self._has_several_workers and best.batch_size >= 2 * _EXAMPLES_A_STREAM:
             streams = min(best.batch_size // _EXAMPLES_A_STREAM, _MOST_STREAMS)
             draft.choose("train.streams", streams, "each worker then reads only its own share of the text")
         return draft
@@ -154,7 +155,7 @@ class _Dial:
     def _pace(self, width: int, tokens: float, speeds: Speeds) -> Pace:
         check(config := self._draft(width, tokens, _small_batch(tokens)).config)
         free = {"train.batch_size"} if config.optimizer.name == "muon" else set()
-        if config.parallel.scheme == "mesh" and self._cores > self.hardware.numa_threads:
+        if config.parallel.scheme == "mesh" and self._has_several_workers:
             free.add("train.late_rows")
         if not self._budget:
             config = replace(config, parallel=ParallelConfig())

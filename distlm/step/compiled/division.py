@@ -26,6 +26,11 @@ _CACHED_WEIGHTS, _SHORT_BLOCK, _LONG_BLOCK = 2**21, 96, 384
 _SHORTEST_SIDE, _LONGEST_SIDE = 64, 384
 
 
+def fewest_rounds(late_rows: bool, data_shards: int, is_sparse: bool) -> int:
+    """Late rows change direction between two rounds. The exact softmax cannot be taken in parts."""
+    return 2 if late_rows and data_shards > 1 and is_sparse else 1
+
+
 class Division(NamedTuple):
     rounds: int
     tasks: int

@@ -14,7 +14,7 @@ from distlm.kernels.elementwise import cross_entropy, plus_product, times
 from distlm.kernels.products import transpose
 from distlm.kernels.scratch import LINE, Scratch, padded
 from distlm.step.back_end import Plan
-from distlm.step.compiled.division import Division, PartialSums, Products
+from distlm.step.compiled.division import Division, PartialSums, Products, fewest_rounds
 from distlm.step.compiled.rows import CompiledDense, integers, put
 from distlm.step.shard import Shard
 
@@ -35,8 +35,8 @@ class Examples:
 
         weights = sum(parameter.value.numel() for parameter in shard.encoder_parameters)
         weights += candidates * self.z.shape[1]
-        halves = config.train.late_rows and data_shards > 1 and shard.output.is_sparse
-        self.division = Division.of(self.size, threads, weights, 2 if halves else 1)
+        rounds = fewest_rounds(config.train.late_rows, data_shards, shard.output.is_sparse)
+        self.division = Division.of(self.size, threads, weights, rounds)
         self.rounds, self.products = self.division.of_examples(self.size), Products(self.division, weights)
 
     def copy_of(self, task: int) -> int:
