@@ -310,8 +310,8 @@ class DictRendezvous(dict):
     set = dict.__setitem__
 
 
-def torch_step(shard, capture=None):
-    return Step(shard, TorchBackEnd(shard, capture))
+def torch_step(shard, capture=None, fuse=None):
+    return Step(shard, TorchBackEnd(shard, capture, fuse))
 
 
 def take_step(step, rate, batch):

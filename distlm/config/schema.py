@@ -246,7 +246,7 @@ class SoftmaxConfig:
     block: PositiveInt | None = None
     context_words: Annotated[int, between(0, 255)] = 0
     normalizer_penalty: Annotated[NonNegativeFloat, at_most(1e12)] = 0.0
-    precision: str = one_of("float32", "bfloat16")
+    precision: str = one_of("auto", "float32", "bfloat16")
     scratch_mib: Annotated[PositiveFloat, at_most(VAST)] | None = None
 
 

@@ -10,6 +10,7 @@ A share of each window can be read without its end marks. A network that has onl
 otherwise be lost in a paragraph.
 """
 
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from functools import lru_cache, partial
@@ -55,7 +56,7 @@ class Batches:
         self._steps_loaded = max(split.tokens * streams // (self._windows * batch_size), 1)
         self._reads: dict[int, Future[Window]] = {}
         self._needed: list[int] = []
-        self._loaded = range(0), range(0)
+        self._loaded, self._lock = (range(0), range(0)), threading.Lock()
 
     def __getitem__(self, step: int) -> Examples:
         """Return the global batch of a step. Steps are counted from 1."""
@@ -63,11 +64,12 @@ class Batches:
 
     def take(self, step: int, examples: range) -> Examples:
         """Return some of the examples of a step's batch, without reading or making the others."""
-        if step not in self._loaded[0] or examples != self._loaded[1]:
-            self._start_reading(step, examples)
-        parts = []
+        with self._lock:  # Several threads may be planning steps.
+            if step not in self._loaded[0] or examples != self._loaded[1]:
+                self._start_reading(step, examples)
+            reads, parts = self._reads, []
         for window, places in self._places(range(step, step + 1), examples):
-            tokens, positions = self._reads[window].result()
+            tokens, positions = reads[window].result()
             parts.append(self._split.examples(tokens, positions[places]))
         return concatenate(parts) if parts else self._split.no_examples()
 

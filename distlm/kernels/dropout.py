@@ -1,5 +1,8 @@
 """The dropout mask comes from the Philox generator (Salmon et al., 2011), with the same bits as NumPy's."""
 
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
 import numpy as np
 from llvmlite import ir
 
@@ -21,9 +24,12 @@ from distlm.kernels.library import kernel
 LEVELS = 2**16
 """A draw has this many possible values."""
 
-_DRAWS = 16  # One block of Philox has this many draws.
+DRAWS = 16
+"""One block of Philox has this many draws."""
 _MULTIPLIERS = 0xD2E7470EE14C6C93, 0xCA5A826395121157
-_KEY_STEPS = 0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B
+_KEY_STEPS = 0x9E3779B97F4A7C15 - 2**64, 0xBB67AE8584CAA73B - 2**64
+
+Word = TypeVar("Word", bound=Any)
 
 
 def threshold_of(rate: float) -> int:
@@ -32,7 +38,7 @@ def threshold_of(rate: float) -> int:
 
 
 def _dropout_mask(out: np.ndarray, stream: np.ndarray, row: int, threshold: int, scale: float) -> None:
-    blocks = -(-out.shape[1] // _DRAWS)
+    blocks = -(-out.shape[1] // DRAWS)
     generator = np.random.Philox(key=stream[:2].view(np.uint64), counter=int(stream[2] + row) * blocks)
     draws = generator.random_raw((len(out), blocks * 4)).view(np.uint16)
     out[...] = (draws[:, : out.shape[1]] >= threshold) * np.float32(scale)
@@ -46,22 +52,26 @@ def dropout_mask(out: Floats, stream: Integers, row: Integers, threshold: Intege
     The first row of `out` lies `row` rows after that one.
     """
     key, least, kept = (stream[0], stream[1]), threshold[0].convert("trunc", INT32), scale[0]
-    first, blocks = stream[2] + row[0], (out.columns + (_DRAWS - 1)) // _DRAWS
+    first, blocks = stream[2] + row[0], (out.columns + (DRAWS - 1)) // DRAWS
     for at in loop(0, out.rows):
-        for span in spans(out.columns, _DRAWS):
-            words = vector_of(_philox((first + at) * blocks + span.start // _DRAWS + 1, *key))
-            draws = Value(code.build.bitcast(words.llvm, ir.VectorType(ir.IntType(16), _DRAWS)))
+        for span in spans(out.columns, DRAWS):
+            counter = (first + at) * blocks + span.start // DRAWS + 1
+            words = vector_of(philox([counter, *[as_type(0, INT)] * 3], key, _wide_product))
+            draws = Value(code.build.bitcast(words.llvm, ir.VectorType(ir.IntType(16), DRAWS)))
             out[at, span] = select(draws.convert("zext", INT32) >= least, as_type(kept, span.type), 0)
 
 
-def _philox(counter: Value, *key: Value) -> list[Value]:
-    words = [counter, *[as_type(0, INT)] * 3]
+def philox(
+    words: list[Word], key: Sequence[Word], multiply: Callable[[Word, int], tuple[Word, Word]]
+) -> list[Word]:
+    """Turn a counter's four words into a block. `multiply` gives a product's high word and its low one."""
     for _ in range(10):
-        wide = [
-            word.convert("zext", ir.IntType(128)) * by
-            for word, by in zip(words[::2], _MULTIPLIERS, strict=True)
-        ]
-        high, low = ([(each >> shift).convert("trunc", INT) for each in wide] for shift in (64, 0))
-        words = [high[1] ^ words[1] ^ key[0], low[1], high[0] ^ words[3] ^ key[1], low[0]]
-        key = tuple(word + step for word, step in zip(key, _KEY_STEPS, strict=True))
+        first, second = multiply(words[0], _MULTIPLIERS[0]), multiply(words[2], _MULTIPLIERS[1])
+        words = [second[0] ^ words[1] ^ key[0], second[1], first[0] ^ words[3] ^ key[1], first[1]]
+        key = [key[0] + _KEY_STEPS[0], key[1] + _KEY_STEPS[1]]
     return words
+
+
+def _wide_product(word: Value, by: int) -> tuple[Value, Value]:
+    wide = word.convert("zext", ir.IntType(128)) * by
+    return (wide >> 64).convert("trunc", INT), wide.convert("trunc", INT)

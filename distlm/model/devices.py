@@ -1,15 +1,16 @@
 """This module moves arrays to a device, and multiplies them there in the chosen precision."""
 
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-_AMPERE = 8, 0
+_AMPERE, _ALIGNMENT = (8, 0), 8
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
@@ -22,47 +23,52 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return staged(array, device).to(device, non_blocking=True)
 
 
-def to_common_length(values: np.ndarray) -> np.ndarray:
-    """Lengthen a list by up to an eighth, by repeating it, so that steps have few different shapes."""
-    unit = 2 ** max(len(values).bit_length() - 4, 3)
-    return np.resize(values, (-(-len(values) // unit) * unit, *values.shape[1:]))
+def computing_in(precision: str, device: torch.device) -> torch.autocast:
+    """Within this scope, matrix products take `softmax.precision`. Weights and all else stay as they are."""
+    if precision == "auto":
+        precision = "bfloat16" if device.type == "cuda" and _has_bfloat16(device) else "float32"
+    # A CUDA graph cannot hold the rounded weights that autocast would cache.
+    return torch.autocast(_kind(device), torch.bfloat16, precision == "bfloat16", cache_enabled=False)
 
 
-class _RoundedProduct(torch.autograd.Function):
-    """This multiplies factors that are rounded to bfloat16, and sums in float32. Only a GPU gains from it."""
-
-    @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
-        ctx.save_for_backward(left := left.bfloat16(), right := right.bfloat16())
-        if not left.is_cuda:
-            return left.float() @ right.float()
-        return (torch.mm if left.ndim == 2 else torch.bmm)(left, right, out_dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        (left, right), grad = ctx.saved_tensors, grad.bfloat16()
-        return _RoundedProduct.apply(grad, right.mT), _RoundedProduct.apply(left.mT, grad)
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply matrices, or stacks of them, in the scope's precision. The result has the type of `left`."""
+    if not torch.is_autocast_enabled(_kind(left.device)):
+        return left @ right
+    return (_aligned(left) @ _aligned(right))[..., : left.shape[-2], : right.shape[-1]].to(left.dtype)
 
 
-PRODUCTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "float32": torch.matmul,
-    "bfloat16": _RoundedProduct.apply,
-}
-"""On the torch back end, `softmax.precision` selects one of these matrix products."""
+def _aligned(matrix: Tensor) -> Tensor:
+    """Round a matrix, and pad it with zeros to the sides that tensor cores need."""
+    if matrix.stride(-2) == 1 < matrix.stride(-1):  # Padding would otherwise transpose it in memory.
+        return _aligned(matrix.mT).mT
+    rows, columns = (-side % _ALIGNMENT for side in matrix.shape[-2:])
+    return pad(matrix.bfloat16(), (0, columns, 0, rows)) if rows or columns else matrix.bfloat16()
 
 
-def gpu_fault(precision: str) -> str | None:
-    """Return why this process cannot train on its GPUs, as the rest of a sentence about its machine."""
+def _kind(device: torch.device) -> str:
+    return "cuda" if device.type == "cuda" else "cpu"
+
+
+def _has_bfloat16(device: torch.device | None = None) -> bool:
+    return torch.cuda.get_device_capability(device) >= _AMPERE
+
+
+def gpu_fault(precision: str = "auto") -> str | None:
+    """Return why this process cannot use its GPU, as the rest of a sentence about its machine."""
     if torch.version.cuda is None and torch.version.hip is None:
         return (
             f"has torch {torch.__version__}, a build for CPUs only; install one for CUDA, or set device=cpu"
         )
     if not torch.cuda.is_available():
         return "has no GPU that torch can use; check its driver with nvidia-smi, or set device=cpu"
-    for index in range(torch.cuda.device_count()):
-        if precision == "bfloat16" and torch.cuda.get_device_capability(index) < _AMPERE:
-            name = torch.cuda.get_device_name(index)
-            return f"has a {name}, and bfloat16 needs Ampere or later; set softmax.precision=float32"
+    name, (major, minor) = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+    built = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))]
+    if 10 * major + minor < min(built, default=0):
+        cure = "install a build for an earlier version of CUDA, or set device=cpu"
+        return f"has a {name}, which is too old for torch {torch.__version__}; {cure}"
+    if precision == "bfloat16" and not _has_bfloat16():
+        return f"has a {name}, and bfloat16 needs Ampere or later; drop softmax.precision"
     return None
 
 

@@ -10,19 +10,17 @@ from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding
 
 from distlm.kernels.averages import TOTAL_WEIGHT
 from distlm.kernels.elementwise import NORM_EPSILON
+from distlm.model.contexts import LONGEST_RUN
+from distlm.model.devices import product
 from distlm.model.rows import gather
 
 A = TypeVar("A")
 
 Dropout = Callable[[str, Tensor], Tensor]
 """A dropout zeroes entries of an (examples, width) activation, whose name selects the random stream."""
-
-LONGEST_RUN = 64
-"""Torch, and scoring, cut a run of consecutive examples to this length."""
 
 
 def keep_all(name: str, activation: Tensor) -> Tensor:
@@ -83,7 +81,8 @@ class TorchOps(Ops[Tensor]):
         self._dropout, self._indices, self._ngrams = dropout, indices, ngrams
 
     def linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, layer.weight, layer.bias)
+        sums = product(x, layer.weight.T)
+        return sums if layer.bias is None else sums + layer.bias
 
     def tanh(self, x: Tensor) -> Tensor:
         return x.tanh()
@@ -110,20 +109,30 @@ class TorchOps(Ops[Tensor]):
         return a if self._ngrams is None else a + self._ngrams
 
     def window_and_averages(self, averaging: Averaging, words: Tensor) -> Tensor:
-        """A run's examples are summed in one product with a band matrix."""
-        singles, entries, bounds, slots = self._indices
-        (firsts, lasts), runs = bounds.unbind(1), embedding(entries, words)  # (runs, words, features)
-        places = torch.arange(entries.shape[1], device=words.device)
-        gates = averaging.word_gates(runs).transpose(1, 2)[:, :, None]
-        rates = averaging.log_rates.exp()[:, None, None]
-        scores = gates - rates * (lasts - places)  # (runs, averages, examples, words)
-        weights = scores.masked_fill((places < firsts) | (places > lasts), -torch.inf).softmax(3)
-        averages = (weights.flatten(1, 2) @ runs).unflatten(1, weights.shape[1:3]).transpose(1, 2)
-        return torch.cat([gather(words, singles), TOTAL_WEIGHT * averages.flatten(0, 1)[slots]], 1).flatten(1)
+        """A tile's examples are summed in one product with a band matrix."""
+        singles, lengths, places = self._indices
+        (count, length), device = lengths.shape, words.device
+        tiles = words.unflatten(0, (count, averaging.context - 1 + length))  # (tiles, words, features)
+        ages = ages_in_tiles(torch.arange(length, device=device), length, averaging.context)
+        gates = self.linear(averaging.word_gates, words).unflatten(0, tiles.shape[:2]).mT[:, None]
+        scores = (
+            gates - averaging.log_rates.exp()[:, None] * ages[:, None]
+        )  # (tiles, places, averages, words)
+        is_outside = (ages < 0) | (ages >= lengths[:, :, None])
+        weights = scores.masked_fill(is_outside[:, :, None], -torch.inf).softmax(3)
+        averages = product(weights.flatten(1, 2), tiles).unflatten(1, weights.shape[1:3]).flatten(0, 1)
+        return torch.cat(
+            [gather(words, singles).flatten(1), TOTAL_WEIGHT * gather(averages.flatten(1), places)], 1
+        )
 
     def add_averages(self, state: Tensor, shares: Tensor, x: Tensor) -> Tensor:
         averages = x.unflatten(1, (-1, state.shape[1]))[:, -shares.shape[1] :]
         return state + (shares[:, :, None] * averages).sum(1)
+
+
+def ages_in_tiles(places: Tensor, length: int, context: int) -> Tensor:
+    """Return the age of each of a tile's words, for the example at each place. Later words are negative."""
+    return (places % length)[:, None] - torch.arange(1 - context, length, device=places.device)
 
 
 @dataclass(frozen=True)

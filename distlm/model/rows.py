@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag, pad
 
+_SPARE_ROWS = 1024
+
 
 def gather(table: Tensor, slots: Tensor) -> Tensor:
-    return embedding(slots + 1, _below_zeros(table), padding_idx=0)
+    return _Gather.apply(table, slots)
 
 
 def mean_rows(table: Tensor, slots: Tensor, firsts: Tensor) -> Tensor:
@@ -26,6 +28,31 @@ def dot_rows(vectors: Tensor, table: Tensor, slots: Tensor, bags: Tensor, firsts
 
 def _below_zeros(table: Tensor) -> Tensor:
     return pad(table, (0, 0, 1, 0))
+
+
+def _sum_by_slot(gradient: Tensor, slots: Tensor, rows: int) -> Tensor:
+    """A GPU sums the last stage of each row on one thread, so negative slots go to many spare rows."""
+    spare = rows + torch.arange(slots.numel(), device=slots.device).view_as(slots) % _SPARE_ROWS
+    return torch.ops.aten.embedding_dense_backward(
+        gradient, slots.where(slots >= 0, spare), rows + min(slots.numel(), _SPARE_ROWS), -1, False
+    )[:rows]
+
+
+# As an operator of its own, the sum is kept from `torch.compile`, which would walk each row's terms singly.
+torch.library.define("distlm::sum_by_slot", "(Tensor gradient, Tensor slots, SymInt rows) -> Tensor")
+torch.library.impl("distlm::sum_by_slot", "default", _sum_by_slot)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, slots: Tensor) -> Tensor:
+        ctx.save_for_backward(slots)
+        ctx.rows = table.shape[0]
+        return embedding(slots + 1, _below_zeros(table))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.distlm.sum_by_slot(grad, *ctx.saved_tensors, ctx.rows), None
 
 
 class _DotRows(torch.autograd.Function):

@@ -35,7 +35,7 @@ _MARKER = "driver"
 class Requirements:
     data: Dataset | None = None
     run: Folder | None = None
-    precision: str = "float32"
+    precision: str = "auto"
     worker_bytes: float = 0
 
 

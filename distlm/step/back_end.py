@@ -1,5 +1,6 @@
 """A back end supplies what differs between kernels and torch: the examples, and a few row operations."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -54,16 +55,22 @@ PlanRequests = Callable[[Plan, np.ndarray, np.ndarray], None]
 """This takes positions in a table, and the offset in a message of the row for each."""
 
 
+class _Numbering(threading.local):
+    """Each planning thread numbers the rows of its own step."""
+
+    def __init__(self, total: int) -> None:
+        self.seen, self.rows, self.count = (np.zeros(size, np.int64) for size in (total, total, 1))
+
+
 class WorkingSet(ABC):
     """A working set is a compact matrix of the distinct rows that a step uses, in order of first use.
 
     Layers read it by slot, which is a row's place in it. Their gradients are then summed by slot too.
-    `rows` and `count` describe the step that is being planned.
+    `rows` and `count` describe the step that the calling thread is planning.
     """
 
     def __init__(self, total: int, width: int) -> None:
-        self.total, self.width = total, width
-        self._seen, self._rows, self._count = (np.zeros(size, np.int64) for size in (total, total, 1))
+        self.total, self.width, self._own = total, width, _Numbering(total)
 
     @property
     @abstractmethod
@@ -75,19 +82,19 @@ class WorkingSet(ABC):
 
     @property
     def count(self) -> int:
-        return int(self._count[0])
+        return int(self._own.count[0])
 
     @property
     def rows(self) -> np.ndarray:
-        return self._rows[: self.count].copy()
+        return self._own.rows[: self.count].copy()
 
     def clear(self) -> None:
-        self._seen[self.rows], self._count[0] = 0, 0
+        self._own.seen[self.rows], self._own.count[0] = 0, 0
 
     def slots_of(self, rows: np.ndarray) -> np.ndarray:
         """Add an array of rows. Each gets a slot, or -1 if it is negative."""
         slots = np.empty(rows.size, np.int64)
-        number_distinct(slots, self._rows, self._count, rows.ravel(), self._seen)
+        number_distinct(slots, self._own.rows, self._own.count, rows.ravel(), self._own.seen)
         return slots.reshape(rows.shape)
 
 

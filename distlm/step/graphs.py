@@ -1,13 +1,15 @@
 """A GPU takes a step as one CUDA graph, because launching its operations one by one would take longer.
 
 Once steps have had inputs of the same shapes a few times, one is captured. From then on, a step of those
-shapes only refills the inputs and replays the graph.
+shapes only refills the inputs and replays the graph. Within it, `torch.compile` has fused the network's
+passes over its activations, which would otherwise take longer than its products.
 """
 
 import logging
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +17,18 @@ from torch import Tensor
 Work = Callable[[], None]
 Capture = Callable[[Work], Work]
 """This records some work without running it, and returns a function that runs it."""
+Fuse = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _REHEARSALS = 3  # torch sets up libraries and workspaces on first use, which a graph cannot record.
 _MOST_GRAPHS, _MOST_SHAPES = 16, 256
 
 log = logging.getLogger(__name__)
+
+
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """If the compiler fails, as it does without a C compiler, torch warns and runs the function as it is."""
+    compiled = torch.compile(function, dynamic=False)
+    return torch._dynamo.config.patch(suppress_errors=True, recompile_limit=_MOST_SHAPES)(compiled)
 
 
 def cuda_capture() -> Capture:

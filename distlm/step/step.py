@@ -60,10 +60,11 @@ class Step:
         self._record_examples()
         self._record_update(self._record_return())
 
-    def plan(self, step: int, examples: Examples) -> Plan:
+    def plan(self, step: int, examples: Examples, await_turn: Callable[[], object] = lambda: None) -> Plan:
         """Do the work that needs no weights, for the shard's share of a step's batch.
 
-        This may be called on another thread, while an earlier step runs.
+        This may be called on another thread, while an earlier step runs. The torch back end lets several
+        threads plan at once, if `await_turn` waits until the step before has been planned.
         """
         plan = Plan(self._shard.config.seed, step, self._shard.share.start, examples.size)
         for used in self._ops.working_sets.values():
@@ -73,6 +74,7 @@ class Step:
         for table, planner in self._planners:
             planner(plan, positions[table])
         if self._exchange:
+            await_turn()
             self._exchange.plan(plan)
         plan.counts = {used: used.count for used in self._ops.working_sets.values()}
         return plan

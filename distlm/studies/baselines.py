@@ -20,7 +20,7 @@ from distlm.config.schema import ModelConfig, TrainConfig
 from distlm.data.batches import Batches
 from distlm.data.dataset import Dataset
 from distlm.data.examples import Examples, reach_of
-from distlm.model.devices import denormals_flushed, to_device
+from distlm.model.devices import computing_in, denormals_flushed, to_device
 from distlm.model.encoders import Encoder, new_encoder
 from distlm.model.ops import Dropout, keep_all
 from distlm.model.softmax import RowOrder
@@ -123,9 +123,8 @@ class CrossEntropy:
     def _backward(self, batch: Examples) -> Tensor:
         layout = self._context.layout
         mine = batch.take(share(batch.size, layout.data, self._context.rank // layout.vocab))
-        narrow = self._config.softmax.precision == "bfloat16"
         with self._scope():
-            with torch.autocast(self._device.type, torch.bfloat16, enabled=narrow):
+            with computing_in(self._config.softmax.precision, self._device):
                 loss = self._call(*(to_device(each, self._device) for each in mine))
             (loss * (layout.data / self._config.train.batch_size)).backward()
         return loss.detach()

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from torch import Tensor
 
 from distlm import __version__
 from distlm.kernels import library
@@ -21,7 +20,7 @@ from distlm.kernels.products import multiply
 from distlm.kernels.scratch import padded
 from distlm.kernels.tape import Tape
 from distlm.machine import local_cores, total_bytes
-from distlm.model.devices import PRODUCTS
+from distlm.model.devices import computing_in
 from distlm.parallel.mesh import WorkerContext
 
 _SIDES = {"cpu": 1024, "cuda": 8192}
@@ -50,15 +49,17 @@ class Probe:
 
     def product_rates(self, precision: str) -> tuple[float, float]:
         """Return the FLOP/s of the faster of the trainer's product and `torch.mm`, then of the latter."""
-        own = kernel_rate(self._threads) if (self._device, precision) == ("cpu", "float32") else 0
+        own = kernel_rate(self._threads) if self._device == "cpu" and precision != "bfloat16" else 0
         torch.set_num_threads(self._threads)
-        plain = self._torch_rate(torch.mm)
-        return max(own or self._torch_rate(PRODUCTS[precision]), plain), plain
+        plain = self._torch_rate("float32")
+        return max(own or self._torch_rate(precision), plain), plain
 
-    def _torch_rate(self, product: Callable[[Tensor, Tensor], Tensor]) -> float:
+    def _torch_rate(self, precision: str) -> float:
         side = _SIDES[self._device]
         square = torch.rand(side, side, device=self._device)
-        return 2 * side**3 * _calls_a_second(lambda: product(square, square)[0, 0].item())
+        with computing_in(precision, square.device):
+            square = square.to((square[:1] @ square).dtype)
+        return 2 * side**3 * _calls_a_second(lambda: (square @ square)[0, 0].item())
 
 
 def machine(device: str) -> dict[str, Any]:

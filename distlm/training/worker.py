@@ -25,6 +25,7 @@ from distlm.parallel.mesh import Mesh, WorkerContext
 from distlm.runtime.local_group import set_up_torch
 from distlm.step.back_end import Plan
 from distlm.step.compiled import can_compile
+from distlm.step.on_torch import has_fixed_shapes
 from distlm.step.schedule import Schedule
 from distlm.step.shard import Shard
 from distlm.step.step import Step, step_for
@@ -37,6 +38,7 @@ from distlm.training.state import Writer
 Result = TypeVar("Result")
 
 _VALIDATION_BATCH = 512  # Each data shard takes this many examples at a time.
+_MOST_PLANNERS = 16
 
 
 class StepResults(NamedTuple):
@@ -80,7 +82,10 @@ class Worker:
         self._is_compiled = can_compile(self._shard)
         if self._is_compiled:
             torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels.
-        self._writer, self._planner = Writer(), ThreadPoolExecutor(1, thread_name_prefix="planner")
+        # One thread plans a step in less time than any cores take for it, but not than a GPU does.
+        is_fast = has_fixed_shapes(self._shard) and not self._is_compiled
+        self._planners = min(self._threads, _MOST_PLANNERS) if is_fast else 1
+        self._writer, self._planner = Writer(), ThreadPoolExecutor(self._planners, "planner")
         self._plans: dict[int, Future[Plan]] = {}
         self._loaded_until: float = math.inf
         self._read_fault: Exception | None = None
@@ -116,16 +121,15 @@ class Worker:
             raise self._read_fault
 
     def train(self, steps: range) -> StepResults:
-        """Take the steps. Meanwhile a thread plans the next, or with late rows the one after that."""
+        """Take the steps. Meanwhile each planner works on a later one, beyond the next if rows are late."""
         losses, seconds, run = [], [], self._step.run
         ahead, last = int(self._config.train.late_rows), min(self._schedule.total_steps, self._loaded_until)
         for step in steps:
             start = time.perf_counter()
-            self._plans = {
-                at: self._plans.get(at) or self._planner.submit(self._plan, at)
-                for at in range(step, step + 2 + ahead)
-                if at == step or at <= last
-            }
+            self._plans = {at: plan for at, plan in self._plans.items() if at >= step}
+            for at in range(step, int(max(min(step + ahead + self._planners, last), step)) + 1):
+                if at not in self._plans:
+                    self._plans[at] = self._planner.submit(self._plan, at, list(self._plans.values()))
             plan = self._plans[step].result()
             following = self._plans[step + 1].result() if ahead and step + 1 in self._plans else None
             self._is_running = True
@@ -146,14 +150,14 @@ class Worker:
     def begin_epoch(self) -> None:
         self._step.begin_epoch()
 
-    def _plan(self, step: int) -> Plan:
+    def _plan(self, step: int, earlier: list[Future[Plan]]) -> Plan:
         mine = self._shard.share
         examples = self._floor.applied(
             step, self._batches.take(self._schedule.batch_number(step), mine), mine.start
         )
         if self._word_dropout:
             examples = self._word_dropout.applied(step, examples)
-        return self._step.plan(step, examples)
+        return self._step.plan(step, examples, lambda: wait(earlier))
 
     def _reported(self, losses: list[float]) -> list[float]:
         return losses if self._mesh.vocab.rank == 0 else [0.0] * len(losses)

@@ -16,9 +16,9 @@ from distlm.data.examples import Examples
 from distlm.model.parameter import Parameter
 from distlm.parallel.mesh import Mesh
 from distlm.step.graphs import cuda_capture
-from distlm.step.on_torch import _TorchOps
 from distlm.step.schedule import Rate
 from distlm.step.shard import Shard
+from distlm.step.torch_rows import TorchRowOps
 
 from support import take_step, torch_step, train_config, whole_tables
 
@@ -102,7 +102,7 @@ def test_replays_train_as_plain_steps_do(settings, device, capture):
 def test_a_step_that_cannot_be_captured_warns_once_and_trains(caplog, monkeypatch, settings):
     def refuse(work):
         with monkeypatch.context() as patch:  # A capture runs the step's Python, and changes no weight.
-            patch.setattr(_TorchOps, "descend", lambda *_: None)
+            patch.setattr(TorchRowOps, "descend", lambda *_: None)
             patch.setattr(Parameter, "decay", lambda self, rows, *_: rows)
             patch.setattr(torch.Tensor, "index_copy_", lambda *_: None)
             work()

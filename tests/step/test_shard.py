@@ -175,7 +175,7 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     step, ids = torch_step(shard), np.zeros((1000, 1), int)
     for number in (1, 2):
         take_step(step, Rate(number, 0.0, 1.0), Examples(ids, ids[:, 0]))
-    first, second = masks
+    first, second = masks[-2:]
     assert first.unique().tolist() == pytest.approx([0, 4 / 3])
     assert first.mean().item() == pytest.approx(1, abs=0.01)
     assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(1 / 16, abs=0.005)

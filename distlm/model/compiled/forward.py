@@ -20,11 +20,12 @@ from distlm.kernels.tape import Tape
 from distlm.kernels.update import gather_rows, read_rows
 from distlm.model.compiled import forward_threads, sweep
 from distlm.model.compiled.encoder import Activation, CompiledEncoder, is_compiled
+from distlm.model.contexts import LONGEST_RUN
 from distlm.model.devices import to_device
 from distlm.model.encoders import Encoder
 from distlm.model.encoders.far import FarEncoder
 from distlm.model.features.ngrams import Ngrams
-from distlm.model.ops import LONGEST_RUN, keep_all
+from distlm.model.ops import keep_all
 from distlm.model.parameter import Parameter
 
 LookUp = Callable[[np.ndarray], Tensor]

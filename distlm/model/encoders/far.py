@@ -20,11 +20,10 @@ import torch
 from torch import nn
 
 from distlm.config.schema import ModelConfig
-from distlm.model.contexts import followers_of, runs_of
-from distlm.model.devices import to_common_length
+from distlm.model.contexts import followers_of, runs_of, tiles_of
 from distlm.model.encoders import ENCODERS, Encoder, Inputs
 from distlm.model.encoders.window import highway_layers, through_highways
-from distlm.model.ops import LONGEST_RUN, A, Ops
+from distlm.model.ops import A, Ops
 
 _EXPANSION = 2  # A block's inner layer is this many times as wide as the hidden layer.
 _SHORTEST_MEMORY = 3  # At first, the averages forget over from this many words to a third of the context.
@@ -50,28 +49,19 @@ class FarEncoder(Encoder):
         A column has the other three fields of `Runs`, and then the ages of the words that are read singly.
         """
         words, firsts, lasts, sizes = runs_of(contexts, start_mark, cuts)
+        return words, np.vstack([firsts, lasts, sizes, self._ages(contexts, lasts - firsts)])
+
+    def _ages(self, contexts: np.ndarray, oldest: np.ndarray) -> np.ndarray:
         window = np.arange(self.window)[:, None].repeat(len(contexts), 1)
-        ages = np.minimum(np.vstack([window, followers_of(contexts, self.induction)]), lasts - firsts)
-        return words, np.vstack([firsts, lasts, sizes, ages])
+        return np.minimum(np.vstack([window, followers_of(contexts, self.induction)]), oldest)
 
     def read(self, contexts: np.ndarray, start_mark: int) -> Inputs:
-        """Lay the runs out as rows of equal length, after cutting them to about their average length."""
-        size = len(contexts)
-        count = int(np.count_nonzero(runs_of(contexts, start_mark, slice(0)).sizes))
-        longest = min(max(2 * size // max(count, 1) - 1, 1), LONGEST_RUN)
-        words, runs = self.runs(contexts, start_mark, slice(None, None, longest))
-        (firsts, lasts, sizes), ages = runs[:3], runs[3:]
-
-        begins, run_of = np.flatnonzero(sizes), np.cumsum(sizes > 0) - 1
-        width = (lasts - firsts[begins][run_of]).max(initial=0) + 1
-        entries = np.minimum(firsts[begins, None] + np.arange(width), len(words) - 1)
-        slots = run_of * longest + np.arange(size) - begins[run_of]
-        bounds = np.zeros((2, len(begins) * longest), np.int64)
-        bounds[:, slots] = np.stack([firsts, lasts]) - firsts[begins][run_of]
-        singles = np.ascontiguousarray(np.where(ages < 0, -1, lasts - ages).T)
-        bounds = bounds.reshape(2, len(begins), 1, longest, 1).swapaxes(0, 1)
-        words, entries, bounds = map(to_common_length, (words, entries, bounds))  # Nothing reads the repeats.
-        return words[:, None], (singles, entries, bounds, slots)
+        """Return the tiles' words, and the places among them of the words that are read singly."""
+        words, members, places, lengths = tiles_of(contexts, start_mark)
+        ages = self._ages(contexts, lengths - 1).T
+        nearest = places + (places // members.shape[1] + 1) * (self.context - 1)
+        singles = np.ascontiguousarray(np.where(ages < 0, -1, nearest[:, None] - ages))
+        return words.reshape(-1, 1), (singles, lengths[members], places)
 
     def encode(self, ops: Ops[A], words: A) -> A:
         x = ops.window_and_averages(self, words)

@@ -13,6 +13,7 @@ from distlm.config.schema import ModelConfig
 from distlm.model.devices import to_device
 from distlm.model.features.spelling import Spelling
 from distlm.model.parameter import NewTable, Parameter
+from distlm.model.rows import gather
 from distlm.model.softmax import OutputLayer
 from distlm.parallel.mesh import Axis, Mesh
 from distlm.parallel.ownership import Ownership, positions_in
@@ -26,9 +27,12 @@ class RowSource(NamedTuple):
     rows_of: Callable[[np.ndarray], np.ndarray] = np.asarray
     """This maps word ids to global rows. An id with a negative row gets zeros."""
 
-    def bags_of(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the words' rows one after another, and where each word's begin."""
-        return self.rows_of(words), np.arange(len(words))
+    def plan(self, words: np.ndarray) -> Sequence[np.ndarray]:
+        """Return the global rows that a step needs for an array of words, and any arrays for `features`."""
+        return [self.rows_of(words)]
+
+    def features(self, rows: Tensor, slots: Tensor) -> Tensor:
+        return gather(rows[:, self.table.decayed], slots)
 
     def of_words(self, words: np.ndarray) -> Tensor:
         return self.table.fetch(self.rows_of(words))[:, self.table.decayed]

@@ -12,7 +12,7 @@ from torch import Tensor
 from distlm.data.vocabulary import SPECIAL_WORDS
 from distlm.model.devices import to_device
 from distlm.model.parameter import Parameter
-from distlm.model.rows import mean_rows
+from distlm.model.rows import gather, mean_rows
 from distlm.ragged import ranges
 
 _SHORTEST, _LONGEST = 3, 5
@@ -53,6 +53,13 @@ class Spelling:
         """Return the words' rows one after another, and where each word's begin."""
         entries = ranges(self._starts[words], self.sizes[words])
         return self._buckets[entries.values].astype(np.int64), entries.firsts
+
+    def plan(self, words: np.ndarray) -> Sequence[np.ndarray]:
+        distinct, mentions = np.unique(words, return_inverse=True)
+        return *self.bags_of(distinct), mentions.reshape(words.shape)
+
+    def features(self, rows: Tensor, slots: Tensor, firsts: Tensor, mentions: Tensor) -> Tensor:
+        return gather(mean_rows(rows, slots, firsts), mentions)
 
     def of_words(self, words: np.ndarray) -> Tensor:
         return self._means(*self.bags_of(words))

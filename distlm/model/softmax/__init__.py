@@ -17,7 +17,7 @@ from distlm.data.vocabulary import log_unigram
 from distlm.errors import UserError
 from distlm.kernels.rows import dot_rows
 from distlm.model.compiled import has_kernels
-from distlm.model.devices import PRODUCTS, to_device
+from distlm.model.devices import to_device
 from distlm.model.parameter import NewTable, Parameter
 from distlm.parallel.layout import Layout
 from distlm.parallel.mesh import Mesh
@@ -96,6 +96,8 @@ class OutputLayer(ABC):
     """A step's work grows as this power of V."""
     is_sparse: ClassVar[bool] = False
     """A sparse layer's step touches few rows, which it fetches from their owners."""
+    has_fixed_shapes: ClassVar[bool] = False
+    """Such a layer's `losses` has the same shapes at every step and needs no peer, so a GPU fuses it."""
     is_flat: ClassVar[bool] = True
     """In a flat layer, a word's logit is the product of its row and the state."""
 
@@ -103,7 +105,6 @@ class OutputLayer(ABC):
         """`counts` has every word's training count, by id."""
         self.config, self.table, self.axis = config, table, table.ownership.shards
         self.order, self.parameters = self.Order(len(counts)), [table]
-        self.product = PRODUCTS[config.precision]
 
     @classmethod
     def of(
@@ -174,7 +175,7 @@ class OutputLayer(ABC):
 
     def distributions(self, states: Tensor) -> Tensor:
         """Return probabilities by row, (examples, V). The network must be stored and unsharded."""
-        return self.product(pad(states, (0, 1), value=1.0), self.table.value.T).softmax(1)
+        return (pad(states, (0, 1), value=1.0) @ self.table.value.T).softmax(1)
 
     def vectors(self) -> Tensor:
         """Return the rows without their biases. The network must be stored and unsharded."""

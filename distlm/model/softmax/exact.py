@@ -23,6 +23,7 @@ from torch.nn.functional import pad
 
 from distlm.model.compiled import has_kernels
 from distlm.model.compiled.forward import CompiledSums
+from distlm.model.devices import product
 from distlm.model.softmax import OUTPUT_LAYERS, Losses, OutputLayer, Terms
 from distlm.parallel.mesh import Axis
 from distlm.parallel.ownership import positions_in
@@ -71,8 +72,8 @@ class ExactSoftmax(OutputLayer):
         while tiles:
             block, shift, powers = tiles.pop(0)
             if powers is None:
-                powers = self.product(self.table.read(block), z.T).sub_(shift).exp_()
-            gradient = self.product(powers, z * (grad_log_sums * torch.exp(shift - log_sums))[:, None])
+                powers = product(self.table.read(block), z.T).sub_(shift).exp_()
+            gradient = product(powers, z * (grad_log_sums * torch.exp(shift - log_sums))[:, None])
             places = (positions - block.start) % len(gradient)  # Other tiles' targets add zeros somewhere.
             is_here = places + block.start == positions
             yield block, gradient.index_add_(0, places, z * is_here[:, None], alpha=-weight)
@@ -99,12 +100,12 @@ class ExactSoftmax(OutputLayer):
         tiles = list[_Tile]()
         for block in blocks:
             rows = self.table.read(block)  # (rows, D)
-            powers = (self.product if training else torch.mm)(rows, z.T)  # Only training uses bfloat16.
+            powers = product(rows, z.T)
             before, shift = shift, torch.maximum(shift, powers.amax(0))
             sums *= torch.exp(before - shift)
             sums[-1] += powers.sub_(shift).exp_().sum(0)
             if training:
-                sums[:-1] += self.product(rows.T[:-1], powers)
+                sums[:-1] += product(rows.T[:-1], powers)
                 tiles.append(_Tile(block, shift, powers if len(tiles) < kept else None))
         return torch.cat([sums, shift[None]]), tiles
 

@@ -22,8 +22,11 @@ from torch.nn.functional import pad
 from distlm import randomness
 from distlm.config.schema import SoftmaxConfig, TrainConfig
 from distlm.kernels.softmax import NO_LOGIT
+from distlm.model.contexts import tiles_of
+from distlm.model.devices import product
+from distlm.model.ops import ages_in_tiles
 from distlm.model.parameter import Parameter
-from distlm.model.rows import dot_rows, gather
+from distlm.model.rows import gather
 from distlm.model.softmax import OUTPUT_LAYERS, Losses, Terms, Workload
 from distlm.model.softmax.exact import ExactSoftmax
 
@@ -59,12 +62,11 @@ class Proposal:
 
 @OUTPUT_LAYERS.register("sampled")
 class SampledSoftmax(ExactSoftmax):
-    growth, is_sparse = 0, True
+    growth, is_sparse, has_fixed_shapes = 0, True, True
 
     def __init__(self, config: SoftmaxConfig, table: Parameter, counts: np.ndarray) -> None:
         super().__init__(config, table, counts)
         self._counts = counts
-        self._columns = np.full(len(counts) + 1, -1)  # The last place takes the row -1.
 
     @classmethod
     def workload(cls, config: TrainConfig, counts: np.ndarray) -> Workload:
@@ -121,42 +123,54 @@ class SampledSoftmax(ExactSoftmax):
             drawn[at, : len(rows)], log_weights[at, : len(rows)] = rows, np.log(weights)
         return drawn, log_weights
 
-    def columns_of(self, rows: np.ndarray, drawn: np.ndarray) -> np.ndarray:
-        """Return the place of each row among a block's draws, or -1."""
-        self._columns[drawn], self._columns[-1] = np.arange(len(drawn)), -1
-        found, self._columns[drawn] = self._columns[rows], -1
-        return found
+    def columns_of(
+        self, rows: np.ndarray, examples: np.ndarray, blocks: dict[int, slice], drawn: np.ndarray
+    ) -> np.ndarray:
+        """Return the place of each row among the draws of its example's block, or -1. `examples` ascend."""
+        columns, found = np.full(self.order.size + 1, -1, np.int32), []  # The last place takes the row -1.
+        edges = examples.searchsorted([part.stop for part in blocks.values()][:-1])
+        for some, own in zip(np.split(rows, edges), drawn, strict=True):
+            columns[own], columns[-1] = np.arange(len(own)), -1
+            found.append(columns.take(some))
+            columns[own] = -1
+        return np.concatenate(found, dtype=np.int64)
 
     def plan(self, targets: np.ndarray, contexts: np.ndarray, key: randomness.Key, first: int) -> Terms:
-        """An example's own rows are its target, and then those of its context.
+        """The blocks are laid out with equal lengths, as `members`, and each example has its `place` there.
 
-        The blocks are laid out with equal lengths, as `members`, and each example has its `place` there.
+        The contexts are read as tiles, of which none spans two blocks.
         """
-        own = np.hstack([targets[:, None], self.context_rows(contexts, targets)])
         blocks = self.blocks_of(first, len(targets))
         drawn, log_weights = self.draws(key, blocks)
-        members = np.full((len(blocks), max(part.stop - part.start for part in blocks.values())), -1)
-        columns = np.full((*members.shape, own.shape[1]), -1)
-        for at, part in enumerate(blocks.values()):
-            members[at, : part.stop - part.start] = np.arange(part.start, part.stop)
-            columns[at, : part.stop - part.start] = self.columns_of(own[part], drawn[at])
-        return Terms([drawn, own], [log_weights, members, np.flatnonzero(members >= 0), columns])
+        starts, stops = np.array([(part.start, part.stop) for part in blocks.values()]).T
+        members = starts[:, None] + np.arange((stops - starts).max())
+        members[members >= stops[:, None]] = -1
+        columns = self.columns_of(targets, np.arange(len(targets)), blocks, drawn)
+        arrays = [log_weights, members, np.flatnonzero(members >= 0), columns]
+        if not self.config.context_words:
+            return Terms([drawn, targets], arrays)
+        words, *tiles = tiles_of(contexts[:, : self.config.context_words], self.order.size, starts[1:])
+        near = self._rare_rows.take(words).astype(np.int64)
+        columns = self.columns_of(near, tiles[0][:, 0], blocks, drawn)
+        return Terms([drawn, targets, near], [*arrays, columns, *tiles])
 
     def losses(self, states: Tensor, tables: Sequence[Tensor], *terms: Tensor) -> Losses:
-        (table,), (drawn, own, log_weights, members, places, columns) = tables, terms
+        (table,), (drawn, targets, *arrays) = tables, terms
+        near = arrays.pop(0) if self.config.context_words else None
+        log_weights, members, places, target_columns, *tiles = arrays
         z = pad(states, (0, 1), value=1.0)  # (B, D)
-        logits = self.product(gather(z, members), gather(table, drawn).mT)  # (blocks, examples, draws)
-        is_own = logits.new_zeros(*members.shape, 1 + drawn.shape[1], dtype=torch.bool).scatter_(
-            2, columns + 1, True
-        )
-        logits = (logits + log_weights.to(z.dtype)[:, None]).masked_fill(is_own[:, :, 1:], NO_LOGIT)
-        of_draws = logits.logsumexp(2).flatten().index_select(0, places)
+        # The target and the context's words have terms of their own, and are left out of the draws.
+        own, columns = (z * gather(table, targets)).sum(1, keepdim=True), target_columns[:, None]
+        if near is not None:
+            of_context, context_columns = _context_terms(z, table, targets, near, *tiles)
+            own, columns = torch.cat([own, of_context], 1), torch.cat([columns, context_columns], 1)
 
-        examples = torch.arange(len(z), device=z.device)
-        bags = examples.repeat_interleave(own.shape[1])
-        own_logits = dot_rows(z, table, own.flatten(), bags, examples * own.shape[1]).view_as(own)
-        log_sums = torch.logaddexp(of_draws, own_logits.masked_fill(own < 0, NO_LOGIT).logsumexp(1))
-        return Losses(log_sums - own_logits[:, 0], log_sums)
+        logits = product(gather(z, members), gather(table, drawn).mT)  # (blocks, examples, draws)
+        is_own = logits.new_zeros(*members.shape, 1 + drawn.shape[1], dtype=torch.bool)
+        is_own = is_own.scatter_(2, columns[members] + 1, True)[:, :, 1:]
+        of_draws = (logits + log_weights.to(z.dtype)[:, None]).masked_fill(is_own, NO_LOGIT).logsumexp(2)
+        log_sums = torch.cat([own, gather(of_draws.view(-1, 1), places)], 1).logsumexp(1)
+        return Losses(log_sums - own[:, 0], log_sums)
 
     def log_normalisers(self, states: Tensor) -> Tensor:
         """Sum over all rows. Owners have different examples, so each sums over its rows for all of them."""
@@ -167,3 +181,24 @@ class SampledSoftmax(ExactSoftmax):
         everyone = owners.gather(pad(states, (0, 0, 0, max(sizes) - len(states))))
         found = self._log_sums(everyone.flatten(0, 1), owners)
         return found.view(everyone.shape[:2])[owners.rank, : len(states)]
+
+
+def _context_terms(
+    z: Tensor, table: Tensor, targets: Tensor, near: Tensor, columns: Tensor, *tiles: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return each example's logits for its tile's words, and their columns among the draws.
+
+    Only the rare words of its own context have a term, each where it was last seen, and its target has none.
+    """
+    (members, places, lengths), width = tiles, near.shape[1]
+    logits = gather(product(gather(z, members), gather(table, near).mT).flatten(0, 1), places)  # (B, words)
+    words = torch.arange(width, device=z.device, dtype=torch.int16)
+    gaps = words - words[:, None]
+    recurs_after = gaps.where((near[:, None] == near[:, :, None]) & (gaps > 0), width).amin(2)
+    tile, ages = (
+        places // members.shape[1],
+        ages_in_tiles(places, members.shape[1], width + 1 - members.shape[1]),
+    )
+    is_term = (ages >= 0) & (ages < lengths[:, None]) & (ages < recurs_after[tile])
+    is_term &= (near[tile] >= 0) & (near[tile] != targets[:, None])
+    return logits.where(is_term, NO_LOGIT), columns[tile].where(is_term, -1)

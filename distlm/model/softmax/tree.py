@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from distlm.config.schema import SoftmaxConfig, TrainConfig
 from distlm.data.vocabulary import log_unigram
+from distlm.model.devices import product
 from distlm.model.parameter import NewTable, Parameter
 from distlm.model.rows import dot_rows
 from distlm.model.softmax import OUTPUT_LAYERS, Losses, OutputLayer, RowOrder, Terms, Workload
@@ -110,7 +111,7 @@ class TreeSoftmax(OutputLayer):
     def losses(self, states: Tensor, tables: Sequence[Tensor], *terms: Tensor) -> Losses:
         (table, class_rows), (slots, examples, firsts, hits, classes) = tables, terms
         z = pad(states, (0, 1), value=1.0)  # (B, D)
-        logits = self.product(z, class_rows.T)
+        logits = product(z, class_rows.T)
         log_sums, within = logits.logsumexp(1), _within(z, table, slots, examples, firsts)
         return Losses(log_sums - logits.gather(1, classes[:, None])[:, 0] - within[hits], log_sums)
 

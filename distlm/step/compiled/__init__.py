@@ -36,7 +36,7 @@ _OUTPUTS: dict[type, Any] = {
 
 
 def can_compile(shard: Shard) -> bool:
-    is_float32 = has_kernels(shard.output.table.value) and shard.config.softmax.precision == "float32"
+    is_float32 = has_kernels(shard.output.table.value) and shard.config.softmax.precision != "bfloat16"
     return is_float32 and is_compiled(shard.encoder) and type(shard.output) in _OUTPUTS
 
 

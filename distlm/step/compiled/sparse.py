@@ -150,15 +150,11 @@ class CompiledSampled(_CompiledSparse):
         self._context_columns = integers(examples.size * words)
 
     def plan(self, plan: Plan, targets: np.ndarray, contexts: np.ndarray) -> None:
-        layer, examples, blocks = self._layer, self._examples, self._blocks.values()
+        layer, examples = self._layer, self._examples
         drawn, log_weights = layer.draws(plan.key, self._blocks)
         put(plan, self._log_weights, log_weights[self._block_of])
         self._draws.plan(plan, drawn[self._block_of].ravel())
-
-        def columns(rows: np.ndarray, examples_of: np.ndarray) -> np.ndarray:
-            by_block = np.split(rows, examples_of.searchsorted([part.stop for part in blocks][:-1]))
-            return np.concatenate(list(map(layer.columns_of, by_block, drawn)))
-
+        columns = partial(layer.columns_of, blocks=self._blocks, drawn=drawn)
         self._own.plan(plan, padded_with_missing(targets, examples.size))
         put(plan, self._target_columns, columns(targets, np.arange(len(targets))), -1)
         if self._context:

@@ -6,7 +6,6 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from distlm.config.schema import SoftmaxConfig
-from distlm.model.devices import PRODUCTS
 from distlm.model.parameter import NONE, Parameter
 from distlm.model.softmax import RowOrder
 from distlm.model.softmax.exact import ExactSoftmax
@@ -113,7 +112,7 @@ def test_scratch_memory_is_capped(monkeypatch):
             peaks.append(sum(each().nbytes for each in alive if each() is not None))
         return result
 
-    monkeypatch.setitem(PRODUCTS, "float32", watched)
+    monkeypatch.setattr("distlm.model.softmax.exact.product", watched)
     sharded(*problem(100_000, 64, torch.float32), 1, scratch_mib=5)
     assert 3 * 2**20 < max(peaks) <= 5 * 2**20
 

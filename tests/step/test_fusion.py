@@ -1,0 +1,60 @@
+"""On a GPU, `torch.compile` fuses the network. Its tracing and its shapes can be tested on any machine."""
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from distlm import randomness
+from distlm.data.batches import Batches
+from distlm.data.dataset import Dataset
+from distlm.data.examples import reach_of
+from distlm.parallel.mesh import Mesh
+from distlm.step.back_end import Plan
+from distlm.step.graphs import fused
+from distlm.step.masks import Masks
+from distlm.step.schedule import Rate
+from distlm.step.shard import Shard
+from distlm.store.folder import Folder
+
+from oracle import Oracle
+from support import take_step, torch_step, train_config, whole_tables
+
+DEFAULT_MODEL = (
+    "model.encoder=deep model.order=13 model.window=2 model.induction=2 model.layers=2 model.tied=true "
+    "model.features=8 model.hidden=8 model.ngram_rows=999 model.dropout=0.1 softmax=sampled softmax.samples=32 "
+    "softmax.block=64 softmax.context_words=12 softmax.normalizer_penalty=0.3 train.batch_size=256 train.span=8"
+).split()
+
+
+@pytest.mark.slow
+def test_the_network_is_one_graph_for_200_steps_and_is_the_oracles(data):
+    config, data = train_config(*DEFAULT_MODEL, "optimizer=sgd"), Dataset(Folder(data))
+    shard, counters = Shard(config, data.counts(), Mesh.alone(), torch.float64), []
+    oracle = Oracle(config, data.counts(), data.vocabulary().words.to_pylist(), whole_tables([shard]), 0)
+
+    def counted(function):
+        counters.append(CompileCounterWithBackend("aot_eager"))
+        return torch.compile(function, backend=counters[-1], dynamic=False, fullgraph=True)
+
+    torch.compiler.reset()
+    step = torch_step(shard, fuse=counted)
+    batches = Batches(data.split("train", reach_of(config.model)), 256, 0, span=8, joined=0.1)
+    for at in range(1, 201):
+        loss = take_step(step, Rate(at, 0.05, 0.999), batches[at]).item()
+        if at <= 20:
+            assert loss == pytest.approx(oracle.train(batches[at], at, 0.05, 0.999), rel=1e-9)
+    assert [each.frame_count for each in counters] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("device", "fuse"), [("cpu", lambda draw: draw), pytest.param("cuda", fused, marks=pytest.mark.gpu)]
+)
+def test_masks_have_numpys_bits(device, fuse):
+    config = train_config("model.order=4", "model.features=7", "model.hidden=40", "model.dropout=0.3")
+    masks, plan = Masks(Shard(config, np.ones(9), Mesh.alone())), Plan(5, 77, 2**33, 300)
+    kept = fuse(masks.draw)(*(torch.from_numpy(each).to(device) for each in masks.plan(plan))).cpu()
+    for name, width in [("x", 21), ("a", 40)]:
+        draws = randomness.bits(plan.dropout_key(name), range(2**33, 2**33 + 300), width, np.uint16)
+        found = masks.dropout(kept)(name, torch.ones(300, width)) > 0
+        assert np.array_equal(found, draws >= round(0.3 * 2**16))
