@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from distlm.config.schema import PrepareConfig, TrainConfig
+from distlm.config.schema import DEVICES, PrepareConfig, TrainConfig
 from distlm.environment import random_state_kept
+from distlm.errors import UserError
 from distlm.scoring.handle import Handle
 from distlm.scoring.interface import Model
 from distlm.scoring.states import State as State
@@ -21,15 +22,23 @@ with random_state_kept():
 
 
 def load(
-    path: Location, *, fast: bool = False, share_unknown: bool = True, infer_unknown: bool = False
+    path: Location,
+    *,
+    fast: bool = False,
+    share_unknown: bool = True,
+    infer_unknown: bool = False,
+    device: str = "cpu",
 ) -> Model:
     """Open a model folder, a run folder or an ARPA file, at a path or a URI.
 
     `fast` skips the normaliser of a network that was trained for that, and is approximate. Without
     `share_unknown`, each unknown word gets the whole probability of `<unk>`, as in `distlm eval`.
     With `infer_unknown`, a network guesses features for an unknown word, for the words that follow it.
+    With `device="cuda"`, networks run on a GPU.
     """
-    return Model(Handle.to(Folder(path), fast, share_unknown, infer_unknown))
+    if device not in DEVICES:
+        raise UserError(f"device={device!r} is not allowed; give 'cpu' or 'cuda'")
+    return Model(Handle.to(Folder(path), fast, share_unknown, infer_unknown, device))
 
 
 def prepare(

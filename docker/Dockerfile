@@ -6,8 +6,9 @@
 FROM python:3.11-slim
 ARG TORCH_INDEX=""
 
-# KubeRay's probes use wget.
-RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's probes use wget, and torch needs a C compiler to fuse a GPU's step.
+RUN apt-get update && apt-get install --yes --no-install-recommends wget gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 
 COPY . /src
 RUN /src/docker/install.sh /opt/distlm

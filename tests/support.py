@@ -281,6 +281,23 @@ def example_plugin(folder):
     return {"PYTHONPATH": path, "DISTLM_PLUGINS": "residual"}
 
 
+def like_the_default(*overrides):
+    """Return the settings of a small network with every part of the default model."""
+    network = (
+        "encoder=deep order=13 window=2 induction=2 layers=2 tied=true features=8 hidden=8 ngram_rows=999"
+    )
+    softmax = "name=sampled samples=32 block=64 context_words=12 normalizer_penalty=0.3"
+    words = [*(f"model.{each}" for each in network.split()), *(f"softmax.{each}" for each in softmax.split())]
+    words += [
+        "model.direct=false",
+        "model.dropout=0.1",
+        "train.batch_size=256",
+        "train.span=8",
+        *" ".join(overrides).split(),
+    ]
+    return list({word.partition("=")[0]: word for word in words}.values())
+
+
 def train_config(*overrides):
     return Settings(TrainConfig, overrides).load()
 
@@ -310,7 +327,8 @@ class DictRendezvous(dict):
     set = dict.__setitem__
 
 
-def torch_step(shard, capture=None, fuse=None):
+def torch_step(shard, capture=None, fuse=lambda function: function):
+    """By default nothing is compiled, even on a GPU, because that takes a minute."""
     return Step(shard, TorchBackEnd(shard, capture, fuse))
 
 

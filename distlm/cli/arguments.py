@@ -115,11 +115,13 @@ def takes_settings(usage: str, help: str) -> Callable[[Callable[..., None]], Cal
     return decorate
 
 
-def find_model(path: str, fast: bool, share_unknown: bool, infer_unknown: bool) -> "Handle":
+def find_model(
+    path: str, fast: bool, share_unknown: bool, infer_unknown: bool, device: str = "cpu"
+) -> "Handle":
     from distlm.scoring.handle import Handle
     from distlm.store.folder import Folder
 
-    return Handle.to(Folder(path), fast, share_unknown, infer_unknown)
+    return Handle.to(Folder(path), fast, share_unknown, infer_unknown, device)
 
 
 def expand_stdin(path: str) -> str:

@@ -82,7 +82,7 @@ def _examine(config: TrainConfig) -> Iterator[Finding]:
             if not (run and committed_checkpoints(run)):
                 find_warm_start(config, data)
             chooser = LayoutChooser(config, data.counts())
-            layout = chooser.default_layout(cluster.hardware, cluster.gpus)
+            layout = chooser.default_layout(cluster.hardware)
         cluster.check(layout)
         cluster.start_ray([layout])
         from distlm.runtime.placement import on_node, working_nodes  # Importing Ray is slow.

@@ -15,6 +15,8 @@ from distlm.errors import DistlmError, UserError
 from distlm.parallel.layout import Hardware, Layout
 from distlm.tables import as_csv, as_text
 
+_CORES_A_GPU = 8
+
 log = logging.getLogger(__name__)
 
 
@@ -25,30 +27,35 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
     \b
     Example:
       distlm plan data/corpus model=mlp9 cluster.nodes=4 cluster.cores=16 cluster.link_gbps=10
+      distlm plan data/corpus train.budget=1h device=cuda cluster.gpus=8
     """
     settings = line.settings(PlanConfig, data=line.paths)
     config = settings.unchecked()
     if not config.data_paths:
         raise UserError("give prepared data: distlm plan DATA")
-    if (config.device, config.parallel.scheme) != ("cpu", "mesh"):
-        raise UserError("plan has a model of a mesh of CPUs only; measure GPUs and hogwild with distlm bench")
+    if config.parallel.scheme != "mesh":
+        raise UserError("plan has a model of the mesh only; measure hogwild with distlm bench")
     from distlm.config.compose import AUTOMATIC
     from distlm.data.dataset import Dataset
+    from distlm.planning.costs import TYPICAL_GPU_TFLOPS, Speeds
     from distlm.planning.layouts import check_layout
     from distlm.planning.planner import COLUMNS, Planner, calibrate, slowness
     from distlm.planning.recipe import explained, speed_up
     from distlm.step.schedule import epochs_of
     from distlm.training.request import fill_in
 
+    on_cpus, gpu_slowness = config.device == "cpu", TYPICAL_GPU_TFLOPS / config.cluster.gpu_tflops
     request = fill_in(
-        settings, _planned_hardware, lambda config, counts, _: slowness(config, counts, Layout())
+        settings,
+        _planned_hardware,
+        lambda trial, counts, _: slowness(trial, counts, Layout()) if on_cpus else gpu_slowness,
     )
     config, data = request.config, Dataset.at(request.config.data_paths)
     check_layout(config, data.vocab_size)
     counts, hardware = data.counts(), _planned_hardware(config)
-    speeds, is_automatic = calibrate(config, counts), request.recipe in AUTOMATIC
-    rows, best = Planner(config, counts, hardware, speeds).plan(is_automatic)
-    if is_automatic and config.optimizer.name == "muon":  # Only there is the cost of a batch known.
+    speeds = calibrate(config, counts) if on_cpus else Speeds.typical("cuda", gpu_slowness)
+    rows, best = Planner(config, counts, hardware, speeds).plan(is_automatic := request.recipe in AUTOMATIC)
+    if on_cpus and is_automatic and config.optimizer.name == "muon":  # Only there is a batch's cost known.
         best["speed_up"] = speed_up(config, counts, best["tokens_per_second"], speeds)
     if request.choices:
         log.info("%s", explained(request.choices))
@@ -59,13 +66,18 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
     epochs, budget = epochs_of(config, data.tokens("train")), config.train.budget
     length = f"{as_time(budget)} on" if budget else f"{epochs:.4g} epoch{'s' * (epochs != 1)} of"
     work = f"{length} {data.tokens('train'):,} tokens, V={data.vocab_size:,}"
-    nodes = f"{hardware.nodes} x {hardware.cores} cores like this machine's"
-    print(f"Predicted for {work}, on {nodes}, {hardware.node_bytes / 2**30:.0f} GiB a node")
+    node = f"{hardware.cores} cores like this machine's, {hardware.node_bytes / 2**30:.0f} GiB a node"
+    if not on_cpus:
+        gpu = f"{config.cluster.gpu_tflops:g} TFLOP/s and {config.cluster.gpu_gib:g} GiB"
+        node = f"{config.cluster.gpus} x a GPU of {gpu}, with {hardware.cores} cores a node"
+    print(f"Predicted for {work}, on {hardware.nodes} x {node}")
     note = ", ".join(filter(None, ("recommended", best["note"])))
     print(as_text([*(row for row in rows if row != best), best | {"note": note}], COLUMNS))
     print("A layout is vocabulary shards x data shards x threads. Hours leave validation out.")
     if any("extrapolated" in row["note"] for row in (*rows, best)):
         print("Extrapolated rows go beyond the two cores on which these predictions were checked.")
+    if not on_cpus:
+        print("A GPU's speed is assumed, and was never checked. Measure it with distlm bench device=cuda.")
     if "speed_up" in best and hardware.nodes * hardware.cores > 1:
         print(f"The run reaches its perplexity {best['speed_up']:.3g} times as soon as one core would.")
     print("Recommended:", *best["overrides"])
@@ -77,7 +89,10 @@ def _planned_hardware(config: PlanConfig) -> Hardware:
     cluster = config.cluster
     memory = cluster.memory_gib * 2**30 if cluster.memory_gib else total_bytes()
     cores, built = (cluster.cores, None) if cluster.cores else (local_cores(), topology())
-    return Hardware(cluster.nodes, cores, cluster.link_gbps, memory, built)
+    gpus = cluster.nodes * cluster.gpus * (config.device == "cuda")
+    if gpus and not cluster.cores:  # The machine that plans is seldom one of the GPUs' nodes.
+        cores, built = _CORES_A_GPU * cluster.gpus, None
+    return Hardware(cluster.nodes, cores, cluster.link_gbps, memory, built, gpus, cluster.gpu_gib * 2**30)
 
 
 @takes_settings("[DATA]...", "Prepared data, or none for made-up words; settings as for train, and bench.*.")

@@ -33,6 +33,7 @@ VAST = 1e100
 """A number of this size serves for "no limit", and still leaves room for arithmetic."""
 SOFTMAXES = {"choices": ("exact", "sampled", "tree")}
 """These output layers are built in. The network's registry checks the name, so that others can be added."""
+DEVICES = "cpu", "cuda"
 SCHEMES = ("mesh", "hogwild")
 BASELINES = ("cross_entropy", "chunked", "ddp", "loss_parallel", "sparse")
 """The last is for the sampled softmax, and runs only when it is asked for."""
@@ -130,6 +131,7 @@ class EvalConfig(ReadingConfig):
     split_lines: bool | None = None  # type: ignore[assignment]
     keep_blank: bool | None = None  # type: ignore[assignment]
     cross_records: bool = True
+    device: str = one_of(*DEVICES)
     parallel: MeshConfig = field(default_factory=MeshConfig)
     ray: RayConfig = field(default_factory=RayConfig)
 
@@ -137,6 +139,7 @@ class EvalConfig(ReadingConfig):
 @dataclass
 class ScoreConfig(ReadingConfig):
     split_lines: bool | None = None  # type: ignore[assignment]
+    device: str = one_of(*DEVICES)
     workers: PositiveInt | None = None
     ray: RayConfig = field(default_factory=RayConfig)
 
@@ -387,7 +390,7 @@ class TrainConfig:
     data: Annotated[Any, Limit(lambda value: not isinstance(value, dict), "a path or a list of paths")] = None
     run: str | None = None
     seed: int = 0
-    device: str = one_of("cpu", "cuda")
+    device: str = one_of(*DEVICES)
     model: ModelConfig = field(default_factory=ModelConfig)
     softmax: SoftmaxConfig = field(default_factory=SoftmaxConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -463,6 +466,9 @@ class ClusterConfig:
     cores: Annotated[int, between(1, 2**16)] | None = None
     memory_gib: Annotated[PositiveFloat, at_most(VAST)] | None = None
     link_gbps: PositiveFloat = 10.0
+    gpus: Annotated[int, between(1, 2**10)] = 1
+    gpu_tflops: Annotated[PositiveFloat, between(0.1, 1e6)] = 300.0
+    gpu_gib: Annotated[PositiveFloat, at_most(VAST)] = 40.0
 
 
 @dataclass

@@ -131,4 +131,6 @@ def chunks_of_records(
 
 
 def concatenate(parts: list[Examples]) -> Examples:
+    if len(parts) == 1:
+        return Examples(*parts[0])
     return Examples(*(np.concatenate(column) for column in zip(*parts, strict=True)))

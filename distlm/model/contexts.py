@@ -73,7 +73,7 @@ def runs_of(contexts: np.ndarray, start_mark: int, cuts: np.ndarray | slice) -> 
 
 
 def tiles_of(contexts: np.ndarray, start_mark: int, cuts: np.ndarray | slice = slice(0)) -> Tiles:
-    """Cut the runs to their commonest length, and at `cuts`. Spare tiles give like batches the same shapes."""
+    """Cut the runs to their commonest length, and at `cuts`. Spare tiles give like batches one shape."""
     size, (lengths, begins) = len(contexts), _lengths_and_beginnings(contexts, start_mark)
     usual = max(int(np.bincount(np.diff(np.flatnonzero(begins), append=size), minlength=1).argmax()), 1)
     length, examples = math.ceil(usual / math.ceil(usual / LONGEST_RUN)), np.arange(size)

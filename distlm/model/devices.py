@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _AMPERE, _ALIGNMENT = (8, 0), 8
+_TIMED_SIDES, _TIMED_SECONDS = {"cpu": 1024, "cuda": 8192}, 0.3
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
@@ -24,11 +26,13 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def computing_in(precision: str, device: torch.device) -> torch.autocast:
-    """Within this scope, matrix products take `softmax.precision`. Weights and all else stay as they are."""
-    if precision == "auto":
-        precision = "bfloat16" if device.type == "cuda" and _has_bfloat16(device) else "float32"
-    # A CUDA graph cannot hold the rounded weights that autocast would cache.
-    return torch.autocast(_kind(device), torch.bfloat16, precision == "bfloat16", cache_enabled=False)
+    """Within this scope, matrix products take `softmax.precision`. Weights and all else stay as they are.
+
+    A CPU without instructions for bfloat16 keeps to float32, since it would be up to 60 times as slow.
+    """
+    is_wanted = precision == "bfloat16" or (precision == "auto" and device.type == "cuda")
+    is_on = is_wanted and _has_bfloat16(_kind(device))
+    return torch.autocast(_kind(device), torch.bfloat16, is_on, cache_enabled=False)  # A graph has no cache.
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -50,8 +54,27 @@ def _kind(device: torch.device) -> str:
     return "cuda" if device.type == "cuda" else "cpu"
 
 
-def _has_bfloat16(device: torch.device | None = None) -> bool:
-    return torch.cuda.get_device_capability(device) >= _AMPERE
+def _has_bfloat16(kind: str) -> bool:
+    if kind == "cuda":
+        return torch.cuda.get_device_capability() >= _AMPERE
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def product_rate(device: str, precision: str) -> float:
+    """Time the product of two large matrices, and return its operations a second."""
+    square = torch.rand(side := _TIMED_SIDES[device], side, device=device)
+    with computing_in(precision, square.device):
+        square = square.to((square[:1] @ square).dtype)
+    return 2 * side**3 * calls_a_second(lambda: (square @ square)[0, 0].item())
+
+
+def calls_a_second(function: Callable[[], object]) -> float:
+    function()
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < _TIMED_SECONDS:
+        function()
+        count += 1
+    return count / elapsed
 
 
 def gpu_fault(precision: str = "auto") -> str | None:
@@ -67,7 +90,7 @@ def gpu_fault(precision: str = "auto") -> str | None:
     if 10 * major + minor < min(built, default=0):
         cure = "install a build for an earlier version of CUDA, or set device=cpu"
         return f"has a {name}, which is too old for torch {torch.__version__}; {cure}"
-    if precision == "bfloat16" and not _has_bfloat16():
+    if precision == "bfloat16" and not _has_bfloat16("cuda"):
         return f"has a {name}, and bfloat16 needs Ampere or later; drop softmax.precision"
     return None
 

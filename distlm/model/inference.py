@@ -17,7 +17,7 @@ from distlm.data.vocabulary import END, Vocabulary, load_counts
 from distlm.errors import UserError
 from distlm.model.compiled.encoder import is_compiled
 from distlm.model.compiled.forward import CompiledLogits
-from distlm.model.devices import denormals_flushed
+from distlm.model.devices import denormals_flushed, to_device
 from distlm.model.encoders.far import FarEncoder
 from distlm.model.features import Features
 from distlm.model.features.spelling import Spelling
@@ -28,6 +28,7 @@ from distlm.randomness import generator
 from distlm.store.folder import Folder
 
 _EXACT_BATCH, _FAST_BATCH, _TABULATED_WORDS, _DISTRIBUTION_VALUES = 512, 1024, 2**13, 2**22
+_GPU_BATCHES = 16  # A GPU takes so many of those batches at once.
 _LARGEST_MEAN, _LARGEST_DEVIATION = 0.2, 0.5
 """Fast scoring accepts this much log normaliser, in nats. A mean of 0.2 moves a perplexity by a fifth."""
 _SAMPLED_WORDS, _FEWEST_SAMPLED_TEXTS, _MOST_SAMPLED_TEXTS = 16, 4, 16
@@ -71,7 +72,10 @@ class NeuralModelBase:
 
 
 class NeuralModel(NeuralModelBase):
-    """Each worker on `axis` holds its share of the features and output rows, and must get the same calls."""
+    """Each worker on `axis` holds its share of the features and output rows, and must get the same calls.
+
+    The features stay on the host, and the rest of the network is on the stored model's device.
+    """
 
     def __init__(self, stored: StoredNetwork, axis: Axis | None = None) -> None:
         super().__init__(stored)
@@ -88,7 +92,8 @@ class NeuralModel(NeuralModelBase):
         self._own = axis.share(size + 1)
         self.spelling = next((each for each in features.sources if isinstance(each, Spelling)), None)
         self._tabulate = partial(tabulated, features, size + 1, self._own, config.features)
-        self._extra = np.empty(0)
+        self._extra, self._device = np.empty(0), torch.device(stored.device)
+        self._together = 1 if stored.device == "cpu" else _GPU_BATCHES
         if axis.size == 1:  # Training never reads the end mark's features, so they are set to the average.
             shares = np.where(np.arange(size) == END, 0, counts) / max(counts[END + 1 :].sum(), 1)
             self._features[END] = torch.from_numpy(np.einsum("w,wf", shares, self.input_vectors()))
@@ -107,13 +112,15 @@ class NeuralModel(NeuralModelBase):
         ends = np.concatenate([[0], np.cumsum(np.bincount(which))])
         logits, normalisers = np.empty(examples.size), np.empty(len(contexts))
         with denormals_flushed():
-            for batch in _batches(0, len(contexts), _EXACT_BATCH):
+            for batch in _batches(0, len(contexts), _EXACT_BATCH * self._together):
                 states = self._states(contexts[batch])
-                normalisers[batch] = self._output.log_normalisers(states).numpy()
-                for part in _batches(ends[batch.start], ends[batch.stop], _FAST_BATCH):
+                normalisers[batch] = self._output.log_normalisers(states).numpy(force=True)
+                for part in _batches(ends[batch.start], ends[batch.stop], _FAST_BATCH * self._together):
                     chosen = by_context[part]
                     rows = self._rows[examples.targets[chosen]]
-                    logits[chosen] = self._output.logits(states, rows, which[chosen] - batch.start).numpy()
+                    logits[chosen] = self._output.logits(states, rows, which[chosen] - batch.start).numpy(
+                        force=True
+                    )
         return Terms(logits - normalisers[which], normalisers[which])
 
     def log_probs(self, examples: Examples) -> np.ndarray:
@@ -125,7 +132,7 @@ class NeuralModel(NeuralModelBase):
         """Return the log probabilities after one context, by word id, as float32."""
         with denormals_flushed():
             by_row = self._normalised(self._output.every_logit(self._states(context[None])[0]))
-        return by_row.numpy().take(self._rows, mode="clip")
+        return by_row.numpy(force=True).take(self._rows, mode="clip")
 
     def _normalised(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(0)
@@ -135,14 +142,16 @@ class NeuralModel(NeuralModelBase):
         with denormals_flushed():
             states = self._states(contexts)
             if len(states) == 1 and self._output.is_flat:  # A sweep would compute 16 states.
-                return states.numpy(), self._output.every_logit(states[0]).logsumexp(0, keepdim=True).numpy()
-            return states.numpy(), self._output.log_normalisers(states).numpy()
+                return states.numpy(force=True), self._output.every_logit(states[0]).logsumexp(
+                    0, keepdim=True
+                ).numpy(force=True)
+            return states.numpy(force=True), self._output.log_normalisers(states).numpy(force=True)
 
     def log_probs_after(self, states: np.ndarray, normalisers: np.ndarray, words: np.ndarray) -> np.ndarray:
         if len(words) == 1 and self._output.is_flat:  # A kernel's call would take ten times as long.
-            row = self._output.table.value.numpy()[self._rows[words[0]]]
+            row = self._output.table.value[self._rows[words[0]]].numpy(force=True)
             return np.array([min(float(row[:-1] @ states[0] + row[-1]) - float(normalisers[0]), 0.0)])
-        logits = self._output.logits(torch.from_numpy(states), self._rows[words]).numpy()
+        logits = self._output.logits(to_device(states, self._device), self._rows[words]).numpy(force=True)
         return np.minimum(logits - normalisers.astype(np.float64), 0)
 
     def distributions(self, contexts: np.ndarray) -> Iterator[np.ndarray]:
@@ -150,7 +159,7 @@ class NeuralModel(NeuralModelBase):
         for batch in _batches(0, len(contexts), max(1, _DISTRIBUTION_VALUES // len(self._rows))):
             with denormals_flushed():
                 by_row = self._output.distributions(self._states(contexts[batch]))
-            yield by_row.numpy().take(self._rows, axis=1)
+            yield by_row.numpy(force=True).take(self._rows, axis=1)
 
     def sampled_log_normalisers(self) -> np.ndarray:
         """Return the log normalisers along a few short texts that the model writes, the same each time.
@@ -167,7 +176,7 @@ class NeuralModel(NeuralModelBase):
             probs = np.concatenate(list(self.distributions(contexts)))
             sums = probs.cumsum(1)
             tokens[positions] = words = (sums < random.random_sample((texts, 1)) * sums[:, -1:]).sum(1)
-            logits = self._output.logits(self._states(contexts), self._rows[words]).numpy()
+            logits = self._output.logits(self._states(contexts), self._rows[words]).numpy(force=True)
             found.append(logits - np.log(probs[np.arange(texts), words]))
         return np.concatenate(found)
 
@@ -183,13 +192,13 @@ class NeuralModel(NeuralModelBase):
 
     def output_vectors(self) -> np.ndarray:
         """Return the output rows by word id, without the biases."""
-        return self._output.vectors().numpy()[self._rows]
+        return self._output.vectors().numpy(force=True)[self._rows]
 
     def states(self, contexts: np.ndarray) -> np.ndarray:
         """Return what the output layer reads after each context, with shape (contexts, width)."""
         with denormals_flushed():
-            batches = _batches(0, max(len(contexts), 1), _FAST_BATCH)
-            return np.concatenate([self._states(contexts[batch]).numpy() for batch in batches])
+            batches = _batches(0, max(len(contexts), 1), _FAST_BATCH * self._together)
+            return np.concatenate([self._states(contexts[batch]).numpy(force=True) for batch in batches])
 
     def _states(self, contexts: np.ndarray) -> Tensor:
         return self._encode(contexts, self._look_up)
@@ -201,7 +210,7 @@ class NeuralModel(NeuralModelBase):
             x[(rows < 0) | (rows >= held)] = 0
         elif len(self._extra):
             x[rows >= held] = self._extra[rows[rows >= held] - held]
-        return self._axis.sum(torch.from_numpy(x)).view(len(words), words.shape[1] * x.shape[1])
+        return self._axis.sum(to_device(x, self._device)).view(len(words), words.shape[1] * x.shape[1])
 
 
 class FastNeuralModel(NeuralModel):
@@ -222,7 +231,7 @@ class FastNeuralModel(NeuralModel):
         return logits.clamp_(max=0)
 
     def normalised_states(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._states(contexts).numpy(), np.zeros(len(contexts))
+        return self._states(contexts).numpy(force=True), np.zeros(len(contexts))
 
     def log_probs(self, examples: Examples) -> np.ndarray:
         if examples.is_one_context:
@@ -232,8 +241,10 @@ class FastNeuralModel(NeuralModel):
             found = self._compiled(self._lead_in(contexts), rows)
         else:
             found = np.empty(examples.size)
-            for batch in _batches(0, examples.size, _FAST_BATCH):
-                found[batch] = self._output.logits(self._states(contexts[batch]), rows[batch]).numpy()
+            for batch in _batches(0, examples.size, _FAST_BATCH * self._together):
+                found[batch] = self._output.logits(self._states(contexts[batch]), rows[batch]).numpy(
+                    force=True
+                )
         return np.minimum(found, 0, out=found)
 
     @cached_property
@@ -252,7 +263,7 @@ def tabulated(features: Features, total: int, own: range, width: int) -> Tensor:
     for batch in _batches(0, total, _TABULATED_WORDS):
         ids = np.arange(batch.start, batch.stop)
         held = torch.from_numpy((ids >= own.start) & (ids < own.stop))
-        table[torch.from_numpy(ids - own.start)[held]] = features.of_words(ids)[held]
+        table[torch.from_numpy(ids - own.start)[held]] = features.of_words(ids).cpu()[held]
     return table
 
 

@@ -33,7 +33,7 @@ def guess_features(network: NeuralModel, contexts: np.ndarray, spellings: list[s
 def spelling_features(network: NeuralModel, words: list[str]) -> np.ndarray:
     """Return the part of the words' features that comes from spelling, or 0 if none was trained."""
     if network.spelling and words:
-        return network.spelling.of_new(words).numpy()
+        return network.spelling.of_new(words).numpy(force=True)
     return np.zeros((len(words), network.stored.config.features), np.float32)
 
 

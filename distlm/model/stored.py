@@ -1,6 +1,7 @@
 """A stored network is a model folder of the neural family, whose tensors are read into torch."""
 
-from typing import Any
+import socket
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from distlm.config.schema import ModelConfig
 from distlm.errors import DamagedError, UserError
+from distlm.model.devices import gpu_fault
 from distlm.model.parameter import ALL, ALL_BUT_LAST, Parameter
 from distlm.parallel.ownership import Ownership
 from distlm.store.folder import MANIFEST, Folder
@@ -31,6 +33,13 @@ class StoredNetwork(StoredModel):
         self.config = ModelConfig(**self.manifest["model"])
         self.softmax: str = self.manifest["softmax"]
 
+    def on(self, device: str) -> Self:
+        """Have the weights read to a device."""
+        if device == "cuda" and (fault := gpu_fault()):
+            raise UserError(f"device=cuda is set, but {socket.gethostname()} {fault}")
+        self.device = device
+        return self
+
     def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
         for place, values in read_rows(self.folder, self.manifest["pieces"], name, rows):
             if values.shape != out[place].shape:
@@ -46,7 +55,9 @@ class StoredNetwork(StoredModel):
     def table(
         self, name: str, ownership: Ownership, width: int, biases: np.ndarray | None = None
     ) -> Parameter:
-        values = torch.empty(len(ownership.rows), width + (biases is not None), dtype=self.dtype)
+        values = torch.empty(
+            len(ownership.rows), width + (biases is not None), dtype=self.dtype, device=self.device
+        )
         decayed = ALL if biases is None else ALL_BUT_LAST
         return Parameter(name, self.read_into(name, ownership.rows, values), ownership, decayed)
 

@@ -44,6 +44,10 @@ class Hardware:
     node_bytes: float = math.inf
     topology: Topology | None = None
     """Without this, a node has no hyperthreads and is one NUMA node."""
+    gpus: int = 0
+    """The nodes have so many between them. A run on CPUs counts none."""
+    gpu_bytes: float = 16 * 2**30
+    """Ray does not tell how much memory a GPU has, so a cluster's are taken to be small."""
 
     @property
     def numa_threads(self) -> int:
@@ -60,11 +64,16 @@ class Hardware:
 
     def slots(self, threads: int) -> int:
         """Return how many workers of that many threads the nodes hold."""
-        return self.nodes * (self.cores // threads)
+        return min(self.nodes * (self.cores // threads), self.gpus or self.nodes * self.cores)
 
     def workers_on_a_node(self, layout: Layout) -> int:
         """Return the most workers that share a node, when they are packed."""
-        return max(min(layout.workers, self.cores // layout.threads), -(-layout.workers // self.nodes))
+        most = math.ceil(self.slots(layout.threads) / self.nodes)
+        return max(min(layout.workers, most), -(-layout.workers // self.nodes))
+
+    def room(self, layout: Layout) -> float:
+        """Return the memory of a node, or of a GPU if the workers have those."""
+        return self.node_bytes if layout.device == "cpu" else self.gpu_bytes
 
 
 def share(total: int, parts: int, index: int) -> range:

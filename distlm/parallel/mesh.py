@@ -87,6 +87,7 @@ class Axis:
         self.for_indices = self
         """This axis of the same workers carries row numbers on the CPU, so another thread can use it."""
         self._store, self._entered = store, math.inf  # The group keeps only the store's C++ half alive.
+        self._is_on_host = device == "cpu"
         self._tags = itertools.cycle(range(2**15))
         self._under_way: list[list[Any]] = []
         if size > 1:
@@ -199,8 +200,11 @@ class Axis:
         return out
 
     def waited_seconds(self) -> float:
-        """Return how long the current collective has taken so far, or 0."""
-        return max(0.0, time.perf_counter() - self._entered)
+        """Return how long the current collective has taken so far, or 0.
+
+        NCCL only holds a worker up while it connects, which can take a minute and is no sign of a fault.
+        """
+        return max(0.0, time.perf_counter() - self._entered) * self._is_on_host
 
     def _start(self, size: int, post: Callable[[], list[Any]]) -> Wait:
         with self._timed():

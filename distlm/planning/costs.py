@@ -14,6 +14,7 @@ import numpy as np
 from distlm.config.schema import TrainConfig
 from distlm.data.vocabulary import END
 from distlm.kernels.scratch import LINE
+from distlm.model.contexts import LONGEST_RUN
 from distlm.model.features.ngrams import ROWS_AN_EXAMPLE
 from distlm.model.network import Size
 from distlm.model.softmax.exact import CPU_SCRATCH_MIB
@@ -24,6 +25,7 @@ from distlm.step.rules import is_matrix, muon_products, updaters_of
 from distlm.step.step import BUCKET_BYTES
 
 IDLE_WORKER_BYTES = 540 * 2**20
+TYPICAL_GPU_TFLOPS = 300
 
 _FLOAT, _INDEX = 4, 8
 _INDEX_BYTES_A_WORD = 40  # Every worker has the counts, the proposal and a few such arrays whole.
@@ -38,6 +40,7 @@ _SLOWEST_CORE = 1.04  # Cores wait for one another several times a step, and sha
 _BARRIER_SECONDS = 2e-5  # Each doubling of the threads adds this much to a round of examples.
 _LATE_OVERLAP = 0.4  # Late rows travel during this share of a step, and so do their gradients.
 _ROW_SUMS_OVERLAP = 0.01  # The matrices' gradients travel while those of the rows are summed.
+_LAUNCH_SECONDS = 0.01  # A step that exchanges rows is no CUDA graph, so its operations are launched singly.
 _SOCKET_LATENCY, _NETWORK_LATENCY = 3e-4, 5e-4
 
 
@@ -67,6 +70,14 @@ class Speeds:
     """A worker's processor needs this long to send a byte and receive one."""
     message_seconds: float = 1.5e-4
     """It needs this long for each message to one other worker, as fitted to `make bench-scaling`."""
+
+    @classmethod
+    def typical(cls, device: str, slowness: float = 1.0) -> "Speeds":
+        """A GPU's are assumed and not measured. It is taken to reach a quarter of its product's rate."""
+        if device == "cpu":
+            return cls(Work(*(slowness * price for price in cls().seconds)))
+        product, weight = slowness * 6 / (TYPICAL_GPU_TFLOPS * 1e12 / 4), math.sqrt(slowness) * 5e-11
+        return cls(Work(1e-3, 5e-8, product, weight, 2 * weight, weight / 5), 5e-11, 2e-5)
 
 
 class Estimate(NamedTuple):
@@ -174,13 +185,17 @@ class Job:
         products, tasks, _ = self._updaters(layout)
         # The updater with the most to do sets the pace of that phase.
         muon = products * speeds.seconds.product
-        shared = (seconds.product - muon.sum() / layout.data) / min(
-            layout.threads, division.tasks if self.layer.is_sparse else math.inf
-        )
-        shared += (muon / np.clip(tasks, 1, layout.threads)).max()
-        shared += (sum(seconds) - seconds.step - seconds.product) / layout.threads
-        compute = seconds.step + shared * (_SLOWEST_CORE if layout.cores > 1 else 1)
-        compute += _BARRIER_SECONDS * math.log2(layout.threads) * division.rounds
+        of_examples = seconds.product - muon.sum() / layout.data
+        if is_gpu := layout.device == "cuda":  # Its threads only plan, each a step of its own.
+            compute = sum(seconds) - seconds.planned - seconds.product + of_examples + muon.max()
+            launching = 0 if self._is_captured(layout) else _LAUNCH_SECONDS
+            compute = max(compute, launching, seconds.planned / layout.threads)
+        else:
+            shared = of_examples / min(layout.threads, division.tasks if self.layer.is_sparse else math.inf)
+            shared += (muon / np.clip(tasks, 1, layout.threads)).max()
+            shared += (sum(seconds) - seconds.step - seconds.product) / layout.threads
+            compute = seconds.step + shared * (_SLOWEST_CORE if layout.cores > 1 else 1)
+            compute += _BARRIER_SECONDS * math.log2(layout.threads) * division.rounds
 
         on_node = hardware.workers_on_a_node(layout)
         exchange = sockets = sent = 0.0
@@ -197,16 +212,18 @@ class Job:
             waited = call.rounds * latency + max(link, own) - call.overlap * compute
             exchange += max(waited, own / layout.threads)
             sockets, sent = sockets + own, sent + call.size
-        # One thread plans, and hyperthreads share their core's time.
-        crowded = (sum(seconds) + sockets) / hardware.physical_cores_of_a_worker(layout)
-        compute = max(compute, seconds.planned - exchange, crowded - exchange)
+        if not is_gpu:  # One thread plans, and hyperthreads share their core's time.
+            crowded = (sum(seconds) + sockets) / hardware.physical_cores_of_a_worker(layout)
+            compute = max(compute, seconds.planned - exchange, crowded - exchange)
         return Estimate(
             *map(float, (compute, exchange, sum(seconds) + sockets, sent, self.memory_bytes(layout)))
         )
 
     def node_bytes(self, layout: Layout, hardware: Hardware) -> float:
-        """Return the memory that the workers take on the fullest node."""
-        return self.memory_bytes(layout) * hardware.workers_on_a_node(layout)
+        """Return the memory that the workers take on the fullest node, or that one takes on its GPU."""
+        return self.memory_bytes(layout) * (
+            hardware.workers_on_a_node(layout) if layout.device == "cpu" else 1
+        )
 
     def memory_bytes(self, layout: Layout) -> float:
         layout, copies = self.layer.training_layout(layout), 3 if self.config.optimizer.name == "adamw" else 1
@@ -219,9 +236,11 @@ class Job:
                 * (table.shards + (5 if layout.data > 1 else 3 * self.config.train.late_rows))
             )
             numbers += 0 if table.is_dense else table.rows / layout.data * (table.width * copies + 2)
-        if self.layer.is_sparse:
+        outputs = sum(shape[0] for shape in self._size.encoder_shapes if len(shape) == 2)
+        if layout.device == "cuda":
+            kept = self._kept_on_a_gpu(outputs) * (2 if self._is_captured(layout) else 1)
+        elif self.layer.is_sparse:
             kept, division = self._size.inputs + self._width, self._division(layout)
-            outputs = sum(shape[0] for shape in self._size.encoder_shapes if len(shape) == 2)
             in_hand = division.tasks * division.block * (2 if division.defers else 1)
             numbers += in_hand * (3 * self._size.inputs + 4 * outputs + self._output.multiplied)
         else:  # The exact softmax keeps every example's activations until its sums are complete.
@@ -230,6 +249,18 @@ class Job:
         logits = min(self._scratch_bytes, self._logit_bytes(layout))
         draws = _BYTES_A_SAMPLE * self.config.softmax.samples * bool(np.any(self._output.group_draws))
         return IDLE_WORKER_BYTES + _INDEX_BYTES_A_WORD * self.vocab_size + numbers * _FLOAT + logits + draws
+
+    def _kept_on_a_gpu(self, outputs: int) -> float:
+        """Count an example's numbers in a step that is not fused. The factors fit torch's tensors."""
+        model, run = self.config.model, min(self.config.train.span, LONGEST_RUN)
+        contexts = model.sees_far * (model.order - 1), min(self.config.softmax.context_words, model.order - 1)
+        in_tiles = sum((context + run) / run for context in contexts if context) * model.features
+        drawn = self.layer.is_sparse * self._output.multiplied
+        return 3 * self._size.inputs + 5 * self._width + 2 * outputs + 3 * drawn + 2.25 * in_tiles
+
+    def _is_captured(self, layout: Layout) -> bool:
+        """Such a GPU launches a step as one graph, whose memory it keeps while it takes any other step."""
+        return layout.workers == 1 and not self.config.train.late_rows
 
     def _tables(self, layout: Layout) -> list[_Table]:
         model, batch = self.config.model, self.config.train.batch_size
@@ -314,7 +345,9 @@ class Job:
     def _division(self, layout: Layout) -> Division:
         examples, weights = -(-self.config.train.batch_size // layout.data), self._size.encoder_weights
         rounds = fewest_rounds(self.config.train.late_rows, layout.data, self.layer.is_sparse)
-        return Division.of(examples, layout.threads, weights + self._candidates, rounds)
+        return Division.of(
+            examples, layout.threads if layout.device == "cpu" else 1, weights + self._candidates, rounds
+        )
 
     @property
     def _candidates(self) -> int:

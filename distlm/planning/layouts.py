@@ -20,10 +20,8 @@ from distlm.tables import dotted
 
 _MIN_SPEEDUP = 1.1  # more workers have to be this much faster to be worth starting
 _NEARLY = 1.1
-_USABLE_MEMORY = 0.8  # The rest is for the driver, Ray, and the copies that a checkpoint makes.
-# A GPU has a few milliseconds of work in this many weights times examples. With less, launching kernels and
-# exchanging results would take longer than the work that a further GPU saves.
-_PRODUCT_A_GPU, _BYTES_A_GPU = 2e10, 12 * 2**30
+USABLE_MEMORY = 0.8  # The rest is for the driver, Ray, and the copies that a checkpoint makes.
+_PLANNERS = 8  # A GPU gets so many threads to plan its steps, if there are the cores.
 _AXES = "vocab", "data", "threads"
 _SIZES = "model.", "softmax.", "train.batch_size"
 _SHARED_BYTES = IDLE_WORKER_BYTES // 2  # Workers share the pages of their libraries, at most about so many.
@@ -39,15 +37,22 @@ def candidates(job: Job, hardware: Hardware) -> list[Layout]:
 
     def choices(fixed: int | None, most: int) -> list[int]:
         sizes = {2**power for power in range(total.bit_length())}
-        sizes |= {hardware.nodes, hardware.numa_threads, hardware.slots(hardware.numa_threads), total}
+        sizes |= {
+            hardware.nodes,
+            hardware.numa_threads,
+            hardware.slots(hardware.numa_threads),
+            total,
+            hardware.gpus,
+        }
         return [fixed] if fixed else sorted({1} | {size for size in sizes if 1 <= size <= most})
 
-    shapes = itertools.product(
-        choices(config.vocab, 1 if job.layer.is_sparse else job.vocab_size),
-        choices(config.data, total),
-        choices(config.threads, hardware.cores if config.data else hardware.numa_threads),
-    )
-    layouts = [Layout(*shape) for shape in shapes]
+    threads = choices(config.threads, hardware.cores if config.data else hardware.numa_threads)
+    if job.config.device == "cuda":
+        hardware = replace(hardware, gpus=hardware.gpus or 1)  # An autoscaler may still add one.
+        threads = [config.threads or max(min(total // hardware.gpus, hardware.cores, _PLANNERS), 1)]
+    vocab = choices(config.vocab, 1 if job.layer.is_sparse else job.vocab_size)
+    shapes = itertools.product(vocab, choices(config.data, total), threads)
+    layouts = [Layout(*shape, job.config.device) for shape in shapes]
     fitting = [layout for layout in layouts if layout.workers <= hardware.slots(layout.threads)]
     return fitting or layouts[:1]
 
@@ -58,7 +63,7 @@ def fastest(job: Job, layouts: Sequence[Layout], hardware: Hardware, speeds: Spe
     Only layouts that fit in memory count. If none does, those that need about the least do.
     """
     needed = {layout: job.node_bytes(layout, hardware) for layout in layouts}
-    room = max(_USABLE_MEMORY * hardware.node_bytes, _NEARLY * min(needed.values()))
+    room = max(USABLE_MEMORY * hardware.room(layouts[0]), _NEARLY * min(needed.values()))
     layouts = [layout for layout in layouts if needed[layout] <= room]
     seconds = {layout: job.estimate(layout, hardware, speeds).seconds for layout in layouts}
     near = [layout for layout in layouts if seconds[layout] <= _MIN_SPEEDUP * min(seconds.values())]
@@ -79,33 +84,19 @@ def least_layout(config: TrainConfig) -> Layout:
 class LayoutChooser(Job):
     """Chooses layouts for a job, by its cost model."""
 
-    def default_layout(self, hardware: Hardware, gpus: int) -> Layout:
+    def default_layout(self, hardware: Hardware) -> Layout:
         """Choose by typical speeds, not measured ones, so that the same command gets the same layout."""
         config = self.config
         if config.parallel.scheme == "hogwild":
             threads = config.parallel.threads or 1
             return Layout(1, config.parallel.data or max(hardware.cores // threads, 1), threads)
         if config.parallel.is_elastic:
-            slots = gpus if config.device == "cuda" else hardware.slots(config.parallel.threads or 1)
+            slots = hardware.gpus if config.device == "cuda" else hardware.slots(config.parallel.threads or 1)
             return self.elastic_layout(config.parallel, slots, hardware)
-        if config.device == "cuda":
-            return self._gpu_layout(gpus)
         layouts = candidates(self, hardware)
         if config.parallel.shard_features:  # The user is short of memory, so count on no more than is needed.
-            hardware = replace(hardware, node_bytes=0)
-        return fastest(self, layouts, hardware, Speeds())
-
-    def _gpu_layout(self, gpus: int) -> Layout:
-        """Take one GPU, and more while each has enough work or the model needs their memory."""
-        parallel = self.config.parallel
-        layout = Layout(parallel.vocab or 1, parallel.data or 1, parallel.threads or 1, "cuda")
-        while not parallel.vocab and layout.vocab < min(gpus // layout.data, self.vocab_size):
-            more = replace(layout, vocab=layout.vocab + 1)
-            is_short = parallel.shard_features or self.memory_bytes(layout) > _BYTES_A_GPU
-            if not is_short and self.work(more).product < _PRODUCT_A_GPU:
-                break
-            layout = more
-        return layout
+            hardware = replace(hardware, node_bytes=0, gpu_bytes=0)
+        return fastest(self, layouts, hardware, Speeds.typical(config.device))
 
     def elastic_layout(self, config: ParallelConfig, slots: int, hardware: Hardware) -> Layout:
         """Take as many workers as have a slot, within the bounds, and give them their fastest shape."""

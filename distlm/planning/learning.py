@@ -12,7 +12,7 @@ import numpy as np
 from distlm.config.schema import TrainConfig, with_values
 from distlm.parallel.layout import Hardware
 from distlm.planning.costs import Job, Speeds
-from distlm.planning.layouts import candidates
+from distlm.planning.layouts import USABLE_MEMORY, candidates
 
 _LOST_STEPS, _LOST_STEPS_IF_LATE, _MEASURED_TOKENS = 55, 100, 256e6
 FEWEST_STEPS = 500
@@ -52,6 +52,8 @@ def soonest(
         size, paces = config.train.batch_size, list[Pace]()
         while not paces or ("train.batch_size" in free and size * FEWEST_STEPS <= tokens):
             trial = with_values(config, {"train.batch_size": size, "train.late_rows": late})
+            if paces and not _fits_a_gpu(Job(trial, counts), hardware):
+                break
             paces.append(pace(trial, counts, tokens, hardware, speeds))
             if len(paces) > 1 and paces[-1].seconds > paces[-2].seconds:
                 break
@@ -59,3 +61,10 @@ def soonest(
         found += paces
     least = min(trial.seconds for trial in found)
     return next(trial for trial in found if trial.seconds <= _CLEARLY * least)
+
+
+def _fits_a_gpu(job: Job, hardware: Hardware) -> bool:
+    """A GPU holds a whole batch's activations. Cores hold few, whatever the batch."""
+    if job.config.device == "cpu":
+        return True
+    return min(map(job.memory_bytes, candidates(job, hardware))) <= USABLE_MEMORY * hardware.gpu_bytes

@@ -15,10 +15,11 @@ from distlm.config.schema import PlanConfig, TrainConfig, with_values
 from distlm.data.batches import steps_per_epoch
 from distlm.data.examples import Examples
 from distlm.errors import UserError
+from distlm.model.devices import product_rate
 from distlm.model.network import Size
 from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.mesh import Mesh
-from distlm.planning.costs import Job, Speeds, Work
+from distlm.planning.costs import TYPICAL_GPU_TFLOPS, Job, Speeds, Work
 from distlm.planning.layouts import candidates, fastest
 from distlm.step.schedule import Rate, adamw_rate, epochs_of
 from distlm.step.shard import Shard
@@ -74,6 +75,8 @@ class Planner:
         if layouts[0].workers > self.hardware.slots(layouts[0].threads):
             raise UserError(
                 f"parallel.* needs {layouts[0].cores} cores; raise cluster.nodes or cluster.cores"
+                if self.config.device == "cpu"
+                else "parallel.* needs more GPUs or cores; raise cluster.nodes, cluster.gpus or cluster.cores"
             )
         rows = sorted(
             (self._row(given, layout) for layout in layouts),
@@ -88,9 +91,8 @@ class Planner:
         else:
             best = self._best_softmax()
         if not best:
-            raise UserError(
-                "the model fits no layout of this cluster; raise cluster.nodes or cluster.memory_gib"
-            )
+            memory = "cluster.memory_gib" if self.config.device == "cpu" else "cluster.gpu_gib"
+            raise UserError(f"the model fits no layout of this cluster; raise cluster.nodes or {memory}")
         return shown, best
 
     def _best_softmax(self) -> Row | None:
@@ -149,11 +151,12 @@ class Planner:
         tokens, budget = int(self.counts.sum()), config.train.budget
         needed = math.inf if budget and not config.train.tokens else epochs_of(config, tokens) * tokens / rate
         hours = min(needed, budget or math.inf) / 3600
-        fits = job.node_bytes(layout, self.hardware) <= self.hardware.node_bytes
+        fits = job.node_bytes(layout, self.hardware) <= self.hardware.room(layout)
         notes = {
             "out of memory": not fits,
             "one process": layout.workers == 1,
-            "extrapolated": layout.cores > min(_CHECKED_CORES, self.hardware.cores),
+            "extrapolated": layout.device == "cpu"
+            and layout.cores > min(_CHECKED_CORES, self.hardware.cores),
         }
         suited = {
             "train.span": (config.train.span, self.config.train.span),
@@ -161,6 +164,7 @@ class Planner:
             "softmax.samples": (config.softmax.samples, self.config.softmax.samples),
         }
         overrides = {
+            **({"device": "cuda"} if layout.device == "cuda" else {}),
             "softmax": config.softmax.name,
             "train.batch_size": config.train.batch_size,
             **{key: value for key, (value, given) in suited.items() if value != given},
@@ -197,7 +201,12 @@ def calibrate(config: TrainConfig, counts: np.ndarray) -> Speeds:
 
 
 def slowness(config: TrainConfig, counts: np.ndarray, layout: Layout) -> float:
-    """Time one worker's steps here and now, and return the ratio to what typical cores would need."""
+    """Time one worker's steps here and now, and return the ratio to what typical cores would need.
+
+    A GPU is judged by its matrix product alone, since compiling the step would take too long.
+    """
+    if layout.device == "cuda":
+        return TYPICAL_GPU_TFLOPS * 1e12 / product_rate(layout.device, config.softmax.precision)
     size = min(config.train.batch_size, _PROBED_EXAMPLES_A_CORE * layout.threads)
     probe = _Probe(with_values(config, {"train.batch_size": size}), counts, layout)
     typical = probe.job.estimate(layout, Hardware(1, layout.threads), Speeds()).seconds

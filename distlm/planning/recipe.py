@@ -15,7 +15,7 @@ from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, with_val
 from distlm.config.values import as_time, check
 from distlm.data.vocabulary import END
 from distlm.parallel.layout import Hardware, Layout
-from distlm.planning.costs import Job, Speeds, Work
+from distlm.planning.costs import Job, Speeds
 from distlm.planning.layouts import LayoutChooser, candidates
 from distlm.planning.learning import FEWEST_STEPS, Pace, extra_tokens, soonest
 from distlm.step.schedule import epochs_of
@@ -29,7 +29,6 @@ _SHORTEST_LONG_RECORDS, _FEWEST_SAMPLED_WORDS = 8, 2048
 _TOKENS_AN_NGRAM_ROW, _NGRAM_SHARE_OF_MEMORY, _MOST_NGRAM_BYTES = 12, 1 / 16, 2**33
 _EXAMPLES_A_STREAM, _MOST_STREAMS = 2048, 64
 _STARTING_SECONDS, _TRAINING_SHARE = 6.0, 0.88
-_CORES_A_GPU = 16  # This is a guess. The length is measured in any case.
 
 Slowness = Callable[[TrainConfig, np.ndarray, Layout], float]
 """This times a network on one worker of a layout, and returns the ratio to what typical cores would need."""
@@ -68,16 +67,13 @@ def choose(
     has_trees: bool,
     slowness: Slowness | None = None,
 ) -> list[Choice]:
-    """Without `slowness`, a budget is taken to be spent on typical cores."""
-    hardware = Hardware(1, _CORES_A_GPU) if config.device == "cuda" else hardware
+    """Without `slowness`, a budget is taken to be spent on typical cores or GPUs."""
     hardware = replace(hardware, nodes=1) if config.parallel.scheme == "hogwild" else hardware
     dial = _Dial(config, given, counts, hardware, has_trees)
-    draft = dial.widest(Speeds())
-    if slowness and config.train.budget and config.device == "cpu":
-        ratio = slowness(
-            draft.config, counts, LayoutChooser(draft.config, counts).default_layout(hardware, 0)
-        )
-        draft = dial.widest(Speeds(Work(*(ratio * price for price in Speeds().seconds))))
+    draft = dial.widest(Speeds.typical(config.device))
+    if slowness and config.train.budget:
+        ratio = slowness(draft.config, counts, LayoutChooser(draft.config, counts).default_layout(hardware))
+        draft = dial.widest(Speeds.typical(config.device, ratio))
     return draft.choices
 
 
@@ -118,7 +114,10 @@ class _Dial:
         if self._budget:  # Only then may the layout change the choices, by what the budget holds.
             layouts = candidates(Job(TrainConfig(parallel=self.config.parallel), self.counts), self.hardware)
             self._cores = max(layout.cores for layout in layouts)
-        self._has_several_workers = self._cores > self.hardware.numa_threads
+        on_gpus = self.config.device == "cuda"
+        self._has_several_workers = (
+            self.hardware.gpus > 1 if on_gpus else self._cores > self.hardware.numa_threads
+        )
 
     def widest(self, speeds: Speeds) -> _Draft:
         width, *wider = [self.config.model.features] if "model.features" in self.given else _WIDTHS
@@ -134,7 +133,7 @@ class _Dial:
         best = self._pace(width, tokens := self._tokens(width, speeds), speeds)
         draft = self._draft(width, tokens, best.batch_size)
         if best.late_rows:
-            draft.choose("train.late_rows", True, "on all these cores, workers then need not wait for rows")
+            draft.choose("train.late_rows", True, "on all this hardware, workers then need not wait for rows")
         if self._has_several_workers and best.batch_size >= 2 * _EXAMPLES_A_STREAM:
             streams = min(best.batch_size // _EXAMPLES_A_STREAM, _MOST_STREAMS)
             draft.choose("train.streams", streams, "each worker then reads only its own share of the text")
@@ -237,7 +236,7 @@ class _Dial:
         draft.choose("softmax.normalizer_penalty", 0.3, "this allows fast scoring, and costs almost nothing")
 
     def _choose_optimizer(self, draft: _Draft, tokens: float, size: int) -> None:
-        reason = f"it learns soonest on these cores, in about {_roughly(tokens / size):,.0f} steps"
+        reason = f"it learns soonest on this hardware, in about {_roughly(tokens / size):,.0f} steps"
         draft.choose("train.batch_size", size, reason)
         draft.choose("optimizer.name", "muon", "it learns more from each token than AdamW does")
         config, size = draft.config, draft.config.train.batch_size

@@ -4,6 +4,7 @@ It also keeps the spare actors with which the next group starts.
 """
 
 import math
+import os
 import re
 import time
 import uuid
@@ -26,6 +27,7 @@ from distlm.runtime.worker_actor import RayRendezvous, new_actor
 _POLL_SECONDS = 1.0
 _START_SECONDS = 300.0  # a node may have a runtime environment to fetch, and torch to read from a cold disk
 _IMPORT_ERROR = re.compile(r"(?:ModuleNotFound|Import)Error: .*")
+_NCCL_CAUSE, _VISIBLE = re.compile(r"Last error:\s*(.+)"), "CUDA_VISIBLE_DEVICES"
 _ORPHAN_TIMEOUTS = 3  # a worker exits after this many silence timeouts without the head node
 _PATIENT_SHARE, _WATCHED_SHARE = 0.1, 0.15  # of the silence timeout: before a process is watched, and then
 _FIRST_DELAY_SECONDS, _LATER_DELAY_SECONDS = 10.0, 2.0  # A short run starts none.
@@ -118,7 +120,21 @@ class ActorGroup:
                 raise WorkerLost(f"{late} did not start in {_START_SECONDS:g} s")
         for member, pid in zip(self.members, pids, strict=True):
             member["pid"] = pid
+        if self.layout.device == "cuda":
+            self._show_gpus()
         self._started = time.monotonic()
+
+    def _show_gpus(self) -> None:
+        """Show each worker its own GPU first, and then those of the others on its node.
+
+        Ray hides them. NCCL would then take peer access for granted, and fail on cards that lack it.
+        """
+        owned, calls = self.call(lambda _: os.environ.get(_VISIBLE, "")), []
+        for actor, node, own in zip(self._actors, self.node_ids, owned, strict=True):
+            near = (gpu for gpu, where in zip(owned, self.node_ids, strict=True) if where == node)
+            shown = {_VISIBLE: ",".join(dict.fromkeys([own, *near]))}
+            calls.append(actor.call.remote(lambda _, shown=shown: os.environ.update(shown)))
+        self._wait_for(calls)
 
     def build(self, make: Callable[[WorkerContext], Any]) -> "ActorGroup":
         rendezvous = RayRendezvous(uuid.uuid4().hex)
@@ -230,6 +246,7 @@ class ActorGroup:
         if cause is error:
             return 1, WorkerLost(f"{worker} died")
         what = f"{type(cause).__name__}: {str(cause).strip()}".splitlines()[0]
+        what += "".join(f" ({line})" for line in _NCCL_CAUSE.findall(str(cause)))
         return 3 if isinstance(cause, RuntimeError) else 2, WorkerLost(f"{worker} failed with {what}")
 
 

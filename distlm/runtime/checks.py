@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from statistics import mode
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from distlm.data.dataset import Dataset
 from distlm.errors import ClusterError, DistlmError, WorkerLost
 from distlm.machine import total_bytes
 from distlm.model.devices import gpu_fault
-from distlm.parallel.mesh import Mesh, WorkerContext
+from distlm.parallel.mesh import TIMEOUT, Mesh, WorkerContext
 from distlm.runtime.group import Result
 from distlm.runtime.probes import Endpoint, accepts, differences, gloo_address, versions, within
 from distlm.store.folder import Folder
@@ -133,8 +134,9 @@ class Checks:
         return list(dict.fromkeys(faults))
 
     def _ask(self, what: str, question: Callable[[_Inspector], Result]) -> list[Result]:
+        has_nccl = self._group.layout.device == "cuda"  # It can take a minute to connect.
         try:
-            return self._group.call(question, seconds=_CHECK_SECONDS)
+            return self._group.call(question, TIMEOUT.total_seconds() if has_nccl else _CHECK_SECONDS)
         except WorkerLost as error:
             raise WorkerLost(f"{error}, in the check of {what}") from error
 
@@ -152,6 +154,12 @@ class Checks:
 
     def _gpus(self, precision: str) -> Iterator[tuple[int, str]]:
         faults = self._ask("the GPUs", lambda _: gpu_fault(precision))
+        if not any(
+            faults
+        ):  # Unlike cards round differently, so their copies of the weights would drift apart.
+            names = self._ask("the GPUs", lambda _: torch.cuda.get_device_name())
+            usual, cure = mode(names), "use cards of one kind, as CUDA_VISIBLE_DEVICES can choose them"
+            faults = [None if name == usual else f"has a {name} beside a {usual}; {cure}" for name in names]
         return ((rank, fault) for rank, fault in enumerate(faults) if fault)
 
     def _memory(self) -> Iterator[tuple[int, str]]:

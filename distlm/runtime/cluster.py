@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 class Cluster:
     """Entering joins the cluster, if there is one, and starts to catch signals, but starts no worker.
 
-    `cores` and `gpus` then count what was free on joining.
+    `cores` and `hardware.gpus` then count what was free on joining.
     """
 
     def __init__(self, config: TrainConfig) -> None:
@@ -50,8 +51,13 @@ class Cluster:
         with ExitStack() as stack:
             self.stop = stack.enter_context(StopSignal())
             if self.is_local:
-                self.cores, self.gpus = local_cores(), torch.cuda.device_count() if self._needs_gpus else 0
-                self.hardware = Hardware(1, self.cores, node_bytes=float(total_bytes()), topology=topology())
+                self.cores, gpus = local_cores(), torch.cuda.device_count() if self._needs_gpus else 0
+                self.hardware = Hardware(
+                    1, self.cores, node_bytes=float(total_bytes()), topology=topology(), gpus=gpus
+                )
+                if gpus and not gpu_fault():
+                    memory = torch.cuda.get_device_properties(0).total_memory
+                    self.hardware = replace(self.hardware, gpu_bytes=memory)
             else:
                 stack.enter_context(connection.joined(self._address))
                 self.stop.install()
@@ -77,7 +83,10 @@ class Cluster:
 
         nodes = [node["Resources"] for node in working_nodes()]
         counted = [free_resources()] if only_free else nodes
-        cores, self.gpus = (int(sum(node.get(kind, 0) for node in counted)) for kind in ("CPU", "GPU"))
+        cores, gpus = (int(sum(node.get(kind, 0) for node in counted)) for kind in ("CPU", "GPU"))
+        if gpus := gpus * self._needs_gpus:  # Only the cores beside a GPU can serve it.
+            nodes = [node for node in nodes if "GPU" in node]
+            cores = min([cores, *(int(node["CPU"] // node["GPU"]) * gpus for node in nodes)])
         memories = (node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
         self.cores, count = max(cores, 1), max(len(nodes), 1)
         self.hardware = Hardware(
@@ -85,6 +94,7 @@ class Cluster:
             max(cores // count, 1),
             node_bytes=min(memories, default=0) or math.inf,
             topology=largest_topology(),
+            gpus=gpus,
         )
 
     def check(self, layout: Layout) -> None:
@@ -94,9 +104,9 @@ class Cluster:
         if layout.device == "cuda":
             if fault := gpu_fault(self._precision):
                 raise UserError(f"device=cuda is set, but this machine {fault}")
-            if layout.workers > self.gpus:
+            if layout.workers > self.hardware.gpus:
                 need = f"device=cuda needs a GPU for each of {layout.workers} workers"
-                raise UserError(f"{need}, and torch finds {self.gpus}; use a smaller layout")
+                raise UserError(f"{need}, and torch finds {self.hardware.gpus}; use a smaller layout")
         if self._is_hogwild and layout.workers > 1:
             check_shared_memory()
         is_crowded = layout.workers > max(1, self.hardware.node_bytes / _LEAST_WORKER_BYTES)
@@ -115,7 +125,7 @@ class Cluster:
         """Start a private Ray that fits any of `layouts`, if needed. Even a lone worker is then an actor."""
         if not self._has_ray:
             cpus = max(self.cores, *(layout.cores for layout in layouts))
-            self._stack.enter_context(connection.private_ray(cpus, self.gpus))
+            self._stack.enter_context(connection.private_ray(cpus, self.hardware.gpus))
             self.stop.install()
             self._has_ray = True
 
@@ -170,6 +180,6 @@ class Cluster:
             self.placer.slots(layout, placement, wait_seconds) as slots,
             self.actors(layout, slots, standby) as group,
         ):
-            if not self.is_local:
+            if not self.is_local or layout.device == "cuda":
                 require(group, needs)
             yield group

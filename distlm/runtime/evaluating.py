@@ -24,9 +24,9 @@ from distlm.scoring.loading import Runner
 @contextmanager
 def on_mesh(config: EvalConfig) -> Iterator[Runner]:
     """Yield a function that loads a network on the workers, which start when it is first called."""
-    layout = Layout(config.parallel.vocab, config.parallel.data, config.parallel.threads)
+    layout = Layout(config.parallel.vocab, config.parallel.data, config.parallel.threads, config.device)
     loaded: list[_ShardedModel] = []
-    with Cluster(TrainConfig(ray=config.ray)) as cluster, ExitStack() as stack:
+    with Cluster(TrainConfig(ray=config.ray, device=config.device)) as cluster, ExitStack() as stack:
 
         @cache
         def group() -> WorkerGroup[_Worker]:
@@ -68,12 +68,13 @@ class _ShardedModel(NeuralModelBase):
 class _Worker:
     def __init__(self, context: WorkerContext) -> None:
         set_up_torch(context.layout)
+        self._device = context.layout.device
         self._mesh, self._networks = Mesh.connect(context), dict[int, NeuralModel]()
 
     def load(self, number: int, stored: StoredNetwork) -> None:
         stored.folder.mark_reachable()
         self._networks.pop(number, None)
-        self._networks[number] = NeuralModel(stored, self._mesh.vocab)
+        self._networks[number] = NeuralModel(stored.on(self._device), self._mesh.vocab)
 
     def terms(self, number: int, examples: Examples) -> Terms:
         return self._networks[number].terms(examples.take(self._mesh.data.share(examples.size)))

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from distlm.config.schema import RayConfig
@@ -26,7 +27,9 @@ Task = Callable[[], Iterator[Any]]
 
 
 @contextmanager
-def runner(config: RayConfig, workers: int | None) -> Iterator[Callable[[list[Task]], Iterator[Any]]]:
+def runner(
+    config: RayConfig, workers: int | None, device: str = "cpu"
+) -> Iterator[Callable[[list[Task]], Iterator[Any]]]:
     """Yield a function that runs `workers` tasks at once, or one on each core, and yields what they yield."""
     address = connection.address_of(config)
     if workers is None and address == "local":
@@ -36,9 +39,17 @@ def runner(config: RayConfig, workers: int | None) -> Iterator[Callable[[list[Ta
             yield partial(_in_process, stop=stop)
             return
         cpus = min(workers or 1, _MOST_TASKS_A_CORE * local_cores())  # Ray starts a process for each.
-        with connection.private_ray(cpus, 0) if address == "local" else connection.joined(address):
+        with (
+            connection.private_ray(cpus, _local_gpus(device))
+            if address == "local"
+            else connection.joined(address)
+        ):
             stop.install()
-            yield partial(_on_ray, most=workers, wait_seconds=config.wait_seconds, stop=stop)
+            yield partial(_on_ray, most=workers, wait_seconds=config.wait_seconds, stop=stop, device=device)
+
+
+def _local_gpus(device: str) -> int:
+    return import_module("torch").cuda.device_count() if device == "cuda" else 0
 
 
 def _obey(stop: StopSignal) -> None:
@@ -53,21 +64,24 @@ def _in_process(tasks: list[Task], stop: StopSignal) -> Iterator[Any]:
             yield result
 
 
-def _on_ray(tasks: list[Task], most: int | None, wait_seconds: float, stop: StopSignal) -> Iterator[Any]:
+def _on_ray(
+    tasks: list[Task], most: int | None, wait_seconds: float, stop: StopSignal, device: str
+) -> Iterator[Any]:
     import ray
     from ray.exceptions import RayError, RayTaskError
 
     from distlm.parallel.layout import Layout
     from distlm.runtime.placement import Placer, working_nodes
 
-    remote, waiting, running = ray.remote(num_cpus=1)(_execute), deque(tasks), list[Any]()
+    gpus = int(device == "cuda")
+    remote, waiting, running = ray.remote(num_cpus=1, num_gpus=gpus)(_execute), deque(tasks), list[Any]()
     while waiting or running:
         while waiting and len(running) < (most or _MOST_SUBMITTED):
             running.append(remote.remote(waiting.popleft(), versions(), socket.gethostname()))
         ready, _ = ray.wait(running, timeout=_POLL_SECONDS)
         _obey(stop)
-        if not ready and not working_nodes():
-            Placer(wait_seconds, stop).available_nodes(Layout(), 1, 1)
+        if not ready and not any(node["Resources"].get("GPU", 0) >= gpus for node in working_nodes()):
+            Placer(wait_seconds, stop).available_nodes(Layout(device=device), 1, 1)
         for generator in ready:
             if (result := next(generator, None)) is None:
                 running.remove(generator)

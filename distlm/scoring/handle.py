@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
@@ -39,12 +40,16 @@ class Handle:
     serial: str = field(default_factory=lambda: uuid.uuid4().hex)
     """This makes a new handle read the model again, while copies of a handle share one model."""
     maker: int = field(default_factory=os.getpid)
+    device: str = "cpu"
 
     @classmethod
-    def to(cls, place: Folder, fast: bool, share_unknown: bool, infer_unknown: bool = False) -> Self:
+    def to(
+        cls, place: Folder, fast: bool, share_unknown: bool, infer_unknown: bool = False, device: str = "cpu"
+    ) -> Self:
         """Load the model, and keep it with the handle. A run's version is known only once it is read."""
-        scorer, version = _read(place, fast, share_unknown, infer_unknown)
-        handle = cls(place.location, version, fast, share_unknown, infer_unknown)
+        handle = cls(place.location, "", fast, share_unknown, infer_unknown, device=device)
+        scorer, version = handle._read(place)
+        handle = replace(handle, version=version)
         vars(handle)["_scorer"] = _open[replace(handle)] = scorer  # A key must not keep its value alive.
         return handle
 
@@ -54,7 +59,7 @@ class Handle:
     def open(self) -> Scorer:
         if (scorer := _open.get(self)) is None:
             place = Folder(self.location)
-            scorer, version = _read(place, self.fast, self.share_unknown, self.infer_unknown)
+            scorer, version = self._read(place)
             if version != self.version:
                 raise UserError(
                     f"{place} has changed since it was first read; use a copy from `distlm export`"
@@ -76,21 +81,22 @@ class Handle:
         is_new = not out.exists()
         try:
             copy_model(Folder(self.location), out / _COPY)
-            yield self.to(out / _COPY, self.fast, self.share_unknown, self.infer_unknown)
+            yield self.to(out / _COPY, self.fast, self.share_unknown, self.infer_unknown, self.device)
         finally:
             out.delete("" if is_new and out.names() == [_COPY] else _COPY)
 
-
-def _read(place: Folder, fast: bool, share_unknown: bool, infer_unknown: bool) -> tuple[Scorer, str]:
-    """Return a scorer, and the version of the model that it holds."""
-    entry, run = place.entry(), quickly if fast else exactly
-    model, stored = read_model(place, lambda *found: found, run=run)
-    require_left_to_right(model, place)
-    if fast and not any(networks_in(model)):
-        raise UserError(f"{place} is an n-gram model, and fast scoring is for networks; score it exactly")
-    if infer_unknown and not any(networks_in(model)):
-        raise UserError(f"{place} is an n-gram model, which cannot infer a word's features; give a network")
-    version = (
-        stored.manifest["sha256"][:16] if stored else fingerprint(entry and [entry.size, entry.modified])
-    )
-    return Scorer(model, share_unknown, infer_unknown), version
+    def _read(self, place: Folder) -> tuple[Scorer, str]:
+        """Return a scorer, and the version of the model that it holds."""
+        entry, run = place.entry(), partial(quickly if self.fast else exactly, device=self.device)
+        model, stored = read_model(place, lambda *found: found, run=run)
+        require_left_to_right(model, place)
+        if self.fast and not any(networks_in(model)):
+            raise UserError(f"{place} is an n-gram model, and fast scoring is for networks; score it exactly")
+        if self.infer_unknown and not any(networks_in(model)):
+            raise UserError(
+                f"{place} is an n-gram model, which cannot infer a word's features; give a network"
+            )
+        version = (
+            stored.manifest["sha256"][:16] if stored else fingerprint(entry and [entry.size, entry.modified])
+        )
+        return Scorer(model, self.share_unknown, self.infer_unknown), version

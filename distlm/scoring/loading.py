@@ -24,16 +24,16 @@ Runner = Callable[["StoredNetwork"], StorableModel]
 """A runner turns a stored network into a model, and so decides how the network is run."""
 
 
-def exactly(stored: "StoredNetwork") -> StorableModel:
+def exactly(stored: "StoredNetwork", device: str = "cpu") -> StorableModel:
     from distlm.model.inference import NeuralModel
 
-    return NeuralModel(stored)
+    return NeuralModel(stored.on(device))
 
 
-def quickly(stored: "StoredNetwork") -> StorableModel:
+def quickly(stored: "StoredNetwork", device: str = "cpu") -> StorableModel:
     from distlm.model.inference import FastNeuralModel
 
-    return FastNeuralModel(stored)
+    return FastNeuralModel(stored.on(device))
 
 
 def unloaded(stored: "StoredNetwork") -> StorableModel:

@@ -20,7 +20,7 @@ class Masks:
     """All of a step's masks are drawn together, side by side, each in whole blocks of the generator."""
 
     def __init__(self, shard: Shard) -> None:
-        self._threshold, self._blocks = threshold_of(shard.config.model.dropout), []
+        self._threshold, self._blocks = threshold_of(shard.config.model.dropout), list[int]()
         self._columns: dict[tuple[str, int], slice] = {}
         if self._threshold:  # A trial finds the activations that the encoder drops.
             model, like = shard.config.model, shard.output.table.value

@@ -172,7 +172,7 @@ def run_bench(config: BenchConfig, out: Folder) -> dict[Point, list[Measurement]
     datasets = [Dataset(Folder(path)) for path in config.data_paths]
     with Cluster(config) as cluster:
         cluster.await_nodes()
-        units = cluster.gpus if config.device == "cuda" else cluster.cores
+        units = cluster.hardware.gpus if config.device == "cuda" else cluster.cores
         grid = points(config, datasets, units, cluster.hardware.cores)
         cluster.check(
             max((point.layout for point in grid), key=lambda layout: (layout.workers, layout.cores))

@@ -20,12 +20,10 @@ from distlm.kernels.products import multiply
 from distlm.kernels.scratch import padded
 from distlm.kernels.tape import Tape
 from distlm.machine import local_cores, total_bytes
-from distlm.model.devices import computing_in
+from distlm.model.devices import calls_a_second, product_rate
 from distlm.parallel.mesh import WorkerContext
 
-_SIDES = {"cpu": 1024, "cuda": 8192}
 _CACHED_SHAPE = 96, 128, 256
-_PRODUCT_SECONDS = 0.3
 
 
 class Probe:
@@ -51,15 +49,8 @@ class Probe:
         """Return the FLOP/s of the faster of the trainer's product and `torch.mm`, then of the latter."""
         own = kernel_rate(self._threads) if self._device == "cpu" and precision != "bfloat16" else 0
         torch.set_num_threads(self._threads)
-        plain = self._torch_rate("float32")
-        return max(own or self._torch_rate(precision), plain), plain
-
-    def _torch_rate(self, precision: str) -> float:
-        side = _SIDES[self._device]
-        square = torch.rand(side, side, device=self._device)
-        with computing_in(precision, square.device):
-            square = square.to((square[:1] @ square).dtype)
-        return 2 * side**3 * _calls_a_second(lambda: (square @ square)[0, 0].item())
+        plain = product_rate(self._device, "float32")
+        return max(own or product_rate(self._device, precision), plain), plain
 
 
 def machine(device: str) -> dict[str, Any]:
@@ -89,13 +80,4 @@ def kernel_rate(threads: int) -> float:
         with tape.task():
             for _ in range(repeats):
                 multiply(*matrices)
-    return 2 * rows * depth * columns * repeats * tasks * _calls_a_second(lambda: tape.run(threads))
-
-
-def _calls_a_second(function: Callable[[], object]) -> float:
-    function()
-    start, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < _PRODUCT_SECONDS:
-        function()
-        count += 1
-    return count / elapsed
+    return 2 * rows * depth * columns * repeats * tasks * calls_a_second(lambda: tape.run(threads))

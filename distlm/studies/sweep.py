@@ -146,14 +146,16 @@ def _first_share(config: TrainConfig, runs: int) -> Hardware:
 
 def _share(hardware: Hardware, cores: int, runs: int) -> Hardware:
     """Return the part of the hardware that each of so many runs gets, if so many of its cores are free."""
-    cores = max(1, cores // runs)
-    return replace(hardware, nodes=max(1, cores // hardware.cores), cores=min(cores, hardware.cores))
+    cores, gpus = max(1, cores // runs), hardware.gpus and max(1, hardware.gpus // runs)
+    return replace(
+        hardware, nodes=max(1, cores // hardware.cores), cores=min(cores, hardware.cores), gpus=gpus
+    )
 
 
 def _layouts(trainings: dict[str, TrainingRun], cluster: Cluster) -> dict[str, Layout]:
     """Give each run an equal share of the cores, because separate runs lose no time to communication."""
     share = _share(cluster.hardware, cluster.cores, len(trainings))
-    layouts = {name: each.layout(share, cluster.gpus // len(trainings)) for name, each in trainings.items()}
+    layouts = {name: each.layout(share) for name, each in trainings.items()}
     for layout in set(layouts.values()):
         cluster.check(layout)
     return layouts
@@ -170,7 +172,7 @@ def _run_all(waiting: dict[str, TrainingRun], layouts: dict[str, Layout], cluste
             Fraction(layouts[name].workers, max(cluster.hardware.slots(layouts[name].threads), 1))
             for name in names
         )
-        return len(names) == 1 or (taken <= 1 and gpus <= cluster.gpus)
+        return len(names) == 1 or (taken <= 1 and gpus <= cluster.hardware.gpus)
 
     queue, running, failures = list(waiting), dict[Future[None], str](), {}
     with ThreadPoolExecutor(len(queue)) as threads:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from typing import NamedTuple
 
 from distlm.config.schema import EvalConfig, MeshConfig
@@ -142,7 +143,7 @@ def _record(run: Folder, step: int, text: Dataset | Entry, split: str, result: E
 
 def _runner(config: EvalConfig) -> AbstractContextManager[Runner]:
     if config.parallel == MeshConfig() and not config.ray.address:
-        return nullcontext(exactly)
+        return nullcontext(partial(exactly, device=config.device))
     from distlm.runtime.evaluating import on_mesh  # imports torch, which an n-gram model does not need
 
     return on_mesh(config)

@@ -86,8 +86,10 @@ class _Workers:
             return
         if not self._run:
             is_small = len(ahead) < 2 or sum(piece.span.text_bytes for piece in ahead) < self._small_bytes
-            workers = self._config.workers or (1 if is_small and not self._config.ray.address else None)
-            self._run = self._stack.enter_context(runner(self._config.ray, workers))
+            config = self._config
+            is_alone = (is_small or config.device == "cuda") and not config.ray.address
+            workers = config.workers or (1 if is_alone else None)
+            self._run = self._stack.enter_context(runner(config.ray, workers, config.device))
         with closing(Meter()) as meter:
             for done in itertools.accumulate(self._run(list(tasks))):
                 meter.show(done, f"{verb} {done:,} tokens")

@@ -74,7 +74,7 @@ def hardware_for(config: TrainConfig) -> Hardware:
 def slowness_of_workers(config: TrainConfig, counts: np.ndarray, layout: Layout) -> float:
     """Time one worker of a layout, in the place where the run would have it."""
     with Cluster(config) as cluster, suppress(ClusterError, WorkerLost):
-        cluster.check(alone := Layout(threads=layout.threads))
+        cluster.check(alone := Layout(threads=layout.threads, device=layout.device))
         with cluster.group(alone, "packed", Requirements()) as group:
             return group.build(lambda _: alone).call(partial(planner.slowness, config, counts))[0]
     return 1.0  # The run itself recovers from such a fault, or explains it.

@@ -48,7 +48,7 @@ def train_run(request: Request, started: float | None = None) -> dict[str, Any]:
         log.info("%s has already finished; raise %s to train it further", training.run, training.limit)
     else:
         with Cluster(training.config) as cluster:
-            layout = training.layout(cluster.hardware, cluster.gpus)
+            layout = training.layout(cluster.hardware)
             if cluster.is_local:
                 check_memory(training.config, training.data.counts(), layout, cluster.hardware.node_bytes)
             cluster.check(layout)
@@ -78,8 +78,8 @@ class TrainingRun:
         self._warm_start = find_warm_start(config, self.data) if self._is_new else None
         self._mirror: Mirror | None = None
 
-    def layout(self, hardware: Hardware, gpus: int) -> Layout:
-        return LayoutChooser(self.config, self.data.counts()).default_layout(hardware, gpus)
+    def layout(self, hardware: Hardware) -> Layout:
+        return LayoutChooser(self.config, self.data.counts()).default_layout(hardware)
 
     def execute(self, cluster: Cluster, layout: Layout, started: float) -> None:
         """Train until the run ends or pauses. Limits in time count from `started`, a monotonic time."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import cached_property
@@ -150,7 +150,7 @@ class Worker:
     def begin_epoch(self) -> None:
         self._step.begin_epoch()
 
-    def _plan(self, step: int, earlier: list[Future[Plan]]) -> Plan:
+    def _plan(self, step: int, earlier: Sequence[Future[Plan]] = ()) -> Plan:
         mine = self._shard.share
         examples = self._floor.applied(
             step, self._batches.take(self._schedule.batch_number(step), mine), mine.start

@@ -69,6 +69,6 @@ def counted_layout(*arguments):
 
 elastic_layout, LayoutChooser.elastic_layout = LayoutChooser.elastic_layout, counted_layout
 if (FOLDER / "every-core").exists():
-    LayoutChooser.default_layout = lambda _, hardware, gpus: Layout(hardware.slots(1))
+    LayoutChooser.default_layout = lambda _, hardware: Layout(hardware.slots(1))
 run.worker_for = TrappedWorker
 main(sys.argv[2:])

@@ -9,9 +9,9 @@ from distlm.planning.layouts import LayoutChooser, least_layout
 from support import train_config
 
 
-def chosen(vocab_size, hardware, *overrides, gpus=0):
+def chosen(vocab_size, hardware, *overrides):
     job = LayoutChooser(train_config("model=mlp9", *overrides), 10**7 // np.arange(1, vocab_size + 1))
-    return job.default_layout(hardware, gpus)
+    return job.default_layout(hardware)
 
 
 @pytest.mark.parametrize(
@@ -53,13 +53,13 @@ def test_a_slow_link_keeps_a_small_job_on_one_node():
         (17_906, "", 1),
         (1_000_000, "softmax=sampled train.batch_size=8192", 1),
         (1_000_000, "train.batch_size=4096", 4),
-        (17_906, "parallel.shard_features=true", 4),
-        (2_000_000, "softmax=sampled model.features=512 model.hidden=512", 3),
+        (1_000_000, "parallel.shard_features=true", 4),
+        (2_000_000, "softmax=sampled model.features=512 model.hidden=512", 2),
     ],
 )
 def test_further_gpus_are_taken_only_for_work_or_for_memory(vocab_size, settings, gpus):
-    layout = chosen(vocab_size, Hardware(1, 32), "device=cuda", *settings.split(), gpus=4)
-    assert layout == Layout(gpus, 1, 1, "cuda")
+    layout = chosen(vocab_size, Hardware(1, 24, gpus=4), "device=cuda", *settings.split())
+    assert (layout.workers, layout.threads, layout.device) == (gpus, 6, "cuda")
 
 
 @pytest.mark.slow
@@ -67,14 +67,14 @@ def test_further_gpus_are_taken_only_for_work_or_for_memory(vocab_size, settings
 def test_three_million_words_on_sixteen_cores_take_one_copy_of_the_tables(softmax):
     job = LayoutChooser(train_config(f"softmax={softmax}"), 10**9 // np.arange(1, 3_000_001))
     hardware = Hardware(1, 16, node_bytes=16 * 2**30)
-    assert job.node_bytes(job.default_layout(hardware, 0), hardware) < 10.5 * 2**30
+    assert job.node_bytes(job.default_layout(hardware), hardware) < 10.5 * 2**30
 
 
 @pytest.mark.slow
 def test_a_model_that_one_node_cannot_hold_is_spread_even_over_a_slow_link():
     job = LayoutChooser(train_config("softmax=sampled"), 10**9 // np.arange(1, 3_000_001))
-    assert job.default_layout(Hardware(4, 4, 0.1), 0).workers == 1
-    assert job.default_layout(Hardware(4, 4, 0.1, 4 * 2**30), 0) == Layout(1, 4, 4)
+    assert job.default_layout(Hardware(4, 4, 0.1)).workers == 1
+    assert job.default_layout(Hardware(4, 4, 0.1, 4 * 2**30)) == Layout(1, 4, 4)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_an_elastic_layout_is_the_largest_within_its_bounds(fixed, slots, shape)
     job = LayoutChooser(
         train_config(fixed, "parallel.min_workers=3", "parallel.max_workers=8"), np.ones(1000)
     )
-    layout = job.default_layout(Hardware(1, slots), 0)
+    layout = job.default_layout(Hardware(1, slots))
     assert (layout.vocab, layout.data) == shape
 
 

@@ -1,6 +1,8 @@
 """`make check-hardware` trains and times distlm on a large machine, with no network and no Ray."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,12 +18,15 @@ from distlm.machine import local_cores
 from distlm.model.encoders import new_encoder
 from distlm.model.network import Size
 from distlm.parallel.layout import Layout
+from distlm.parallel.mesh import Mesh
 from distlm.runtime.local_group import LocalGroup
+from distlm.step.schedule import Rate
+from distlm.step.shard import Shard
 from distlm.store.folder import Folder
 from distlm.studies.probe import Probe
 from distlm.training.worker import Worker
 
-from support import distlm, perplexity, rows, tensors, train_config
+from support import distlm, perplexity, rows, tensors, torch_step, train_config
 
 pytestmark = pytest.mark.hardware
 
@@ -34,7 +39,8 @@ def network(features, batch, *settings):
     sizes = f"model.features={features} model.hidden={features * 3 // 2} train.batch_size={batch}"
     rest = "model.order=65 softmax.context_words=64 model.dropout=0 train.word_dropout=0 train.epochs=10000"
     rest += " model.window=4 model.induction=0 model.ngram_rows=2000000"
-    return train_config("recipe=long", *sizes.split(), *rest.split(), *settings)
+    words = [*sizes.split(), *rest.split(), *settings]
+    return train_config("recipe=long", *{word.partition("=")[0]: word for word in words}.values())
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +63,7 @@ def measured(config, data, threads):
     """Return a worker's tokens a second, and their share of the limit that its matrix product sets."""
     group = LocalGroup(Layout(threads=threads, device=config.device))
     group.build(partial(Probe, make=partial(Worker, config=config, data=data)))
-    (seconds,) = group.call(lambda probe: step_seconds(probe.train, 8 if config.device == "cuda" else 1))
+    (seconds,) = group.call(lambda probe: step_seconds(probe.train, 30 if config.device == "cuda" else 1))
     ((product_rate, _),) = group.call(lambda probe: probe.product_rates(config.softmax.precision))
     rate = config.train.batch_size / seconds
     return rate, rate * Size(config, data.counts()).limiting_operations / product_rate
@@ -105,8 +111,7 @@ def test_a_whole_run(tmp_path):
     distlm("prepare", tmp_path / "text.txt", "--out", tmp_path / "data", "workers=1").ok()
     runs = {"cpu": [f"parallel.threads={local_cores()}"]}
     if torch.cuda.is_available():
-        bfloat16 = ["device=cuda", "softmax.precision=bfloat16"]
-        runs |= {"float32": ["device=cuda"], "bfloat16": bfloat16, "again": bfloat16}
+        runs |= {"gpu": ["device=cuda"], "again": ["device=cuda"]}
     found = {}
     for name, settings in runs.items():
         run = tmp_path / name
@@ -118,12 +123,36 @@ def test_a_whole_run(tmp_path):
         print(f"\nA whole run, {name}: perplexity {found[name]:.2f}, {rate:,.0f} tokens/s", end="")
     assert list(found.values()) == pytest.approx([found["cpu"]] * len(found), rel=0.01)
     if "again" in runs:
-        assert tensors(tmp_path / "again") == tensors(tmp_path / "bfloat16")
+        assert rows(tmp_path / "again", "loss") == rows(tmp_path / "gpu", "loss")
+        assert tensors(tmp_path / "again" / "best") == tensors(tmp_path / "gpu" / "best") != {}
 
 
-@pytest.mark.parametrize("batch", [16_384, 65_536])
-def test_threads(zipf, batch):
-    rates = {}
+def test_the_launching_threads_time(zipf):
+    """Without a GPU, the `meta` device and a graph that does nothing leave the host's own work."""
+    config = replace(network(1024, 131_072, "model.dropout=0.1"), device="meta")
+    step = torch_step(Shard(config, zipf.counts(), Mesh.alone()), lambda work: lambda: None)
+    batches = Batches(zipf.split("train", reach_of(config.model)), 131_072, 0, span=config.train.span)
+    planning, launching = [], []
+
+    def plan(number):
+        started = time.perf_counter()
+        made = step.plan(number, batches[number % 4 + 1])
+        planning.append(time.perf_counter() - started)
+        return made
+
+    with ThreadPoolExecutor(max(min(local_cores() - 1, 8), 1)) as planners:
+        for number, made in enumerate(planners.map(plan, range(40)), 1):
+            started = time.perf_counter()
+            step.run(made, Rate(number, 0.01, 0.999))
+            launching.append(time.perf_counter() - started)
+    figures = (
+        f"{1e3 * np.median(launching):.2f} ms to launch, {1e3 * np.median(planning):.0f} ms for a planner"
+    )
+    print(f"\nA step of 131,072 examples: {figures}", end="")
+
+
+def test_threads(zipf):
+    rates, batch = {}, 65_536
     for threads in (count for count in (1, 2, 4, 8, 16) if count <= local_cores()):
         rates[threads], share = measured(network(384, batch), zipf, threads)
         figures = (
@@ -133,11 +162,11 @@ def test_threads(zipf, batch):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize(("features", "batch"), [(384, 16_384), (1024, 32_768)])
+@pytest.mark.parametrize(("features", "batch"), [(1024, 32_768), (384, 16_384)])
 def test_a_gpu_beside_plain_torch(zipf, features, batch):
     config = network(features, batch, "device=cuda", "softmax.precision=bfloat16")
     torch.cuda.reset_peak_memory_stats()
-    rate, share = measured(config, zipf, 1)
+    rate, share = measured(config, zipf, min(local_cores(), 8))
     peak, plain = torch.cuda.max_memory_allocated() / 2**30, plain_torch_rate(config, zipf)
     figures = (
         f"{rate:,.0f} tokens/s, {share:.1%} of the limit, {peak:.1f} GiB; plain torch {plain:,.0f} tokens/s"

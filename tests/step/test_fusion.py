@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from distlm import randomness
 from distlm.data.batches import Batches
@@ -18,18 +19,12 @@ from distlm.step.shard import Shard
 from distlm.store.folder import Folder
 
 from oracle import Oracle
-from support import take_step, torch_step, train_config, whole_tables
-
-DEFAULT_MODEL = (
-    "model.encoder=deep model.order=13 model.window=2 model.induction=2 model.layers=2 model.tied=true "
-    "model.features=8 model.hidden=8 model.ngram_rows=999 model.dropout=0.1 softmax=sampled softmax.samples=32 "
-    "softmax.block=64 softmax.context_words=12 softmax.normalizer_penalty=0.3 train.batch_size=256 train.span=8"
-).split()
+from support import like_the_default, take_step, torch_step, train_config, whole_tables
 
 
 @pytest.mark.slow
 def test_the_network_is_one_graph_for_200_steps_and_is_the_oracles(data):
-    config, data = train_config(*DEFAULT_MODEL, "optimizer=sgd"), Dataset(Folder(data))
+    config, data = train_config(*like_the_default("optimizer=sgd")), Dataset(Folder(data))
     shard, counters = Shard(config, data.counts(), Mesh.alone(), torch.float64), []
     oracle = Oracle(config, data.counts(), data.vocabulary().words.to_pylist(), whole_tables([shard]), 0)
 
@@ -45,6 +40,33 @@ def test_the_network_is_one_graph_for_200_steps_and_is_the_oracles(data):
         if at <= 20:
             assert loss == pytest.approx(oracle.train(batches[at], at, 0.05, 0.999), rel=1e-9)
     assert [each.frame_count for each in counters] == [1, 1]
+
+
+def test_bfloat16_covers_every_product_with_aligned_sides_and_stays_near_float32(data, monkeypatch):
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            if function.__name__.partition(".")[0] in ("mm", "bmm", "addmm"):
+                factors.extend(arguments[-2:])
+            return function(*arguments, **(options or {}))
+
+    def losses(precision):
+        config = train_config(*like_the_default(f"optimizer=muon softmax.precision={precision}"))
+        step = torch_step(shard := Shard(config, data.counts(), Mesh.alone()))
+        batches = Batches(data.split("train", reach_of(config.model)), 256, 0, span=8)
+        found = [take_step(step, Rate(at, 0.01, 1), batches[at]).item() for at in range(1, 11)]
+        factors.clear()
+        with Products():
+            take_step(step, Rate(11, 0.01, 1), batches[11])
+        assert {each.value.dtype for each in shard.parameters} == {torch.float32}
+        return found
+
+    monkeypatch.setattr("distlm.model.devices._has_bfloat16", lambda _: True)
+    data, factors = Dataset(Folder(data)), []
+    exact, rounded = losses("float32"), losses("bfloat16")
+    assert rounded != exact and rounded == pytest.approx(exact, rel=2e-3)
+    assert {(each.dtype, each.shape[-2] % 8, each.shape[-1] % 8) for each in factors} == {
+        (torch.bfloat16, 0, 0)
+    }
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ class Recording(TorchDispatchMode):
 
 def trained(settings, capture, device="cpu"):
     common = "model.order=4 model.features=6 model.hidden=7 model.dropout=0.2 train.batch_size=40"
-    config = replace(train_config(*f"{common} {settings}".split()), device=device)
+    config = replace(train_config(*f"{common} {settings} softmax.precision=float32".split()), device=device)
     mesh, random = Mesh.alone(), np.random.RandomState(0)
     shard = Shard(
         config, 1000 // np.arange(1, WORDS + 1), mesh, torch.float64 if device == "cpu" else torch.float32

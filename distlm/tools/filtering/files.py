@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from distlm.config.schema import ReadingConfig
+from distlm.config.schema import ReadingConfig, ScoreConfig
 from distlm.data.dataset import fingerprint
 from distlm.data.inputs import input_files, split_glob
 from distlm.data.readers.forms import judge
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Job:
     model: Handle
-    reading: ReadingConfig
+    reading: ScoreConfig
     columns: Columns
     selection: Selection
     out: Folder

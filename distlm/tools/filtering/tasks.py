@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import IO
@@ -164,7 +164,8 @@ def _batches(job: Job, readings: list[Reading]) -> Iterator[Batch]:
 
 def _score(job: Job, batch: Batch) -> Generator[int, None, Scores]:
     parts = []
-    for part in job.model.open().of_rows(pa.concat_arrays([rows.texts for _, rows in batch]), job.reading):
+    scorer = replace(job.model, device=job.reading.device).open()
+    for part in scorer.of_rows(pa.concat_arrays([rows.texts for _, rows in batch]), job.reading):
         parts.append(part)
         yield int(part.tokens.sum())
     return join_scores(parts)
