@@ -68,16 +68,19 @@ def plan(line: CommandLine, as_json: Json = False) -> None:
     work = f"{length} {data.tokens('train'):,} tokens, V={data.vocab_size:,}"
     node = f"{hardware.cores} cores like this machine's, {hardware.node_bytes / 2**30:.0f} GiB a node"
     if not on_cpus:
-        gpu = f"{config.cluster.gpu_tflops:g} TFLOP/s and {config.cluster.gpu_gib:g} GiB"
-        node = f"{config.cluster.gpus} x a GPU of {gpu}, with {hardware.cores} cores a node"
+        cards = f"{config.cluster.gpus} GPU{'s' * (config.cluster.gpus > 1)}"
+        kind = f"{config.cluster.gpu_tflops:g} TFLOP/s and {config.cluster.gpu_gib:g} GiB"
+        node = f"{hardware.cores} cores, with {cards} of {kind} a node"
     print(f"Predicted for {work}, on {hardware.nodes} x {node}")
     note = ", ".join(filter(None, ("recommended", best["note"])))
     print(as_text([*(row for row in rows if row != best), best | {"note": note}], COLUMNS))
     print("A layout is vocabulary shards x data shards x threads. Hours leave validation out.")
     if any("extrapolated" in row["note"] for row in (*rows, best)):
         print("Extrapolated rows go beyond the two cores on which these predictions were checked.")
+    if hardware.gpus > hardware.nodes * hardware.cores:
+        print("Each GPU needs a core, so some of these would stay idle.")
     if not on_cpus:
-        print("A GPU's speed is assumed, and was never checked. Measure it with distlm bench device=cuda.")
+        print("A GPU's speed is an unchecked guess. Measure the recommended settings with distlm bench.")
     if "speed_up" in best and hardware.nodes * hardware.cores > 1:
         print(f"The run reaches its perplexity {best['speed_up']:.3g} times as soon as one core would.")
     print("Recommended:", *best["overrides"])

@@ -77,7 +77,9 @@ def score(
     if out and (not inputs or "-" in inputs):
         raise UserError("--out needs files, and not standard input: distlm score MODEL INPUT... --out DIR")
 
-    device = "cpu" if out and config.ray.address else config.device  # A cluster's driver needs no GPU.
+    from distlm.runtime.connection import address_of
+
+    device = "cpu" if out and address_of(config.ray) != "local" else config.device  # A driver needs no GPU.
     model = find_model(line.paths[0], fast, share_unknown, infer_unknown, device)
     if not out:
         for lines in score(model, [expand_stdin(path) for path in inputs or ["-"]], config, prefix):

@@ -73,9 +73,12 @@ def runs_of(contexts: np.ndarray, start_mark: int, cuts: np.ndarray | slice) -> 
 
 
 def tiles_of(contexts: np.ndarray, start_mark: int, cuts: np.ndarray | slice = slice(0)) -> Tiles:
-    """Cut the runs to their commonest length, and at `cuts`. Spare tiles give like batches one shape."""
+    """Cut the runs to their usual length, and at `cuts`. Spare tiles give like batches one shape."""
     size, (lengths, begins) = len(contexts), _lengths_and_beginnings(contexts, start_mark)
-    usual = max(int(np.bincount(np.diff(np.flatnonzero(begins), append=size), minlength=1).argmax()), 1)
+    sizes = np.diff(np.flatnonzero(begins), append=size)
+    usual = max(int((examples_by_size := np.bincount(sizes, sizes, 1)).argmax()), 1)
+    if 2 * examples_by_size.max() < size:  # These are no spans of training, but records of any lengths.
+        usual = 2 ** math.ceil(math.log2(sizes.mean()))
     length, examples = math.ceil(usual / math.ceil(usual / LONGEST_RUN)), np.arange(size)
     begins[cuts] = True
     within = (examples - np.maximum.accumulate(examples * begins)) % length

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from statistics import mean, median
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from distlm.config.schema import PlanConfig, TrainConfig, with_values
@@ -206,7 +207,9 @@ def slowness(config: TrainConfig, counts: np.ndarray, layout: Layout) -> float:
     A GPU is judged by its matrix product alone, since compiling the step would take too long.
     """
     if layout.device == "cuda":
-        return TYPICAL_GPU_TFLOPS * 1e12 / product_rate(layout.device, config.softmax.precision)
+        rate = product_rate(layout.device, config.softmax.precision)
+        torch.cuda.empty_cache()
+        return TYPICAL_GPU_TFLOPS * 1e12 / rate
     size = min(config.train.batch_size, _PROBED_EXAMPLES_A_CORE * layout.threads)
     probe = _Probe(with_values(config, {"train.batch_size": size}), counts, layout)
     typical = probe.job.estimate(layout, Hardware(1, layout.threads), Speeds()).seconds

@@ -116,7 +116,7 @@ class _Dial:
             self._cores = max(layout.cores for layout in layouts)
         on_gpus = self.config.device == "cuda"
         self._has_several_workers = (
-            self.hardware.gpus > 1 if on_gpus else self._cores > self.hardware.numa_threads
+            min(self.hardware.gpus, self._cores) > 1 if on_gpus else self._cores > self.hardware.numa_threads
         )
 
     def widest(self, speeds: Speeds) -> _Draft:

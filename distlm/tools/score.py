@@ -13,6 +13,7 @@ from distlm.data.readers.spans import JOINED, Reading, Span
 from distlm.data.workspace import Runner
 from distlm.errors import DistlmError
 from distlm.progress import Meter
+from distlm.runtime.connection import address_of
 from distlm.runtime.tasks import runner
 from distlm.scoring.handle import Handle
 from distlm.scoring.mixture import networks_in
@@ -76,8 +77,9 @@ class _Workers:
 
     def __init__(self, config: ScoreConfig, model: Handle) -> None:
         self._config, self._stack = config, ExitStack()
-        is_exact = not model.fast and any(networks_in(model.open().model))
-        self._small_bytes = _SMALL_BYTES_IF_EXACT if is_exact else _SMALL_BYTES
+        has_network = any(networks_in(model.open().model))
+        self._small_bytes = _SMALL_BYTES_IF_EXACT if has_network and not model.fast else _SMALL_BYTES
+        self._device = config.device if has_network else "cpu"
         self._run: Runner | None = None
 
     def run(self, tasks: Sequence[ScoreTask | WriteTask], verb: str, ahead: Sequence[Piece]) -> None:
@@ -87,9 +89,10 @@ class _Workers:
         if not self._run:
             is_small = len(ahead) < 2 or sum(piece.span.text_bytes for piece in ahead) < self._small_bytes
             config = self._config
-            is_alone = (is_small or config.device == "cuda") and not config.ray.address
+            has_one_gpu = self._device == "cuda" and address_of(config.ray) == "local"
+            is_alone = has_one_gpu or (is_small and not config.ray.address)
             workers = config.workers or (1 if is_alone else None)
-            self._run = self._stack.enter_context(runner(config.ray, workers, config.device))
+            self._run = self._stack.enter_context(runner(config.ray, workers, self._device))
         with closing(Meter()) as meter:
             for done in itertools.accumulate(self._run(list(tasks))):
                 meter.show(done, f"{verb} {done:,} tokens")

@@ -27,6 +27,7 @@ from distlm.planning.layouts import least_layout
 from distlm.planning.recipe import Choice, Slowness, choose, explained
 from distlm.runtime.checks import Requirements
 from distlm.runtime.cluster import Cluster
+from distlm.runtime.local_group import set_up_torch
 from distlm.store import run_folder
 from distlm.store.folder import Folder
 from distlm.tables import dotted
@@ -76,6 +77,8 @@ def slowness_of_workers(config: TrainConfig, counts: np.ndarray, layout: Layout)
     with Cluster(config) as cluster, suppress(ClusterError, WorkerLost):
         cluster.check(alone := Layout(threads=layout.threads, device=layout.device))
         with cluster.group(alone, "packed", Requirements()) as group:
+            if alone.device == "cuda":  # cuBLAS keeps the settings that its first product finds.
+                group.build(lambda _: set_up_torch(alone))
             return group.build(lambda _: alone).call(partial(planner.slowness, config, counts))[0]
     return 1.0  # The run itself recovers from such a fault, or explains it.
 

@@ -9,8 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from distlm import randomness
 from distlm.data.batches import Batches
 from distlm.data.dataset import Dataset
-from distlm.data.examples import reach_of
+from distlm.data.examples import Reach, examples_at, reach_of
+from distlm.model.contexts import tiles_of
 from distlm.parallel.mesh import Mesh
+from distlm.ragged import ranges
 from distlm.step.back_end import Plan
 from distlm.step.graphs import fused
 from distlm.step.masks import Masks
@@ -40,6 +42,13 @@ def test_the_network_is_one_graph_for_200_steps_and_is_the_oracles(data):
         if at <= 20:
             assert loss == pytest.approx(oracle.train(batches[at], at, 0.05, 0.999), rel=1e-9)
     assert [each.frame_count for each in counters] == [1, 1]
+
+
+def test_records_of_any_lengths_do_not_each_get_a_tile_for_every_example():
+    sizes = np.array([1] * 60 + list(range(2, 120)))
+    positions = ranges(200 * np.arange(1, len(sizes) + 1), sizes).values
+    contexts = examples_at(np.arange(2, 40_000), positions, 40_000, Reach(129)).contexts
+    assert tiles_of(contexts, 40_000).words.size < contexts.size / 10
 
 
 def test_bfloat16_covers_every_product_with_aligned_sides_and_stays_near_float32(data, monkeypatch):
