@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 NOT_QUICK = re.compile(
     r"s3://|ray\.address|--corpus (brown|ptb|wikitext2)|\bbrown\b(?!\.)|"
-    r"^distlm (bench|plan|reproduce|submit|sync)| -m |hogwild|parallel\.vocab"
+    r"^distlm (bench|plan|reproduce|submit|sync)| -m |hogwild|cuda|parallel\.vocab"
 )
 
 

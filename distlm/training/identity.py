@@ -173,8 +173,6 @@ def asked_settings(run: Folder) -> dict[str, Any]:
 
 def fixed_settings(config: TrainConfig) -> dict[str, Any]:
     """Return the settings that decide the result, by dotted key."""
-    if config.softmax.precision == "auto":  # It follows the device, which is free, and is this on a CPU.
-        config = with_values(config, {"softmax.precision": "float32"})
     return {key: value for key, value in _all_settings(config).items() if not key.startswith(FREE_TO_CHANGE)}
 
 
