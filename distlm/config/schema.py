@@ -49,7 +49,7 @@ class RayConfig:
 
 @dataclass
 class ReadingConfig:
-    format: str = one_of("auto", "text", "jsonl", "parquet", "arrow", "csv", "tsv", "conllu", "kaldi")
+    format: str = one_of("auto", "text", "jsonl", "parquet", "arrow", "csv", "tsv", "conllu", "kaldi", "warc")
     encoding: str = "utf-8"
     text_field: str = "text"
     split_lines: bool = False

@@ -104,9 +104,8 @@ def test_a_certain_form_is_read_as_that(read, text, expected):
         ('<doc id="1">\nAn owl.\n</doc>\n', "--json", None),
         (led_by("__label__{} "), "fastText", None),
         ("WARC/1.0\r\nWARC-Type: conversion\r\n\r\nan owl\r\n", "WET", None),
-        ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull", None),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 def test_another_form_is_refused_with_both_cures(read, text, cause, cure):
     with pytest.raises(UserError, match=f"{cause}.*format=text"):

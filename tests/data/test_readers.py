@@ -110,7 +110,7 @@ def test_spans_share_out_every_record_once(read, seed, monkeypatch):
     for suffix in ("txt", "jsonl", "parquet"):
         content = ALL_WRITERS[suffix](records)
         if suffix != "parquet":
-            content = b"".join(line + draw.choice([b"\n", b"\r\n", b"\r"]) for line in content.splitlines())
+            content = b"".join(line + draw.choice([b"\n", b"\r\n"]) for line in content.splitlines())
         span_bytes = draw.randint(5, 200) * (16 if suffix == "parquet" else 1)  # Each reads the footer.
         assert read(f"text.{suffix}", content[: -1 if suffix != "parquet" else None], span_bytes) == records
         assert read.spans > 1
@@ -125,7 +125,7 @@ def test_spans_share_out_every_record_once(read, seed, monkeypatch):
         ("txt", b"a\0b", "NUL"),
         ("jsonl", b'{"text": "cut', "not valid JSON"),
         ("jsonl", b'["text"]', "not a JSON object"),
-        ("jsonl", b'{"text": ["a"]}', "a list"),
+        ("jsonl", b'{"text": ["a b"]}', "a list"),
         ("jsonl", b'{"text": "\\ud83d"}', "surrogate"),
         # From Python 3.14 the parser has the stack to reach the line's end.
         ("jsonl", b"[" * 5000, "too deep" if sys.version_info < (3, 14) else "Expecting value"),
@@ -228,7 +228,7 @@ def test_parquet_columns_of_other_types(read):
         assert read("text.parquet", as_parquet(cells)) == ["7"]
     assert read("text.parquet", as_parquet([None])) == []
     with pytest.raises(UserError, match="list"):
-        read("text.parquet", as_parquet([["a"]]))
+        read("text.parquet", as_parquet([["a b"]]))
     with pytest.raises(UserError, match="row 3: not valid UTF-8"):
         read("text.parquet", as_parquet([b"a", None, b"\xe9"], row_group_size=2))
     with pytest.raises(UserError, match="cut short"):

@@ -1,6 +1,5 @@
 """Read the word list that `vocab.source` names. All its lines must have their word in the same column."""
 
-import csv
 import logging
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 
 from distlm.config.schema import PrepareConfig, ReadingConfig
 from distlm.data.readers import read_rows
-from distlm.data.readers.delimited import NoHeaderError, warn_of_total
+from distlm.data.readers.delimited import NoHeaderError, tables_in, warn_of_total
 from distlm.data.readers.spans import SKIPPING_CURE, Reading, Span
 from distlm.data.tokenizers import Tokenizer
 from distlm.data.vocabulary import SPECIAL_WORDS, Vocabulary, is_word
@@ -61,11 +60,8 @@ def _listed(file: Entry, config: PrepareConfig) -> pa.Array:
     if _has_word2vec_header(lines):
         lines = lines[1:]
     # A quotation mark may be a word, so only a file with commas or semicolons is read as CSV.
-    for delimiter in ",;":
-        sign = delimiter if kind == "csv" else rf"^[^ \t]*[^\d \t]{delimiter} ?{_NUMBER}$"
-        if _share(lines, sign) > 0.5:
-            lines = _without_delimiters(file, lines, delimiter)
-            break
+    if _share(lines, "[,;]" if kind == "csv" else rf"^[^ \t]*[^\d \t][,;] ?{_NUMBER}$") > 0.5:
+        lines = _with_tabs(file, lines.to_pylist())
     if (words := _words_in(lines)).null_count and kind in ("csv", "tsv"):
         with suppress(NoHeaderError):
             return _texts(file, replace(table, quoting=kind == "csv"))
@@ -120,18 +116,13 @@ def _words_in(lines: pa.Array) -> pa.Array:
     return min(found, key=lambda words: words.null_count)
 
 
-def _without_delimiters(file: Entry, lines: pa.Array, delimiter: str) -> pa.Array:
+def _with_tabs(file: Entry, lines: list[str]) -> pa.Array:
     """Rewrite CSV's rows with tabs between their cells."""
-    rows = []
-    for number, line in enumerate(lines.to_pylist(), 1):
-        try:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
-        except csv.Error:
-            cells = ["", line]
-        if any(cells) and not cells[0] and number > 1:  # pandas leaves the header's first cell empty.
-            raise UserError(f"{file.place}, line {number}: the word is missing, or needs quotes; mend it")
-        rows.append("\t".join(cells))
-    return pa.array(rows, pa.large_string())
+    rows = tables_in([f"{line}\n" for line in lines], ",;")[0].rows
+    for number, row in enumerate(rows, 1):  # pandas leaves the header's first cell empty.
+        if (not row[0] and number > 1) or "\n" in "".join(row):
+            raise UserError(f"{file.place}, row {number}: the word is missing, or needs quotes; mend it")
+    return pa.array(map("\t".join, rows), pa.large_string())
 
 
 def _share(lines: pa.Array, pattern: str) -> float:

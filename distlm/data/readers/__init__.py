@@ -2,16 +2,33 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distlm.data.readers import columns, delimited, jsonl, text
+from distlm.data.readers import columns, delimited, jsonl, spans, text, warc
 from distlm.data.readers.forms import judge
-from distlm.data.readers.spans import JOINED, TREES, Reading, Rows
+from distlm.data.readers.spans import JOINED, TREES, Reading, Row, Rows
 from distlm.data.tokens import drop_marks
 from distlm.errors import UserError
+
+
+def _in_batches(read: Callable[[Reading], Iterator[Row | None]], reading: Reading) -> Iterator[Rows]:
+    """Gather single rows. A reader yields None where a pipe's writer pauses."""
+    records, sources, size = [], [], 0
+    for row in read(reading):
+        if row:
+            record, cells = row
+            records.append(record)
+            sources.append(cells)
+            size += sum(len(cell or "") + 1 for cell in (cells.values() if cells else [record]))
+        if not row or size >= spans.BATCH_BYTES:
+            yield Rows(pa.array(records, pa.large_string()), sources)
+            records, sources, size = [], [], 0
+    yield Rows(pa.array(records, pa.large_string()), sources)
+
 
 _FORMATS: dict[str, Callable[[Reading], Iterator[Rows]]] = {
     "text": text.read_text,
@@ -20,8 +37,9 @@ _FORMATS: dict[str, Callable[[Reading], Iterator[Rows]]] = {
     "parquet": columns.read_parquet,
     "arrow": columns.read_arrow,
     "kaldi": text.read_kaldi,
-    "csv": delimited.read,
-    "tsv": delimited.read,
+    "csv": partial(_in_batches, delimited.rows),
+    "tsv": partial(_in_batches, delimited.rows),
+    "warc": partial(_in_batches, warc.pages),
     "conllu": text.read_conllu,
     TREES: text.read_conllu,
 }

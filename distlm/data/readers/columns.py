@@ -18,16 +18,24 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distlm.data.readers import spans
-from distlm.data.readers.fields import MISSING, column_of, no_such_field, not_text, paths_in, value_of
+from distlm.data.readers.fields import (
+    MISSING,
+    are_tokens,
+    column_of,
+    is_list,
+    no_such_field,
+    not_text,
+    paths_in,
+    value_of,
+)
 from distlm.data.readers.spans import Reading, Rows, Span
 from distlm.data.tokens import as_records, batch_ranges
 
 _FILE_MARK = b"ARROW1"
-
+_STRINGS = pa.string(), pa.large_string(), pa.string_view()
 _MAX_BATCH_ROWS = 4096
 _NARROW_ROW_BYTES = 4096
 _WIDEST_CHARACTER = 4
-
 _MOST_DECODED_BYTES = 2**22
 
 
@@ -199,7 +207,7 @@ def _empty_rows(reading: Reading, schema: pa.Schema) -> Rows:
         reading.refuse(1, no_such_field(field, paths_in(pa.struct(schema))))
     if schema.names.count(column_of(schema.names, field)) > 1:
         reading.refuse(1, f"two columns are named {field!r}; rename one")
-    if pa.types.is_nested(cells.type):
+    if pa.types.is_nested(cells.type) and not (is_list(cells.type) and cells.type.value_type in _STRINGS):
         reading.refuse(1, not_text(field, f"holds {cells.type}", cells.type))
     reading.columns.update(schema.names)
     return Rows(as_records([]), batch)
@@ -235,6 +243,11 @@ def _longest_shared(cells: pa.Array) -> int:
 
 
 def _checked(reading: Reading, first: int, cells: pa.Array) -> pa.Array:
+    if is_list(cells.type):
+        cells = cells.cast(pa.large_list(pa.large_string()))
+        if not are_tokens(cells.flatten()[:_MAX_BATCH_ROWS].drop_null().to_pylist()):
+            reading.refuse(first, not_text(reading.config.text_field, "holds lists of texts", cells.type))
+        cells = pc.binary_join(cells, pa.scalar(" ", pa.large_string()))
     records = pc.cast(cells, options=pc.CastOptions(pa.large_string(), allow_invalid_utf8=True))
     with suppress(pa.ArrowInvalid):
         records.validate(full=True)

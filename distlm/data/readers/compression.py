@@ -4,17 +4,22 @@ import bz2
 import gzip
 import io
 import lzma
+import sys
+import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-import pyarrow as pa
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 _READ_BYTES = 2**16
 
 
 class _Streams(io.RawIOBase):
-    """This replaces `bz2.open` and `lzma.open`, which stop silently at a padded or damaged stream."""
+    """This replaces the libraries' `open`, which may stop silently at a padded or damaged stream."""
 
     def __init__(self, source: IO[bytes], start: Callable[[], Any]) -> None:
         self._source, self._start, self._stream = source, start, start()
@@ -46,27 +51,20 @@ class Compression(NamedTuple):
     compress: Callable[[bytes], bytes]
 
 
+def _in_streams(start: Callable[[], Any]) -> Callable[[Any], Any]:
+    return lambda file: io.BufferedReader(_Streams(file, start), _READ_BYTES)
+
+
+_ANY_WINDOW = {int(zstd.DecompressionParameter.window_log_max): 31}  # Large dumps use `zstd --long=31`.
 _GZIP = Compression(b"\x1f\x8b", gzip.open, partial(gzip.compress, compresslevel=4, mtime=0))
 _ZSTD = Compression(
-    b"\x28\xb5\x2f\xfd",
-    partial(pa.CompressedInputStream, compression="zstd"),
-    partial(pa.compress, codec="zstd", asbytes=True),
+    b"\x28\xb5\x2f\xfd", _in_streams(partial(zstd.ZstdDecompressor, options=_ANY_WINDOW)), zstd.compress
 )
-_BZIP2 = Compression(
-    b"BZh", lambda file: io.BufferedReader(_Streams(file, bz2.BZ2Decompressor)), bz2.compress
-)
-_XZ = Compression(
-    b"\xfd7zXZ\0", lambda file: io.BufferedReader(_Streams(file, lzma.LZMADecompressor)), lzma.compress
-)
-COMPRESSIONS = {
-    "gz": _GZIP,
-    "gzip": _GZIP,
-    "zst": _ZSTD,
-    "zstd": _ZSTD,
-    "bz2": _BZIP2,
-    "bzip2": _BZIP2,
-    "xz": _XZ,
-}
+_BZIP2 = Compression(b"BZh", _in_streams(bz2.BZ2Decompressor), bz2.compress)
+_XZ = Compression(b"\xfd7zXZ\0", _in_streams(lzma.LZMADecompressor), lzma.compress)
+COMPRESSIONS = {"gz": _GZIP, "zst": _ZSTD, "bz2": _BZIP2, "xz": _XZ}
+COMPRESSIONS |= {"gzip": _GZIP, "zstd": _ZSTD, "bzip2": _BZIP2}
+DAMAGE = lzma.LZMAError, zlib.error, zstd.ZstdError
 
 
 def compressor_for(name: str) -> Callable[[bytes], bytes]:

@@ -7,15 +7,14 @@ import csv
 import itertools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
-
-import pyarrow as pa
 
 from distlm.data.readers import spans
 from distlm.data.readers.fields import name_among, no_such_field, position
 from distlm.data.readers.lines import blocks, is_text
-from distlm.data.readers.spans import Reading, Rows
+from distlm.data.readers.spans import Reading, Row
 from distlm.errors import UserError
 from distlm.store.folder import Folder
 
@@ -26,8 +25,8 @@ _FIRST_LINES = 20
 _NUMBER_IT = "if the file has no header, give the column's number, as in text_field=2"
 _NUMBER = re.compile(r"[-+]?\d[-+.,\deE]*")
 _NAME = re.compile(r"([^\W\d]\w*( \w+)?)?")
+_OPEN_CELL = re.compile(r"""(?:(?:"(?:[^"]|"")*+"|[^",;\t|][^,;\t|]*)?[,;\t|])*+"(?:[^"]|"")*+\Z""")
 _USUAL_NAMES = ("text", "sentence", "content", "body", "transcript", "transcription", "reference")
-
 _TOTAL = re.compile(r"(Grand )?Totals?|TOTALS?|Sum|SUM")
 
 Dialect = dict[str, Any]
@@ -35,21 +34,28 @@ Dialect = dict[str, Any]
 log = logging.getLogger(__name__)
 
 
-def read(reading: Reading) -> Iterator[Rows]:
-    records, sources, size = [], [], 0
-    for row in _rows(reading):
-        if row:
-            record, cells = row
-            records.append(record)
-            sources.append(cells)
-            size += sum(map(len, cells.values())) + len(cells) if cells else len(record or "") + 1
-        if not row or size >= spans.BATCH_BYTES:
-            yield Rows(pa.array(records, pa.large_string()), sources)
-            records, sources, size = [], [], 0
-    yield Rows(pa.array(records, pa.large_string()), sources)
+class Table(NamedTuple):
+    dialect: Dialect
+    rows: list[list[str]]
+    evenness: float
+    """This share of the rows has as many cells as the first, which has several."""
 
 
-def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None] | None]:
+def tables_in(
+    lines: Sequence[str], delimiters: str = _DELIMITERS["csv"], quoting: bool = True
+) -> list[Table]:
+    """Divide some lines at each delimiter, the most even division first. All guessing of one is done here."""
+    found = []
+    for dialect in _dialects(delimiters, quoting):
+        rows = []
+        with suppress(csv.Error):
+            rows = [row for row in csv.reader(lines, **dialect) if "".join(row).strip()]
+        widths = [len(row) for row in rows] or [0]
+        found.append(Table(dialect, rows, (widths[0] > 1) * widths.count(widths[0]) / len(widths)))
+    return sorted(found, key=lambda table: -table.evenness if table.evenness > 0.5 else 0)
+
+
+def rows(reading: Reading) -> Iterator[Row | None]:
     """Yield each row's text, and its cells by name if the reading keeps columns. None marks a pause."""
     csv.field_size_limit(spans.MAX_RECORD_CHARACTERS)
     lines: Iterator[str] = (
@@ -58,22 +64,22 @@ def _rows(reading: Reading) -> Iterator[tuple[str | None, dict[str, str] | None]
     if not (layout := _find_layout(reading, lines)):
         return
     dialect, names, column, header_line, lines = layout
-    rows = csv.reader(lines, strict=True, **dialect)
+    reader = csv.reader(lines, strict=True, **dialect)
     named = max(at for at, name in enumerate(names, 1) if name)
     number, keys = header_line, _distinct(names) if reading.keeps_columns else []
     reading.columns.update(keys[:named])
 
     def reject(reason: str) -> None:
-        if (last := header_line + rows.line_num) > number:  # A stray quote may have swallowed good rows.
+        if (last := header_line + reader.line_num) > number:  # A stray quote may have swallowed good rows.
             reading.refuse(number, f"a row that runs to line {last} {reason}")
         reading.reject(number, reason)
 
     while True:
-        number = header_line + rows.line_num + 1
+        number = header_line + reader.line_num + 1
         if number == reading.awaited_line:
             yield None
         try:
-            row = next(rows) or [""]  # In a file with one column, a blank line is an empty cell.
+            row = next(reader) or [""]  # In a file with one column, a blank line is an empty cell.
         except StopIteration:
             return
         except csv.Error as error:
@@ -129,11 +135,16 @@ class _Layout(NamedTuple):
 
 def _find_layout(reading: Reading, lines: Iterator[str]) -> _Layout | None:
     """Return None if the file is blank. A line above the header is a title only if it has fewer cells."""
-    field, dialects = reading.config.text_field, _dialects(reading)
+    field, delimiters = reading.config.text_field, _DELIMITERS[reading.span.format]
+    dialects = _dialects(delimiters, reading.config.quoting)
     # Excel may name the delimiter in a line above the header.
-    top = ((at, line) for at, line in enumerate(lines, 1) if line.strip().strip(",;") and line[:4] != "sep=")
+    numbered = enumerate(lines, 1)
+    top = ((at, line) for at, line in numbered if line.strip().strip(",;") and line[:4] != "sep=")
     above: list[tuple[int, str]] = []
     for number, line in itertools.islice(top, _FIRST_LINES):
+        last = number  # A quoted name may hold line breaks.
+        while reading.config.quoting and _OPEN_CELL.match(line) and last < number + _FIRST_LINES:
+            last, line = next((at, line + rest) for at, rest in itertools.chain(numbered, [(2**62, "")]))
         for dialect in dialects:
             names = _cells(line, dialect)
             if (name := name_among(names, field)) is None or not _is_name(field, names):
@@ -143,9 +154,9 @@ def _find_layout(reading: Reading, lines: Iterator[str]) -> _Layout | None:
             if any(_filled(_cells(title, dialect)) >= _filled(names) for _, title in above):
                 cure = f"if line {number} is the header, delete the lines above it"
                 reading.refuse(above[0][0], f"{_not_in_header(field, above[0][1], dialects)}; {cure}")
-            return _Layout(dialect, names, names.index(name), number, lines)
+            return _Layout(dialect, names, names.index(name), last, lines)
         if (column := position(field)) is not None:
-            return _without_header(reading, column, number, itertools.chain([line], lines))
+            return _without_header(reading, column, number, itertools.chain(re.findall(".*\n", line), lines))
         above.append((number, line))
         if reading.awaited_line == number + 1:
             break
@@ -166,23 +177,12 @@ def warn_of_total(place: Folder, last_label: str, meaning: str) -> None:
 def _without_header(reading: Reading, column: int, number: int, lines: Iterator[str]) -> _Layout:
     """Take the first delimiter that divides most of the first rows alike."""
     first = list(itertools.islice(lines, _FIRST_LINES if reading.awaited_line is None else 1))
-
-    def rows_under(dialect: Dialect) -> list[list[str]]:
-        try:
-            return [row for row in csv.reader(first, **dialect) if "".join(row).strip()] or [[""]]
-        except csv.Error:
-            return [[""]]
-
-    def agreement(dialect: Dialect) -> float:
-        widths = [len(row) for row in rows_under(dialect)]
-        share = widths.count(widths[0]) / len(widths)
-        return share if widths[0] > 1 and share > 0.5 else 0
-
-    dialect = max(_dialects(reading), key=agreement)
-    if column >= len(cells := rows_under(dialect)[0]):
+    dialect, found, _ = tables_in(first, _DELIMITERS[reading.span.format], reading.config.quoting)[0]
+    cells, *below = found or [[""]]
+    if column >= len(cells):
         cure = "count the columns from 1, and delete any title above the rows"
         reading.refuse(number, f"there is no column {column + 1} in this row of {len(cells)}; {cure}")
-    if _is_header(cells, column, rows_under(dialect)[1:]):
+    if _is_header(cells, column, below):
         cure = f"set text_field={cells[column].strip()!r}, or put a header above it if it is text"
         reading.refuse(
             number, f"this seems to be a header, and a column's number means there is none; {cure}"
@@ -208,12 +208,10 @@ def _is_name(field: str, cells: list[str]) -> bool:
     return has_neighbour and all(cell.isalnum() or cell.isidentifier() or not cell for cell in cells)
 
 
-def _dialects(reading: Reading) -> list[Dialect]:
-    quoting = csv.QUOTE_MINIMAL if reading.config.quoting else csv.QUOTE_NONE
-    return [  # A space may follow the delimiter, as in `1, "a, b"`.
-        {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": delimiter != "\t"}
-        for delimiter in _DELIMITERS[reading.span.format]
-    ]
+def _dialects(delimiters: str, quoting: bool) -> list[Dialect]:
+    """A space may follow the delimiter, as in `1, "a, b"`."""
+    common = {"quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
+    return [common | {"delimiter": each, "skipinitialspace": each != "\t"} for each in delimiters]
 
 
 def _cells(line: str, dialect: Dialect) -> list[str]:

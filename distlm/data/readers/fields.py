@@ -50,10 +50,15 @@ def as_text(value: Any) -> str:
     return "" if value is None or value is MISSING else str(value).encode(errors="replace").decode()
 
 
+def are_tokens(items: Collection[str]) -> bool:
+    """Tell a list of tokens, which is one record, from a list of texts."""
+    return 2 * sum(" " in item.strip() for item in items) <= len(items)
+
+
 def paths_in(node: Any, depth: int = 4) -> list[str]:
     """List the fields that a user could name in a JSON value or in an Arrow type."""
     if isinstance(node, pa.DataType):
-        inner = [node.value_type] if _is_list(node) else None
+        inner = [node.value_type] if is_list(node) else None
         node = {each.name: each.type for each in node} if pa.types.is_struct(node) else inner
     if not depth or not isinstance(node, dict | list):
         return []
@@ -98,13 +103,13 @@ def _child(node: Any, name: str) -> Any:
         return _child(dict(zip(node.schema.names, node.columns, strict=True)), name)
     if isinstance(node, pa.StructArray):
         return _child(dict(zip(node.type.names, node.flatten(), strict=True)), name)
-    if isinstance(node, pa.Array) and _is_list(node.type) and at is not None:
+    if isinstance(node, pa.Array) and is_list(node.type) and at is not None:
         lists = node.cast(pa.large_list(node.type.value_type))
         starts, is_long_enough = lists.offsets[:-1], pc.greater(pc.list_value_length(lists), at)
         return lists.values.take(pc.if_else(is_long_enough, pc.add(starts, at), None))
     return MISSING
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType
     return isinstance(kind, lists) and not pa.types.is_map(kind)

@@ -12,6 +12,7 @@ from statistics import fmean, median
 from typing import Any, TypeVar
 
 from distlm.config.schema import ReadingConfig
+from distlm.data.readers.delimited import tables_in
 from distlm.data.readers.lines import blocks
 from distlm.data.readers.spans import AS_LINES, JOINED, Reading
 from distlm.errors import UserError
@@ -26,7 +27,6 @@ _OBJECT = re.compile(r"""\s*\{\s*("[^"]*"|'[^']*')\s*:.*\}\s*""")
 _CONLLU_WORD = re.compile(r"\d+([-.]\d+)?(\t[^\t]*){9}")
 _CLOSING_TAG = re.compile(r"</(?!s>)[A-Za-z][\w:]*>")
 _CSV_HEADER = re.compile(r'[\w"]*([,;])"?[A-Za-z_][\w",;]*', re.ASCII)
-_QUOTED = re.compile(r'"[^"]*("|\Z)')
 _LIST_ITEM = re.compile(r"(\W|\(?\w+[.):])\t")
 # An utterance's id has a letter and a digit, or is a chain of numbers as in LibriSpeech, or a padded one.
 _ID = re.compile(
@@ -41,8 +41,7 @@ _CERTAIN_ID_DIGITS, _LIKELY_IDS = 4, 10
 _NEARLY_ALL = 0.9
 _FEW_LINES = 20  # A longer group of lines is seldom one paragraph.
 _OPENINGS = {
-    r"version https://git-lfs\S+\noid ": ("a Git LFS pointer", "fetch its file with `git lfs pull`"),
-    r"WARC/\d\.\d\nWARC-": ("a WARC or WET archive", "extract its pages' text first"),
+    r"WARC/\d\.\d\nWARC-": ("a WARC or WET archive", "read it with format=warc"),
     r'<doc id="': ("WikiExtractor's XML", "run WikiExtractor with --json"),
     r"(?i)<(\?xml|!doctype|html)\b": ("HTML or XML", "extract its text first"),
     r'\[\s*\{\s*"[^"]*"\s*:|\[[ \t]*\n\s*"': ("a JSON array", "give the file the suffix .json"),
@@ -140,16 +139,13 @@ def _utterance_ids(rows: list[str]) -> list[str]:
 
 
 def _table_format(rows: list[str]) -> str | None:
-    def is_even(lines: list[str], delimiter: str) -> bool:
-        counts = [line.count(delimiter) for line in lines]
-        return counts[0] > 0 and counts.count(counts[0]) > _NEARLY_ALL * len(counts)
+    def is_even(delimiter: str, quoting: bool = False) -> bool:
+        return tables_in(rows, delimiter, quoting)[0].evenness > _NEARLY_ALL
 
-    if is_even(rows, "\t") and not all(map(_LIST_ITEM.match, rows)):
+    if is_even("\t") and not all(map(_LIST_ITEM.match, rows)):
         return "tsv"
-    if is_even(rows, "|"):
-        return "csv"
     header = _CSV_HEADER.fullmatch(rows[0])
-    return "csv" if header and is_even(_QUOTED.sub("", "\n".join(rows)).split("\n"), header[1]) else None
+    return "csv" if is_even("|") or (header and is_even(header[1], quoting=True)) else None
 
 
 def _joined_record(lines: list[str], reading: Reading) -> str | None:

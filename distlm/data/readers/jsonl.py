@@ -8,14 +8,28 @@ from typing import Any
 import pyarrow as pa
 
 from distlm.data.readers import spans
-from distlm.data.readers.fields import MISSING, MOST_SHOWN, no_such_field, not_text, paths_in, value_of
-from distlm.data.readers.lines import blocks, is_clean, is_text
+from distlm.data.readers.fields import (
+    MISSING,
+    MOST_SHOWN,
+    are_tokens,
+    no_such_field,
+    not_text,
+    paths_in,
+    value_of,
+)
+from distlm.data.readers.lines import blocks, decoded, is_clean, is_text
 from distlm.data.readers.spans import AS_LINES, Reading, Rows, Span
 
 MAX_ARRAY_BYTES = 2**28
 
-# Numbers are kept as strings, so that they stay exactly as they are written.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None, strict=False)
+
+class _Number(str):
+    """A number stays exactly as it is written."""
+
+
+_DECODER = json.JSONDecoder(
+    parse_int=_Number, parse_float=_Number, parse_constant=lambda name: None, strict=False
+)
 _ONE_A_LINE = "write one JSON object a line"
 _CONVERT = "write one JSON object a line, as `jq -c '.[]'` does for an array"
 _DOCUMENT = re.compile(r"\s*(\[\s*\{|[\[{][ \t]*\n)")
@@ -99,11 +113,7 @@ def _line_blocks(reading: Reading) -> Iterator[Block]:
 
 def _is_array(reading: Reading) -> bool:
     is_json = "json" in reading.span.file.place.name.lower().split(".")
-    return is_json and bool(_ARRAY.match(_decoded(reading, reading.first_bytes(_START_BYTES))))
-
-
-def _decoded(reading: Reading, content: bytes) -> str:
-    return content.decode(reading.config.encoding, "distlm.mark").removeprefix("\ufeff")
+    return is_json and bool(_ARRAY.match(decoded(reading, reading.first_bytes(_START_BYTES))))
 
 
 def _array_blocks(reading: Reading) -> Iterator[Block]:
@@ -126,7 +136,7 @@ def _items(reading: Reading) -> Iterator[tuple[int, str]]:
     """Yield the line number and the JSON text of each item of an array."""
     if len(content := reading.first_bytes(MAX_ARRAY_BYTES + 1)) > MAX_ARRAY_BYTES:
         reading.refuse(1, f"a JSON array is read only up to {MAX_ARRAY_BYTES // 2**20} MiB; {_CONVERT}")
-    text = _decoded(reading, content)
+    text = decoded(reading, content)
     del content
 
     def after_space(at: int) -> int:
@@ -162,6 +172,8 @@ def _row(reading: Reading, number: int, line: str) -> dict[str, object] | None:
 
 
 def _text(reading: Reading, number: int, value: object) -> bytes | None:
+    if isinstance(value, list) and all(type(item) is str for item in value) and are_tokens(value):
+        value = " ".join(value)
     if isinstance(value, str):
         try:
             return value.encode()

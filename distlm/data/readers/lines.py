@@ -1,5 +1,6 @@
-"""Decode a span's bytes into lines, and cut long ones to a width. Only LF, CRLF and CR end a line.
+"""Decode a span's bytes into lines, and cut long ones to a width.
 
+LF or CRLF ends a line, as `wc -l` and KenLM count. A lone CR does so only in a file without LF.
 From a pipe, this reads the lines that have been delivered, without waiting for those that have not.
 """
 
@@ -17,6 +18,7 @@ from distlm.data.readers.spans import Reading
 _FAST_CHARACTERS_A_SECOND = 10**7
 _READ_BYTES = 2**16
 _START_CHARACTERS = 4096
+_RETURNS = re.compile(r"\r{1,2}(?=\n|\Z)")  # Python's `csv` writes two on Windows.
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 # A decoder fails for a whole buffer, so bad bytes become a marker that shows which line they are on.
@@ -27,9 +29,11 @@ codecs.register_error("distlm.mark", lambda error: (_UNDECODABLE, getattr(error,
 class PipeText:
     """This stands in for `io.TextIOWrapper`, whose `read` would wait until it had the whole size."""
 
-    def __init__(self, stream: Any, encoding: str, errors: str) -> None:
+    def __init__(self, stream: Any, encoding: str, errors: str, newline: str | None) -> None:
         self._stream, self._text, self._has_ended = stream, "", False
-        self._decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), True)
+        self._decoder = io.IncrementalNewlineDecoder(
+            codecs.getincrementaldecoder(encoding)(errors), not newline
+        )
         self.has_paused = False
         """This says whether the last `read` returned early because the writer had paused."""
 
@@ -62,7 +66,7 @@ class PipeText:
             self._receive()
 
     def _receive(self) -> None:
-        content = self._stream.read1(_READ_BYTES)
+        content = self._stream.read1(_READ_BYTES + io.DEFAULT_BUFFER_SIZE)  # `select` cannot see a buffer.
         self._has_ended = not content
         self._text += self._decoder.decode(content, self._has_ended)
 
@@ -85,8 +89,10 @@ def _blocks(reading: Reading, width: int | None) -> Iterator[tuple[int, str]]:
     unfinished = ""
     with reading.explain_damage(lambda: number), reading.span.bytes() as stream:
         is_followed = reading.follows_pipe and reading.span.file.size is None and not reading.span.compression
-        text = (PipeText if is_followed else io.TextIOWrapper)(stream, encoding, errors="distlm.mark")
         try:
+            start = decoded(reading, stream.peek(_READ_BYTES)[:_READ_BYTES])
+            newline = None if "\r" in start and "\n" not in start else "\n"
+            text = (PipeText if is_followed else io.TextIOWrapper)(stream, encoding, "distlm.mark", newline)
             while block := unfinished + text.read(min(spans.BATCH_BYTES, limit)):
                 if number == 1 and not reading.span.start and not unfinished:
                     _check_start(reading, block[:_START_CHARACTERS])
@@ -97,19 +103,25 @@ def _blocks(reading: Reading, width: int | None) -> Iterator[tuple[int, str]]:
                         block, unfinished = _split_off_unfinished(block, width)
                 elif not block.endswith("\n"):
                     whole = block.rfind("\n") + 1
-                    block += text.readline(limit + 1 - (len(block) - whole))
-                    if len(block) - whole > limit and not block.endswith("\n"):
-                        reading.reject_as_long(number + block.count("\n"))
-                        block = block[:whole] + "\n"
-                        while (rest := text.readline(spans.BATCH_BYTES)) and not rest.endswith("\n"):
-                            pass
+                    block += text.readline(limit + 2 - (len(block) - whole))
+                    if len(block.rstrip("\r\n")) - whole > limit:
+                        reading.reject_as_long(number + block.count("\n", 0, whole))
+                        rest, block = block, block[:whole] + "\n"
+                        while rest and not rest.endswith("\n"):
+                            rest = text.readline(spans.BATCH_BYTES)
                 following = number + block.count("\n")
                 reading.awaited_line = following if isinstance(text, PipeText) and text.has_paused else None
+                block = block.removesuffix("\n")
+                block = _RETURNS.sub("", block) if "\r" in block else block
                 # Files that were joined together have a byte-order mark where each began.
-                yield number, block.removesuffix("\n").removeprefix("\ufeff").replace("\n\ufeff", "\n")
+                yield number, block.removeprefix("\ufeff").replace("\n\ufeff", "\n")
                 number = following
         except UnicodeError as error:
             reading.refuse(number, f"{error}; check encoding={encoding}, or name its byte order: utf-16-le")
+
+
+def decoded(reading: Reading, content: bytes) -> str:
+    return content.decode(reading.config.encoding, "distlm.mark").removeprefix("\ufeff")
 
 
 def is_clean(text: str) -> bool:
@@ -129,7 +141,7 @@ def is_text(reading: Reading, number: int, record: str) -> bool:
 def _check_start(reading: Reading, start: str) -> None:
     """Refuse a binary or wrongly decoded file outright, because skipping bad lines would not help."""
     for mark, name in _MARKS.items():
-        misread = mark.decode(reading.config.encoding, "distlm.mark").removeprefix("\ufeff")
+        misread = decoded(reading, mark)
         if misread and _UNDECODABLE not in misread and start.startswith(misread):
             reading.refuse(1, f"the byte-order mark says that this file is {name}; set encoding={name}")
     is_noise = "\0" in start and start.count("\0") + start.count(_UNDECODABLE) > max(len(start) // 10, 4)

@@ -2,18 +2,16 @@
 
 import codecs
 import io
-import lzma
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import pyarrow as pa
 
 from distlm.config.schema import ReadingConfig
-from distlm.data.readers.compression import COMPRESSIONS
+from distlm.data.readers.compression import COMPRESSIONS, DAMAGE
 from distlm.errors import UserError
 from distlm.store.folder import Entry
 
@@ -32,6 +30,7 @@ _FORMATS = {
     **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
     **dict.fromkeys(("tsv", "tab"), "tsv"),
     **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
+    **dict.fromkeys(("wet", "warc"), "warc"),
     "csv": "csv",
     "conllu": "conllu",
 }
@@ -42,11 +41,15 @@ _CURES = {
 }
 _SHARD_NUMBER = re.compile(r"[-.]\d+(-of-\d+)?(?=$|\.)")  # An example is rows.jsonl-00001-of-00008.gz.
 _TYPICAL_COMPRESSION = 4
-_START_BYTES, _JUDGED_BYTES = 2**16, 4096
+_START_BYTES = 2**16
 _DAMAGE = (
-    *(OSError, EOFError, UnicodeDecodeError, lzma.LZMAError, zlib.error),
+    *(OSError, EOFError, UnicodeDecodeError, *DAMAGE),
     *(pa.ArrowInvalid, pa.ArrowKeyError, pa.ArrowNotImplementedError),
 )
+_POINTER_SIZES, _POINTER = range(50, 146), b"version https://git-lfs"
+
+Row = tuple[str | None, dict[str, Any] | None]
+"""This is a row's text and its cells by name. A bad row has neither."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Span:
 
     @classmethod
     def of(cls, file: Entry, config: ReadingConfig) -> "Span":
+        if file.size in _POINTER_SIZES and file.place.get("").startswith(_POINTER):
+            raise UserError(f"{file.place} is a Git LFS pointer; fetch its file with `git lfs pull`")
         suffixes = ["", *_SHARD_NUMBER.sub("", file.place.name.lower()).split(".")[1:]]
         compression = suffixes.pop() if suffixes[-1] in COMPRESSIONS else None
         if config.format != "auto":
@@ -90,7 +95,7 @@ class Span:
         return [replace(self, start=size * at // count, stop=size * (at + 1) // count) for at in range(count)]
 
     @contextmanager
-    def bytes(self) -> Iterator[IO[bytes]]:
+    def bytes(self) -> Iterator[io.BufferedReader]:
         """Open the span's lines as a decompressed stream."""
         with self.file.place.stream(max(self.start - 1, 0)) as stream:
             if self.compression:
@@ -102,12 +107,11 @@ class Span:
 
     def place_of(self, number: int) -> str:
         """Name a line (counted from the span's start) or a row for a message. This may read the file."""
-        if self.is_columnar:
+        if self.is_columnar or self.format == "warc":
             return f"{self.file.place}, row {number}"
         if self.start:
             with replace(self, start=0, stop=self.start).bytes() as stream:
-                before = io.TextIOWrapper(stream, "latin-1")
-                number += sum(block.count("\n") for block in iter(lambda: before.read(BATCH_BYTES), ""))
+                number += sum(block.count(b"\n") for block in iter(lambda: stream.read(BATCH_BYTES), b""))
         return f"{self.file.place}, line {number}"
 
 
@@ -178,11 +182,6 @@ class Reading:
         with self.explain_damage(lambda: 1), replace(self.span, start=0, stop=None).bytes() as stream:
             return stream.read(size)
 
-    def is_binary(self) -> bool:
-        """Guess from the first bytes. A pipe is taken to be text."""
-        start = self.first_bytes(_JUDGED_BYTES)
-        return b"\0" in start or start.decode(errors="replace").count("\ufffd") > len(start) // 10
-
     def refuse(self, number: int, reason: str) -> NoReturn:
         """Raise an error for a fault of the whole file, which `skip_bad` cannot skip."""
         raise UserError(f"{self.span.place_of(number)}: {reason}")
@@ -213,10 +212,7 @@ class Reading:
         except (FileNotFoundError, PermissionError):
             raise
         except _DAMAGE as error:
-            cure = "is the file cut short, or misnamed?"
-            if "Frame requires too much memory" in str(error):
-                cure = "read it through a pipe from `zstd -dc --long=31`, and name its format="
-            self.refuse(number(), f"cannot read on from here ({error}); {cure}")
+            self.refuse(number(), f"cannot read on from here ({error}); is the file cut short, or misnamed?")
 
 
 def whole_file(file: Entry, encoding: str = "utf-8") -> Reading:

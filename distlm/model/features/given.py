@@ -109,7 +109,7 @@ def _entries(place: Folder, width: int) -> tuple[str, _Entries]:
     if header and not _is_text(rest):
         _check_width(place, int(header[2]), width)
         return "vector", _binary_entries(reading, len(first) + 1, int(header[1]), width)
-    if not header and reading.is_binary():
+    if not header and not _is_text(first + rest):
         raise UserError(
             f"{place} is neither UTF-8 text nor in word2vec's binary format; "
             "unzip it, or give the .vec file of a fastText model, or save it in word2vec's format"

@@ -124,5 +124,5 @@ def test_json_without_a_text_gets_a_cure_that_loses_nothing(prepare, tmp_path):
     distlm("prepare", "a.txt", "--out", "data").refused("one of those it has: 'body'", "format=text")
     assert not warnings(prepare({}, "a.txt", "text_field=body", out="cured"))
     assert records(tmp_path / "cured", "train") == ["an owl"]
-    (tmp_path / "a.jsonl").write_text('{"text": ["an", "owl"]}')
+    (tmp_path / "a.jsonl").write_text('{"text": ["an owl", "a hen"]}')
     distlm("prepare", "a.jsonl", "--out", "listed").refused("join its items")

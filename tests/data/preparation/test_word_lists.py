@@ -55,7 +55,7 @@ def test_numbers_may_be_the_words(words):
     [
         ("a.csv", "lemma,form\nbe,is\n", "word_field"),
         ("a.txt", "a 3\nb 2\n1 c\n", "line 3"),
-        ("a.csv", "a,3\n,,2\n", "line 2: .*quotes"),
+        ("a.csv", "a,3\n,,2\n", "row 2: .*quotes"),
         ("vocab.json", '{"a":0,"b":1}', "word_field.*keys_unsorted"),
         ("a.txt", "a\ncaf\udce9\n", "line 2: .*save the word list as UTF-8"),
     ],
