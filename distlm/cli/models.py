@@ -57,10 +57,11 @@ def mix(
     models: Annotated[
         list[str], Argument(metavar="MODEL [MODEL]", help="Model folders, run folders or ARPA files.")
     ],
-    fit: Annotated[
-        str, Option(metavar="DATA", help="Prepared data: it gives the vocabulary, and fits any weights.")
-    ],
     out: Annotated[str, _MODEL_OUT],
+    fit: Annotated[
+        str | None,
+        Option(metavar="DATA", help="Prepared data: it gives the vocabulary, and fits any weights."),
+    ] = None,
     weights: Annotated[
         Literal["fitted", "half", "binned"],
         Option(
@@ -87,6 +88,8 @@ def mix(
         raise UserError(f"--cache {cache} is not allowed: it must be from 1 to {MOST_WORDS:,}")
     if cache and weights == "half":
         raise UserError("a cache is always fitted; drop --weights half")
+    if not fit and weights != "half":
+        raise UserError("give --fit DATA to fit the weights on, or else --weights half")
     rows = mix(models, fit, out, weights, cache)
     if weights == "half":
         first, second, mixture = (row["model"] for row in rows)

@@ -21,12 +21,6 @@ from distlm.config.schema import VAST, RescoreConfig
 from distlm.errors import UserError
 from distlm.tables import Column, as_text
 
-_COLUMNS = [
-    Column("choice", ""),
-    Column("wer", "word error rate", ".2%"),
-    *(Column(kind, kind, ",d") for kind in ("substitutions", "insertions", "deletions")),
-]
-
 
 @takes_settings(
     "MODEL [NBEST]",
@@ -138,12 +132,14 @@ def _report(rates: dict[str, Any], is_tuned: bool) -> str:
         for key, title in titles.items()
         if key in rates
     ]
-    lines = [f"--weight {rates['weight']:g} --penalty {rates['penalty']:g}", as_text(rows, _COLUMNS)]
+    columns = [Column("choice", ""), Column("wer", f"{rates['unit']} error rate", ".2%")]
+    columns += [Column(kind, kind, ",d") for kind in ("substitutions", "insertions", "deletions")]
+    lines = [f"--weight {rates['weight']:g} --penalty {rates['penalty']:g}", as_text(rows, columns)]
     if (change := rates["change"]) is None:
         return "\n".join([*lines, "one list cannot be cross-validated; tune on some hundreds"])
     lines.append(
         f"{'cross-validated ' * is_tuned}change {100 * change['wer']:+.2f} points "
-        f"on {rates['words']:,} words; of {rates['lists']:,} lists, "
+        f"on {rates['words']:,} {rates['unit']}s; of {rates['lists']:,} lists, "
         f"{change['lists_better']:,} got better and {change['lists_worse']:,} worse"
     )
     if change["interval"] is None:

@@ -15,19 +15,30 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from tokenizers import AddedToken
 from tokenizers import Tokenizer as SubwordTokenizer
 
 from distlm.config.schema import TokenizerConfig
-from distlm.data.tokens import Tokens, as_records, batch_ranges, from_buffers, string_buffers
-from distlm.data.words import replace_matches, split_at_whitespace, split_into_words, words_in
+from distlm.data.tokens import (
+    DOCUMENT_MARK,
+    MARKS,
+    Tokens,
+    as_records,
+    batch_ranges,
+    from_buffers,
+    string_buffers,
+)
+from distlm.data.words import all_closed_up, replace_matches, split_at_whitespace, split_into_words, words_in
 from distlm.errors import DamagedError, UserError
 from distlm.store.folder import Folder
 
 ARPA = "arpa"
 """A model from an ARPA file has this tokenizer, which splits at ASCII white space alone, as KenLM does."""
 
+RULES = 2
+
 _PIECE_BYTES = 3 * 2**19  # This exceeds a reader's batch, unless a record is very long.
-_DIGIT = re.compile(r"\d")
+_DIGIT, _NOT_PLAIN = re.compile(r"\d"), re.compile("[Σİ<]")
 
 _FILE = "tokenizer.json"
 _BATCH_BYTES = 2**18  # The library needs about 50 times the text's size in memory.
@@ -41,17 +52,20 @@ class Tokenizer:
     fold_digits: bool = False
     definition: str = field(default="", repr=False)
     """This is the JSON that defines an `hf` tokenizer. It is empty for the others."""
+    rules: int = field(default=1, compare=False)
+    """A stored tokenizer keeps the rules that it was made with. Each later set mends rare cases."""
 
     @classmethod
     def configured(cls, config: TokenizerConfig) -> "Tokenizer":
         definition = _fetch(config.path) if config.path else ""
-        return cls(config.name, config.lowercase, config.fold_digits, definition)
+        return cls(config.name, config.lowercase, config.fold_digits, definition, RULES)
 
     @classmethod
     def load(cls, folder: Folder, description: dict[str, Any]) -> "Tokenizer":
         is_stored = "sha256" in description and folder.is_file(_FILE)
         definition = folder.get(_FILE).decode(errors="replace") if is_stored else ""
-        found = cls(description["name"], description["lowercase"], description["fold_digits"], definition)
+        folds, rules = (description["lowercase"], description["fold_digits"]), description.get("rules", 1)
+        found = cls(description["name"], *folds, definition, min(rules, RULES))
         if found.description != description:
             raise DamagedError(f"{folder / _FILE} is missing or damaged; restore it from a copy")
         return found
@@ -60,7 +74,12 @@ class Tokenizer:
     def description(self) -> dict[str, Any]:
         """Return the tokenizer's entry in a manifest."""
         stored = {"sha256": hashlib.sha256(self.definition.encode()).hexdigest()} if self.definition else {}
-        return {"name": self.name, "lowercase": self.lowercase, "fold_digits": self.fold_digits, **stored}
+        folds = {"lowercase": self.lowercase, "fold_digits": self.fold_digits}
+        return {"name": self.name, **folds, **stored, **({"rules": self.rules} if self.rules > 1 else {})}
+
+    @property
+    def closes_rows(self) -> bool:
+        return self.name == "words" and self.rules > 1
 
     @property
     def folds(self) -> str:
@@ -72,24 +91,40 @@ class Tokenizer:
 
     def own_words(self) -> pa.Array:
         """Return every token that this tokenizer can produce, or none if they are not a fixed set."""
-        return _loaded(self.definition)[1] if self.definition else as_records([])
+        return _loaded(self.definition, self.rules)[1] if self.definition else as_records([])
 
     def __call__(self, records: pa.Array) -> Tokens:
         if self.definition:
-            return _split_into_subwords(self._fold(records), self.definition)
+            return _split_into_subwords(self._fold(records), *_loaded(self.definition, self.rules))
         if self.name == "words":
-            return split_into_words(records, self._fold)
+            return split_into_words(
+                all_closed_up(records) if self.closes_rows else records, self._fold, self.rules
+            )
         return split_at_whitespace(records, self._fold, only_ascii=self.name == ARPA)
 
     def split(self, text: str) -> list[str]:
         """Return one text's tokens. A call to Arrow takes a millisecond, so plain chunks stay in Python."""
-        is_plain = text.isprintable() and " " not in text and "Σ" not in text and "İ" not in text
-        if self.definition or not is_plain:  # Python and Arrow lower those two letters differently.
+        # Python and Arrow lower those two letters differently, and marks need `_fold`.
+        if not text.isprintable() or _NOT_PLAIN.search(text) or (" " in text and not self.definition):
             tokens = self(as_records([text]))
             return list(tokens.words.take(tokens.indices).to_pylist())
+        if self.definition:
+            tokenizer, words = _loaded(self.definition, self.rules)
+            return [words[at].as_py() for at in _encoded(tokenizer, [self._fold_chunk(text).strip()])[0]]
         if self.name == "words":
-            return words_in(text, self._fold_chunk)
+            return words_in(text, self._fold_chunk, self.rules)
         return [self._fold_chunk(text)] * bool(text)
+
+    def split_word(self, word: str) -> list[str]:
+        """Return the tokens of a word in mid-text. Subwords depend on whether a space comes before it."""
+        return self.split(f"a {word}")[len(self.split("a")) :] if self.definition else self.split(word)
+
+    def shown(self, token: str) -> str:
+        """Spell a token for a reader. A subword that continues a word has `##` before it."""
+        text = self.joined([*self.split("a"), token])[1:] if self.definition else f" {token}"
+        if token in MARKS or not text.strip() or "\ufffd" in text:
+            return token
+        return text[1:] if text[0] == " " else f"##{text}"
 
     def _fold_chunk(self, chunk: str) -> str:
         chunk = chunk.lower() if self.lowercase else chunk
@@ -109,10 +144,13 @@ class Tokenizer:
 
     def joined(self, words: list[str]) -> str:
         """Join tokens back into text."""
-        decoder = _loaded(self.definition)[0].decoder if self.definition else None
+        decoder = _loaded(self.definition, self.rules)[0].decoder if self.definition else None
         return str(decoder.decode(words)) if decoder and words else " ".join(words)
 
     def _fold(self, text: pa.Array) -> pa.Array:
+        if self.rules > 1:  # In an ARPA file, too, both spellings are the unknown word.
+            text = pc.replace_substring(text, "<UNK>", "<unk>")
+            text = text if self.definition else pc.replace_substring_regex(text, DOCUMENT_MARK, " </s> ")
         if self.lowercase:  # Arrow does not know that sigma has another form at a word's end.
             text = pc.utf8_lower(replace_matches(text, r"(\pL\pM*)Σ(\PL|$)", r"\1ς\2"))
         if self.fold_digits:
@@ -131,6 +169,12 @@ def _fetch(path: str) -> str:
         else:
             found = SubwordTokenizer.from_pretrained(path)
     except Exception as error:  # The library raises no narrower class.
+        if is_file and place.name.endswith((".model", ".spm")):
+            raise UserError(
+                f"tokenizer.path={place} seems to be SentencePiece's own file; give the {_FILE} that "
+                "transformers' `save_pretrained` makes of it, or split the text with `spm_encode` "
+                "and set tokenizer=whitespace"
+            ) from error
         what = f"is not a {_FILE}" if is_file else "is neither a file nor a model that the hub gives"
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"tokenizer.path={place} {what} ({reason}); check the name") from error
@@ -142,9 +186,15 @@ def _fetch(path: str) -> str:
 
 
 @lru_cache(maxsize=1)
-def _loaded(definition: str) -> tuple[SubwordTokenizer, pa.Array]:
+def _loaded(definition: str, rules: int) -> tuple[SubwordTokenizer, pa.Array]:
     """Return the library's tokenizer, and its tokens in order of id, with `<unk>` for its unknown one."""
-    tokenizer, model = SubwordTokenizer.from_str(definition), json.loads(definition)["model"]
+    model = (parts := json.loads(definition))["model"]
+    if rules > 1 and model.get("type") == "BPE" and not model.get("unk_token"):  # It would drop strange text.
+        model["unk_token"] = "<unk>"
+        model["vocab"].setdefault("<unk>", max(model["vocab"].values(), default=-1) + 1)
+    tokenizer = SubwordTokenizer.from_str(json.dumps(parts))
+    if rules > 1:
+        tokenizer.add_special_tokens([AddedToken(mark, lstrip=True, normalized=False) for mark in MARKS])
     ids = tokenizer.get_vocab()
     unknown = ids.get(model.get("unk_token"), model.get("unk_id"))
     words = ["<unk>"] * (max(ids.values(), default=0) + 1)
@@ -154,15 +204,16 @@ def _loaded(definition: str) -> tuple[SubwordTokenizer, pa.Array]:
     return tokenizer, pa.array(words, pa.large_string())
 
 
-def _split_into_subwords(records: pa.Array, definition: str) -> Tokens:
-    tokenizer, words = _loaded(definition)
+def _split_into_subwords(records: pa.Array, tokenizer: SubwordTokenizer, words: pa.Array) -> Tokens:
     records = pc.replace_substring_regex(pc.utf8_trim_whitespace(records), r"\r\n?", "\n")
-    batches = []
-    for start, stop in batch_ranges(pc.binary_length(records).to_numpy() + 1, _BATCH_BYTES):
-        try:
-            encoded = tokenizer.encode_batch_fast(records[start:stop].to_pylist(), add_special_tokens=False)
-        except Exception as error:
-            raise UserError(f"the tokenizer fails on this text ({error}); mend its {_FILE}") from error
-        batches.append(pa.array([record.ids for record in encoded], pa.list_(pa.int32())))
-    ids = pa.concat_arrays(batches)
+    ranges = batch_ranges(pc.binary_length(records).to_numpy() + 1, _BATCH_BYTES)
+    batches = (_encoded(tokenizer, records[start:stop].to_pylist()) for start, stop in ranges)
+    ids = pa.concat_arrays([pa.array(batch, pa.list_(pa.int32())) for batch in batches])
     return Tokens(words, ids.values.to_numpy(), np.diff(ids.offsets.to_numpy()))
+
+
+def _encoded(tokenizer: SubwordTokenizer, texts: list[str]) -> list[list[int]]:
+    try:
+        return [record.ids for record in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    except Exception as error:
+        raise UserError(f"the tokenizer fails on this text ({error}); mend its {_FILE}") from error

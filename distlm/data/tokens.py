@@ -1,7 +1,7 @@
 """Hold many records, or their tokens, as arrays, and work on all of them at once."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,11 @@ import pyarrow.compute as pc
 
 from distlm.errors import UserError
 
-_MARKS_AROUND = r"^\s*<s>\s*|\s*</s>\s*$"
+MARKS = ("<unk>", "<s>", "</s>")
+"""These tokens are read as the unknown word, so that nothing in the text can start or end a record."""
+DOCUMENT_MARK = r"<\|(?:end|start|begin)_?of_?text\|>"
+"""GPT-2 and its successors put such a mark between documents."""
+_MARKS_AROUND = rf"^\s*(<s>|{DOCUMENT_MARK})\s*|\s*(</s>|{DOCUMENT_MARK})\s*$"
 
 
 class Tokens(NamedTuple):
@@ -22,7 +26,7 @@ class Tokens(NamedTuple):
     """Each record has this many tokens, which is 0 for a blank one."""
 
 
-def as_records(texts: list[str]) -> pa.Array:
+def as_records(texts: Sequence[str | None]) -> pa.Array:
     try:
         return pa.array(texts, pa.large_string())
     except UnicodeError as error:
@@ -61,7 +65,8 @@ def _is_marked(records: pa.Array) -> pa.Array:
     trimmed = pc.ascii_trim_whitespace(records)
     if (is_started := pc.starts_with(trimmed, "<s>")).true_count:
         is_started = pc.and_not(is_started, pc.match_substring(trimmed, "</s>"))
-    return pc.or_(is_started, pc.ends_with(trimmed, "</s>"))
+    is_document = pc.or_(pc.starts_with(trimmed, "<|"), pc.ends_with(trimmed, "text|>"))
+    return pc.or_(pc.or_(is_started, is_document), pc.ends_with(trimmed, "</s>"))
 
 
 def drop_marks(records: pa.Array) -> tuple[pa.Array, int]:

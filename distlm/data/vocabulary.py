@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 
 from distlm.data.tables import as_parquet, read_table
 from distlm.data.tokenizers import Tokenizer
-from distlm.data.tokens import as_records, string_buffers, with_end_marks
+from distlm.data.tokens import MARKS, as_records, string_buffers, with_end_marks
+from distlm.data.words import closed_up
 from distlm.errors import DamagedError
 from distlm.memo import Memo
 from distlm.store.folder import Folder
@@ -22,8 +23,6 @@ from distlm.store.model_folder import StoredModel, StoredVocabulary
 
 END, UNKNOWN = 0, 1
 SPECIAL_WORDS = ("</s>", "<unk>")
-MARKS = ("<unk>", "<s>", "</s>")
-"""These tokens are read as the unknown word, so that nothing in the text can start or end a record."""
 
 FILE = "vocabulary.parquet"
 _CURE = "restore it from a copy"
@@ -61,8 +60,13 @@ class Vocabulary:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """Return the manifest's entries. Equal fingerprints mean that any text gets the same ids."""
-        digest = hashlib.sha256(json.dumps(self.tokenizer.description, sort_keys=True).encode())
+        """Return the manifest's entries. Equal fingerprints mean the same words and the same tokenizer.
+
+        Its rules may differ, so that a corpus that is prepared again still fits the models trained on it.
+        """
+        digest = hashlib.sha256(
+            json.dumps(replace(self.tokenizer, rules=1).description, sort_keys=True).encode()
+        )
         content, edges = string_buffers(self.words)
         digest.update(edges.astype("<i8", copy=False).data)
         digest.update(content.data)
@@ -78,8 +82,11 @@ class Vocabulary:
 
     def ids_in(self, text: str, end: bool = False) -> np.ndarray:
         """Return the ids of one text, and perhaps an end mark. For a short text this is the quickest way."""
-        if self.tokenizer.definition or len(text) > _SHORT_CHARACTERS:
+        if len(text) > _SHORT_CHARACTERS:
             return np.append(self.ids_and_lengths(as_records([text]))[0], np.full(int(end), END))
+        if self.tokenizer.definition:
+            return np.array([*map(self.id_of, self.tokenizer.split(text)), *[END] * end], np.int64)
+        text = closed_up(text) if self.tokenizer.closes_rows else text
         return np.frombuffer(
             b"".join(map(self._chunks.__getitem__, _chunks_of(text))) + _PACKED_END * end, np.int64
         )
@@ -149,6 +156,14 @@ def ids_of(words: pa.Array, vocabulary: pa.Array | pa.ChunkedArray) -> np.ndarra
     found = np.flatnonzero(places >= 0)
     ids[places[found]] = first + found
     return ids
+
+
+def union_of(vocabularies: list[Vocabulary]) -> Vocabulary:
+    words = pc.dictionary_encode(pa.concat_arrays([each.words for each in vocabularies]))
+    counts = np.bincount(words.indices, np.concatenate([each.counts for each in vocabularies]))
+    return Vocabulary(
+        words.dictionary, (counts // len(vocabularies)).astype(np.int64), vocabularies[0].tokenizer
+    )
 
 
 def is_word(tokens: pa.Array) -> pa.Array:

@@ -20,17 +20,27 @@ from distlm.data.tokens import Tokens, from_buffers, string_buffers
 _ALONE = r"\p{Han}\p{Hiragana}"
 _LETTER = rf"[^\PL{_ALONE}]"
 _IN_WORD = rf"(?:\p{{Nd}}(?:[.,]\p{{Nd}})*|[^\pP\pS\pZ\pC\p{{No}}{_ALONE}]|[\p{{Pc}}\x{{200c}}\x{{200d}}])"
-_TOKEN = "|".join(
-    [
-        "<(?:unk|/?s)>",  # Marks left by other toolkits stay whole.
-        f"{_IN_WORD}(?:{_IN_WORD}|'{_LETTER})*",  # Words keep accents, apostrophes and decimal marks.
-        r".\pM*",  # Any other character is a token by itself.
-    ]
+_FIRST_TOKENS = (
+    "<(?:unk|/?s)>",  # Marks left by other toolkits stay whole.
+    f"{_IN_WORD}(?:{_IN_WORD}|'{_LETTER})*",  # Words keep accents, apostrophes and decimal marks.
+    r".\pM*",  # Any other character is a token by itself.
 )
+_TAG = "[A-Za-z][A-Za-z_-]{2,}"
+_LATER_TOKENS = (
+    f"\\[{_TAG}\\]|<{_TAG}>|\\{{{_TAG}\\}}",  # A transcript's tags stay whole, as in [noise].
+    r"(?:[\pP\pS]\pM*){6,}",  # In a row of dots each would predict the next, and make junk seem likely.
+)
+_TOKEN = {1: "|".join(_FIRST_TOKENS), 2: "|".join(_LATER_TOKENS + _FIRST_TOKENS)}
+"""These are the patterns by `Tokenizer.rules`."""
 # Soft hyphens and word joiners are dropped. Zero-width spaces and curly apostrophes become plain ones.
 _TYPOGRAPHY = {"\u00ad": "", "\u2060": "", "\ufeff": "", "\u200b": " ", "\u2019": "'"}
+_DIRECTION_MARKS = r"[\x{61c}\x{200e}\x{200f}\x{202a}-\x{202e}\x{2066}-\x{2069}]"
+_SPACED_ROW = re.compile(r" ([^\w\s])(?: \1){4,}")
 
-_APART, _JOINED = r"^([,.]|'s|n't|<unk>)$", r"\pL{2}(,|'s|n't)$|^\p{Ll}{4,}\.$"
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+"""These scripts have no spaces: those from Thai to Burmese, and Khmer, the kana and the Han characters."""
+
+_APART, _JOINED = r"^([,.]|'s|n't|<unk>)$|\pL@@$|^(▁|##)\pL", r"\pL{2}(,|'s|n't)$|^\p{Ll}{4,}\.$"
 _FEWEST_SIGNS = 3
 
 Transform = Callable[[pa.Array], pa.Array]
@@ -83,27 +93,43 @@ def is_split_again(records: pa.Array) -> bool:
         counts[matches(given.words, pattern).to_numpy(zero_copy_only=False)].sum()
         for pattern in (_APART, _JOINED)
     )
-    if apart < _FEWEST_SIGNS or apart <= 10 * joined:
+    unspaced = counts[matches(given.words, f"^[{UNSPACED}]{{2,4}}$").to_numpy(zero_copy_only=False)].sum()
+    is_segmented = unspaced > max(len(given.indices) / 4, len(records))
+    if not is_segmented and (apart < _FEWEST_SIGNS or apart <= 10 * joined):
         return False
-    return len(split_into_words(records, lambda text: text).indices) > len(given.indices)
+    return len(split_into_words(records, lambda text: text, 2).indices) > len(given.indices)
 
 
-def split_into_words(records: pa.Array, fold: Transform) -> Tokens:
+def split_into_words(records: pa.Array, fold: Transform, rules: int) -> Tokens:
     def spaced(text: pa.Array) -> pa.Array:
         for character, plain in _TYPOGRAPHY.items():
             text = pc.replace_substring(text, character, plain)
+        text = pc.replace_substring_regex(text, _DIRECTION_MARKS, "") if rules > 1 else text
         # Normalise twice: some letters compose only in lower case, and some lower-case differently composed.
         text = pc.utf8_normalize(fold(pc.utf8_normalize(text, "NFC")), "NFC")
         mixed = pc.invert(matches(text, rf"^{_LETTER}*$"))
-        return pc.replace_with_mask(text, mixed, replace_matches(text.filter(mixed), _TOKEN, r"\0 "))
+        return pc.replace_with_mask(text, mixed, replace_matches(text.filter(mixed), _TOKEN[rules], r"\0 "))
 
     return split_at_whitespace(records, spaced)
 
 
-def words_in(chunk: str, fold: Callable[[str], str]) -> list[str]:
+def words_in(chunk: str, fold: Callable[[str], str], rules: int) -> list[str]:
     """Do what `split_into_words` does, for printable text without spaces."""
     text = unicodedata.normalize("NFC", fold(unicodedata.normalize("NFC", chunk.replace("\u2019", "'"))))
-    return _in_python(_TOKEN, _blocks_of(text)).findall(text)
+    return _in_python(_TOKEN[rules], _blocks_of(text)).findall(text)
+
+
+def closed_up(text: str) -> str:
+    """Take the spaces out of any row of marks, such as `. . . . . .`, which is then one token too."""
+    return _SPACED_ROW.sub(lambda row: row[0].replace(" ", ""), text)
+
+
+def all_closed_up(records: pa.Array) -> pa.Array:
+    has_row = pc.match_substring_regex(records, r"( [^\w\s]){5}")
+    if not has_row.true_count:
+        return records
+    closed = pa.array(map(closed_up, records.filter(has_row).to_pylist()), records.type)
+    return pc.replace_with_mask(records, has_row, closed)
 
 
 def matches(text: pa.Array, pattern: str) -> pa.Array:

@@ -347,8 +347,9 @@ def write_arpa(model: NgramModel, file: Folder) -> None:
             f"an ARPA file cannot hold smoothing={model.smoothing}; use kneser_ney, katz or additive"
         )
     words = pa.concat_arrays([model.vocabulary.words, pa.array(["<s>"], model.vocabulary.words.type)])
-    if len(spaced := words.filter(pc.match_substring_regex(words, r"[ \t\n\r\x00]|^$"))):
-        raise UserError(f"an ARPA file cannot hold the word {spaced[0].as_py()!r}; use another tokenizer")
+    if len(spaced := words.filter(pc.match_substring_regex(words, r"[ \t\n\r\x00]|^(<UNK>)?$"))):
+        cure = "prepare the text again" if spaced[0].as_py() == "<UNK>" else "use another tokenizer"
+        raise UserError(f"an ARPA file cannot hold the word {spaced[0].as_py()!r}; {cure}")
     file.put_chunks("", lambda: map(compressor_for(file.name), _file_chunks(ngrams, words)))
 
 

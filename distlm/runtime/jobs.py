@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import yaml
 from aiohttp import ClientError
@@ -22,6 +23,7 @@ from ray.job_submission import JobStatus
 
 from distlm.errors import DistlmError, Interrupted, UserError
 from distlm.registry import PLUGINS, named_plugins
+from distlm.runtime.probes import accepts
 from distlm.runtime.ray_patches import job_client
 from distlm.store.folder import redact
 
@@ -100,7 +102,10 @@ class Jobs:
     def _translate_errors(self, kind: type[DistlmError], cure: str) -> Iterator[None]:
         try:
             yield
-        except AuthenticationError as error:
+        except AuthenticationError as error:  # Ray looks for a token before it connects.
+            parts = urlsplit(self._address)
+            if not accepts((parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80))):
+                raise kind(f"nothing answers at {self._address}; {cure}") from error
             cure = "set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the cluster's token"
             raise UserError(f"there is no token for {self._address}, or it was refused; {cure}") from error
         except ConnectionError as error:

@@ -1,24 +1,31 @@
 """`Model` gives Python programs KenLM's calls, on raw text."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from operator import length_hint
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from distlm.data.tokens import as_records
+from distlm.data.tokens import as_records, batch_ranges
 from distlm.data.vocabulary import UNKNOWN
 from distlm.errors import UserError
 from distlm.extras import require_extra
 from distlm.scoring.handle import Handle
-from distlm.scoring.scorer import LN_10, Marks, Scorer, Scores
+from distlm.scoring.scorer import LN_10, Marks, Scorer, join_scores
 from distlm.scoring.states import FullScore, State, WordScorer
 from distlm.store.folder import redact
 
 _BATCH_CHARACTERS, _TEXTS_TOGETHER = 2**20, 64
 _SAMPLED_WORDS = 1024
 _MARK = "\ufeff"
+
+Texts = Iterable[str | bytes | None]
+"""A list, any other iterable, an Arrow array or a pandas column will do."""
 
 
 class Model:
@@ -54,21 +61,18 @@ class Model:
         """Return the text's log10 probability, after a start mark if `bos`, with an end mark if `eos`."""
         return self._scorer.of_text(_text(sentence), bos, eos)[0]
 
-    def score_batch(
-        self, sentences: Iterable[str | bytes], bos: bool = True, eos: bool = True
-    ) -> list[float]:
-        """Return the `score` of each text, faster than separate calls."""
-        parts = self._scores(sentences, Marks(bos, eos))
-        return [score for part in parts for score in part.log10_prob.tolist()]
+    def score_batch(self, sentences: Texts, bos: bool = True, eos: bool = True) -> list[float]:
+        """Return the `score` of each text, faster than separate calls. A null gets NaN."""
+        return self._of_each(sentences, Marks(bos, eos), "log10_prob")
 
     def perplexity(self, sentence: str | bytes) -> float:
         """Return the text's perplexity per token, counting the end mark."""
         total, tokens = self._scorer.of_text(_text(sentence), True, True)
         return float(10 ** min(-total / tokens, 300))
 
-    def perplexity_batch(self, sentences: Iterable[str | bytes]) -> list[float]:
-        """Return the `perplexity` of each text."""
-        return [value for part in self._scores(sentences, Marks()) for value in part.perplexity.tolist()]
+    def perplexity_batch(self, sentences: Texts) -> list[float]:
+        """Return the `perplexity` of each text. A null gets NaN."""
+        return self._of_each(sentences, Marks(), "perplexity")
 
     def full_scores(
         self, sentence: str | bytes, bos: bool = True, eos: bool = True
@@ -128,13 +132,9 @@ class Model:
         require_extra("pyctcdecode", "for_pyctcdecode")
         from distlm.scoring.pyctcdecode_adapter import decoder
 
-        tokenizer = self._scorer.model.vocabulary.tokenizer
-        if unigrams is None and not tokenizer.definition:
-            unigrams = self._words[UNKNOWN + 1 :]
-            if tokenizer.lowercase and not any(label.islower() for label in labels if len(label) == 1):
-                unigrams = [word.upper() for word in unigrams]
         weights = {"alpha": alpha, "beta": beta, "unk_score_offset": unk_score_offset}
-        return decoder(self._for_decoder(), labels, unigrams, score_boundary=lm_score_boundary, **weights)
+        weights["score_boundary"] = lm_score_boundary
+        return decoder(self._for_decoder(), self._scorer.model.vocabulary, labels, unigrams, **weights)
 
     def for_flashlight(self, dictionary: Any) -> Any:
         """Return a language model for one of flashlight-text's decoders, given its `Dictionary` of words."""
@@ -158,16 +158,47 @@ class Model:
     def _ids(self, sentence: str | bytes) -> np.ndarray:
         return self._scorer.model.vocabulary.ids_in(_text(sentence))
 
-    def _scores(self, sentences: Iterable[str | bytes], marks: Marks) -> Iterator[Scores]:
-        if isinstance(sentences, str | bytes):
-            raise TypeError("a batch is a list of texts, not one text")
-        batch, size, rest = [], 0, iter(sentences)
-        while texts := list(itertools.islice(rest, _TEXTS_TOGETHER)):
-            batch += [text.removeprefix(_MARK) if type(text) is str else _text(text) for text in texts]
-            if (size := size + sum(map(len, texts)) + len(texts)) >= _BATCH_CHARACTERS:
-                yield from self._scorer.scores(as_records(batch), marks)
-                batch, size = [], 0
-        yield from self._scorer.scores(as_records(batch), marks)
+    def _of_each(self, sentences: Texts, marks: Marks, name: str) -> list[float]:
+        found: list[float] = []
+        for texts in _batches(sentences):
+            if pc.starts_with(texts, _MARK).true_count:
+                texts = pc.replace_substring_regex(texts, f"^{_MARK}", "")
+            values = getattr(join_scores(self._scorer.scores(texts.fill_null(""), marks)), name)
+            found += np.where(texts.is_null(), np.nan, values).tolist()
+        return found
+
+
+def _batches(sentences: Texts) -> Iterator[pa.Array]:
+    if isinstance(sentences, str | bytes | Mapping) or hasattr(sentences, "columns"):
+        raise TypeError("a batch is a list of texts or a column, not one text or a whole table")
+    if isinstance(sentences, pa.Array | pa.ChunkedArray) or hasattr(sentences, "iloc"):
+        whole = _as_texts(sentences)
+        for chunk in whole.chunks if isinstance(whole, pa.ChunkedArray) else [whole]:
+            sizes = pc.binary_length(chunk).fill_null(0).to_numpy() + 1
+            yield from (chunk[start:stop] for start, stop in batch_ranges(sizes, _BATCH_CHARACTERS))
+        return
+    batch, size, rest = [], 0, iter(sentences)
+    while texts := list(itertools.islice(rest, _TEXTS_TOGETHER)):
+        batch += texts
+        if (size := size + sum(map(length_hint, texts)) + len(texts)) >= _BATCH_CHARACTERS:
+            yield _as_texts(batch)
+            batch, size = [], 0
+    yield _as_texts(batch)
+
+
+def _as_texts(values: Any) -> pa.Array:
+    """Convert strings, bytes and any library's nulls. Arrow's own cast would also turn numbers into text."""
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        try:
+            values = pa.array(
+                values, pa.large_string() if isinstance(values, list) else None, from_pandas=True
+            )
+        except (pa.ArrowException, UnicodeError):  # These calls say which text is at fault.
+            values = as_records([None if text is None else _text(text) for text in values])
+    kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
+    if values.null_count < len(values) and not re.fullmatch("(large_)?(string|binary)(_view)?", str(kind)):
+        raise TypeError(f"a text is a str or bytes, not {kind}")
+    return values.cast(pa.large_string())
 
 
 def _largest(values: np.ndarray, count: int | None) -> np.ndarray:

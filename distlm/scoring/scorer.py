@@ -16,7 +16,7 @@ from distlm.data.examples import CHUNK_EXAMPLES
 from distlm.data.readers import lines_of
 from distlm.data.tokens import as_records, record_bytes, string_buffers, without_marks
 from distlm.data.vocabulary import END, SPECIAL_WORDS, UNKNOWN, Encoded, Vocabulary
-from distlm.data.words import chunks_of
+from distlm.data.words import all_closed_up, chunks_of
 from distlm.kernels.spellings import KEY_BYTES, SLOT_BITS, key_of, look_up_words, slots_of
 from distlm.scoring.mixture import Mixture
 from distlm.scoring.models import StorableModel
@@ -194,7 +194,9 @@ class CommonWords:
 
     def ids_and_lengths(self, records: pa.Array) -> Encoded:
         """Return what the vocabulary's method of this name does."""
-        chunks, firsts = chunks_of(records)
+        chunks, firsts = chunks_of(
+            all_closed_up(records) if self._vocabulary.tokenizer.closes_rows else records
+        )
         (text, edges), rows = string_buffers(chunks), np.empty(len(chunks), np.int64)
         look_up_words(rows, np.append(text, np.zeros(KEY_BYTES, np.uint8)), edges, self._slots, self._keys)
         ids, others = self._ids.take(rows), np.flatnonzero(rows < 0)

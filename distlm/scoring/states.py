@@ -116,9 +116,8 @@ class WordScorer:
             return (vocabulary.ids[word],)
         if len(word.split()) != 1:
             return (UNKNOWN,)
-        tokens = vocabulary.tokenizer.split(f"a {word}" if after_space else word)
-        skipped = len(vocabulary.tokenizer.split("a")) if after_space else 0
-        return tuple(map(vocabulary.id_of, tokens[skipped:])) or (UNKNOWN,)
+        tokens = (vocabulary.tokenizer.split_word if after_space else vocabulary.tokenizer.split)(word)
+        return tuple(map(vocabulary.id_of, tokens)) or (UNKNOWN,)
 
 
 def _require_ours(state: object) -> None:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """If the compiler fails, as it does without a C compiler, torch warns and runs the function as it is."""
     compiled = torch.compile(function, dynamic=False)
-    from torch._functorch.config import patch  # type: ignore[attr-defined]
+    from torch._functorch.config import patch
 
     compiled = patch(force_non_lazy_backward_lowering=True)(compiled)  # Its failure is then caught too.
     return torch._dynamo.config.patch(suppress_errors=True, recompile_limit=_MOST_SHAPES)(compiled)

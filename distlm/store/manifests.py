@@ -45,6 +45,7 @@ class _Tokenizer(TypedDict):
     lowercase: bool
     fold_digits: bool
     sha256: NotRequired[str]
+    rules: NotRequired[Size]
 
 
 class _WithVocabulary(TypedDict):

@@ -18,6 +18,7 @@ import numpy as np
 from distlm.data.dataset import Dataset
 from distlm.data.examples import Examples
 from distlm.data.readers.compression import compressor_for
+from distlm.data.vocabulary import union_of
 from distlm.errors import DistlmError, UserError
 from distlm.ngram.arpa import write_arpa
 from distlm.ngram.model import NgramModel
@@ -55,27 +56,46 @@ _MLFLOW_MODEL = _Contents(
 )
 
 
-def mix(models: Sequence[str], fit: str, out: str, weights: str, cache: int | None) -> list[Row]:
+def mix(models: Sequence[str], fit: str | None, out: str, weights: str, cache: int | None) -> list[Row]:
     """Mix models and a cache. Return a row for each and one for the mixture, with what fitting found."""
-    data, folder, places = Dataset(Folder(fit)), new_model_folder(out), list(map(Folder, models))
-    data.require_text("a mixture")
+    data = Dataset(Folder(fit)) if fit else None
+    folder, places = new_model_folder(out), list(map(Folder, models))
+    if data:
+        data.require_text("a mixture")
     cure = "make both models and DATA with one vocabulary, as prepare's vocab.source gives"
     names = [*places, f"a cache of {cache:,} words", folder] if cache else [*places, folder]
     rows: list[Row] = [{"model": str(name)} for name in names]
     with _writing(folder, _MODEL_FOLDER):
         # The weights are fitted to the copies, because a run that is still training will replace its own.
         copies = [part_folder(folder, number) for number in range(len(places))]
-        for place, copy in zip(places, copies, strict=True):
-            copy_model(place, copy, data, cure)
+        if data:
+            for place, copy in zip(places, copies, strict=True):
+                copy_model(place, copy, data, cure)
+        else:
+            _copy_alike(places, copies)
         parts = [open_model(copy) for copy in copies]
         mixture = Mixture.equal(parts, data if weights == "binned" else None, cache)
-        if weights != "half":
+        if data and weights != "half":
             _fit(mixture, data.to_fit_on(mixture.reach, FITTED_TOKENS), rows, "")
             if cache:
                 alone = data.to_fit_on(mixture.reach._replace(crosses=False), FITTED_TOKENS)
                 _fit(mixture, alone, rows, "_alone")
         mixture.commit(folder)
     return rows
+
+
+def _copy_alike(places: list[Folder], copies: list[Folder]) -> None:
+    """Copy models over one vocabulary: that of the folders among them, or else all the ARPA files' words."""
+    models = [open_model(place, run=unloaded) for place in places]
+    fixed = [model.vocabulary for model, place in zip(models, places, strict=True) if place.is_folder()]
+    if len({each.description["vocab_fingerprint"] for each in fixed}) > 1:
+        raise UserError("the models have different vocabularies; prepare one's data with vocab.source=OTHER")
+    shared = fixed[0] if fixed else union_of([model.vocabulary for model in models])
+    for model, place, copy in zip(models, places, copies, strict=True):
+        if isinstance(model, NgramModel) and not place.is_folder():
+            model.over(shared).save(copy)
+        else:
+            copy_model(place, copy)
 
 
 def _fit(mixture: Mixture, held_out: Examples, rows: list[Row], suffix: str) -> None:

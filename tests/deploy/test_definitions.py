@@ -6,7 +6,9 @@ import os
 import resource
 import shlex
 import shutil
+import socket
 import subprocess
+import sys
 
 import jsonschema
 import pytest
@@ -113,3 +115,13 @@ def test_the_batch_script_raises_the_limit_on_open_files_on_every_node(hard, tmp
     limited = ["bash", "-c", f'ulimit -Sn 1024; ulimit -Hn {hard}; exec bash "$0"']
     subprocess.run([*limited, ROOT / "cluster/train.sbatch"], env=env, cwd=tmp_path, check=True, timeout=60)
     assert (tmp_path / "limits").read_text().split() == [str(min(hard, 65536))] * 2
+
+
+def test_submit_does_not_blame_the_token_when_no_server_listens():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
+        command = [sys.executable, "-m", "distlm", "submit", "--address", address, "--", "status", "run"]
+        result = subprocess.run(command, env=env | {"RAY_AUTH_MODE": "token"}, capture_output=True, text=True)
+    assert result.returncode == 2 and "nothing answers" in result.stderr

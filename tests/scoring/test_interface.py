@@ -10,6 +10,8 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 
@@ -183,9 +185,28 @@ def test_a_pickle_is_never_run(tmp_path):
 def test_a_worker_reads_each_of_several_models_once(models, monkeypatch):
     copies = [pickle.dumps(package.load(each)) for each in models.values()]
     gc.collect()
-    honest, read = handle._read, []
-    monkeypatch.setattr(handle, "_read", lambda *each: read.append(each) or honest(*each))
+    honest, read = handle.Handle._read, []
+    monkeypatch.setattr(handle.Handle, "_read", lambda *each: read.append(each) or honest(*each))
     monkeypatch.setattr(handle.os, "getpid", lambda: -1)
     for copy in copies * 3:
         pickle.loads(copy).score("w1")
     assert len(read) == len(models)
+
+
+def test_a_batch_may_be_a_column_with_nulls(models):
+    model, texts = package.load(models["ngram"]), ["w1 w2", None, "", "\ufeffw3"]
+    expected = [math.nan if text is None else model.score(text) for text in texts]
+    columns = [
+        texts,
+        [*texts[:1], pd.NA, b"", "w3"],
+        np.array(texts),
+        pa.chunked_array([texts[:1], [], texts[1:]]),
+    ]
+    columns += [pa.array(texts, kind) for kind in (pa.string(), pa.string_view(), pa.binary())]
+    columns += [pd.Series(texts, [3, 1, 2, 0], kind) for kind in (object, "string", "category")]
+    for column in columns:
+        assert model.score_batch(column) == pytest.approx(expected, nan_ok=True)
+    assert np.isnan(model.perplexity_batch(pa.nulls(2))).all() and model.score_batch(pd.Series([])) == []
+    for other in (pa.array([1]), pd.Series([1.5]), pd.DataFrame({"text": texts}), [["w1"]], [7]):
+        with pytest.raises(TypeError):
+            model.score_batch(other)

@@ -1,7 +1,10 @@
+import math
 import shutil
 
 import numpy as np
 import pytest
+
+import distlm as package
 
 from support import (
     assert_normalised,
@@ -61,3 +64,18 @@ def test_mistakes_get_one_line(data, unbroken, counted, tmp_path):
     distlm("mix", unbroken, counted, "--fit", tmp_path / "other", *out).refused("another vocabulary")
     distlm("mix", unbroken, counted, "--fit", data, "--out", unbroken).refused("already has")
     assert not (tmp_path / "out").exists()
+
+
+def test_half_and_half_needs_no_data(models, tmp_path):
+    for name, word in ("first", "gull"), ("second", "tern"):
+        unigrams = [f"{math.log10(0.25)}\t{each}" for each in ("<unk>", "</s>", "the", word)]
+        lines = ["\\data\\", "ngram 1=5", "", "\\1-grams:", "-99\t<s>", *unigrams, "", "\\end\\", ""]
+        (tmp_path / name).write_text("\n".join(lines))
+    half = ["--weights", "half", "--out"]
+    distlm("mix", tmp_path / "first", tmp_path / "second", *half, tmp_path / "both").ok()
+    found = package.load(tmp_path / "both").next_words()
+    assert 10 ** found["the"] == pytest.approx(0.25) and found["gull"] == pytest.approx(found["tern"])
+    assert sum(10**each for each in found.values()) == pytest.approx(1)
+    distlm("mix", models["neural"], models["ngram"], *half, tmp_path / "folders").ok()
+    distlm("mix", models["neural"], tmp_path / "both", *half, tmp_path / "unlike").refused("vocab.source")
+    distlm("mix", models["neural"], models["ngram"], "--out", tmp_path / "fitted").refused("--fit")

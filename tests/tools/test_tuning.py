@@ -23,7 +23,7 @@ from support import made_up_text
 def rescoring(lists):
     """Each hypothesis is a text, a score and a log10 probability."""
     by_id = {
-        str(at): [Hypothesis(str(at), text, score, []) for text, score, _ in each]
+        str(at): [Hypothesis(str(at), text, score, [], text) for text, score, _ in each]
         for at, each in enumerate(lists)
     }
     log10_probs = np.array([log10_prob for each in lists for _, _, log10_prob in each], float)
@@ -73,7 +73,7 @@ def test_a_bad_recogniser_is_told_from_mismatched_references(seed):
                 draw.choice(words) if draw.random() < error_rate else word for word in text.split()
             )
 
-        by_id = {str(at): [Hypothesis(str(at), heard(text), 0, [])] for at, text in enumerate(references)}
+        by_id = {str(at): [Hypothesis(str(at), "", 0, [], heard(text))] for at, text in enumerate(references)}
         return Lists(by_id, "text", RescoreConfig())
 
     assert not any(are_mismatched(recognised(error_rate), references) for error_rate in (0, 0.5, 0.75))
@@ -87,7 +87,7 @@ def test_a_bad_recogniser_is_told_from_mismatched_references(seed):
 
 
 def test_references_that_are_all_the_same_match():
-    by_id = {str(at): [Hypothesis(str(at), "wake up", 0, [])] for at in range(30)}
+    by_id = {str(at): [Hypothesis(str(at), "", 0, [], "wake up")] for at in range(30)}
     assert not are_mismatched(Lists(by_id, "text", RescoreConfig()), ["wake up"] * 30)
 
 

@@ -21,7 +21,7 @@ from distlm.data.preparation.sources import OUTPUT, SHARD, Sources
 from distlm.data.readers import TABLES
 from distlm.data.readers.spans import TREES, USUAL_WRAP
 from distlm.data.tokenizers import Tokenizer
-from distlm.data.vocabulary import MARKS
+from distlm.data.tokens import MARKS
 from distlm.data.workspace import Runner, Workspace
 from distlm.errors import UserError
 from distlm.store.folder import MANIFEST, Folder

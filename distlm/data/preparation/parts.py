@@ -18,8 +18,8 @@ from distlm.data.dataset import WORKSPACE
 from distlm.data.shards import describe_shard, write_shard
 from distlm.data.tables import as_parquet, read_table
 from distlm.data.tokenizers import Tokenizer
-from distlm.data.tokens import Tokens, record_bytes, with_end_marks
-from distlm.data.vocabulary import END, MARKS, UNKNOWN, ids_of
+from distlm.data.tokens import MARKS, Tokens, record_bytes, with_end_marks
+from distlm.data.vocabulary import END, UNKNOWN, ids_of
 from distlm.data.vocabulary import FILE as VOCABULARY
 from distlm.data.workspace import Receipt, Workspace
 from distlm.store.folder import Folder

@@ -13,15 +13,14 @@ from distlm.config.schema import ReadingConfig
 from distlm.data.readers.spans import JOINED, USUAL_WRAP, Span
 from distlm.data.tokens import as_records
 from distlm.data.vocabulary import Vocabulary, ids_of
-from distlm.data.words import is_split_again
+from distlm.data.words import UNSPACED, is_split_again
 
 _RECORDS, _CHARACTERS = 300, 1000
 _SHOWN_RECORDS, _SHOWN_CHARACTERS = 3, 200
 _MOST_KINDS = 16
 _LONG_LINE_BYTES = 2**17
 
-# These are the scripts from Thai to Burmese, and Khmer, the kana and the Han characters.
-_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_UNSPACED = re.compile(f"[{UNSPACED}]")
 _UNSPACED_LETTERS = 5  # Words in those scripts are shorter than this on average, once they are spaced.
 
 _FOUND_FORMS = {

@@ -1,17 +1,25 @@
 """This package ranks n-best lists again with a model, counts word errors, and tunes the weights."""
 
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from distlm.data.dataset import fingerprint
+from distlm.data.words import UNSPACED
 from distlm.errors import UserError
 from distlm.scoring.handle import Handle
 from distlm.scoring.scorer import Marks, join_scores
 from distlm.store.folder import Entry, Folder
-from distlm.tools.rescoring.folding import Folding, folded, warn_of_model_mismatch, warn_of_reference_mismatch
+from distlm.tools.rescoring.folding import (
+    Folding,
+    folded,
+    is_of_pieces,
+    warn_of_model_mismatch,
+    warn_of_reference_mismatch,
+)
 from distlm.tools.rescoring.nbest import Lists, words_of
 from distlm.tools.rescoring.references import read_references
 from distlm.tools.rescoring.weights import Rescoring, SavedWeights, Weights, probe_of, tune
@@ -46,7 +54,9 @@ class Rescorer:
         scorer = self.model.open()
         if self.saved:
             self.saved.require_same(scorer, self.options)
-        vocabulary, hypotheses = scorer.model.vocabulary, [hypothesis.text for hypothesis in lists.hypotheses]
+        vocabulary, hypotheses = scorer.model.vocabulary, [each.words for each in lists.hypotheses]
+        if (written := [each.text for each in lists.hypotheses]) != hypotheses and is_of_pieces(vocabulary):
+            hypotheses = written
         texts = pa.array(folded(hypotheses, vocabulary, self.folding), pa.large_string())
         scores = join_scores(scorer.scores(texts, Marks(), _TOKENS_TOGETHER))
         tokens = int(scores.tokens.sum()) - len(texts)  # End marks are not counted.
@@ -60,7 +70,7 @@ class Rescorer:
     ) -> dict[str, Any]:
         """Return what `rescore --json` prints. Without given weights, find those with the fewest errors."""
         texts = read_references(references, lists)
-        if not (words := sum(len(words_of(text)) for text in texts)):
+        if not any(map(words_of, texts)):
             raise UserError(f"there is no word in {references.place}")
         if are_mismatched(lists, texts):
             raise UserError(
@@ -69,7 +79,7 @@ class Rescorer:
             )
         scored, oov_rate = self.score(lists)
         log.info("the reference for %r is read as %r", next(iter(lists.by_id))[:80], texts[0][:80])
-        warn_of_reference_mismatch([scored.hypotheses[at].text for at in scored.firsts], texts)
+        warn_of_reference_mismatch([scored.hypotheses[at].words for at in scored.firsts], texts)
         tuned_on = fingerprint(sorted(texts))
         if self.saved and self.saved.references == tuned_on:
             log.warning(
@@ -81,11 +91,13 @@ class Rescorer:
         choices = {"wer": scored.winners(weights), "wer_before": scored.firsts, "wer_oracle": errors.oracle}
         if held_out is not None:
             choices["wer_cross_validated"] = held_out
+        characters = len(re.findall(f"[{UNSPACED}]", "".join(texts)))
         judged = held_out if is_tuned else choices["wer"]
         rates = {
             **weights._asdict(),
             **{name: errors.rate(choice) for name, choice in choices.items()},
-            "words": words,
+            "unit": "character" if 2 * characters > errors.units else "word",
+            "words": errors.units,
             "lists": len(texts),
             "oov_rate": oov_rate,
             "errors": {name: errors.by_kind(choice) for name, choice in choices.items()},

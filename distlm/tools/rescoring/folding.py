@@ -12,10 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from distlm.data.tokenizers import ARPA
-from distlm.data.vocabulary import MARKS, SPECIAL_WORDS, Vocabulary
+from distlm.data.tokens import MARKS
+from distlm.data.vocabulary import SPECIAL_WORDS, Vocabulary
+from distlm.tools.rescoring.nbest import in_words
 
 _COMMONEST = 5000  # This many of a model's words are enough to show how its text is written.
 _RAREST_MARK = 1e-4  # A punctuation mark with a smaller share of the model's text is dropped.
+_FEWEST_PIECES = 0.02
 _FEWEST_SIGNS = 5  # Fewer tokens than this could be present or absent by chance.
 
 log = logging.getLogger(__name__)
@@ -73,6 +76,13 @@ def folded(texts: Sequence[str], vocabulary: Vocabulary, folding: Folding) -> Se
 
     words_of = re.compile(r"\S+", re.ASCII if vocabulary.tokenizer.name == ARPA else 0).findall
     return [" ".join(filter(None, map(fold, words_of(text)))) for text in texts]
+
+
+def is_of_pieces(vocabulary: Vocabulary) -> bool:
+    """Say whether a model was trained on text that another tool had cut into marked subwords."""
+    counts = _commonest(vocabulary, vocabulary.counts)
+    marked = sum(count for token, count in counts.items() if in_words([f"a {token} a"]) != [f"a {token} a"])
+    return not vocabulary.tokenizer.definition and marked > _FEWEST_PIECES * counts.total()
 
 
 def warn_of_model_mismatch(texts: pa.Array, vocabulary: Vocabulary, folding: Folding) -> None:

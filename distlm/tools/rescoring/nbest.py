@@ -7,7 +7,7 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TextIO
@@ -20,6 +20,7 @@ from distlm.data.readers.delimited import NoHeaderError, warn_of_total
 from distlm.data.readers.fields import MISSING, as_text, column_of, no_such_field, paths_in, value_of
 from distlm.data.readers.spans import Reading, Rows, Span
 from distlm.data.tokens import without_marks
+from distlm.data.words import UNSPACED
 from distlm.errors import UserError
 from distlm.store.folder import Entry
 from distlm.tables import as_cell, from_cell
@@ -28,6 +29,10 @@ _BAR = "|||"
 _MOSES_LINE = "ID ||| TEXT ||| FEATURES ||| SCORE"
 _ADDED = ("distlm", "distlm_total")
 _WORD = re.compile(r"[^ \t\r\n]+")
+_UNIT = re.compile(rf"[{UNSPACED}]|[^ \t\r\n{UNSPACED}]+")
+_JOINT = re.compile(r"(?<=\S)@@(?: |$)| ##(?=\w)| ?￭ ?")  # subword-nmt, WordPiece and OpenNMT
+_BOUNDARY = re.compile(r"[▁Ġ|]|</w>|<space>")  # SentencePiece, GPT-2, and recognisers that spell
+_FEWEST_BOUNDARIES = 0.1
 _PHRASE_MARK = re.compile(r"(?:^| )\|\d+-\d+(?:,[^|]*)?\|(?= |$)")
 _ALIGNMENT = re.compile(r"[-+.,\de ]*")
 _NO_IDS = "if the rows have no ids, set list_size to the number of hypotheses in each list"
@@ -46,6 +51,8 @@ class Hypothesis(NamedTuple):
     score: float
     cells: Any
     """This is the row as the file has it: a list of cells in Moses format, and otherwise cells by name."""
+    words: str = ""
+    """This is the text with any subwords joined."""
 
 
 @dataclass
@@ -94,6 +101,20 @@ def words_of(text: str) -> list[str]:
     return text.split() if text.isprintable() else _WORD.findall(text)
 
 
+def units_of(text: str) -> list[str]:
+    """Return what an error rate counts: words, but single characters in the scripts that have no spaces."""
+    return words_of(text) if text.isascii() else _UNIT.findall(text)
+
+
+def in_words(texts: Sequence[str]) -> list[str]:
+    """Join subwords, which tools mark where they join or else where a word begins or ends."""
+    joined = [_JOINT.sub("", text) for text in texts]
+    marks, pieces = (sum(len(find(text)) for text in joined) for find in (_BOUNDARY.findall, words_of))
+    if marks <= _FEWEST_BOUNDARIES * pieces:
+        return joined
+    return [_BOUNDARY.sub(" ", text.replace(" ", "")).strip() for text in joined]
+
+
 def caseless(text: str) -> str:
     """Return the form in which words are compared, whatever their case and their Unicode normal form."""
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
@@ -124,8 +145,9 @@ def read_lists(file: Entry, config: RescoreConfig) -> Lists:
                 f"{file.place} has {len(found):,} rows, which list_size={size} does not divide; check it"
             )
         found = [each._replace(id=str(at // size)) for at, each in enumerate(found)]
-    for each, text in zip(found, unmarked(each.text for each in found), strict=True):
-        lists.by_id.setdefault(each.id, []).append(each if text == each.text else each._replace(text=text))
+    texts = unmarked(each.text for each in found)
+    for each, text, words in zip(found, texts, in_words(texts), strict=True):
+        lists.by_id.setdefault(each.id, []).append(each._replace(text=text, words=words))
     if reading.skipped:
         log.warning("%s; a list that had no other is left out", reading.skipped.describe(reading.span))
     if not lists.by_id:
@@ -162,6 +184,8 @@ def _moses(reading: Reading, batches: list[Rows]) -> Iterator[Hypothesis]:
         if not line or line.isspace():
             continue
         cells = [cell.strip(" \t") for cell in line.split(_BAR)]
+        if len(cells) == 3:  # The features may be left out.
+            cells.insert(2, "")
         if len(cells) < 4:
             cure = "mend it, or name a table's format, as in format=tsv or format=jsonl"
             raise UserError(f"{reading.span.place_of(number)} is not `{_MOSES_LINE}`; {cure}")

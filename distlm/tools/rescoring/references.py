@@ -4,7 +4,6 @@ A file is divided into ids and texts in each way that its form allows, and the w
 is taken. Ids must then match exactly, because any guess would give a plausible and wrong error rate.
 """
 
-import csv
 import logging
 import re
 from collections import Counter
@@ -14,13 +13,13 @@ from typing import NamedTuple
 
 from distlm.config.schema import ReadingConfig
 from distlm.data.readers import TABLES, cells_in, read_rows
-from distlm.data.readers.delimited import NoHeaderError
+from distlm.data.readers.delimited import NoHeaderError, tables_in
 from distlm.data.readers.fields import MISSING, as_text, column_of, value_of
 from distlm.data.readers.spans import SKIPPING_CURE, Reading, Span
 from distlm.data.readers.text import id_and_text
 from distlm.errors import UserError
 from distlm.store.folder import Entry
-from distlm.tools.rescoring.nbest import Lists, caseless, unmarked, words_of
+from distlm.tools.rescoring.nbest import Lists, caseless, in_words, units_of, unmarked, words_of
 
 _FEWEST_STRANGERS = 8
 """This many distinct first words that their lists lack are taken for ids, even if they hold no digit."""
@@ -65,7 +64,7 @@ def read_references(file: Entry, lists: Lists) -> list[str]:
     if strange := used - spaces:
         log.warning("the lists have U+%04X in their words, and the references do not", ord(min(strange)))
     plain = dict.fromkeys(map(ord, spaces - used), " ")
-    return unmarked([text.translate(plain) for text in texts])
+    return in_words(unmarked([text.translate(plain) for text in texts]))
 
 
 def _refuse_labels(file: Entry, texts: list[str], lists: Lists) -> None:
@@ -95,10 +94,10 @@ def _from_delimited(reading: Reading, lists: Lists) -> list[str]:
     if not is_whole and file.size is not None:
         with suppress(NoHeaderError):
             return _from_rows(reading, lists)
-    with suppress(csv.Error):
-        rows = list(csv.reader(lines, strict=True))
-        if reading.span.format == "csv" and all(len(row) < 2 for row in rows) and not is_whole:
-            lines = ["".join(row) for row in rows]
+    cells = tables_in([f"{line}\n" for line in lines], ",")[0].rows
+    if reading.span.format == "csv" and not is_whole and {len(row) for row in cells} == {1}:
+        filled = iter(cells)
+        lines = [next(filled, [""])[0] if line.strip('" ') else "" for line in lines]
     return _from_lines(file, lines, lists)
 
 
@@ -155,19 +154,17 @@ def _divisions(lines: list[str]) -> Iterator[list[Reference]]:
         parts = (line.partition(separator) for line in lines)
         return [Reference(name.strip(), text, separator in text.strip()) for name, _, text in parts]
 
-    def as_cells(delimiter: str, id_is_last: bool = False) -> list[Reference]:
-        try:
-            rows = list(csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True))
-        except csv.Error:
-            return []
-        return [
-            Reference(name.strip(), rest[0], any(rest[1:])) if rest else Reference("", name)
-            for name, *rest in (row[::-1] if id_is_last else row for row in rows if any(row))
-        ]
+    def as_cells(delimiters: str, order: int = 1) -> Iterator[list[Reference]]:
+        for table in tables_in([f"{line}\n" for line in lines], delimiters):
+            rows = (row[::order] for row in table.rows)
+            yield [
+                Reference(name.strip(), rest[0], any(rest[1:])) if rest else Reference("", name)
+                for name, *rest in rows
+            ]
 
     # A spreadsheet quotes a cell that has quotes, which it doubles, or that goes on in the next line.
     if any('\t"' in line and ('""' in line or line.count('"') == 1) for line in lines):
-        yield as_cells("\t")
+        yield from as_cells("\t")
     for separator in ("\t", "|||"):
         if any(separator in line.strip() for line in lines):
             yield split_at(separator)
@@ -176,7 +173,7 @@ def _divisions(lines: list[str]) -> Iterator[list[Reference]]:
     yield [
         Reference(end[:-1].strip() if mark and end.endswith(")") else "", text) for text, mark, end in ends
     ]
-    yield from (as_cells(delimiter, id_is_last) for id_is_last in (False, True) for delimiter in ",;|\t")
+    yield from (division for order in (1, -1) for division in as_cells(",;|\t", order))
 
 
 def _most_matched(divisions: Iterable[list[Reference]], lists: Lists) -> list[Reference]:
@@ -201,12 +198,12 @@ def _has_ids(references: list[Reference], lists: Lists, heard: list[set[str]]) -
 
 
 def _heard(lists: Lists, name: str) -> set[str]:
-    return _letters(" ".join(each.text for each in lists.by_id[name]))
+    return _letters(" ".join(f"{each.text} {each.words}" for each in lists.by_id[name]))
 
 
 def _letters(text: str) -> set[str]:
     """Return a text's words, without their case and punctuation."""
-    return set(_LETTERS.findall(caseless(text)))
+    return set(_LETTERS.findall(" ".join(units_of(caseless(text)))))
 
 
 def _by_id(file: Entry, references: list[Reference], lists: Lists, other_cure: str) -> list[str]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple, TextIO
@@ -11,11 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from distlm.data.vocabulary import SPECIAL_WORDS
+from distlm.data.words import UNSPACED
 from distlm.errors import DamagedError, UserError
 from distlm.scoring.scorer import Marks, Scorer, join_scores
 from distlm.store.folder import Folder
-from distlm.tools.rescoring.nbest import Lists, words_of
+from distlm.tools.rescoring.nbest import Lists, units_of, words_of
 
+_SEGMENTED = re.compile(f"[{UNSPACED}] [{UNSPACED}]")
 KIND, FORMAT = "rescoring weights", 1
 _LARGEST_BYTES = 2**16
 _PROBE_WORDS = 20
@@ -36,7 +39,9 @@ class Rescoring:
         sizes = np.array([len(each) for each in lists.by_id.values()])
         self.firsts, self.list_of = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
         self.scores = np.array([each.score for each in self.hypotheses])
-        self.words = np.array([len(words_of(each.text)) for each in self.hypotheses], float)
+        texts = [each.text for each in self.hypotheses]
+        split = words_of if any(map(_SEGMENTED.search, texts)) else units_of
+        self.words = np.array([len(split(text)) for text in texts], float)
 
     def totals(self, weights: Weights) -> np.ndarray:
         return self.scores + weights.weight * self.log10_probs + weights.penalty * self.words

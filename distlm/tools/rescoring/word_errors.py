@@ -1,5 +1,6 @@
 """Count word errors against references, and measure how certain a change in their rate is."""
 
+import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distlm.randomness import generator
-from distlm.tools.rescoring.nbest import Lists, caseless, words_of
+from distlm.tools.rescoring.nbest import Lists, caseless, units_of
 from distlm.tools.rescoring.weights import Rescoring
 
 KINDS = ("substitutions", "insertions", "deletions")
@@ -25,8 +26,10 @@ class WordErrors:
         words = [_compared(each) for each in references]
         self._firsts, self._lengths = scored.firsts, np.array([len(each) for each in words])
 
+        self.units = int(self._lengths.sum())
+
         def pair(at: int) -> tuple[list[str], list[str]]:
-            return words[scored.list_of[at]], _compared(scored.hypotheses[at].text)
+            return words[scored.list_of[at]], _compared(scored.hypotheses[at].words)
 
         self.counts = np.array([edit_distance(*pair(at)) for at in range(len(scored.hypotheses))])
         self.oracle = np.lexsort((self.counts, scored.list_of))[scored.firsts]
@@ -63,7 +66,7 @@ def are_mismatched(lists: Lists, references: Sequence[str]) -> bool:
     for other lists lose as often as they win, and those that slip by a line lose heavily from there on.
     """
     heard = [
-        [_compared(hypothesis.text) for hypothesis in hypotheses[:_HYPOTHESES_MATCHED]]
+        [_compared(hypothesis.words) for hypothesis in hypotheses[:_HYPOTHESES_MATCHED]]
         for hypotheses in lists.by_id.values()
     ]
 
@@ -90,7 +93,7 @@ def are_mismatched(lists: Lists, references: Sequence[str]) -> bool:
 
 
 def _compared(text: str) -> list[str]:
-    return list(map(caseless, words_of(text)))
+    return list(map(caseless, units_of(text if text.isascii() else unicodedata.normalize("NFC", text))))
 
 
 def bootstrap_interval(changes: np.ndarray, lengths: np.ndarray) -> np.ndarray:

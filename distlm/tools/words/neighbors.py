@@ -13,7 +13,6 @@ from distlm.data.inputs import input_files
 from distlm.data.readers import read_records
 from distlm.data.readers.forms import as_trained
 from distlm.data.readers.spans import Reading, Span
-from distlm.data.tokens import as_records
 from distlm.data.vocabulary import FILE as VOCABULARY
 from distlm.errors import UserError
 from distlm.extras import require_extra
@@ -68,7 +67,10 @@ class Lexicon:
                     f"--corpus has {word!r} {len(uses)} times, too few for {count} senses; "
                     "give more text, or lower --senses"
                 )
-        return {word: senses(uses, self._network, count, shown) for word, uses in found.items()}
+        return {
+            self._vocabulary.tokenizer.shown(word): senses(uses, self._network, count, shown)
+            for word, uses in found.items()
+        }
 
     def _with_guesses(self, words: list[str]) -> tuple[WordVectors, list[int]]:
         """Return the vectors, extended with guesses for new words, and each word's id."""
@@ -89,12 +91,18 @@ class Lexicon:
 
     def _token(self, word: str) -> str:
         """Return the word as written if the model knows it, and otherwise as the tokenizer reads it."""
-        if word in self._vocabulary.ids:
+        tokenizer, known = self._vocabulary.tokenizer, self._vocabulary.ids
+        tokens = tokenizer.split_word(word)
+        if tokenizer.definition and len(tokens) != 1 and word.isalnum():  # It could match only a suffix.
+            pieces = " ".join(map(tokenizer.shown, tokens))
+            raise UserError(f"{word!r} is {len(tokens)} tokens to this model ({pieces}); give one")
+        if word in known and not (tokenizer.definition and len(tokens) == 1):
             return word
-        tokens = self._vocabulary.tokenizer(as_records([word]))
-        if len(tokens.indices) != 1:
-            raise UserError(f"{word!r} is {len(tokens.indices)} tokens to this model; give one")
-        return str(tokens.words[tokens.indices[0]].as_py())
+        if word.startswith("##") and word[2:] in known and tokenizer.shown(word[2:]) == word:
+            return word[2:]
+        if len(tokens) != 1:
+            raise UserError(f"{word!r} is {len(tokens)} tokens to this model; give one")
+        return tokens[0]
 
     def _guess(self, word: str, found: list[Occurrence]) -> np.ndarray:
         if found:

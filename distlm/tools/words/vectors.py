@@ -35,7 +35,8 @@ class WordVectors:
 
     def word(self, index: int) -> str:
         size = len(self.vocabulary)
-        return str(self.vocabulary.words[index].as_py()) if index < size else self.new_words[index - size]
+        token = self.vocabulary.words[index].as_py() if index < size else self.new_words[index - size]
+        return self.vocabulary.tokenizer.shown(token)
 
     def by_word(self, ranked: list[tuple[int, float]]) -> dict[str, float]:
         return {self.word(index): value for index, value in ranked}
