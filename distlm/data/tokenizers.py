@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as SubwordTokenizer
+from tokenizers.models import WordPiece
 
 from distlm.config.schema import TokenizerConfig
 from distlm.data.tokens import (
@@ -86,16 +87,20 @@ class Tokenizer:
         """Name what the tokenizer drops from a text, and its model therefore never has to predict."""
         return " and ".join(itertools.compress(("case", "digits"), (self.lowercase, self.fold_digits)))
 
+    @cached_property
+    def _library(self) -> tuple[SubwordTokenizer, pa.Array]:
+        return _loaded(self.definition, self.rules)
+
     def files(self) -> dict[str, bytes]:
         return {_FILE: self.definition.encode()} if self.definition else {}
 
     def own_words(self) -> pa.Array:
         """Return every token that this tokenizer can produce, or none if they are not a fixed set."""
-        return _loaded(self.definition, self.rules)[1] if self.definition else as_records([])
+        return self._library[1] if self.definition else as_records([])
 
     def __call__(self, records: pa.Array) -> Tokens:
         if self.definition:
-            return _split_into_subwords(self._fold(records), *_loaded(self.definition, self.rules))
+            return _split_into_subwords(self._fold(records), *self._library)
         if self.name == "words":
             return split_into_words(
                 all_closed_up(records) if self.closes_rows else records, self._fold, self.rules
@@ -109,7 +114,7 @@ class Tokenizer:
             tokens = self(as_records([text]))
             return list(tokens.words.take(tokens.indices).to_pylist())
         if self.definition:
-            tokenizer, words = _loaded(self.definition, self.rules)
+            tokenizer, words = self._library
             return [words[at].as_py() for at in _encoded(tokenizer, [self._fold_chunk(text).strip()])[0]]
         if self.name == "words":
             return words_in(text, self._fold_chunk, self.rules)
@@ -121,7 +126,9 @@ class Tokenizer:
 
     def shown(self, token: str) -> str:
         """Spell a token for a reader. A subword that continues a word has `##` before it."""
-        text = self.joined([*self.split("a"), token])[1:] if self.definition else f" {token}"
+        if not self.definition or isinstance(self._library[0].model, WordPiece):
+            return token
+        text = self.joined([*self.split("a"), token])[1:]
         if token in MARKS or not text.strip() or "\ufffd" in text:
             return token
         return text[1:] if text[0] == " " else f"##{text}"
@@ -144,7 +151,7 @@ class Tokenizer:
 
     def joined(self, words: list[str]) -> str:
         """Join tokens back into text."""
-        decoder = _loaded(self.definition, self.rules)[0].decoder if self.definition else None
+        decoder = self._library[0].decoder if self.definition else None
         return str(decoder.decode(words)) if decoder and words else " ".join(words)
 
     def _fold(self, text: pa.Array) -> pa.Array:

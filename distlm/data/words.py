@@ -2,8 +2,8 @@
 
 Text is first cut into chunks at ASCII spaces, which is quick. The rest is done once for each distinct chunk.
 
-Arrow compiles a pattern at every call, which takes 20 ms if it has Unicode classes. For short text, each
-class is therefore first narrowed to the blocks of Unicode that the text uses.
+Arrow compiles a pattern at every call, which takes 20 ms if it has Unicode classes. For text that is short or
+of one script, each class is therefore first narrowed to the blocks of Unicode that the text uses.
 """
 
 import re
@@ -28,14 +28,18 @@ _FIRST_TOKENS = (
 _TAG = "[A-Za-z][A-Za-z_-]{2,}"
 _LATER_TOKENS = (
     f"\\[{_TAG}\\]|<{_TAG}>|\\{{{_TAG}\\}}",  # A transcript's tags stay whole, as in [noise].
-    r"(?:[\pP\pS]\pM*){6,}",  # In a row of dots each would predict the next, and make junk seem likely.
+    r"[<\x5b{]{6,}|(?:[^\pL\pN\pZ\pC\pM<\x5b{]\pM*){6,}",  # Each of a row of dots would predict the next.
 )
 _TOKEN = {1: "|".join(_FIRST_TOKENS), 2: "|".join(_LATER_TOKENS + _FIRST_TOKENS)}
 """These are the patterns by `Tokenizer.rules`."""
 # Soft hyphens and word joiners are dropped. Zero-width spaces and curly apostrophes become plain ones.
 _TYPOGRAPHY = {"\u00ad": "", "\u2060": "", "\ufeff": "", "\u200b": " ", "\u2019": "'"}
 _DIRECTION_MARKS = r"[\x{61c}\x{200e}\x{200f}\x{202a}-\x{202e}\x{2066}-\x{2069}]"
-_SPACED_ROW = re.compile(r" ([^\w\s])(?: \1){4,}")
+_MARK, _GAP = "[!-/:-@\\[-^`{-~¡-¿\u2010-\u2bff\u3001-\u3003\u30fb]", "[ \t\r\n\xa0]*"
+_SPACED_ROW = re.compile(rf"({_MARK})(?:{_GAP}\1){{5,}}")
+# Other tokenizers leave clitics apart, and WikiText also the marks within words and numbers.
+_LEFT_APART = r" (?:@([-,.])@ |(n?') ?(s|t|d|m|ll|re|ve)( |$))"
+_APART_IN_PYTHON = re.compile(_LEFT_APART)
 
 UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 """These scripts have no spaces: those from Thai to Burmese, and Khmer, the kana and the Han characters."""
@@ -45,7 +49,7 @@ _FEWEST_SIGNS = 3
 
 Transform = Callable[[pa.Array], pa.Array]
 
-_SHORT_BYTES = 2**13
+_SHORT_BYTES, _LONG_BYTES, _FEW_BLOCKS = 2**13, 2**20, 3
 _BLOCK, _LATIN = 256, frozenset([0])
 _CLASS = re.compile(r"\[[^]]*\\[pP][^]]*\]|\\[pP](?:\{\w+\}|\w)")
 _NOTHING = r"^\x00-\x{10ffff}"
@@ -120,16 +124,27 @@ def words_in(chunk: str, fold: Callable[[str], str], rules: int) -> list[str]:
 
 
 def closed_up(text: str) -> str:
-    """Take the spaces out of any row of marks, such as `. . . . . .`, which is then one token too."""
-    return _SPACED_ROW.sub(lambda row: row[0].replace(" ", ""), text)
+    """Take out the spaces that make one text differ from another that has the same words.
+
+    Those are in rows of marks, as in `. . . . . .`, and in tokenised text, as in `Ann 's well @-@ fed cat`.
+    """
+    if " '" in text or " @" in text or " n'" in text:
+        text = _APART_IN_PYTHON.sub(r"\1\2\3\4", text)
+    return _rows_closed(text)
 
 
 def all_closed_up(records: pa.Array) -> pa.Array:
-    has_row = pc.match_substring_regex(records, r"( [^\w\s]){5}")
-    if not has_row.true_count:
+    row = f"({_MARK}{_GAP}){{6}}"
+    if not (is_open := pc.match_substring_regex(records, f"{_LEFT_APART}|{row}")).true_count:
         return records
-    closed = pa.array(map(closed_up, records.filter(has_row).to_pylist()), records.type)
-    return pc.replace_with_mask(records, has_row, closed)
+    some = pc.replace_substring_regex(records.filter(is_open), _LEFT_APART, r"\1\2\3\4")
+    has_row = pc.match_substring_regex(some, row)
+    rows = pa.array(map(_rows_closed, some.filter(has_row).to_pylist()), some.type)
+    return pc.replace_with_mask(records, is_open, pc.replace_with_mask(some, has_row, rows))
+
+
+def _rows_closed(text: str) -> str:
+    return _SPACED_ROW.sub(lambda row: "".join(row[0].split()), text)
 
 
 def matches(text: pa.Array, pattern: str) -> pa.Array:
@@ -151,9 +166,12 @@ def _blocks_of(text: str) -> frozenset[int]:
 
 
 def _pattern_for(text: pa.Array, pattern: str) -> str:
-    if text.nbytes > _SHORT_BYTES:
-        return pattern
-    return _narrowed(pattern, _blocks_of("".join(text.to_pylist())))
+    if not len(text) or text.nbytes > _LONG_BYTES:
+        return pattern if len(text) else _narrowed(pattern, _LATIN)
+    blocks = _blocks_of(string_buffers(text.cast(pa.large_string()))[0].tobytes().decode())
+    return (
+        _narrowed(pattern, blocks) if len(blocks) <= _FEW_BLOCKS or text.nbytes <= _SHORT_BYTES else pattern
+    )
 
 
 @lru_cache(maxsize=256)

@@ -2,20 +2,24 @@
 
 import logging
 import math
+import re
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from pyctcdecode import Alphabet, BeamSearchDecoderCTC, LanguageModel
 from pyctcdecode.constants import AVG_TOKEN_LEN
 
+from distlm.data.tokenizers import ARPA
 from distlm.data.tokens import MARKS
 from distlm.data.vocabulary import UNKNOWN, Vocabulary
+from distlm.data.words import UNSPACED
 from distlm.errors import UserError
 from distlm.memo import Memo
 from distlm.scoring.states import State, WordScorer
 
 _MOST_UNSPELLABLE = 0.2
+_MOST_LETTERS = 0.7
 _MOST_CHARACTERS = 2**21
 _MOST_MERGED = 6  # Further letters may join so many of a word's last tokens into one.
 
@@ -37,12 +41,17 @@ class _LanguageModel(LanguageModel):
         return state
 
     def score(self, prev_state: State, word: str, is_last_word: bool = False) -> tuple[float, State]:
-        found = self._word_scorer.score(prev_state, word, after := State())
+        found, after = 0.0, prev_state
+        for part in self._parts(word):
+            found += self._word_scorer.score(after, part, after := State())
         unknown, words = self._counts(word)
         found += self.unk_score_offset * unknown
         if is_last_word and self.score_boundary:
             found += self._word_scorer.score(after, "</s>", State())
         return self.alpha * found * math.log(10) + self.beta * words, after
+
+    def _parts(self, word: str) -> Iterable[str]:
+        return [word]
 
     def _counts(self, word: str) -> tuple[int, int]:
         """Say how often a word gets the penalty for being unknown, and how often the bonus."""
@@ -55,16 +64,26 @@ class _TokenisedModel(_LanguageModel):
     A decoder's word may be many tokens, such as `mother-in-law` or a sentence of Chinese.
     """
 
-    def __init__(self, word_scorer: WordScorer, vocabulary: Vocabulary, **weights: Any) -> None:
+    def __init__(
+        self, word_scorer: WordScorer, vocabulary: Vocabulary, by_letter: bool, **weights: Any
+    ) -> None:
         super().__init__(word_scorer, None, **weights)
         self._vocabulary, self._words = vocabulary, sorted(vocabulary.ids.keys() - MARKS)
-        self._split = Memo(vocabulary.tokenizer.split_word, _MOST_CHARACTERS, len).__getitem__
+        self._split = Memo(self._tokens_of, _MOST_CHARACTERS, len).__getitem__
+        self._by_letter = by_letter
+
+    def _parts(self, word: str) -> Iterable[str]:
+        return word if self._by_letter and word else [word]
+
+    def _tokens_of(self, word: str) -> list[str]:
+        return [token for part in self._parts(word) for token in self._vocabulary.tokenizer.split_word(part)]
 
     def _counts(self, word: str) -> tuple[int, int]:
         if word in self._vocabulary.ids and not self._vocabulary.tokenizer.definition:
             return word not in self._word_scorer, 1
         tokens = self._split(word) or ["<unk>"]
-        return sum(self._vocabulary.id_of(token) == UNKNOWN for token in tokens), len(tokens)
+        words = sum(any(map(str.isalnum, token)) for token in tokens)  # A bonus for marks would insert them.
+        return sum(self._vocabulary.id_of(token) == UNKNOWN for token in tokens), max(words, 1)
 
     def score_partial_token(self, partial_token: str) -> float:
         """Score the tokens that can no longer change, without their context, so that beams compare fairly."""
@@ -119,4 +138,7 @@ def decoder(
     if not tokenizer.definition:
         spelt = [tokenizer.joined(tokenizer.split(label)) for label in alphabet.labels]
         _check_spelling(spelt, vocabulary.words[UNKNOWN + 1 :].to_pylist())
-    return _Decoder(alphabet, _TokenisedModel(word_scorer, vocabulary, **weights))
+    # A model of Chinese from another toolkit has spaces between its characters, which a decoder never writes.
+    letters = [word for word in vocabulary.ids if len(word) == 1 and re.match(f"[{UNSPACED}]", word)]
+    by_letter = tokenizer.name in ("whitespace", ARPA) and len(letters) > _MOST_LETTERS * len(vocabulary)
+    return _Decoder(alphabet, _TokenisedModel(word_scorer, vocabulary, by_letter, **weights))

@@ -119,7 +119,9 @@ def test_a_filter_keeps_each_pages_address(prepare, tmp_path):
     assert found == [(f"https://example.org/{at}", line) for at, line in enumerate(LINES)]
 
 
-@pytest.mark.parametrize("row", ["." * 60, ". " * 40, "-=" * 30, "\u2026" * 20, "\u2605\ufe0f" * 9])
+@pytest.mark.parametrize(
+    "row", ["." * 60, ". " * 40, "... " * 9, ".\n\t" * 9, "-=" * 30, "\u2026" * 20, "\u2605\ufe0f" * 9]
+)
 def test_a_row_of_marks_ranks_below_prose_in_every_way_of_scoring(prepare, tmp_path, row):
     text = "\n".join([*PROSE, f"So {row[:4]} we waited."])
     model = package.load(ngram(prepare("prose.txt", text).ok().data, tmp_path / "model"))
@@ -131,9 +133,9 @@ def test_a_row_of_marks_ranks_below_prose_in_every_way_of_scoring(prepare, tmp_p
 
 def test_tags_stay_whole_and_both_unknown_words_are_one(prepare):
     found = lines_of(
-        prepare("talk.txt", "[noise] so <UNK> a[i]\n<SPOKEN_NOISE> yes {lip-smack}.<|endoftext|>no")
+        prepare("talk.txt", "[noise] so <UNK> a[i]\n<SPOKEN_NOISE> yes {lip-smack}......<|endoftext|>no")
     )
-    assert found == ["[noise] so <unk> a [ i ]", "<SPOKEN_NOISE> yes {lip-smack} . <unk> no"]
+    assert found == ["[noise] so <unk> a [ i ]", "<SPOKEN_NOISE> yes {lip-smack} ...... <unk> no"]
     assert lines_of(prepare("split.txt", "so <UNK> so", "tokenizer=whitespace")) == ["so <unk> so"]
 
 

@@ -125,7 +125,7 @@ def test_spans_share_out_every_record_once(read, seed, monkeypatch):
         ("txt", b"a\0b", "NUL"),
         ("jsonl", b'{"text": "cut', "not valid JSON"),
         ("jsonl", b'["text"]', "not a JSON object"),
-        ("jsonl", b'{"text": ["a b"]}', "a list"),
+        ("jsonl", b'{"text": ["a b", "c d"]}', "a list"),
         ("jsonl", b'{"text": "\\ud83d"}', "surrogate"),
         # From Python 3.14 the parser has the stack to reach the line's end.
         ("jsonl", b"[" * 5000, "too deep" if sys.version_info < (3, 14) else "Expecting value"),
@@ -228,7 +228,7 @@ def test_parquet_columns_of_other_types(read):
         assert read("text.parquet", as_parquet(cells)) == ["7"]
     assert read("text.parquet", as_parquet([None])) == []
     with pytest.raises(UserError, match="list"):
-        read("text.parquet", as_parquet([["a b"]]))
+        read("text.parquet", as_parquet([["a b", "c d"]]))
     with pytest.raises(UserError, match="row 3: not valid UTF-8"):
         read("text.parquet", as_parquet([b"a", None, b"\xe9"], row_group_size=2))
     with pytest.raises(UserError, match="cut short"):

@@ -28,9 +28,9 @@ def frames(line, labels):
     return np.log(rows).astype(np.float32)
 
 
-@pytest.fixture(params=[*TEXTS, "subwords"])
+@pytest.fixture(params=[*TEXTS, "subwords", "arpa"])
 def heard(request, tmp_path):
-    lines = TEXTS.get(request.param, TEXTS["hyphens"])
+    lines = TEXTS.get(request.param, TEXTS["unspaced" if request.param == "arpa" else "hyphens"])
     settings = ["tokenizer.lowercase=true", "tokenizer.fold_digits=true"]
     if request.param == "subwords":
         trained = tokenizers.ByteLevelBPETokenizer()
@@ -40,7 +40,10 @@ def heard(request, tmp_path):
     (tmp_path / "text").write_text("\n".join(lines))
     whole = ["vocab.min_count=1", "split.valid=0", "split.test=0"]
     distlm("prepare", tmp_path / "text", "--out", tmp_path / "data", *whole, *settings).ok()
-    model = package.load(ngram(tmp_path / "data", tmp_path / "model", "order=3"))
+    place = ngram(tmp_path / "data", tmp_path / "model", "order=3")
+    if request.param == "arpa":
+        distlm("export", place, "--format", "arpa", "--out", place := tmp_path / "letters.arpa").ok()
+    model = package.load(place)
     return model, lines, ["", " ", *sorted(set("".join(lines)) - {" "})]
 
 

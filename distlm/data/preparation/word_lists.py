@@ -118,7 +118,9 @@ def _words_in(lines: pa.Array) -> pa.Array:
 
 def _with_tabs(file: Entry, lines: list[str]) -> pa.Array:
     """Rewrite CSV's rows with tabs between their cells."""
-    rows = tables_in([f"{line}\n" for line in lines], ",;")[0].rows
+    rows = tables_in([f"{line}\n" for line in lines], ",;", strict=True)[0].rows
+    if not rows:
+        raise UserError(f"a word in {file.place} has a misplaced quote, or needs quotes; mend it")
     for number, row in enumerate(rows, 1):  # pandas leaves the header's first cell empty.
         if (not row[0] and number > 1) or "\n" in "".join(row):
             raise UserError(f"{file.place}, row {number}: the word is missing, or needs quotes; mend it")

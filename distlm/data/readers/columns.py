@@ -245,8 +245,10 @@ def _longest_shared(cells: pa.Array) -> int:
 def _checked(reading: Reading, first: int, cells: pa.Array) -> pa.Array:
     if is_list(cells.type):
         cells = cells.cast(pa.large_list(pa.large_string()))
-        if not are_tokens(cells.flatten()[:_MAX_BATCH_ROWS].drop_null().to_pylist()):
-            reading.refuse(first, not_text(reading.config.text_field, "holds lists of texts", cells.type))
+        if (items := cells.flatten()).null_count or not are_tokens(items[:_MAX_BATCH_ROWS].to_pylist()):
+            reading.refuse(
+                first, not_text(reading.config.text_field, "holds lists of texts or nulls", cells.type)
+            )
         cells = pc.binary_join(cells, pa.scalar(" ", pa.large_string()))
     records = pc.cast(cells, options=pc.CastOptions(pa.large_string(), allow_invalid_utf8=True))
     with suppress(pa.ArrowInvalid):

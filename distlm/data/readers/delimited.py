@@ -25,7 +25,7 @@ _FIRST_LINES = 20
 _NUMBER_IT = "if the file has no header, give the column's number, as in text_field=2"
 _NUMBER = re.compile(r"[-+]?\d[-+.,\deE]*")
 _NAME = re.compile(r"([^\W\d]\w*( \w+)?)?")
-_OPEN_CELL = re.compile(r"""(?:(?:"(?:[^"]|"")*+"|[^",;\t|][^,;\t|]*)?[,;\t|])*+"(?:[^"]|"")*+\Z""")
+_OPEN_CELL = re.compile(r"""(?:(?: ?"(?:[^"]|"")*+"|(?! ?")[^,;\t|]*)?[,;\t|])*+ ?"(?:[^"]|"")*+\Z""")
 _USUAL_NAMES = ("text", "sentence", "content", "body", "transcript", "transcription", "reference")
 _TOTAL = re.compile(r"(Grand )?Totals?|TOTALS?|Sum|SUM")
 
@@ -42,14 +42,14 @@ class Table(NamedTuple):
 
 
 def tables_in(
-    lines: Sequence[str], delimiters: str = _DELIMITERS["csv"], quoting: bool = True
+    lines: Sequence[str], delimiters: str = _DELIMITERS["csv"], quoting: bool = True, strict: bool = False
 ) -> list[Table]:
     """Divide some lines at each delimiter, the most even division first. All guessing of one is done here."""
     found = []
     for dialect in _dialects(delimiters, quoting):
         rows = []
         with suppress(csv.Error):
-            rows = [row for row in csv.reader(lines, **dialect) if "".join(row).strip()]
+            rows = [row for row in csv.reader(lines, strict=strict, **dialect) if "".join(row).strip()]
         widths = [len(row) for row in rows] or [0]
         found.append(Table(dialect, rows, (widths[0] > 1) * widths.count(widths[0]) / len(widths)))
     return sorted(found, key=lambda table: -table.evenness if table.evenness > 0.5 else 0)

@@ -52,7 +52,7 @@ def as_text(value: Any) -> str:
 
 def are_tokens(items: Collection[str]) -> bool:
     """Tell a list of tokens, which is one record, from a list of texts."""
-    return 2 * sum(" " in item.strip() for item in items) <= len(items)
+    return 2 * sum(" " in item.strip() for item in items) <= max(len(items), 2)
 
 
 def paths_in(node: Any, depth: int = 4) -> list[str]:

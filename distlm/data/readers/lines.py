@@ -91,7 +91,8 @@ def _blocks(reading: Reading, width: int | None) -> Iterator[tuple[int, str]]:
         is_followed = reading.follows_pipe and reading.span.file.size is None and not reading.span.compression
         try:
             start = decoded(reading, stream.peek(_READ_BYTES)[:_READ_BYTES])
-            newline = None if "\r" in start and "\n" not in start else "\n"
+            is_table = reading.span.format in ("csv", "tsv")  # A spreadsheet may have LF only within cells.
+            newline = None if is_table or ("\r" in start and "\n" not in start) else "\n"
             text = (PipeText if is_followed else io.TextIOWrapper)(stream, encoding, "distlm.mark", newline)
             while block := unfinished + text.read(min(spans.BATCH_BYTES, limit)):
                 if number == 1 and not reading.span.start and not unfinished:

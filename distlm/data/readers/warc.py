@@ -15,7 +15,7 @@ def pages(reading: Reading) -> Iterator[Row]:
     number = 0
     with reading.explain_damage(lambda: max(number, 1)), reading.span.bytes() as stream:
         for number, record in enumerate(_records(stream), 1):
-            if record.rec_type == "response":
+            if record.rec_type in ("response", "resource"):
                 reading.refuse(number, "this is a page as it was served; give the crawl's WET files of text")
             content = record.raw_stream.read(spans.MAX_RECORD_CHARACTERS + 1)
             if not record.rec_headers.get_header("Content-Length") or len(content) < min(

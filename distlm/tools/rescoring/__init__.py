@@ -41,7 +41,7 @@ class Rescorer:
     def options(self) -> list[str]:
         """Return the options in use that change the model's scores, and so the best weights."""
         options = {
-            "--fast": self.model.fast,
+            "--fast": self.model.is_approximate,
             "--no-share-unknown": not self.model.share_unknown,
             "--infer-unknown": self.model.infer_unknown,
             "--fold-case": self.folding.case,

@@ -14,11 +14,10 @@ import pyarrow as pa
 from distlm.data.tokenizers import ARPA
 from distlm.data.tokens import MARKS
 from distlm.data.vocabulary import SPECIAL_WORDS, Vocabulary
-from distlm.tools.rescoring.nbest import in_words
 
 _COMMONEST = 5000  # This many of a model's words are enough to show how its text is written.
 _RAREST_MARK = 1e-4  # A punctuation mark with a smaller share of the model's text is dropped.
-_FEWEST_PIECES = 0.02
+_PIECE, _FEWEST_PIECES = re.compile(r"^(▁|Ġ|##\w|\|$|<space>$)|(@@|</w>)$|￭"), 0.02
 _FEWEST_SIGNS = 5  # Fewer tokens than this could be present or absent by chance.
 
 log = logging.getLogger(__name__)
@@ -81,7 +80,7 @@ def folded(texts: Sequence[str], vocabulary: Vocabulary, folding: Folding) -> Se
 def is_of_pieces(vocabulary: Vocabulary) -> bool:
     """Say whether a model was trained on text that another tool had cut into marked subwords."""
     counts = _commonest(vocabulary, vocabulary.counts)
-    marked = sum(count for token, count in counts.items() if in_words([f"a {token} a"]) != [f"a {token} a"])
+    marked = sum(count for token, count in counts.items() if _PIECE.search(token))
     return not vocabulary.tokenizer.definition and marked > _FEWEST_PIECES * counts.total()
 
 

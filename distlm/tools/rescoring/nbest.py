@@ -10,9 +10,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
+from tokenizers.decoders import ByteLevel
 
 from distlm.config.schema import RescoreConfig
 from distlm.data.readers import TABLES, cells_in, read_rows
@@ -29,10 +31,11 @@ _BAR = "|||"
 _MOSES_LINE = "ID ||| TEXT ||| FEATURES ||| SCORE"
 _ADDED = ("distlm", "distlm_total")
 _WORD = re.compile(r"[^ \t\r\n]+")
-_UNIT = re.compile(rf"[{UNSPACED}]|[^ \t\r\n{UNSPACED}]+")
+_ALONE = f"{UNSPACED}\u3001-\u303f"  # The last are those scripts' punctuation.
+_UNIT = re.compile(rf"[{_ALONE}]|[^ \t\r\n{_ALONE}]+")
 _JOINT = re.compile(r"(?<=\S)@@(?: |$)| ##(?=\w)| ?￭ ?")  # subword-nmt, WordPiece and OpenNMT
-_BOUNDARY = re.compile(r"[▁Ġ|]|</w>|<space>")  # SentencePiece, GPT-2, and recognisers that spell
-_FEWEST_BOUNDARIES = 0.1
+_BOUNDARY = re.compile("▁|</w>|<space>")
+_FEWEST_SPACED, _MOST_SPELT = 0.4, 0.9
 _PHRASE_MARK = re.compile(r"(?:^| )\|\d+-\d+(?:,[^|]*)?\|(?= |$)")
 _ALIGNMENT = re.compile(r"[-+.,\de ]*")
 _NO_IDS = "if the rows have no ids, set list_size to the number of hypotheses in each list"
@@ -108,11 +111,14 @@ def units_of(text: str) -> list[str]:
 
 def in_words(texts: Sequence[str]) -> list[str]:
     """Join subwords, which tools mark where they join or else where a word begins or ends."""
-    joined = [_JOINT.sub("", text) for text in texts]
-    marks, pieces = (sum(len(find(text)) for text in joined) for find in (_BOUNDARY.findall, words_of))
-    if marks <= _FEWEST_BOUNDARIES * pieces:
-        return joined
-    return [_BOUNDARY.sub(" ", text.replace(" ", "")).strip() for text in joined]
+    pieces = [piece for text in texts for piece in text.split()] or [""]
+    if fmean(piece.startswith("Ġ") for piece in pieces) >= _FEWEST_SPACED:  # It is also a letter in Maltese.
+        return [ByteLevel().decode(text.split()).strip() for text in texts]
+    is_spelt = "|" in pieces and fmean(len(piece) == 1 for piece in pieces) > _MOST_SPELT
+    if is_spelt or any(map(_BOUNDARY.search, texts)):
+        texts = [text.replace("|", "▁") if is_spelt else text for text in texts]
+        return [" ".join(_BOUNDARY.sub(" ", text.replace(" ", "")).split()) for text in texts]
+    return [_JOINT.sub("", text) for text in texts]
 
 
 def caseless(text: str) -> str:

@@ -155,7 +155,7 @@ def _divisions(lines: list[str]) -> Iterator[list[Reference]]:
         return [Reference(name.strip(), text, separator in text.strip()) for name, _, text in parts]
 
     def as_cells(delimiters: str, order: int = 1) -> Iterator[list[Reference]]:
-        for table in tables_in([f"{line}\n" for line in lines], delimiters):
+        for table in tables_in([f"{line}\n" for line in lines], delimiters, strict=True):
             rows = (row[::order] for row in table.rows)
             yield [
                 Reference(name.strip(), rest[0], any(rest[1:])) if rest else Reference("", name)

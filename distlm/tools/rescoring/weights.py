@@ -39,7 +39,7 @@ class Rescoring:
         sizes = np.array([len(each) for each in lists.by_id.values()])
         self.firsts, self.list_of = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
         self.scores = np.array([each.score for each in self.hypotheses])
-        texts = [each.text for each in self.hypotheses]
+        texts = [each.words for each in self.hypotheses]
         split = words_of if any(map(_SEGMENTED.search, texts)) else units_of
         self.words = np.array([len(split(text)) for text in texts], float)
 

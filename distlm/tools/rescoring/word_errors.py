@@ -1,6 +1,5 @@
 """Count word errors against references, and measure how certain a change in their rate is."""
 
-import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from distlm.randomness import generator
-from distlm.tools.rescoring.nbest import Lists, caseless, units_of
+from distlm.tools.rescoring.nbest import Lists, caseless, units_of, words_of
 from distlm.tools.rescoring.weights import Rescoring
 
 KINDS = ("substitutions", "insertions", "deletions")
@@ -93,7 +92,10 @@ def are_mismatched(lists: Lists, references: Sequence[str]) -> bool:
 
 
 def _compared(text: str) -> list[str]:
-    return list(map(caseless, units_of(text if text.isascii() else unicodedata.normalize("NFC", text))))
+    words = map(caseless, words_of(text))
+    return [
+        unit for word in words for unit in ([word] if word.isascii() and word.strip() else units_of(word))
+    ]
 
 
 def bootstrap_interval(changes: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -92,16 +92,16 @@ class Lexicon:
     def _token(self, word: str) -> str:
         """Return the word as written if the model knows it, and otherwise as the tokenizer reads it."""
         tokenizer, known = self._vocabulary.tokenizer, self._vocabulary.ids
-        tokens = tokenizer.split_word(word)
-        if tokenizer.definition and len(tokens) != 1 and word.isalnum():  # It could match only a suffix.
-            pieces = " ".join(map(tokenizer.shown, tokens))
-            raise UserError(f"{word!r} is {len(tokens)} tokens to this model ({pieces}); give one")
-        if word in known and not (tokenizer.definition and len(tokens) == 1):
+        tokens = [each for each in tokenizer.split_word(word) if tokenizer.joined([each]).strip()]
+        if tokenizer.definition and len(tokens) == 1:
+            return tokens[0]
+        if word in known and tokenizer.shown(word) != f"##{word}":  # A bare word does not mean a suffix.
             return word
-        if word.startswith("##") and word[2:] in known and tokenizer.shown(word[2:]) == word:
+        if word[2:] in known and tokenizer.shown(word[2:]) == word:
             return word[2:]
         if len(tokens) != 1:
-            raise UserError(f"{word!r} is {len(tokens)} tokens to this model; give one")
+            pieces = " ".join(map(tokenizer.shown, tokens))
+            raise UserError(f"{word!r} is {len(tokens)} tokens to this model ({pieces}); give one")
         return tokens[0]
 
     def _guess(self, word: str, found: list[Occurrence]) -> np.ndarray:
