@@ -58,7 +58,7 @@ bench-score: setup
 	$(BIN)/pytest --capture no tests/scoring/benchmarks.py
 
 bench-filter: setup
-	$(BIN)/pytest --capture no tests/tools/filter_benchmarks.py
+	$(BIN)/pytest --capture no tests/tools/filter_benchmarks.py tests/tools/selection_benchmarks.py
 
 bench-extensions: setup
 	$(BIN)/pytest --capture no tests/studies/benchmarks.py

@@ -24,14 +24,15 @@ with random_state_kept():
 def load(
     path: Location,
     *,
-    fast: bool = False,
+    fast: bool | None = None,
     share_unknown: bool = True,
     infer_unknown: bool = False,
     device: str = "cpu",
 ) -> Model:
     """Open a model folder, a run folder or an ARPA file, at a path or a URI.
 
-    `fast` skips the normaliser of a network that was trained for that, and is approximate. Without
+    `fast` skips the normaliser of a network that was trained for that, and is approximate. By default only
+    one of `recipe=fast` does so. Without
     `share_unknown`, each unknown word gets the whole probability of `<unk>`, as in `distlm eval`.
     With `infer_unknown`, a network guesses features for an unknown word, for the words that follow it.
     With `device="cuda"`, networks run on a GPU.

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ import typer
 
 from distlm.cli import app
 from distlm.config.compose import Settings
+from distlm.runtime.connection import private_ray
 
 from support import ROOT, distlm
 
@@ -198,3 +200,22 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in titles], (
                 target
             )
+
+
+@pytest.mark.parametrize("library", ["datasets", "datatrove", pytest.param("ray", marks=pytest.mark.cluster)])
+def test_the_examples_of_other_pipelines_keep_what_score_does(stock, tmp_path, monkeypatch, library):
+    pytest.importorskip(library)
+    furnish(tmp_path, stock, "models/english")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    rows = list(map(json.loads, distlm("score", "models/english", "crawl").ok().out.splitlines()))
+    limit = sorted(row["perplexity"] for row in rows)[len(rows) // 2] * 1.0001
+    (block,) = (
+        each for each in blocks(ROOT / "docs/filtering.md", "python") if library in each.partition("\n\n")[0]
+    )
+    with private_ray(2, 0) if library == "ray" else nullcontext():
+        exec(block.replace("1000", str(limit)), {})
+    written = [path.read_bytes() for path in Path().glob("kept/*") if path.is_file()]
+    lines = b"".join(gzip.decompress(each) if each[:1] == b"\x1f" else each for each in written).splitlines()
+    assert len(lines) == sum(row["perplexity"] < limit for row in rows) > 0

@@ -25,7 +25,7 @@ _REGISTERED = "model.encoder=", "softmax.name="
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model folder, a run folder or an ARPA file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Fast = Annotated[
-    bool, Option("--fast", help="Approximate: skip a network's normaliser, if it is close to 1.")
+    bool | None, Option(help="Approximate: skip a network's normaliser. Only recipe=fast does so by default.")
 ]
 InferUnknown = Annotated[
     bool, Option("--infer-unknown", help="Guess an unknown word's features from its contexts and spelling.")
@@ -116,7 +116,7 @@ def takes_settings(usage: str, help: str) -> Callable[[Callable[..., None]], Cal
 
 
 def find_model(
-    path: str, fast: bool, share_unknown: bool, infer_unknown: bool, device: str = "cpu"
+    path: str, fast: bool | None, share_unknown: bool, infer_unknown: bool, device: str = "cpu"
 ) -> "Handle":
     from distlm.scoring.handle import Handle
     from distlm.store.folder import Folder

@@ -56,7 +56,7 @@ def rescore(
         ),
     ] = False,
     as_json: Json = False,
-    fast: Fast = False,
+    fast: Fast = None,
     share_unknown: ShareUnknown = True,
     infer_unknown: InferUnknown = False,
 ) -> None:

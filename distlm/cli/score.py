@@ -25,6 +25,9 @@ from distlm.errors import UserError
 )
 def score(
     line: CommandLine,
+    against: Annotated[
+        str | None, Option(metavar="OTHER", help="Rank by the model's bits per byte less this model's.")
+    ] = None,
     out: Annotated[
         str | None, Option(metavar="DIR", help="Write each file there, with the scores as new columns.")
     ] = None,
@@ -34,9 +37,11 @@ def score(
     max_perplexity: Annotated[
         float | None, Option(metavar="X", help="With --out, drop the records above it.")
     ] = None,
+    min_difference: Annotated[float | None, Option(metavar="X", help="The same, with --against.")] = None,
+    max_difference: Annotated[float | None, Option(metavar="X", help="The same, with --against.")] = None,
     keep: Annotated[
         str | None,
-        Option(metavar="SHARE", help="With --out, keep this share of the records, lowest perplexity first."),
+        Option(metavar="SHARE", help="With --out, keep this share of the records, the lowest first."),
     ] = None,
     buckets: Annotated[
         str | None,
@@ -46,7 +51,7 @@ def score(
         bool, Option("--json", help="With --out, print the report as one JSON object.")
     ] = False,
     prefix: Annotated[str, Option(metavar="TEXT", help="Start the scores' names with it.")] = "",
-    fast: Fast = False,
+    fast: Fast = None,
     share_unknown: ShareUnknown = True,
     infer_unknown: InferUnknown = False,
 ) -> None:
@@ -58,38 +63,55 @@ def score(
       distlm score runs/first 'crawl/*.jsonl.gz' --out clean --max-perplexity 1000
       distlm score runs/first crawl --out best --keep 0.3
       distlm score runs/first crawl --out thirds --buckets 1,1,1
+      distlm score runs/wanted crawl --against runs/crawl --out best --keep 20%
     """
+    from distlm.runtime.connection import address_of
+    from distlm.store.folder import Folder
+    from distlm.tools.evaluation import is_model
     from distlm.tools.filtering.report import details, headline
     from distlm.tools.filtering.selection import Bounds, Selection
-    from distlm.tools.score import score, score_files
+    from distlm.tools.score import columns_for, score, score_files
 
     config = line.settings(ScoreConfig).load({} if out else {"workers ray.*": "without --out"})
     if not line.paths:
         raise UserError("give a model: distlm score MODEL [INPUT...]")
-    inputs, bounds = line.paths[1:], Bounds(min_perplexity, max_perplexity)
+    inputs, limits = (
+        line.paths[1:],
+        [Bounds(min_perplexity, max_perplexity), Bounds(min_difference, max_difference)],
+    )
+    (bounds, others), ranked = (limits[::-1], "difference") if against else (limits, "perplexity")
+    if others != Bounds():
+        raise UserError(
+            f"{'with' if against else 'without'} --against, the limits are --min-{ranked} and --max-{ranked}"
+        )
     shares = _shares(keep, buckets)
     if not out and (bounds != Bounds() or shares or as_json):
         raise UserError(
             "without --out every record gets a line of JSON; add --out DIR to filter or to report"
         )
-    if not (min_perplexity or 0) <= (math.inf if max_perplexity is None else max_perplexity):
-        raise UserError("no perplexity is in that range; check --min-perplexity and --max-perplexity")
+    least = (-math.inf if against else 0) if bounds.least is None else bounds.least
+    if not least <= (math.inf if bounds.most is None else bounds.most):
+        raise UserError(f"no {ranked} is in that range; check --min-{ranked} and --max-{ranked}")
     if out and (not inputs or "-" in inputs):
         raise UserError("--out needs files, and not standard input: distlm score MODEL INPUT... --out DIR")
 
-    from distlm.runtime.connection import address_of
-
     device = "cpu" if out and address_of(config.ray) != "local" else config.device  # A driver needs no GPU.
     model = find_model(line.paths[0], fast, share_unknown, infer_unknown, device)
+    other = find_model(against, fast, share_unknown, infer_unknown, device) if against else None
+    if inputs and is_model(Folder(inputs[0])):
+        raise UserError(
+            f"{Folder(inputs[0])} is a model and not text; to compare two, put --against before it"
+        )
+    columns = columns_for(model, other, prefix)
     if not out:
-        for lines in score(model, [expand_stdin(path) for path in inputs or ["-"]], config, prefix):
+        for lines in score(model, other, [expand_stdin(path) for path in inputs or ["-"]], config, columns):
             print(lines, end="", flush=True)
         return
-    report = score_files(model, inputs, out, config, prefix, Selection(bounds, shares))
+    report = score_files(model, other, inputs, out, config, columns, Selection(bounds, shares))
     if as_json:
         print(json.dumps(report))
     else:
-        print(f"{headline(report)}\n\n{details(report)}" if shares else headline(report))
+        print(f"{headline(report)}\n\n{details(report, ranked)}" if shares else headline(report))
 
 
 def _shares(keep: str | None, buckets: str | None) -> tuple[Fraction, ...]:

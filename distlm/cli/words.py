@@ -31,7 +31,7 @@ def complete(
         str | None, Option(metavar="FILE", help="A table with the columns id and answer. Print the accuracy.")
     ] = None,
     as_json: Json = False,
-    fast: Fast = False,
+    fast: Fast = None,
     share_unknown: ShareUnknown = True,
     infer_unknown: InferUnknown = False,
 ) -> None:

@@ -42,7 +42,7 @@ from distlm.tables import dotted
 Config = TypeVar("Config")
 
 AUTO = "auto"
-AUTOMATIC = AUTO, "large"
+AUTOMATIC = AUTO, "large", "fast"
 """These recipes choose the settings that they and the user leave out."""
 
 _MAX_POINTS = 1000

@@ -215,6 +215,7 @@ class ModelConfig:
     induction: Annotated[int, between(0, 4)] = 0
     cross_records: bool = False
     ngram_rows: Annotated[int, between(0, 2**31 - 1)] = 0
+    fast: bool = False
 
     @property
     def sees_far(self) -> bool:

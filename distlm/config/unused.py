@@ -33,7 +33,7 @@ def _reasons(config: Any) -> Iterator[tuple[str, str]]:
     if isinstance(config, schema.ReadingConfig):
         if config.format not in ("auto", "csv", "tsv"):
             yield "quoting", f"with format={config.format}"
-        if config.format in ("text", "conllu", "kaldi"):
+        if config.format in ("text", "conllu", "kaldi", "warc"):
             yield "text_field", f"with format={config.format}"
     if isinstance(config, schema.PrepareConfig):
         if config.vocab.source:

@@ -143,6 +143,13 @@ class Value:
     def load(self, kind: ir.Type) -> "Value":
         return Value(code.build.load(self.llvm, align=1, typ=kind))
 
+    def address_number(self) -> "Value":
+        return Value(code.build.ptrtoint(self.llvm, INT))
+
+    def prefetch(self) -> None:
+        arguments = (as_type(each, INT32) for each in (0, 3, 1))  # Read data into every level of the cache.
+        call("llvm.prefetch.p0", VOID, self, *arguments)
+
     def store(self, value: "Value") -> None:
         code.build.store(value.llvm, self.llvm, align=1)
 
@@ -392,8 +399,7 @@ class Array:
         return result.value
 
     def prefetch(self, row: Any, column: Any) -> None:
-        arguments = (as_type(each, INT32) for each in (0, 3, 1))  # Read data into every level of the cache.
-        call("llvm.prefetch.p0", VOID, self._locate((row, column))[0], *arguments)
+        self._locate((row, column))[0].prefetch()
 
     def prefetch_row(self, row: Value) -> None:
         with when(self.given):

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple, Self
 
@@ -15,10 +16,8 @@ from distlm.config.schema import SoftmaxConfig
 from distlm.data.examples import Examples, examples_at, reach_of
 from distlm.data.vocabulary import END, Vocabulary, load_counts
 from distlm.errors import UserError
-from distlm.model.compiled.encoder import is_compiled
-from distlm.model.compiled.forward import CompiledLogits
+from distlm.model.compiled.tabulated import TabulatedLogits, can_tabulate
 from distlm.model.devices import denormals_flushed, to_device
-from distlm.model.encoders.far import FarEncoder
 from distlm.model.features import Features
 from distlm.model.features.spelling import Spelling
 from distlm.model.network import assemble
@@ -35,6 +34,10 @@ _SAMPLED_WORDS, _FEWEST_SAMPLED_TEXTS, _MOST_SAMPLED_TEXTS = 16, 4, 16
 
 # OpenMP's threads do not survive a fork, and a child that waited for them would hang.
 os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+
+
+class NotNormalised(UserError):
+    pass
 
 
 class Terms(NamedTuple):
@@ -77,15 +80,19 @@ class NeuralModel(NeuralModelBase):
     The features stay on the host, and the rest of the network is on the stored model's device.
     """
 
+    tabulated: TabulatedLogits | None = None
+
     def __init__(self, stored: StoredNetwork, axis: Axis | None = None) -> None:
         super().__init__(stored)
         self._axis = axis = axis or Axis()
         size, config = stored.vocab_size, stored.config
         counts, softmax = load_counts(stored.folder), SoftmaxConfig(stored.softmax)
-        mesh = Mesh(axis, Axis())
+        mesh, self._packed = Mesh(axis, Axis()), None
+        if config.fast and config.ngram_rows:
+            self._packed, config = stored.packed_ngrams(), replace(config, ngram_rows=0)
         network = assemble(config, softmax, stored, counts, lambda: self.vocabulary.words, mesh, True)
         features, self._encoder, self._output = network.features, network.encoder, network.output
-        self._encode, self._lead_in = network.encoding(), network.lead_in
+        self._encode, self._lead_in = network.encoding(self._packed), network.lead_in
         for parameter in network.parameters:
             parameter.marker = None  # Stored rows have no deferred weight decay.
         self._rows = np.argsort(stored.read("output.words", size, dtype=torch.int64).numpy())
@@ -183,7 +190,7 @@ class NeuralModel(NeuralModelBase):
     def extended(self, features: np.ndarray) -> Self:
         """Return a copy that also knows new context words, whose ids follow the start mark's."""
         more = copy.copy(self)
-        more._extra = features
+        more._extra, more.tabulated = features, None
         return more
 
     def input_vectors(self) -> np.ndarray:
@@ -216,16 +223,28 @@ class NeuralModel(NeuralModelBase):
 class FastNeuralModel(NeuralModel):
     """This model assumes that the normaliser is 1, so it reads only one output row for each token."""
 
+    is_approximate = True
+
     def __init__(self, stored: StoredNetwork) -> None:
         super().__init__(stored)
         sample = self.sampled_log_normalisers()
         mean, deviation = sample.mean(), sample.std()
         if not (abs(mean) <= _LARGEST_MEAN and deviation <= _LARGEST_DEVIATION):
-            raise UserError(
+            raise NotNormalised(
                 f"fast scoring takes the log normaliser as 0, but that of {stored.folder} is about "
                 f"{mean:+.2f} nats, with a standard deviation of {deviation:.2f}; "
                 "score it exactly, or train with softmax.normalizer_penalty=0.3 or more, or for longer"
             )
+        is_plain = (
+            self._output.is_flat and stored.device == "cpu" and (self._packed or not stored.config.ngram_rows)
+        )
+        if is_plain and can_tabulate(encoder := self._encoder, self._packed):
+            tables = (
+                self._features.numpy(),
+                self._output.table.value.numpy()[self._rows],
+                load_counts(stored.folder),
+            )
+            self.tabulated = TabulatedLogits(encoder, *tables, self._packed)
 
     def _normalised(self, logits: Tensor) -> Tensor:
         return logits.clamp_(max=0)
@@ -236,25 +255,13 @@ class FastNeuralModel(NeuralModel):
     def log_probs(self, examples: Examples) -> np.ndarray:
         if examples.is_one_context:
             return super().log_probs(examples)
-        contexts, rows = examples.contexts, self._rows[examples.targets]
-        if not len(self._extra) and self._compiled:
-            found = self._compiled(self._lead_in(contexts), rows)
-        else:
-            found = np.empty(examples.size)
-            for batch in _batches(0, examples.size, _FAST_BATCH * self._together):
-                found[batch] = self._output.logits(self._states(contexts[batch]), rows[batch]).numpy(
-                    force=True
-                )
+        if self.tabulated:
+            return self.tabulated.of_contexts(self._lead_in(examples.contexts), examples.targets)
+        found, rows = np.empty(examples.size), self._rows[examples.targets]
+        for batch in _batches(0, examples.size, _FAST_BATCH * self._together):
+            states = self._states(examples.contexts[batch])
+            found[batch] = self._output.logits(states, rows[batch]).numpy(force=True)
         return np.minimum(found, 0, out=found)
-
-    @cached_property
-    def _compiled(self) -> CompiledLogits | None:
-        reads_a_window = not (isinstance(self._encoder, FarEncoder) or self.stored.config.ngram_rows)
-        if not (reads_a_window and is_compiled(self._encoder) and self._output.is_flat):
-            return None
-        return CompiledLogits(
-            self._features.numpy(), self._encoder, self._output.table.value.numpy(), self.order - 1
-        )
 
 
 def tabulated(features: Features, total: int, own: range, width: int) -> Tensor:

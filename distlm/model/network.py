@@ -14,7 +14,7 @@ from distlm.model.compiled.forward import LookUp, without_gradients
 from distlm.model.contexts import LeadIn
 from distlm.model.encoders import Encoder, new_encoder
 from distlm.model.features import Features, features_of
-from distlm.model.features.ngrams import NGRAMS, Ngrams
+from distlm.model.features.ngrams import NGRAMS, Ngrams, PackedNgrams
 from distlm.model.parameter import Parameter, WeightSource
 from distlm.model.softmax import OUTPUT_LAYERS, OutputLayer
 from distlm.parallel.mesh import Axis, Mesh
@@ -40,12 +40,15 @@ class Network(NamedTuple):
         tables += [self.ngrams.table] if self.ngrams else []
         return [*tables, *self.encoder_parameters, *self.output.parameters]
 
-    def encoding(self) -> Callable[[np.ndarray, LookUp], Tensor]:
+    def encoding(self, packed: PackedNgrams | None = None) -> Callable[[np.ndarray, LookUp], Tensor]:
         """Return a function from contexts to their states, for validation and scoring.
 
         It is valid until the encoder's weights change, and does not keep the tables of features alive.
         """
-        encode, lead_in = without_gradients(self.encoder, self.output.order.size, self.ngrams), self.lead_in
+        encode, lead_in = (
+            without_gradients(self.encoder, self.output.order.size, packed or self.ngrams),
+            self.lead_in,
+        )
         return lambda contexts, look_up: encode(lead_in(contexts), look_up)
 
 

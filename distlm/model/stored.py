@@ -1,6 +1,7 @@
 """A stored network is a model folder of the neural family, whose tensors are read into torch."""
 
 import socket
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -10,12 +11,13 @@ from torch import Tensor
 from distlm.config.schema import ModelConfig
 from distlm.errors import DamagedError, UserError
 from distlm.model.devices import gpu_fault
+from distlm.model.features.ngrams import NGRAMS, PackedNgrams
 from distlm.model.parameter import ALL, ALL_BUT_LAST, Parameter
 from distlm.parallel.ownership import Ownership
 from distlm.store.folder import MANIFEST, Folder
 from distlm.store.manifests import Network
 from distlm.store.model_folder import NEURAL, StoredModel
-from distlm.store.tensors import read_rows
+from distlm.store.tensors import map_piece, read_rows
 from distlm.store.validation import check_shape
 
 
@@ -51,6 +53,20 @@ class StoredNetwork(StoredModel):
 
     def read(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.read_into(name, range(shape[0]), torch.empty(shape, dtype=dtype))
+
+    def packed_ngrams(self) -> PackedNgrams:
+        own = sorted(
+            (each for each in self.manifest["pieces"] if each["tensor"] == NGRAMS), key=itemgetter("start")
+        )
+        pieces, rows = [map_piece(self.folder, each) for each in own], range(self.config.ngram_rows)
+        dealt = [((len(rows[at :: len(own)]), self.config.hidden), np.int8) for at in range(len(own))]
+        if not pieces or [(each.shape, each.dtype) for each in pieces] != dealt:  # A kernel checks nothing.
+            raise DamagedError(
+                f"{self.folder} is damaged: {NGRAMS} is not of the shape that its manifest says"
+            )
+        return PackedNgrams(
+            [each.ravel() for each in pieces], self.config.hidden, self.vocab_size, self.device
+        )
 
     def table(
         self, name: str, ownership: Ownership, width: int, biases: np.ndarray | None = None

@@ -15,7 +15,7 @@ from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, with_val
 from distlm.config.values import as_time, check
 from distlm.data.vocabulary import END
 from distlm.parallel.layout import Hardware, Layout
-from distlm.planning.costs import Job, Speeds
+from distlm.planning.costs import Job, Speeds, roughly
 from distlm.planning.layouts import LayoutChooser, candidates
 from distlm.planning.learning import FEWEST_STEPS, Pace, extra_tokens, soonest
 from distlm.step.schedule import epochs_of
@@ -90,10 +90,6 @@ def speed_up(config: TrainConfig, counts: np.ndarray, tokens_per_second: float, 
 def _small_batch(tokens: float) -> int:
     """Return a batch that learns as much from each token as any does. Rounding may enlarge it by 1.4."""
     return _power_of_two(max(min(4096 * (tokens / 4e6) ** 0.4, tokens / FEWEST_STEPS / 1.4), 64))
-
-
-def _roughly(number: float) -> float:
-    return float(f"{number:.2g}")
 
 
 def _power_of_two(number: float) -> int:
@@ -189,7 +185,7 @@ class _Dial:
 
         where = f"{as_time(self._budget)} on {self._cores} core{'s' * (self._cores > 1)}"
         where = where if self._budget and self.config.device == "cpu" else "the run"
-        reason = f"the widest that about {_roughly(tokens):,.0f} tokens can train, which {where} should hold"
+        reason = f"the widest that about {roughly(tokens):,.0f} tokens can train, which {where} should hold"
         draft.choose("model.features", width, reason)
         draft.choose("model.hidden", width, "as many as the features")
         if not model.hidden:
@@ -236,18 +232,18 @@ class _Dial:
         draft.choose("softmax.normalizer_penalty", 0.3, "this allows fast scoring, and costs almost nothing")
 
     def _choose_optimizer(self, draft: _Draft, tokens: float, size: int) -> None:
-        reason = f"it learns soonest on this hardware, in about {_roughly(tokens / size):,.0f} steps"
+        reason = f"it learns soonest on this hardware, in about {roughly(tokens / size):,.0f} steps"
         draft.choose("train.batch_size", size, reason)
         draft.choose("optimizer.name", "muon", "it learns more from each token than AdamW does")
         config, size = draft.config, draft.config.train.batch_size
         if config.optimizer.name == "adamw":
             rate = 0.008 * min(80 / config.model.features, 1) ** 0.7 * (size / 1024) ** 0.25
-            draft.choose("optimizer.lr", _roughly(rate), "it falls with the width, and rises with the batch")
+            draft.choose("optimizer.lr", roughly(rate), "it falls with the width, and rises with the batch")
         elif config.optimizer.name == "muon":
             rate = 0.02 * (size / 4096) ** 0.25 * min(4e6 / tokens, 1) ** 0.15
-            draft.choose("optimizer.lr", _roughly(rate), "it rises with the batch, and falls in a longer run")
+            draft.choose("optimizer.lr", roughly(rate), "it rises with the batch, and falls in a longer run")
             fading = 1.7 * math.sqrt(max(tokens / self._corpus, 1)) / max(tokens / size, 100)
-            decay = _roughly(fading / (draft.config.optimizer.lr or rate))
+            decay = roughly(fading / (draft.config.optimizer.lr or rate))
             draft.choose(
                 "optimizer.weight_decay", decay, "a weight fades over the run, or sooner if the text repeats"
             )

@@ -15,14 +15,12 @@ from weakref import WeakValueDictionary
 
 from distlm.data.dataset import fingerprint
 from distlm.errors import UserError
-from distlm.scoring.loading import copy_model, exactly, quickly, read_model, require_left_to_right
+from distlm.scoring.loading import as_meant, copy_model, exactly, quickly, read_model, require_left_to_right
 from distlm.scoring.mixture import networks_in
 from distlm.scoring.scorer import Scorer
 from distlm.store import run_folder
 from distlm.store.folder import Folder
 from distlm.store.model_folder import BEST
-
-_COPY = ".scoring-model"
 
 _open = WeakValueDictionary["Handle", Scorer]()
 _kept = deque[Scorer](maxlen=16)
@@ -34,7 +32,7 @@ class Handle:
     location: str
     version: str
     """This is a fingerprint of the stored model, which reveals a later change."""
-    fast: bool = False
+    fast: bool | None = False
     share_unknown: bool = True
     infer_unknown: bool = False
     serial: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -44,9 +42,17 @@ class Handle:
 
     @classmethod
     def to(
-        cls, place: Folder, fast: bool, share_unknown: bool, infer_unknown: bool = False, device: str = "cpu"
+        cls,
+        place: Folder,
+        fast: bool | None,
+        share_unknown: bool,
+        infer_unknown: bool = False,
+        device: str = "cpu",
     ) -> Self:
-        """Load the model, and keep it with the handle. A run's version is known only once it is read."""
+        """Load the model, and keep it with the handle. A run's version is known only once it is read.
+
+        If `fast` is None, the model decides.
+        """
         handle = cls(place.location, "", fast, share_unknown, infer_unknown, device=device)
         scorer, version = handle._read(place)
         handle = replace(handle, version=version)
@@ -69,25 +75,30 @@ class Handle:
                 _kept.append(scorer)
         return scorer
 
+    @property
+    def is_approximate(self) -> bool:
+        return any(hasattr(each, "is_approximate") for each in networks_in(self.open().model))
+
     @contextmanager
-    def held_in(self, out: Folder) -> Iterator["Handle"]:
+    def held_in(self, out: Folder, name: str = "model") -> Iterator["Handle"]:
         """Yield a handle that other processes can open later. A running run's model is copied into `out`."""
         run = Folder(self.location.rstrip("/").removesuffix(f"/{BEST}"))
         is_run = run.is_folder() and run.kind() == run_folder.KIND
-        out.delete(_COPY)  # A call that was killed may have left it.
+        out.delete(copy := f".scoring-{name}")  # A call that was killed may have left it.
         if not is_run or run_folder.read_status(run)["state"] != "running":
             yield self
             return
         is_new = not out.exists()
         try:
-            copy_model(Folder(self.location), out / _COPY)
-            yield self.to(out / _COPY, self.fast, self.share_unknown, self.infer_unknown, self.device)
+            copy_model(Folder(self.location), out / copy)
+            yield self.to(out / copy, self.fast, self.share_unknown, self.infer_unknown, self.device)
         finally:
-            out.delete("" if is_new and out.names() == [_COPY] else _COPY)
+            out.delete("" if is_new and out.names() == [copy] else copy)
 
     def _read(self, place: Folder) -> tuple[Scorer, str]:
         """Return a scorer, and the version of the model that it holds."""
-        entry, run = place.entry(), partial(quickly if self.fast else exactly, device=self.device)
+        entry = place.entry()
+        run = partial({True: quickly, False: exactly, None: as_meant}[self.fast], device=self.device)
         model, stored = read_model(place, lambda *found: found, run=run)
         require_left_to_right(model, place)
         if self.fast and not any(networks_in(model)):

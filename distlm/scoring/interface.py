@@ -57,22 +57,33 @@ class Model:
         ids = self._ids(word)
         return len(ids) == 1 and UNKNOWN not in ids
 
-    def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
+    def score(
+        self, sentence: str | bytes, bos: bool = True, eos: bool = True, *, split_lines: bool = False
+    ) -> float:
         """Return the text's log10 probability, after a start mark if `bos`, with an end mark if `eos`."""
+        if split_lines:
+            return self.score_batch([_text(sentence)], bos, eos, split_lines=True)[0]
         return self._scorer.of_text(_text(sentence), bos, eos)[0]
 
-    def score_batch(self, sentences: Texts, bos: bool = True, eos: bool = True) -> list[float]:
-        """Return the `score` of each text, faster than separate calls. A null gets NaN."""
-        return self._of_each(sentences, Marks(bos, eos), "log10_prob")
+    def score_batch(
+        self, sentences: Texts, bos: bool = True, eos: bool = True, *, split_lines: bool = False
+    ) -> list[float]:
+        """Return the `score` of each text, faster than separate calls. A null gets NaN.
 
-    def perplexity(self, sentence: str | bytes) -> float:
+        With `split_lines`, each line that is not blank is scored by itself, and a text gets their sum.
+        """
+        return self._of_each(sentences, Marks(bos, eos, not split_lines), "log10_prob", split_lines)
+
+    def perplexity(self, sentence: str | bytes, *, split_lines: bool = False) -> float:
         """Return the text's perplexity per token, counting the end mark."""
+        if split_lines:
+            return self.perplexity_batch([_text(sentence)], split_lines=True)[0]
         total, tokens = self._scorer.of_text(_text(sentence), True, True)
         return float(10 ** min(-total / tokens, 300))
 
-    def perplexity_batch(self, sentences: Texts) -> list[float]:
+    def perplexity_batch(self, sentences: Texts, *, split_lines: bool = False) -> list[float]:
         """Return the `perplexity` of each text. A null gets NaN."""
-        return self._of_each(sentences, Marks(), "perplexity")
+        return self._of_each(sentences, Marks(when_blank=not split_lines), "perplexity", split_lines)
 
     def full_scores(
         self, sentence: str | bytes, bos: bool = True, eos: bool = True
@@ -158,12 +169,14 @@ class Model:
     def _ids(self, sentence: str | bytes) -> np.ndarray:
         return self._scorer.model.vocabulary.ids_in(_text(sentence))
 
-    def _of_each(self, sentences: Texts, marks: Marks, name: str) -> list[float]:
+    def _of_each(self, sentences: Texts, marks: Marks, name: str, split_lines: bool) -> list[float]:
         found: list[float] = []
         for texts in _batches(sentences):
             if pc.starts_with(texts, _MARK).true_count:
                 texts = pc.replace_substring_regex(texts, f"^{_MARK}", "")
-            values = getattr(join_scores(self._scorer.scores(texts.fill_null(""), marks)), name)
+            values = getattr(
+                join_scores(self._scorer.scores(texts.fill_null(""), marks, split_lines=split_lines)), name
+            )
             found += np.where(texts.is_null(), np.nan, values).tolist()
         return found
 

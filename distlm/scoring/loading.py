@@ -1,6 +1,7 @@
 """Load the MODEL argument of a command as a language model of any family."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,16 @@ def quickly(stored: "StoredNetwork", device: str = "cpu") -> StorableModel:
     from distlm.model.inference import FastNeuralModel
 
     return FastNeuralModel(stored.on(device))
+
+
+def as_meant(stored: "StoredNetwork", device: str = "cpu") -> StorableModel:
+    """Score quickly if the network was made for that, and has learned its normaliser well enough."""
+    from distlm.model.inference import NotNormalised
+
+    with suppress(NotNormalised):
+        if stored.config.fast:
+            return quickly(stored, device)
+    return exactly(stored, device)
 
 
 def unloaded(stored: "StoredNetwork") -> StorableModel:

@@ -26,6 +26,7 @@ Step = tuple[float, int, Context]
 """A step is a word's log probability, the number of words that it rests on, and the next context."""
 
 _MOST_STEPS, _MOST_STATES, _MOST_CACHES = 2**16, 2**14, 2**9
+_MOST_TABULATED = 2**17  # A longer record goes in chunks, to bound the memory.
 
 
 def predictor_of(model: StorableModel) -> "Predictor":
@@ -154,6 +155,11 @@ class _NetworkPredictor(_WindowPredictor):
     def __init__(self, model: StorableModel) -> None:
         super().__init__(model)
         self._states: dict[Context, tuple[np.ndarray, float, int]] = {}
+
+    def of_records(self, ids: np.ndarray, is_marked: bool, together: int = CHUNK_EXAMPLES) -> np.ndarray:
+        if self._model.tabulated and not self._model.reach.crosses and 0 < len(ids) <= _MOST_TABULATED:
+            return self._model.tabulated.of_records(ids, self.start[0] if is_marked else END)
+        return super().of_records(ids, is_marked, together)
 
     def distribution(self, ids: np.ndarray, is_marked: bool) -> np.ndarray:
         context = (*ids[::-1].tolist(), *(self.start if is_marked else self._blank))

@@ -38,6 +38,8 @@ class Scores(NamedTuple):
     oov: np.ndarray
     bits_per_byte: np.ndarray
     """This is NaN for a record without a token. Only `Scorer.of_rows` measures it."""
+    difference: np.ndarray
+    """This is `bits_per_byte` less another model's, if `Scorer.of_rows` was given one."""
 
     @property
     def perplexity(self) -> np.ndarray:
@@ -90,19 +92,27 @@ class Scorer:
             found = model.log_probs(examples) / LN_10 + is_unknown * self.unknown_log10_share
             yield from zip(found.tolist(), model.matched(examples).tolist(), is_unknown.tolist(), strict=True)
 
-    def scores(self, records: pa.Array, marks: Marks, together: int = CHUNK_EXAMPLES) -> Iterator[Scores]:
+    def scores(
+        self, records: pa.Array, marks: Marks, together: int = CHUNK_EXAMPLES, split_lines: bool = False
+    ) -> Iterator[Scores]:
         """Yield scores for consecutive runs of records, each about `together` tokens or one record."""
-        return self._for_one_pass(records)._runs(records, np.arange(len(records) + 1), marks, together)
+        texts, firsts = _sequences(records, split_lines)
+        return self._for_one_pass(texts)._runs(texts, firsts, marks, together)
 
-    def of_rows(self, texts: pa.Array, config: ReadingConfig) -> Iterator[Scores]:
+    def of_rows(
+        self, texts: pa.Array, config: ReadingConfig, against: "Scorer | None" = None
+    ) -> Iterator[Scores]:
         """Score rows as `eval` does: by default a blank one has no token. Lines may be separate sequences."""
-        texts, marks = texts.fill_null(""), Marks(when_blank=config.keep_blank)
-        firsts = np.arange(len(texts) + 1)
-        if config.split_lines:
-            lines = lines_of(texts)
-            texts, firsts = lines.flatten(), lines.offsets.to_numpy()
-        texts = without_marks(texts)
-        return self._for_one_pass(texts)._runs(texts, firsts, marks, CHUNK_EXAMPLES, record_bytes(texts))
+        theirs = join_scores(against.of_rows(texts, config)).bits_per_byte if against else None
+        texts, firsts = _sequences(texts.fill_null(""), config.split_lines)
+        texts, marks = without_marks(texts), Marks(when_blank=config.keep_blank)
+        for part in self._for_one_pass(texts)._runs(
+            texts, firsts, marks, CHUNK_EXAMPLES, record_bytes(texts)
+        ):
+            if theirs is not None:
+                own, theirs = np.split(theirs, [len(part.tokens)])
+                part = part._replace(difference=part.bits_per_byte - own)
+            yield part
 
     def next_log_probs(self, ids: np.ndarray, start: bool = True) -> np.ndarray:
         """Return every word's log probability after `ids`, in nats. `<unk>` keeps its whole probability."""
@@ -138,12 +148,20 @@ class Scorer:
             if not marks.end:
                 found[run == END], tokens = 0, tokens - _counts(run == END, starts)
             log_probs, oov = _sums(found, starts), np.diff(unknown_edges[own])
-            bits = np.full(len(tokens), np.nan)
+            bits = missing = np.full(len(tokens), np.nan)
             if sequence_bytes is not None:
                 text_bytes = np.where(tokens > 0, _sums(sequence_bytes * is_marked, firsts[own]), np.nan)
                 unknown_bytes = _sums(spellings, unknown_edges[own])
                 bits = bits_per_byte(vocabulary, log_probs, oov, unknown_bytes, text_bytes)
-            yield Scores(log_probs / LN_10 + oov * self.unknown_log10_share, tokens, oov, bits)
+            yield Scores(log_probs / LN_10 + oov * self.unknown_log10_share, tokens, oov, bits, missing)
+
+
+def _sequences(records: pa.Array, split_lines: bool) -> tuple[pa.Array, np.ndarray]:
+    """Return the records or their lines, and the place among those of each record's first."""
+    if not split_lines:
+        return records, np.arange(len(records) + 1)
+    lines = lines_of(records)
+    return lines.flatten(), lines.offsets.to_numpy()
 
 
 def join_scores(parts: Iterable[Scores]) -> Scores:

@@ -167,6 +167,7 @@ _MODEL = {
     "induction": 0,
     "cross_records": False,
     "ngram_rows": 0,
+    "fast": False,
 }
 _TRAINING = {
     **dotted({"model": _MODEL}),

@@ -19,7 +19,7 @@ from distlm.store.manifests import Piece as Piece
 
 PIECE_BYTES = 16 * 2**20
 
-_TYPES = {"I32": "<i4", "I64": "<i8", "F32": "<f4", "F64": "<f8"}
+_TYPES = {"I8": "i1", "I32": "<i4", "I64": "<i8", "F32": "<f4", "F64": "<f8"}
 _ALIGNMENT = 64
 _IS_STORED = "is_stored"
 
@@ -31,10 +31,20 @@ def cut_rows(rows: int, row_bytes: int) -> list[slice]:
 
 
 def write_piece(
-    folder: Folder, prefix: str, name: str, rows: range, values: ArrayLike, sparse: bool = False
+    folder: Folder,
+    prefix: str,
+    name: str,
+    rows: range,
+    values: ArrayLike,
+    sparse: bool = False,
+    mappable: bool = False,
 ) -> Piece:
     """A `sparse` piece leaves out the rows that are all zeros, and has a mask of the others."""
     tensors = {name: np.ascontiguousarray(values)}
+    if mappable:  # Its rows then start at a cache line.
+        array, file = tensors[name], f"{prefix}{name}-{rows.start:09}.safetensors"
+        piece = write_whole(folder, name, array.dtype, array.shape, partial(iter, [array]), file)
+        return piece | {"start": rows.start, "stop": rows.stop, "step": rows.step}
     if sparse:
         is_stored = np.count_nonzero(tensors[name].reshape(len(rows), -1), axis=1) > 0
         tensors = {name: tensors[name][is_stored], _IS_STORED: is_stored}
@@ -62,13 +72,14 @@ def write_whole(
     dtype: DTypeLike,
     shape: tuple[int, ...],
     parts: Callable[[], Iterable[np.ndarray]],
+    file: str = "",
 ) -> Piece:
     """Store a tensor of any size as one piece, which can be mapped. `parts` yields its rows in order."""
     kind, size = np.dtype(dtype), math.prod(shape) * np.dtype(dtype).itemsize
     about = {"dtype": f"{kind.kind.upper()}{8 * kind.itemsize}", "shape": shape, "data_offsets": [0, size]}
     header = json.dumps({name: about}).encode()
     header += b" " * (-(8 + len(header)) % _ALIGNMENT)
-    piece = Piece(tensor=name, start=0, stop=shape[0], file=f"{name}-{0:09}.safetensors", sha256="")
+    piece = Piece(tensor=name, start=0, stop=shape[0], file=file or f"{name}-{0:09}.safetensors", sha256="")
 
     def chunks() -> Iterator[Any]:
         digest, left = hashlib.sha256(start := len(header).to_bytes(8, "little") + header), size
@@ -103,7 +114,9 @@ def map_piece(folder: Folder, piece: Piece) -> np.ndarray:
         start = 8 + int.from_bytes(content[:8], "little")
         about = json.loads(bytes(content[8 : min(start, PIECE_BYTES)]))[piece["tensor"]]
         values = np.frombuffer(content, _TYPES[about["dtype"]], offset=start)
-        return values.reshape(piece["stop"] - piece["start"], *about["shape"][1:])
+        return values.reshape(
+            len(range(piece["start"], piece["stop"], piece.get("step", 1))), *about["shape"][1:]
+        )
     except (LookupError, TypeError, ValueError) as error:
         raise DamagedError(f"{folder / piece['file']} is damaged: it is cut short or altered") from error
 

@@ -53,8 +53,8 @@ def evaluate_models(paths: Sequence[str], split: str | None, config: EvalConfig)
     A run's results are also kept in its folder and in MLflow.
     """
     first, *rest = map(Folder, paths)
-    places = [first, *itertools.takewhile(_is_model, rest[:-1])]
-    if len(places) == len(rest) and rest[-1].is_folder() and _is_model(rest[-1]):
+    places = [first, *itertools.takewhile(is_model, rest[:-1])]
+    if len(places) == len(rest) and rest[-1].is_folder() and is_model(rest[-1]):
         places.append(rest[-1])
     # The models are found first, in case the arguments are swapped.
     found = [None if place.is_file() else StoredModel.find(place) for place in places]
@@ -93,7 +93,7 @@ def _own_data(place: Folder) -> Dataset:
     return data
 
 
-def _is_model(place: Folder) -> bool:
+def is_model(place: Folder) -> bool:
     if (entry := place.entry()) and not entry.is_folder:
         return is_arpa(entry)
     return place.is_folder() and (
@@ -108,7 +108,7 @@ def _text(source: Folder, split: str | None, model: Folder) -> Dataset | Entry:
         if split:
             raise UserError(f"--split is for prepared data, and {source} is a file")
         return entry
-    if _is_model(source):
+    if is_model(source):
         raise UserError(f"{source} is a model; give the models first, and then prepared data or text files")
     if not source.exists(MANIFEST) and not source.exists(WORKSPACE):
         cure = f"give files of text, or use `distlm prepare` with vocab.source={model}"

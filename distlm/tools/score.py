@@ -32,9 +32,16 @@ _SMALL_BYTES, _SMALL_BYTES_IF_EXACT = 2**25, 2**19
 log = logging.getLogger(__name__)
 
 
-def score(model: Handle, inputs: Sequence[str], config: ScoreConfig, prefix: str = "") -> Iterator[str]:
+def columns_for(model: Handle, against: Handle | None, prefix: str) -> Columns:
+    is_approximate = any(each.is_approximate for each in (model, against) if each)
+    return Columns(prefix, is_approximate, "difference" if against else "perplexity")
+
+
+def score(
+    model: Handle, against: Handle | None, inputs: Sequence[str], config: ScoreConfig, columns: Columns
+) -> Iterator[str]:
     """Yield a line of JSON for each record, a batch at a time, so that a pipe is answered as it is read."""
-    scorer, columns = model.open(), Columns(prefix, approximate=model.fast)
+    scorer = model.open()
     config = as_trained(config, scorer.model.vocabulary.reading)
     files = input_files(inputs)
     check_forms(files, config, follows_pipe=True)
@@ -45,7 +52,7 @@ def score(model: Handle, inputs: Sequence[str], config: ScoreConfig, prefix: str
             if not is_checked:
                 warn_if_mostly_unknown(scorer.model.vocabulary, rows.texts, reading.span.file.place)
                 is_checked = True
-            for scores in scorer.of_rows(rows.texts, config):
+            for scores in scorer.of_rows(rows.texts, config, against.open() if against else None):
                 yield "".join(f"{{{members}}}\n" for members in columns.members(scores))
         if reading.span.format == JOINED:
             log.info("%s was read with record=%s, as the model's text was", file.place, reading.config.record)
@@ -54,12 +61,21 @@ def score(model: Handle, inputs: Sequence[str], config: ScoreConfig, prefix: str
 
 
 def score_files(
-    model: Handle, inputs: Sequence[str], out: str, config: ScoreConfig, prefix: str, selection: Selection
+    model: Handle,
+    against: Handle | None,
+    inputs: Sequence[str],
+    out: str,
+    config: ScoreConfig,
+    columns: Columns,
+    selection: Selection,
 ) -> Report:
     """Copy the selected records to `out` with their scores, and return the report."""
     folder, config = Folder.for_output(out), as_trained(config, model.open().model.vocabulary.reading)
-    with model.held_in(folder) as held, closing(_Workers(config, held)) as workers:
-        job = Job(held, config, Columns(prefix, approximate=model.fast), selection, folder)
+    with ExitStack() as stack:
+        held = stack.enter_context(model.held_in(folder))
+        against = against and stack.enter_context(against.held_in(folder, "other"))
+        job = Job(held, against, config, columns, selection, folder)
+        workers = stack.enter_context(closing(_Workers(job)))
         pieces = plan(job, inputs)
         for rows in itertools.islice(read_rows(Reading(pieces[0].span, config)), 1):
             warn_if_mostly_unknown(held.open().model.vocabulary, rows.texts, pieces[0].span.file.place)
@@ -69,17 +85,19 @@ def score_files(
     for tally in tallies.values():
         for warning in tally.warnings:
             log.warning("%s", warning)
-    return summarise(str(job.out), selection.parts, bounds, list(tallies.values()))
+    return summarise(str(job.out), columns.ranked, selection.parts, bounds, list(tallies.values()))
 
 
 class _Workers:
     """This runs stages of tasks. It starts Ray once at most, and only if there is enough work for it."""
 
-    def __init__(self, config: ScoreConfig, model: Handle) -> None:
-        self._config, self._stack = config, ExitStack()
-        has_network = any(networks_in(model.open().model))
-        self._small_bytes = _SMALL_BYTES_IF_EXACT if has_network and not model.fast else _SMALL_BYTES
-        self._device = config.device if has_network else "cpu"
+    def __init__(self, job: Job) -> None:
+        self._config, self._stack = job.reading, ExitStack()
+        networks = [each for each in (job.model, job.against) if each and any(networks_in(each.open().model))]
+        self._small_bytes = (
+            _SMALL_BYTES if all(each.is_approximate for each in networks) else _SMALL_BYTES_IF_EXACT
+        )
+        self._device = job.reading.device if networks else "cpu"
         self._run: Runner | None = None
 
     def run(self, tasks: Sequence[ScoreTask | WriteTask], verb: str, ahead: Sequence[Piece]) -> None:
@@ -116,7 +134,7 @@ def _write_by_rank(job: Job, pieces: list[Piece], workers: _Workers) -> list[Bou
     scored = resume.scored(job, pieces)
     _require_all(job, len(scored), pieces)
     tables = resume.by_table(job, pieces, scored)
-    bounds = job.selection.bounds_of_parts([stored.perplexities for _, stored in tables])
+    bounds = job.selection.bounds_of_parts([stored.ranked for _, stored in tables])
     finished = resume.tallies(job, pieces, bounds)
     left = [piece for piece in pieces if piece.name not in finished]
     tasks = [WriteTask(job, bundle, bounds, stored) for bundle, stored in resume.by_table(job, left, scored)]

@@ -15,6 +15,7 @@ from distlm.data.dataset import Dataset
 from distlm.errors import Interrupted, OutOfMemory, UserError
 from distlm.kernels import library
 from distlm.parallel.layout import Hardware, Layout
+from distlm.planning.costs import Job, Speeds, scoring_note
 from distlm.planning.layouts import LayoutChooser, check_layout, check_memory, shortage_cure
 from distlm.planning.recipe import explained
 from distlm.runtime.cluster import Cluster
@@ -172,6 +173,10 @@ class TrainingRun:
         config, floor = self.config, self.config.train.count_floor
         if self._is_new and self._request.choices:
             log.info("%s", explained(self._request.choices))
+        if self._is_new and not self.data.has_trees:
+            log.info(
+                "%s", scoring_note(Job(config, self.data.counts()).scoring_rates(Speeds()), config.model.fast)
+            )
         warn_of_unused(config, self._request.typed)
         size, steps = config.train.batch_size, self._schedule.total_steps
         fewest = _TOO_FEW_FOR_MUON if config.optimizer.name == "muon" else _TOO_FEW_STEPS

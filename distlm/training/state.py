@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distlm.errors import DistlmError, Diverged
-from distlm.model.features.ngrams import NGRAMS
+from distlm.model.features.ngrams import NGRAMS, packed
 from distlm.model.parameter import Parameter
 from distlm.model.stored import StoredNetwork
 from distlm.parallel.ownership import positions_in
@@ -22,7 +22,7 @@ from distlm.store.tensors import Piece, cut_rows, write_piece
 
 Part = tuple[Tensor, Callable[[Tensor], Piece]]
 """A part is some rows, which training may later change, and a function that stores them."""
-_LOG_DECAY = "training.log_decay"
+_LOG_DECAY, _FLOAT_NGRAMS = "training.log_decay", f"training.{NGRAMS}"
 
 
 class Writer:
@@ -70,14 +70,24 @@ class Writer:
 def parts(shard: Shard, folder: Folder, prefix: str, resumable: bool, pending: Pending) -> Iterator[Part]:
     """Yield this worker's share of the weights to save and, if `resumable`, of the optimiser's state."""
     for name, rows, read in _tensors(shard, resumable, pending):
+        if name == NGRAMS and shard.config.model.fast:  # One piece can be mapped. A resume needs the floats.
+            blocks = cut_rows(len(rows), read(slice(1)).nbytes)
+            whole = torch.cat([packed(_finite(name, read(block))) for block in blocks])
+            yield whole, partial(write_piece, folder, prefix, name, rows, mappable=True)
+            if not resumable:
+                continue
+            name = _FLOAT_NGRAMS
         for block in cut_rows(len(rows), read(slice(1)).nbytes):
-            values = read(block).detach()
-            if not torch.isfinite(torch.stack(values.aminmax())).all():
-                raise Diverged(f"the weights ({name}) are not finite")
-            yield (
-                values,
-                partial(write_piece, folder, prefix, name, rows[block], sparse=NGRAMS in name.split(".")[:2]),
+            store = partial(
+                write_piece, folder, prefix, name, rows[block], sparse=NGRAMS in name.split(".")[:2]
             )
+            yield _finite(name, read(block).detach()), store
+
+
+def _finite(name: str, values: Tensor) -> Tensor:
+    if not torch.isfinite(torch.stack(values.aminmax())).all():
+        raise Diverged(f"the weights ({name}) are not finite")
+    return values
 
 
 def _tensors(
@@ -135,7 +145,8 @@ def load(shard: Shard, stored: StoredNetwork, resume: bool) -> None:
     """Read this worker's share of the weights and, to `resume`, of the optimiser's state."""
     for parameter in shard.parameters:
         if resume or parameter.name != NGRAMS:  # A new run's first epoch would empty that table.
-            stored.read_into(parameter.name, parameter.rows, parameter.value)
+            is_packed = parameter.name == NGRAMS and stored.config.fast
+            stored.read_into(_FLOAT_NGRAMS if is_packed else parameter.name, parameter.rows, parameter.value)
         for name, tensor in _training_tensors(parameter) if resume else ():
             stored.read_into(name, parameter.rows, tensor)
     if resume:

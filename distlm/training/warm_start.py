@@ -23,7 +23,7 @@ from distlm.training.worker import Worker
 
 WarmStart = Callable[[WorkerGroup[Worker]], object]
 
-_SHAPE_INDEPENDENT = ("dropout", "nonnegative", "ngram_rows")
+_SHAPE_INDEPENDENT = ("dropout", "nonnegative", "ngram_rows", "fast")
 
 log = logging.getLogger(__name__)
 

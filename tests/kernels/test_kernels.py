@@ -77,6 +77,23 @@ def add_rows(make):
     )
 
 
+def window_logits(make):
+    width, places = make.one_of(16, 48), make.one_of(1, 4)
+    pieces = [make.integers(5 * width, -40, 40).astype(np.int8) for _ in range(make.one_of(0, 1, 3))]
+    words = make.integers(make.rows * places, 0, 9).reshape(-1, places)
+    tables = make.floats(6, places * width), make.floats(3, places * width), make.floats(7, width, 0.1)
+    hashed = make.integers(2 * make.rows, 0, 5 * len(pieces) or 1).reshape(-1, 2)
+    return (
+        make.vector(make.rows),
+        words,
+        make.integers(make.rows, -1, 7),
+        *tables,
+        make.vector(7),
+        hashed,
+        pieces,
+    )
+
+
 def dot_rows(make):
     starts = make.one_of(None, make.starts(make.rows))
     entries = make.rows if starts is None else starts[-1]

@@ -12,19 +12,18 @@ import torch
 from torch import Tensor
 
 from distlm.forks import shared_state
-from distlm.kernels.elementwise import copy, plus_product
+from distlm.kernels.elementwise import copy
 from distlm.kernels.products import multiply, transpose
-from distlm.kernels.rows import dot_rows
 from distlm.kernels.scratch import LINE, Scratch, blocks, cut, padded, zeros
 from distlm.kernels.tape import Tape
-from distlm.kernels.update import gather_rows, read_rows
+from distlm.kernels.update import read_rows
 from distlm.model.compiled import forward_threads, sweep
 from distlm.model.compiled.encoder import Activation, CompiledEncoder, is_compiled
 from distlm.model.contexts import LONGEST_RUN
 from distlm.model.devices import to_device
 from distlm.model.encoders import Encoder
 from distlm.model.encoders.far import FarEncoder
-from distlm.model.features.ngrams import Ngrams
+from distlm.model.features.ngrams import Ngrams, PackedNgrams
 from distlm.model.ops import keep_all
 from distlm.model.parameter import Parameter
 
@@ -33,7 +32,6 @@ LookUp = Callable[[np.ndarray], Tensor]
 
 _MOST_EXAMPLES, _ENCODED_TOGETHER = 8 * LONGEST_RUN, 48
 _PARTS, _MOST_TILES = 32, 4096
-_BLOCK, _MOST_LOGITS, _WORTH_THREADS = 12, 1020, 256
 
 
 class _Recording(NamedTuple):
@@ -132,7 +130,7 @@ def _rows(ngrams: Sequence[np.ndarray], block: slice) -> Activation | None:
 
 
 def without_gradients(
-    encoder: Encoder, start_mark: int, ngrams: Ngrams | None = None
+    encoder: Encoder, start_mark: int, ngrams: Ngrams | PackedNgrams | None = None
 ) -> Callable[[np.ndarray, LookUp], Tensor]:
     """Return a function from contexts to their states. It is valid until the encoder's weights change."""
     encode: Callable[..., Tensor] = partial(_on_torch, encoder, start_mark)
@@ -198,40 +196,3 @@ class CompiledSums(_Replayed):
             rows, stored, None, stored.shape[1] - 1, self._log_decay, table.marker.numpy()[tile], anchor
         )
         return rows
-
-
-class CompiledLogits:
-    """One tape takes contexts to their targets' logits, so that a short text costs a single compiled call.
-
-    The encoder must read a plain window of words, and `table` must have a flat output layer's rows.
-    """
-
-    def __init__(self, features: np.ndarray, encoder: Encoder, table: np.ndarray, context_words: int) -> None:
-        self._contexts = np.zeros((_MOST_LOGITS, context_words), int)
-        self._rows = np.zeros(_MOST_LOGITS, int)
-        self._logits, self._count = np.zeros(_MOST_LOGITS, np.float32), np.zeros(1, int)
-        self._tape = Tape()
-        layers, width = CompiledEncoder(encoder).packed(), features.shape[1]
-        for block in blocks(_MOST_LOGITS, _BLOCK):
-            x, states, biases = (padded(_BLOCK, size) for size in (context_words * width, encoder.width, 1))
-            logits, rows = self._logits[block], self._rows[block]
-            with self._tape.task(block.start, self._count):
-                for place, words in enumerate(self._contexts[block].T):
-                    gather_rows(x[:, place * width : (place + 1) * width], features, words)
-                layers.forward(states, Activation(x), Scratch())
-                dot_rows(logits, states, table[:, :-1], rows)
-                gather_rows(biases, table[:, -1:], rows)
-                plus_product(logits[:, None], logits[:, None], biases, 1.0)
-
-    def __call__(self, contexts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        found = np.empty(len(rows))
-        with shared_state:
-            for start in range(0, len(rows), _MOST_LOGITS):
-                part = slice(start, start + _MOST_LOGITS)
-                self._count[0] = size = min(len(rows) - start, _MOST_LOGITS)
-                self._contexts[:size], self._rows[:size] = contexts[part], rows[part]
-                self._tape.run(
-                    1 if size < _WORTH_THREADS else forward_threads.get() or torch.get_num_threads()
-                )
-                found[part] = self._logits[:size]
-        return found

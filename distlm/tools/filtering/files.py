@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Job:
     model: Handle
+    against: Handle | None
     reading: ScoreConfig
     columns: Columns
     selection: Selection
@@ -44,15 +45,15 @@ class Job:
     def settings(self) -> dict[str, Any]:
         """Return what must stay the same in one output folder, under the names that a user knows."""
         reading = {key.name: getattr(self.reading, key.name) for key in fields(ReadingConfig)}
-        model = Folder(self.model.location).entry()
         return reading | {
-            "MODEL": _version(model) if model and model.size else self.model.version,
-            "--fast": self.model.fast,
+            "MODEL": _model_version(self.model),
+            "--against": self.against and _model_version(self.against),
+            "--fast": self.columns.approximate,
             "--share-unknown": self.model.share_unknown,
             "--infer-unknown": self.model.infer_unknown,
             "--prefix": self.columns.prefix,
-            "--min-perplexity": self.selection.bounds.least,
-            "--max-perplexity": self.selection.bounds.most,
+            f"--min-{self.columns.ranked}": self.selection.bounds.least,
+            f"--max-{self.columns.ranked}": self.selection.bounds.most,
             "--keep": len(self.selection.shares) == 1,
             "--buckets": len(self.selection.shares) > 1,
         }
@@ -169,6 +170,11 @@ def _pieces(job: Job, inputs: Sequence[str], names: dict[str, str]) -> list[Piec
                 )
             pieces[output] = Piece(span, source, version, output, outputs)
     return list(pieces.values())
+
+
+def _model_version(model: Handle) -> str:
+    file = Folder(model.location).entry()
+    return _version(file) if file and file.size else model.version
 
 
 def _version(file: Entry) -> str:

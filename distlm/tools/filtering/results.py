@@ -28,36 +28,34 @@ class Columns:
 
     prefix: str = ""
     approximate: bool = False
+    ranked: str = "perplexity"
+    """Records are chosen by this, which is "difference" if there are two models."""
+
+    @property
+    def _measures(self) -> list[str]:
+        both = ["log10_prob", "perplexity", "tokens", "oov", "bits_per_byte", self.ranked]
+        return list(dict.fromkeys(both))
 
     @property
     def names(self) -> list[str]:
-        own = [
-            "log10_prob",
-            "perplexity",
-            "tokens",
-            "oov",
-            "bits_per_byte",
-            *["approximate"] * self.approximate,
-        ]
-        return [self.prefix + name for name in own]
+        return [self.prefix + name for name in (*self._measures, *["approximate"] * self.approximate)]
 
     def table(self, scores: Scores) -> pa.Table:
-        perplexity, bits = (
-            pa.array(rates, mask=scores.tokens == 0) for rates in (scores.perplexity, scores.bits_per_byte)
-        )
-        label = [np.ones(len(perplexity), bool)] * self.approximate
-        return pa.table([scores.log10_prob, perplexity, scores.tokens, scores.oov, bits, *label], self.names)
+        columns = [
+            pa.array(getattr(scores, name), from_pandas=True) for name in self._measures
+        ]  # NaN is null.
+        return pa.table([*columns, *[np.ones(len(scores.tokens), bool)] * self.approximate], self.names)
 
     def members(self, scores: Scores) -> list[str]:
         """Format each record's scores as JSON members, several times as fast as `json.dumps` would."""
-        total, mean, tokens, oov, bits, *label = map(json.dumps, self.names)
-        rest = "".join(f", {name}: true" for name in label)
-        columns = scores.log10_prob, scores.perplexity, scores.tokens, scores.oov, scores.bits_per_byte
-        return [
-            f"{total}: {a}, {mean}: {b if c else 'null'}, {tokens}: {c}, {oov}: {d}, "
-            f"{bits}: {e if c else 'null'}{rest}"
-            for a, b, c, d, e in zip(*(column.tolist() for column in columns), strict=True)
-        ]
+        values = [*["%s"] * len(self._measures), *["true"] * self.approximate]
+        keys = (json.dumps(name).replace("%", "%%") for name in self.names)
+        form = ", ".join(f"{key}: {value}" for key, value in zip(keys, values, strict=True))
+        columns = (
+            json.dumps(each.to_pylist())[1:-1].split(", ")
+            for each in self.table(scores).columns[: len(self._measures)]
+        )
+        return [form % row for row in zip(*columns, strict=True)] if len(scores.tokens) else []
 
 
 def writable_rows(rows: Rows, span: Span) -> np.ndarray:

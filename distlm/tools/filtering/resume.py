@@ -22,11 +22,12 @@ from distlm.tools.filtering.selection import Bounds
 SCORES = pa.schema(
     {
         "piece": pa.int64(),
-        "perplexity": pa.float64(),
+        "ranked": pa.float64(),
         "log10_prob": pa.float64(),
         "tokens": pa.int64(),
         "oov": pa.int64(),
         "bits_per_byte": pa.float64(),
+        "difference": pa.float64(),
     }
 )
 """A stored table has a row for each record. `piece` counts from the first piece of the task."""
@@ -39,8 +40,8 @@ class StoredScores:
     table: Folder
     pieces: Sequence[int]
 
-    def perplexities(self) -> Iterator[np.ndarray]:
-        return (group["perplexity"].to_numpy() for group in self._groups(["perplexity"]))
+    def ranked(self) -> Iterator[np.ndarray]:
+        return (group["ranked"].to_numpy() for group in self._groups(["ranked"]))
 
     def reader(self) -> Callable[[int], Scores]:
         """Return a function that gives the next so many scores, or fewer if they have run out."""

@@ -1,4 +1,4 @@
-"""Choose records by perplexity: within given bounds, or by their rank in the whole corpus."""
+"""Choose records by a value, such as their perplexity: within bounds, or by their rank in the corpus."""
 
 import bisect
 import itertools
@@ -17,33 +17,35 @@ from distlm.store.threads import in_threads
 BUCKETS = "head", "middle", "tail"
 
 _IGNORED_BITS = 46, 32, 0
-"""Each pass over the perplexities tells them apart by all but this many of their last bits."""
+"""Each pass over the values tells them apart by all but this many of their last bits."""
 
 Source = Callable[[], Iterable[np.ndarray]]
-"""A source yields some of the corpus's perplexities in batches, each time that it is called."""
+"""A source yields some of the corpus's values in batches, each time that it is called."""
 
 
 class Bounds(NamedTuple):
-    """Only the records whose perplexity lies within these bounds are kept."""
+    """Only the records whose value lies within these bounds are kept."""
 
     least: float | None = None
     most: float | None = None
 
-    def contains(self, perplexity: np.ndarray) -> np.ndarray:
-        """Return a mask of the records to keep. A blank one has no perplexity, and fails any bound."""
-        if self == Bounds():
-            return np.ones(len(perplexity), bool)
+    def contains(self, values: np.ndarray) -> np.ndarray:
+        """Return a mask of the records to keep. A blank one has no value, and is never within."""
         most = math.inf if self.most is None else self.most
-        return (perplexity >= (self.least or 0)) & (perplexity <= most)
+        return (values >= (-math.inf if self.least is None else self.least)) & (values <= most)
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The records within `bounds` are ranked from the lowest perplexity up, and cut after each share."""
+    """The records within `bounds` are ranked from the lowest value up, and cut after each share."""
 
     bounds: Bounds = Bounds()
     shares: tuple[Fraction, ...] = ()
     """One share keeps the records before the cut. Two shares make a head, a middle and a tail."""
+
+    def mask(self, bounds: Bounds, values: np.ndarray) -> np.ndarray:
+        """Say which records go in a part. If nothing is chosen, even blank ones do."""
+        return bounds.contains(values) | (self == Selection())
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -52,10 +54,11 @@ class Selection:
 
     def bounds_of_parts(self, sources: Sequence[Source]) -> list[Bounds]:
         """Return the bounds that give each part its share, rounded up. Ties go to the earlier part."""
-        least, most = self.bounds.least or 0.0, self.bounds.most
+        least, most = self.bounds
         found = []
-        for last, following in _around_cuts(sources, Bounds(least, most), self.shares):
-            threshold = _round_number_between(last, min(following, 2 * last, most or math.inf))
+        for last, following in _around_cuts(sources, self.bounds, self.shares):
+            near = last + max(abs(last), 1)
+            threshold = _round_number_between(last, min(following, near, math.inf if most is None else most))
             found.append(Bounds(least, threshold))
             least = max(threshold, math.nextafter(last, math.inf))
         return (found + [Bounds(least, most)] * len(self.parts))[: len(self.parts)]
@@ -64,12 +67,12 @@ class Selection:
 def _around_cuts(
     sources: Sequence[Source], bounds: Bounds, shares: Sequence[Fraction]
 ) -> list[tuple[float, float]]:
-    """Return the last perplexity before each cut and the next higher one, without holding them all.
+    """Return the last value before each cut and the next higher one, without holding them all.
 
-    Positive floats sort as their bits do. The first pass counts them in bins of their leading bits, and
+    Floats sort as `_ordered` bits do. The first pass counts them in bins of their leading bits, and
     each later pass divides only the bins on either side of a cut, until such a bin is a single value.
     """
-    counts, divided, coarser = Counter[int](), [0], 63
+    counts, divided, coarser = Counter[int](), [-(2**63), 0], 63
     for finer in _IGNORED_BITS:
         for start in divided:
             del counts[start]
@@ -80,18 +83,23 @@ def _around_cuts(
         ranks = list(itertools.accumulate(counts[start] for start in starts))
         places = [bisect.bisect_left(ranks, share * ranks[-1]) for share in shares]
         divided, coarser = [start for at in places for start in starts[at : at + 2]], finer
-    values = [*np.array(starts, np.int64).view(np.float64).tolist(), math.inf]
+    values = [*_ordered(np.array(starts, np.int64)).view(np.float64).tolist(), math.inf]
     return [(values[at], values[at + 1]) for at in places]
 
 
 def _count_bins(bounds: Bounds, divided: list[int], coarser: int, finer: int, source: Source) -> Counter[int]:
     counts = Counter[int]()
-    for perplexity in source():
-        bits = perplexity[bounds.contains(perplexity)].view(np.int64)
+    for values in source():
+        bits = _ordered(values[bounds.contains(values)].view(np.int64))
         bits = bits[np.isin(bits >> coarser << coarser, divided)]
         starts, sizes = np.unique(bits >> finer << finer, return_counts=True)
         counts.update(dict(zip(starts.tolist(), sizes.tolist(), strict=True)))
     return counts
+
+
+def _ordered(bits: np.ndarray) -> np.ndarray:
+    """Turn the bits of negative floats round, so that all sort as the floats do. This undoes itself."""
+    return np.asarray(bits ^ (bits >> 63 & 2**63 - 1))
 
 
 def _round_number_between(low: float, high: float) -> float:

@@ -22,7 +22,7 @@ from distlm.store.folder import Folder
 from distlm.store.threads import in_threads
 from distlm.tools.filtering import results
 from distlm.tools.filtering.files import Job, Piece
-from distlm.tools.filtering.report import Tally
+from distlm.tools.filtering.report import Tally, bins_of
 from distlm.tools.filtering.resume import SCORES, StoredScores
 from distlm.tools.filtering.selection import Bounds
 
@@ -69,8 +69,8 @@ class ScoreTask:
                 scores = yield from _score(job, batch)
                 numbers = np.repeat([at for at, _ in batch], [len(rows.texts) for _, rows in batch])
                 writable = [results.writable_rows(rows, self.pieces[at].span) for at, rows in batch]
-                perplexity = np.where(np.concatenate(writable), scores.perplexity, np.nan)
-                writer.write_table(pa.table([numbers, perplexity, *scores], schema=SCORES), _GROUP_ROWS)
+                ranked = np.where(np.concatenate(writable), getattr(scores, job.columns.ranked), np.nan)
+                writer.write_table(pa.table([numbers, ranked, *scores], schema=SCORES), _GROUP_ROWS)
         receipts = {}
         for number, piece in enumerate(self.pieces):
             receipts[piece.name] = {"origin": piece.origin, "table": name, "number": number}
@@ -132,11 +132,11 @@ class WriteTask:
     def _write(
         self, piece: Piece, rows: Rows, scores: Scores, writers: list[results.Write], tally: Tally
     ) -> None:
-        perplexity, writable = scores.perplexity, results.writable_rows(rows, piece.span)
-        parts = [np.flatnonzero(bounds.contains(perplexity) & writable) for bounds in self.bounds]
+        values, writable = getattr(scores, self.job.columns.ranked), results.writable_rows(rows, piece.span)
+        parts = [np.flatnonzero(self.job.selection.mask(bounds, values) & writable) for bounds in self.bounds]
         for write, kept in zip(writers, parts, strict=True):
             write(rows, scores, kept)
-        tally.count(scores.tokens, perplexity[writable], parts)
+        tally.count(scores.tokens, bins_of(self.job.columns.ranked, values[writable]), parts)
 
 
 def _readings(job: Job, pieces: list[Piece]) -> list[Reading]:
@@ -164,8 +164,11 @@ def _batches(job: Job, readings: list[Reading]) -> Iterator[Batch]:
 
 def _score(job: Job, batch: Batch) -> Generator[int, None, Scores]:
     parts = []
-    scorer = replace(job.model, device=job.reading.device).open()
-    for part in scorer.of_rows(pa.concat_arrays([rows.texts for _, rows in batch]), job.reading):
+    scorer, against = (
+        replace(each, device=job.reading.device).open() if each else None for each in (job.model, job.against)
+    )
+    assert scorer
+    for part in scorer.of_rows(pa.concat_arrays([rows.texts for _, rows in batch]), job.reading, against):
         parts.append(part)
         yield int(part.tokens.sum())
     return join_scores(parts)
