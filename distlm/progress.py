@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from distlm.config.values import as_time
 
 _LINE_SECONDS = 10.0
-_SMOOTHED_UPDATES = 10
+SMOOTHED_UPDATES = 10
 _SETTLING_SECONDS = 15.0  # Until about then, MLflow's start can halve the speed.
 _SETTLING_SHARE = 0.2  # A short run's forecast waits only for this share of the time left.
 
@@ -63,9 +63,10 @@ class TrainingMeter(Meter):
         self._overhead, self._forecasts = overhead, forecasts
         self._total_steps, self._last_step, self._announced = total_steps, last_step, False
         self._updates, self._seconds = 0, 0.0
-        self._recent: deque[tuple[int, float, int, float]] = deque(maxlen=_SMOOTHED_UPDATES)
+        self._recent: deque[tuple[int, float, int, float]] = deque(maxlen=SMOOTHED_UPDATES)
 
-    def trained(self, steps: range, loss: float, tokens: int, seconds: float) -> None:
+    def trained(self, steps: range, loss: float, tokens: int, seconds: float) -> dict[str, float]:
+        """Take in some steps, and return the figures that are shown."""
         self._updates += 1
         self._seconds += seconds
         if self._updates == 2:
@@ -83,6 +84,7 @@ class TrainingMeter(Meter):
             self._forecasts = False
             log.info("expect this run to take about %s more", as_time(left))
         self.show(step, text, now=first)
+        return {"loss": loss / tokens, "tokens_per_second": tokens / seconds, "seconds_left": left}
 
 
 def duration(seconds: float) -> str:

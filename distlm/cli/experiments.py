@@ -10,92 +10,50 @@ from distlm.cli.arguments import CommandLine, Json, takes_settings
 from distlm.cli.runs import print_mlflow
 from distlm.config.schema import BenchConfig, PlanConfig, PrepareConfig, TrainConfig
 from distlm.config.unused import warn_of_unused
-from distlm.config.values import as_time
 from distlm.errors import DistlmError, UserError
-from distlm.parallel.layout import Hardware, Layout
 from distlm.tables import as_csv, as_text
-
-_CORES_A_GPU = 8
 
 log = logging.getLogger(__name__)
 
 
-@takes_settings("DATA...", "Prepared data, settings as for train, and cluster.*.")
-def plan(line: CommandLine, as_json: Json = False) -> None:
-    """Predict a run's speed and memory, and recommend settings.
+@takes_settings("[DATA]...", "Prepared data, settings as for train, and cluster.* and corpus.*.")
+def plan(
+    line: CommandLine,
+    study: Annotated[
+        str | None, Option(metavar="REPORT", help="Predict by the scaling law in this report's folder.")
+    ] = None,
+    out: Annotated[
+        str, Option(metavar="DIR", help="The folder for the table and the plot of several node counts.")
+    ] = "plan",
+    as_json: Json = False,
+) -> None:
+    """Predict a run's speed, memory and perplexity, and give its command.
 
     \b
     Example:
       distlm plan data/corpus model=mlp9 cluster.nodes=4 cluster.cores=16 cluster.link_gbps=10
+      distlm plan corpus.tokens=1B corpus.vocab_size=50k train.budget=1h cluster.nodes=1,2,4,8
       distlm plan data/corpus train.budget=1h device=cuda cluster.gpus=8
     """
+    from distlm.store.folder import Folder
+
     settings = line.settings(PlanConfig, data=line.paths)
-    config = settings.unchecked()
-    if not config.data_paths:
-        raise UserError("give prepared data: distlm plan DATA")
-    if config.parallel.scheme != "mesh":
-        raise UserError("plan has a model of the mesh only; measure hogwild with distlm bench")
-    from distlm.config.compose import AUTOMATIC
-    from distlm.data.dataset import Dataset
-    from distlm.planning.costs import TYPICAL_GPU_TFLOPS, Speeds
-    from distlm.planning.layouts import check_layout
-    from distlm.planning.planner import COLUMNS, Planner, calibrate, slowness
-    from distlm.planning.recipe import explained, speed_up
-    from distlm.step.schedule import epochs_of
-    from distlm.training.request import fill_in
+    points = settings.sweep()
+    if swept := [each for each in points[0][0] if not each.startswith("cluster.nodes=")]:
+        raise UserError(f"plan compares only cluster.nodes; give {swept[0].partition('=')[0]} one value")
+    by_nodes = {point.unchecked().cluster.nodes: point for _, point in points}
+    from distlm.planning.recipe import explained
+    from distlm.studies.plan import Plans, find_law, plan_folder, publish
 
-    on_cpus, gpu_slowness = config.device == "cpu", TYPICAL_GPU_TFLOPS / config.cluster.gpu_tflops
-    request = fill_in(
-        settings,
-        _planned_hardware,
-        lambda trial, counts, _: slowness(trial, counts, Layout()) if on_cpus else gpu_slowness,
-    )
-    config, data = request.config, Dataset.at(request.config.data_paths)
-    check_layout(config, data.vocab_size)
-    counts, hardware = data.counts(), _planned_hardware(config)
-    speeds = calibrate(config, counts) if on_cpus else Speeds.typical("cuda", gpu_slowness)
-    rows, best = Planner(config, counts, hardware, speeds).plan(is_automatic := request.recipe in AUTOMATIC)
-    if on_cpus and is_automatic and config.optimizer.name == "muon":  # Only there is a batch's cost known.
-        best["speed_up"] = speed_up(config, counts, best["tokens_per_second"], speeds)
-    if request.choices:
-        log.info("%s", explained(request.choices))
-    warn_of_unused(config, request.typed)
-
+    folder = plan_folder(Folder.for_output(out)) if len(by_nodes) > 1 else None
+    plans = Plans([by_nodes[nodes] for nodes in sorted(by_nodes)], find_law(Folder(study)) if study else None)
+    if plans.best.request.choices:
+        log.info("%s", explained(plans.best.request.choices))
+    warn_of_unused(plans.best.config, plans.best.request.typed)
+    files = publish(plans, folder) if folder else []
     if as_json:
-        return print(json.dumps({"predictions": rows, "recommended": best}))
-    epochs, budget = epochs_of(config, data.tokens("train")), config.train.budget
-    length = f"{as_time(budget)} on" if budget else f"{epochs:.4g} epoch{'s' * (epochs != 1)} of"
-    work = f"{length} {data.tokens('train'):,} tokens, V={data.vocab_size:,}"
-    node = f"{hardware.cores} cores like this machine's, {hardware.node_bytes / 2**30:.0f} GiB a node"
-    if not on_cpus:
-        cards = f"{config.cluster.gpus} GPU{'s' * (config.cluster.gpus > 1)}"
-        kind = f"{config.cluster.gpu_tflops:g} TFLOP/s and {config.cluster.gpu_gib:g} GiB"
-        node = f"{hardware.cores} cores, with {cards} of {kind} a node"
-    print(f"Predicted for {work}, on {hardware.nodes} x {node}")
-    note = ", ".join(filter(None, ("recommended", best["note"])))
-    print(as_text([*(row for row in rows if row != best), best | {"note": note}], COLUMNS))
-    print("A layout is vocabulary shards x data shards x threads. Hours leave validation out.")
-    if any("extrapolated" in row["note"] for row in (*rows, best)):
-        print("Extrapolated rows go beyond the two cores on which these predictions were checked.")
-    if hardware.gpus > hardware.nodes * hardware.cores:
-        print("Each GPU needs a core, so some of these would stay idle.")
-    if not on_cpus:
-        print("A GPU's speed is an unchecked guess. Measure the recommended settings with distlm bench.")
-    if "speed_up" in best and hardware.nodes * hardware.cores > 1:
-        print(f"The run reaches its perplexity {best['speed_up']:.3g} times as soon as one core would.")
-    print("Recommended:", *best["overrides"])
-
-
-def _planned_hardware(config: PlanConfig) -> Hardware:
-    from distlm.machine import local_cores, topology, total_bytes
-
-    cluster = config.cluster
-    memory = cluster.memory_gib * 2**30 if cluster.memory_gib else total_bytes()
-    cores, built = (cluster.cores, None) if cluster.cores else (local_cores(), topology())
-    gpus = cluster.nodes * cluster.gpus * (config.device == "cuda")
-    if gpus and not cluster.cores:  # The machine that plans is seldom one of the GPUs' nodes.
-        cores, built = _CORES_A_GPU * cluster.gpus, None
-    return Hardware(cluster.nodes, cores, cluster.link_gbps, memory, built, gpus, cluster.gpu_gib * 2**30)
+        return print(json.dumps(plans.as_json()))
+    print(*plans.lines(files), sep="\n")
 
 
 @takes_settings("[DATA]...", "Prepared data, or none for made-up words; settings as for train, and bench.*.")

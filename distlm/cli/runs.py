@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from distlm.cli.arguments import CommandLine, Json, takes_settings
 from distlm.config.schema import SyncConfig
-from distlm.config.values import seconds_in
+from distlm.config.values import as_time, seconds_in
 from distlm.errors import UserError
 from distlm.parallel.layout import Layout
 from distlm.tables import as_text, printable
@@ -34,10 +34,16 @@ def status(run: Annotated[str, Argument(metavar="RUN", help="A run folder.")], a
     if as_json:
         return print(json.dumps(status))
     print_headline(str(folder), status)
+    is_running = status["state"] == "running"
+    if "loss" in status:
+        left = f"; about {as_time(status['seconds_left'])} left" if is_running else ""
+        print(f"loss: {status['loss']:.3f}, at {status['tokens_per_second']:,.0f} tokens/s{left}")
+    if node := status.get("slowest_node"):
+        print(f"waiting: {status['waiting_share']:.0%} of a step; the slowest worker is on {printable(node)}")
     if layout := status["layout"]:
         print(f"layout: {Layout(layout['vocab'], layout['data'], layout['threads'])}")
     print(f"restarts: {status['restarts']}")
-    for worker in status["workers"] if status["state"] == "running" else ():
+    for worker in status["workers"] if is_running else ():
         print(f"worker {worker['rank']}: process {worker['pid']} on {worker['node']}")
     if failure := status.get("last_failure"):
         print(f"last restarted because: {printable(failure)}")

@@ -79,6 +79,8 @@ def score(
         line.paths[1:],
         [Bounds(min_perplexity, max_perplexity), Bounds(min_difference, max_difference)],
     )
+    if against == "":
+        raise UserError("--against is empty; name a model, or drop it")
     (bounds, others), ranked = (limits[::-1], "difference") if against else (limits, "perplexity")
     if others != Bounds():
         raise UserError(

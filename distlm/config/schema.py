@@ -321,6 +321,7 @@ class LoopConfig:
     epochs: PositiveInt = 8
     tokens: Count | None = None
     budget: Budget | None = None
+    weights: list[Annotated[PositiveFloat, at_most(VAST)]] = field(default_factory=list)
     count_floor: Annotated[NonNegativeFloat, at_most(VAST)] = 1.0
     word_dropout: Fraction = 0.0
     join_records: Fraction = 0.0
@@ -456,6 +457,8 @@ class BenchConfig(TrainConfig):
 
     def check(self) -> None:
         super().check()
+        if self.train.weights:
+            raise UserError("bench does not mix data sets; drop train.weights")
         for scheme in self.bench.schemes or [self.parallel.scheme]:
             if scheme == "hogwild" and (self.device, self.parallel.placement) != ("cpu", "packed"):
                 raise UserError("hogwild runs on one node's CPUs; drop it, or device and parallel.placement")
@@ -473,8 +476,15 @@ class ClusterConfig:
 
 
 @dataclass
+class CorpusConfig:
+    tokens: Count | None = None
+    vocab_size: Annotated[Count, between(3, 10**7)] | None = None
+
+
+@dataclass
 class PlanConfig(TrainConfig):
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    corpus: CorpusConfig = field(default_factory=CorpusConfig)
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
@@ -488,4 +498,6 @@ def with_values(config: Config, values: Mapping[str, Any]) -> Config:
 
 def as_typed(value: Any) -> str:
     """Spell a value as it is written in an override."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -24,6 +24,8 @@ SPLITS = ("train", "valid", "test")
 WORKSPACE = ".preparing"
 """`prepare` keeps its finished pieces in this subfolder until it has written the manifest."""
 
+_MOST_REPEATS = 10_000
+
 
 class Dataset:
     """A dataset is one or more folders of prepared data with one vocabulary, read one after another."""
@@ -39,8 +41,10 @@ class Dataset:
         own = [manifest["fingerprint"] for manifest in self.manifests]
         self.fingerprint: str = own[0] if len(own) == 1 else fingerprint(own)
         self._shards = [_shards(*pair) for pair in zip(folders, self.manifests, strict=True)]
-        self._skipped, self._skipped_counts = NO_RANGES, np.zeros(1, np.int64)
-        """Training leaves out these ranges of tokens, which have these counts."""
+        self._skipped, self._skipped_counts = NO_RANGES, np.zeros((len(folders), 1), np.int64)
+        """Training leaves out these ranges of tokens, which have these counts in each folder."""
+        self.repeats = np.ones(len(folders))
+        """An epoch passes so many times over each folder's training text."""
 
     @classmethod
     def at(cls, paths: Sequence[str]) -> "Dataset":
@@ -68,11 +72,40 @@ class Dataset:
             if manifest["vocab_size"] != len(own):
                 cure = "restore it, or make it again"
                 raise DamagedError(f"{folder} is damaged: its vocab_size is not its vocabulary's; {cure}")
-        return np.sum(counts, axis=0) - self._skipped_counts
+        repeated = (counts - self._skipped_counts).cumsum(axis=1) * self.repeats[:, None]
+        return np.diff(repeated.round().astype(np.int64).sum(axis=0), prepend=0)  # The total stays exact.
 
     def tokens(self, split: str) -> int:
-        stored: int = sum(manifest["splits"][split]["tokens"] for manifest in self.manifests)
-        return stored - int(self._skipped_counts.sum()) if split == "train" else stored
+        return int((self._epoch_tokens if split == "train" else self.held(split)).sum())
+
+    def held(self, split: str) -> np.ndarray:
+        """Return the tokens that each folder has for a split, before any are repeated."""
+        stored = np.array([manifest["splits"][split]["tokens"] for manifest in self.manifests], np.int64)
+        return stored - self._skipped_counts.sum(axis=1) if split == "train" else stored
+
+    @property
+    def _epoch_tokens(self) -> np.ndarray:
+        return (self.held("train") * self.repeats).round().astype(np.int64)
+
+    def weighted(self, weights: Sequence[float]) -> "Dataset":
+        """Return the data with these shares of the examples. An epoch is the least that has all the text."""
+        if not weights:
+            return self
+        if len(weights) != len(self.folders):
+            raise UserError(
+                f"train.weights needs one share for each data set, in order, but has {len(weights)} "
+                f"for {len(self.folders)}"
+            )
+        if not (held := self.held("train")).all():
+            raise UserError(f"{self.folders[held.argmin()]} has no training text for its share; leave it out")
+        rates, found = np.divide(weights, max(weights)) / held, copy.copy(self)
+        if rates.max() > _MOST_REPEATS * rates.min():
+            raise UserError(
+                f"train.weights would repeat {self.folders[rates.argmax()]} over {_MOST_REPEATS:,} times "
+                f"in one pass over {self.folders[rates.argmin()]}; lower its share"
+            )
+        found.repeats = rates / rates.min()
+        return found
 
     def verify(self) -> None:
         """Hash the shards that have no hash in their footers, so that workers need not each do so."""
@@ -88,19 +121,19 @@ class Dataset:
         if len(self.folders) == 1:
             return self
         words, ranges, start = Words(self.vocabulary().words), [], 0
-        counts = np.zeros(self.vocab_size, np.int64)
-        for manifest, own in zip(self.manifests, self._shards, strict=True):
+        counts = np.zeros((len(self.folders), self.vocab_size), np.int64)
+        for manifest, own, skipped in zip(self.manifests, self._shards, counts, strict=True):
             train = self._joined([own], "train")
             if not manifest["split"]["keep_copies"]:
                 held_out = self._joined([rest for rest in self._shards if rest is not own], "valid", "test")
-                ranges.append(start + find_copies(words, train, held_out, counts))
+                ranges.append(start + find_copies(words, train, held_out, skipped))
             start += train.tokens
         if not counts.any():
             return self
         if counts.sum() == start:
             cure = "use one of them, or prepare them with split.keep_copies=true"
             raise UserError(f"every training record of {self} is a copy of a held-out one; {cure}")
-        report_copies(int(counts[END]))
+        report_copies(int(counts[:, END].sum()))
         found = copy.copy(self)
         found._skipped, found._skipped_counts = np.concatenate(ranges), counts
         found.fingerprint = fingerprint([self.fingerprint, hashlib.sha256(found._skipped.data).hexdigest()])
@@ -128,8 +161,12 @@ class Dataset:
         reach = reach if isinstance(reach, Reach) else Reach(reach)
         if self.has_trees:
             close = self.vocabulary().id_of(trees.CLOSE)
-            return TreeSplit(found, self.vocab_size, reach.order, close, skipped)
-        return Split(found, self.vocab_size, reach, skipped)
+            split: Split = TreeSplit(found, self.vocab_size, reach.order, close, skipped)
+        else:
+            split = Split(found, self.vocab_size, reach, skipped)
+        if name == "train" and self.repeats.max() > 1:
+            split.repeat(self.held(name), self._epoch_tokens)
+        return split
 
     @property
     def has_trees(self) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from distlm import randomness
 from distlm.data.examples import NO_TEXT, Examples, Reach, examples_at
 from distlm.data.tables import TableFile, as_parquet
 from distlm.data.trees import LONGEST_RECORD, heads_in, tree_examples
@@ -84,12 +85,26 @@ class Split:
         self.block_sizes = stored_sizes[self._blocks]
         self.tokens = int(self.block_sizes.sum())
 
+    def repeat(self, held: np.ndarray, wanted: np.ndarray) -> None:
+        """Repeat consecutive parts, which hold so many tokens each, until they have the tokens wanted.
+
+        A part that is not repeated a whole number of times gives the rest from blocks all over it.
+        """
+        edges, places, sizes = np.cumsum(self.block_sizes).searchsorted(held.cumsum(), "right"), [], []
+        for own, has, needs in zip(np.split(np.arange(edges[-1]), edges[:-1]), held, wanted, strict=True):
+            shuffled = randomness.generator(("repeats",)).permutation(own)
+            places.append(np.concatenate([np.tile(own, needs // has), shuffled]))
+            sizes.append(np.diff(self.block_sizes[places[-1]].cumsum().clip(max=needs), prepend=0))
+        is_used = (all_sizes := np.concatenate(sizes)) > 0
+        self._blocks, self.block_sizes = self._blocks[np.concatenate(places)[is_used]], all_sizes[is_used]
+        self.tokens = int(wanted.sum())
+
     def read(self, blocks: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the blocks' ids, each block after its preceding context, and the targets' positions."""
         history, wanted = self._reach.history, self._blocks.take(blocks).tolist()
         found = self._read_blocks(sorted({*wanted, *(block - 1 for block in wanted if block)}))
         parts, positions, end = [], [], 0
-        for block in wanted:
+        for block, size in zip(wanted, self.block_sizes.take(blocks), strict=True):
             before = found[block - 1][-history:] if block else np.empty(0, np.int32)
             parts += [np.full(history - len(before), NO_TEXT, np.int32), before, found[block]]
             start, end = end + history, end + history + len(parts[-1])
@@ -97,6 +112,7 @@ class Split:
             if len(self._skipped):
                 places = np.arange(self._edges[block], self._edges[block + 1])
                 positions[-1] = positions[-1][self._skipped.searchsorted(places, "right") % 2 == 0]
+            positions[-1] = positions[-1][:size]
         return np.concatenate(parts), np.concatenate(positions)
 
     def records(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -11,10 +11,22 @@ from distlm.data.vocabulary import END, SPECIAL_WORDS, Vocabulary
 from distlm.store.folder import MANIFEST, Folder
 
 TOKENS, VOCAB_SIZE = 2**21, 20_000
+_RECORD_TOKENS = 60
 
 
 def expected_counts(vocab_size: int) -> np.ndarray:
     return np.ceil(TOKENS * _shares(vocab_size)).astype(np.int64)
+
+
+def counts_like(tokens: int, vocab_size: int) -> np.ndarray:
+    """Make up the counts of a corpus whose records are paragraphs."""
+    shares = _shares(vocab_size)
+    shares[END] = 1 / _RECORD_TOKENS
+    return scaled_to(tokens, shares)
+
+
+def scaled_to(tokens: int, counts: np.ndarray) -> np.ndarray:
+    return np.diff((counts.cumsum() / counts.sum() * tokens).round().astype(np.int64), prepend=0)
 
 
 def _shares(vocab_size: int) -> np.ndarray:

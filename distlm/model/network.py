@@ -94,13 +94,15 @@ class Size:
 
     @property
     def parameters(self) -> int:
+        return self.network_parameters + self._model.ngram_rows * self._model.hidden
+
+    @property
+    def network_parameters(self) -> int:
+        """Leave out the n-gram rows, which cost no operations, and grow with the text."""
         model, words = self._model, self._vocab_size
         output_rows = words + self.layer.is_sparse * self.output.dense
         feature_rows = 1 + words * (not model.tied) + model.buckets * model.subwords
-        tables = (
-            output_rows * (self.width + 1) + feature_rows * model.features + model.ngram_rows * model.hidden
-        )
-        return self.encoder_weights + tables
+        return self.encoder_weights + output_rows * (self.width + 1) + feature_rows * model.features
 
     @property
     def operations(self) -> float:

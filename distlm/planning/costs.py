@@ -129,14 +129,17 @@ class _Rows:
     """This predicts how many distinct rows a number of random examples use."""
 
     def __init__(self, sizes: np.ndarray, shares: np.ndarray, drawn: np.ndarray | float = 0.0) -> None:
-        # Most words are rare and have the same count, so merging those makes every later sum short.
-        self._shares, first, which = np.unique(shares, return_index=True, return_inverse=True)
-        self._sizes, self._drawn = np.bincount(which, sizes), np.broadcast_to(drawn, shares.shape)[first]
+        # Rows of nearly the same share are merged, which makes every later sum short.
+        which = (-16 * np.log2(shares.clip(1e-18, 1))).astype(int)
+        is_used = (merged := np.bincount(which, sizes)) > 0
+        self._sizes = merged[is_used]
+        self._shares, self._drawn = (
+            np.bincount(which, sizes * each)[is_used] / self._sizes for each in (shares, drawn)
+        )
 
     def distinct(self, examples: float, share_of_draws: float = 1.0) -> float:
-        return float(
-            self._sizes @ (1 - np.exp(-self._shares * examples) * (1 - self._drawn) ** share_of_draws)
-        )
+        unused = np.exp(-self._shares * examples) * (1 - self._drawn).clip(0) ** share_of_draws
+        return float((self._sizes * (1 - unused)).sum())
 
 
 class Job:
@@ -155,6 +158,7 @@ class Job:
         is_muon = config.optimizer.name == "muon"
         self._matrices = [shape for shape in size.encoder_shapes if is_muon and is_matrix(shape)]
         self._by_updater: dict[int, np.ndarray] = {}
+        self._by_shards: dict[tuple[int, int], list[_Table]] = {}
         self._words_an_example = 1 + (length - 1) / config.train.span
 
     def work(self, layout: Layout) -> Work:
@@ -282,12 +286,14 @@ class Job:
         return layout.workers == 1 and not self.config.train.late_rows
 
     def _tables(self, layout: Layout) -> list[_Table]:
+        if tables := self._by_shards.setdefault((layout.vocab, layout.data), []):
+            return tables
         model, batch = self.config.model, self.config.train.batch_size
         sizes = batch / layout.data, batch
         words = [self._words.distinct(size * self._words_an_example) for size in sizes]
         block = min(self.config.softmax.block or batch, batch)
         outputs = [self._output_rows.distinct(size, max(size, block) / batch) for size in sizes]
-        shards, tables = layout.vocab if self.config.parallel.shard_features else 1, []
+        shards = layout.vocab if self.config.parallel.shard_features else 1
 
         def add(rows: int, width: int, distinct: list[float], shards: int, is_dense: bool = False) -> None:
             used, touched = (count / shards for count in distinct)
@@ -401,7 +407,7 @@ def scoring_note(rates: dict[str, float], is_fast: bool) -> str:
         hours = roughly(core_hours_a_terabyte(rates[way]))
         return f"{roughly(rates[way]):,.0f} tokens/s{option} ({hours:,.0f} core-hours a terabyte)"
 
-    if is_fast:
+    if is_fast and "fast" in rates:
         return f"one core should score about {told('fast')}, or {told('exact', ' with --no-fast')}"
     other = f", or {told('fast', ' with --fast')}" if "fast" in rates else ""
     return f"one core should score about {told('exact')}{other}; for a filter, see recipe=fast"

@@ -25,6 +25,7 @@ class Pace(NamedTuple):
     token_seconds: float
     seconds: float
     """This is the time to the perplexity that the run's tokens would give in small batches."""
+    fits: bool
 
 
 def extra_tokens(batch_size: int, late_rows: bool, tokens: float) -> float:
@@ -39,8 +40,16 @@ def extra_tokens(batch_size: int, late_rows: bool, tokens: float) -> float:
 def pace(config: TrainConfig, counts: np.ndarray, tokens: float, hardware: Hardware, speeds: Speeds) -> Pace:
     """Return the pace of these very settings on their fastest layout."""
     job, size, late = Job(config, counts), config.train.batch_size, config.train.late_rows
-    step = min(job.estimate(layout, hardware, speeds).seconds for layout in candidates(job, hardware))
-    return Pace(size, late, step / size, step / size * tokens * extra_tokens(size, late, tokens))
+    # The last has the most threads for its shards. Fewer threads are hardly ever quicker.
+    layouts = {(layout.vocab, layout.data): layout for layout in candidates(job, hardware)}.values()
+    estimates = [job.estimate(layout, hardware, speeds) for layout in layouts]
+    # A GPU holds a whole batch's activations. Cores hold few, whatever the batch.
+    room = USABLE_MEMORY * hardware.gpu_bytes if config.device == "cuda" else math.inf
+    fitting = [each for each in estimates if each.memory_bytes <= room]
+    step = min(each.seconds for each in fitting or estimates)
+    return Pace(
+        size, late, step / size, step / size * tokens * extra_tokens(size, late, tokens), bool(fitting)
+    )
 
 
 def soonest(
@@ -52,19 +61,12 @@ def soonest(
         size, paces = config.train.batch_size, list[Pace]()
         while not paces or ("train.batch_size" in free and size * FEWEST_STEPS <= tokens):
             trial = with_values(config, {"train.batch_size": size, "train.late_rows": late})
-            if paces and not _fits_a_gpu(Job(trial, counts), hardware):
+            if not (latest := pace(trial, counts, tokens, hardware, speeds)).fits and paces:
                 break
-            paces.append(pace(trial, counts, tokens, hardware, speeds))
+            paces.append(latest)
             if len(paces) > 1 and paces[-1].seconds > paces[-2].seconds:
                 break
             size *= 2
         found += paces
     least = min(trial.seconds for trial in found)
     return next(trial for trial in found if trial.seconds <= _CLEARLY * least)
-
-
-def _fits_a_gpu(job: Job, hardware: Hardware) -> bool:
-    """A GPU holds a whole batch's activations. Cores hold few, whatever the batch."""
-    if job.config.device == "cpu":
-        return True
-    return min(map(job.memory_bytes, candidates(job, hardware))) <= USABLE_MEMORY * hardware.gpu_bytes

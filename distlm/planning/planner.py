@@ -3,7 +3,6 @@
 It first calibrates the cost model: a few seconds of real steps measure this machine's prices.
 """
 
-import math
 import time
 from dataclasses import dataclass, replace
 from statistics import mean, median
@@ -22,6 +21,7 @@ from distlm.parallel.layout import Hardware, Layout
 from distlm.parallel.mesh import Mesh
 from distlm.planning.costs import TYPICAL_GPU_TFLOPS, Job, Speeds, Work
 from distlm.planning.layouts import candidates, fastest
+from distlm.planning.recipe import tokens_seen
 from distlm.step.schedule import Rate, adamw_rate, epochs_of
 from distlm.step.shard import Shard
 from distlm.step.step import step_for
@@ -37,7 +37,8 @@ _CHECKED_CORES = 2
 _SHOWN_LAYOUTS = 5
 
 _MOST_WEIGHTS, _PROBED_EXAMPLES_A_CORE = 4_000_000, 2048
-_ROUNDS, _TURN_SECONDS = 5, 0.1
+_ROUNDS, _TURN_SECONDS, _ENOUGH_SECONDS = 5, 0.1, 1.0
+_LARGEST_PROBE = {"features": 256, "hidden": 256, "layers": 2}  # More of the same work has the same price.
 # Each probe has a softmax, a share of the largest vocabulary that is tried, and a batch size.
 _PROBES = (
     ("exact", 1 / 64, 32),
@@ -149,9 +150,8 @@ class Planner:
     def _row(self, job: Job, layout: Layout) -> Row:
         config, estimate = job.config, job.estimate(layout, self.hardware, self.speeds)
         rate = config.train.batch_size / estimate.seconds
-        tokens, budget = int(self.counts.sum()), config.train.budget
-        needed = math.inf if budget and not config.train.tokens else epochs_of(config, tokens) * tokens / rate
-        hours = min(needed, budget or math.inf) / 3600
+        tokens, budget = tokens_seen(config, int(self.counts.sum()), rate), config.train.budget
+        hours = (budget if budget and tokens != config.train.tokens else tokens / rate) / 3600
         fits = job.node_bytes(layout, self.hardware) <= self.hardware.room(layout)
         notes = {
             "out of memory": not fits,
@@ -193,11 +193,14 @@ class Planner:
 
 def calibrate(config: TrainConfig, counts: np.ndarray) -> Speeds:
     """Fit the price of each kind of work to steps of this model. Probes take turns, to share the noise."""
-    probes = []
+    sizes = {f"model.{key}": min(getattr(config.model, key), most) for key, most in _LARGEST_PROBE.items()}
+    probes, rounds = [], list[list[float]]()
     for name, share, size in _PROBES:
-        settings = {"softmax.name": name, "train.batch_size": size}
+        settings = {"softmax.name": name, "train.batch_size": size, **sizes}
         probes.append(_Probe(with_values(config, settings), counts, Layout(), share))
-    seconds = np.median([[probe.seconds() for probe in probes] for _ in range(_ROUNDS)], axis=0)
+    while len(rounds) < _ROUNDS and (len(rounds) < 2 or sum(map(sum, rounds)) < _ENOUGH_SECONDS):
+        rounds.append([probe.seconds() for probe in probes])
+    seconds = np.median(rounds, axis=0)
     return Speeds(fit_prices([probe.job.work(Layout()) for probe in probes], seconds.tolist()))
 
 

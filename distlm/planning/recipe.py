@@ -4,15 +4,18 @@ Every other setting follows from that width and those tokens. `docs/results.md` 
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from distlm.config.schema import ParallelConfig, TrainConfig, as_typed, with_values
 from distlm.config.values import as_time, check
+from distlm.data.synthetic import counts_like
 from distlm.data.vocabulary import END
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning.costs import Job, Speeds, roughly
@@ -29,6 +32,9 @@ _SHORTEST_LONG_RECORDS, _FEWEST_SAMPLED_WORDS = 8, 2048
 _TOKENS_AN_NGRAM_ROW, _NGRAM_SHARE_OF_MEMORY, _MOST_NGRAM_BYTES = 12, 1 / 16, 2**33
 _EXAMPLES_A_STREAM, _MOST_STREAMS = 2048, 64
 _STARTING_SECONDS, _TRAINING_SHARE = 6.0, 0.88
+_USEFUL_REPEATS = 15  # Any number of repeats teach no more than so many new texts (Muennighoff et al., 2023).
+MOST_REPEATS_WITH_ROWS = 1.2
+"""The n-gram rows begin anew in each epoch, so they suffer only from text that one epoch repeats."""
 
 Slowness = Callable[[TrainConfig, np.ndarray, Layout], float]
 """This times a network on one worker of a layout, and returns the ratio to what typical cores would need."""
@@ -65,26 +71,53 @@ def choose(
     counts: np.ndarray,
     hardware: Hardware,
     has_trees: bool,
-    slowness: Slowness | None = None,
+    slowness: Slowness | Speeds | None = None,
+    repeats: float = 1,
 ) -> list[Choice]:
-    """Without `slowness`, a budget is taken to be spent on typical cores or GPUs."""
+    """Without `slowness`, a budget is taken to be spent on typical cores or GPUs. Speeds may be given."""
     hardware = replace(hardware, nodes=1) if config.parallel.scheme == "hogwild" else hardware
-    dial = _Dial(config, given, counts, hardware, has_trees)
-    draft = dial.widest(Speeds.typical(config.device))
-    if slowness and config.train.budget:
+    dial = _Dial(config, given, counts, hardware, has_trees, repeats)
+    is_known = isinstance(slowness, Speeds) and config.train.budget
+    draft = dial.widest(cast(Speeds, slowness) if is_known else Speeds.typical(config.device))
+    if callable(slowness) and config.train.budget:
         ratio = slowness(draft.config, counts, LayoutChooser(draft.config, counts).default_layout(hardware))
         draft = dial.widest(Speeds.typical(config.device, ratio))
     return draft.choices
 
 
+@cache
+def chosen_keys() -> set[str]:
+    """Return the settings that the recipe chooses for ordinary text, unless they are given."""
+    choices = choose(TrainConfig(), set(), counts_like(10**7, 10**4), Hardware(1, 1), False)
+    return {choice.key for choice in choices}
+
+
+def tokens_seen(config: TrainConfig, corpus: int, tokens_per_second: float) -> float:
+    """Predict a run's length. A budget ends it, unless `train.tokens` does so first."""
+    if not (budget := config.train.budget):
+        return epochs_of(config, corpus) * corpus
+    return min(config.train.tokens or math.inf, tokens_per_second * _training_seconds(budget))
+
+
+def tokens_worth(config: TrainConfig, corpus: int, tokens: float) -> float:
+    """Return how many new tokens, in the batches that suit one core, would teach as much as a run's."""
+    repeated = max(tokens / corpus - 1, 0)
+    fresh = min(tokens, corpus) * (1 - _USEFUL_REPEATS * math.expm1(-repeated / _USEFUL_REPEATS))
+    least = extra_tokens(_small_batch(tokens), False, tokens)
+    return fresh * least / extra_tokens(config.train.batch_size, config.train.late_rows, tokens)
+
+
 def speed_up(config: TrainConfig, counts: np.ndarray, tokens_per_second: float, speeds: Speeds) -> float:
     """Say how many times sooner a run reaches its perplexity than one core would, with its best batch."""
-    train, corpus = config.train, int(counts.sum())
-    tokens = min(epochs_of(config, corpus) * corpus, tokens_per_second * (train.budget or math.inf))
+    train, tokens = config.train, tokens_seen(config, int(counts.sum()), tokens_per_second)
     alone = with_values(config, {"train.batch_size": _small_batch(tokens), "train.late_rows": False})
     alone = replace(alone, parallel=ParallelConfig())
     one_core = soonest(alone, counts, tokens, Hardware(1, 1), speeds, {"train.batch_size"}).seconds
     return one_core * tokens_per_second / (tokens * extra_tokens(train.batch_size, train.late_rows, tokens))
+
+
+def _training_seconds(budget: float) -> float:
+    return max(budget - _STARTING_SECONDS, budget / 4) * _TRAINING_SHARE
 
 
 def _small_batch(tokens: float) -> int:
@@ -103,6 +136,7 @@ class _Dial:
     counts: np.ndarray
     hardware: Hardware
     has_trees: bool
+    repeats: float
 
     def __post_init__(self) -> None:
         self._corpus, self._budget = int(self.counts.sum()), self.config.train.budget or 0
@@ -116,17 +150,19 @@ class _Dial:
         )
 
     def widest(self, speeds: Speeds) -> _Draft:
-        width, *wider = [self.config.model.features] if "model.features" in self.given else _WIDTHS
-        for other in wider:
+        tokens_at = cache(partial(self._tokens, speeds=speeds))
+
+        def is_too_wide(width: int) -> bool:
             needed = min(
-                _TOKENS_AT_96 * (other / 96) ** _TOKENS_POWER,
-                _EPOCHS_AT_128 * max(self._corpus, _TINY_CORPUS) * (other / 128) ** 2,
+                _TOKENS_AT_96 * (width / 96) ** _TOKENS_POWER,
+                _EPOCHS_AT_128 * max(self._corpus, _TINY_CORPUS) * (width / 128) ** 2,
             )
-            lacks_words = self.config.train.init_features == "lsi" and other > len(self.counts)
-            if lacks_words or min(self._tokens(other, speeds), _MOST_EPOCHS * self._corpus) < needed:
-                break
-            width = other
-        best = self._pace(width, tokens := self._tokens(width, speeds), speeds)
+            lacks_words = self.config.train.init_features == "lsi" and width > len(self.counts)
+            return lacks_words or min(tokens_at(width), _MOST_EPOCHS * self._corpus) < needed
+
+        widths = [self.config.model.features] if "model.features" in self.given else _WIDTHS
+        width = widths[bisect_left(widths, True, lo=1, key=is_too_wide) - 1]
+        best = self._pace(width, tokens := tokens_at(width), speeds)
         draft = self._draft(width, tokens, best.batch_size)
         if best.late_rows:
             draft.choose("train.late_rows", True, "on all this hardware, workers then need not wait for rows")
@@ -141,9 +177,8 @@ class _Dial:
         tokens: float = corpus * min(max(round(8 * math.sqrt(1e6 / corpus)), 1), 12)
         if train.tokens or "train.epochs" in self.given:
             tokens = epochs_of(self.config, corpus) * corpus
-        seconds = max(self._budget - _STARTING_SECONDS, self._budget / 4) * _TRAINING_SHARE
         for _ in range(2 if self._budget else 0):  # The batch and the speed depend on one another.
-            affordable = seconds / self._pace(width, tokens, speeds).token_seconds
+            affordable = _training_seconds(self._budget) / self._pace(width, tokens, speeds).token_seconds
             tokens = min(affordable, train.tokens or _MOST_EPOCHS * corpus)
         return max(tokens, 1)
 
@@ -198,7 +233,9 @@ class _Dial:
             draft.choose("model.tied", True, "one table learns each word from both its uses")
 
         model = draft.config.model
-        if (
+        if self.repeats > MOST_REPEATS_WITH_ROWS:
+            draft.choose("model.ngram_rows", 0, "they would learn by heart what train.weights repeats")
+        elif (
             model.hidden
             and model.order >= 4
             and (model.sees_far or model.encoder in (None, "tanh", "highway"))

@@ -1,7 +1,7 @@
 """Load the MODEL argument of a command as a language model of any family."""
 
+import logging
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -41,9 +41,11 @@ def as_meant(stored: "StoredNetwork", device: str = "cpu") -> StorableModel:
     """Score quickly if the network was made for that, and has learned its normaliser well enough."""
     from distlm.model.inference import NotNormalised
 
-    with suppress(NotNormalised):
-        if stored.config.fast:
+    if stored.config.fast:
+        try:
             return quickly(stored, device)
+        except NotNormalised as error:
+            logging.getLogger(__name__).warning("scoring exactly, which is far slower, because %s", error)
     return exactly(stored, device)
 
 

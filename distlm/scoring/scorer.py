@@ -39,7 +39,10 @@ class Scores(NamedTuple):
     bits_per_byte: np.ndarray
     """This is NaN for a record without a token. Only `Scorer.of_rows` measures it."""
     difference: np.ndarray
-    """This is `bits_per_byte` less another model's, if `Scorer.of_rows` was given one."""
+    """This is the loss in bits for each byte, less that of any other model that `Scorer.of_rows` was given.
+
+    An unknown word always pays for its share, but not for its spelling, which would measure the vocabularies.
+    """
 
     @property
     def perplexity(self) -> np.ndarray:
@@ -103,7 +106,7 @@ class Scorer:
         self, texts: pa.Array, config: ReadingConfig, against: "Scorer | None" = None
     ) -> Iterator[Scores]:
         """Score rows as `eval` does: by default a blank one has no token. Lines may be separate sequences."""
-        theirs = join_scores(against.of_rows(texts, config)).bits_per_byte if against else None
+        theirs = join_scores(against.of_rows(texts, config)).difference if against else None
         texts, firsts = _sequences(texts.fill_null(""), config.split_lines)
         texts, marks = without_marks(texts), Marks(when_blank=config.keep_blank)
         for part in self._for_one_pass(texts)._runs(
@@ -111,7 +114,7 @@ class Scorer:
         ):
             if theirs is not None:
                 own, theirs = np.split(theirs, [len(part.tokens)])
-                part = part._replace(difference=part.bits_per_byte - own)
+                part = part._replace(difference=part.difference - own)
             yield part
 
     def next_log_probs(self, ids: np.ndarray, start: bool = True) -> np.ndarray:
@@ -148,12 +151,13 @@ class Scorer:
             if not marks.end:
                 found[run == END], tokens = 0, tokens - _counts(run == END, starts)
             log_probs, oov = _sums(found, starts), np.diff(unknown_edges[own])
-            bits = missing = np.full(len(tokens), np.nan)
+            bits = loss = np.full(len(tokens), np.nan)
             if sequence_bytes is not None:
                 text_bytes = np.where(tokens > 0, _sums(sequence_bytes * is_marked, firsts[own]), np.nan)
                 unknown_bytes = _sums(spellings, unknown_edges[own])
                 bits = bits_per_byte(vocabulary, log_probs, oov, unknown_bytes, text_bytes)
-            yield Scores(log_probs / LN_10 + oov * self.unknown_log10_share, tokens, oov, bits, missing)
+                loss = (oov * math.log2(unknown_shares(vocabulary)) - log_probs / math.log(2)) / text_bytes
+            yield Scores(log_probs / LN_10 + oov * self.unknown_log10_share, tokens, oov, bits, loss)
 
 
 def _sequences(records: pa.Array, split_lines: bool) -> tuple[pa.Array, np.ndarray]:

@@ -169,7 +169,7 @@ _MODEL = {
     "ngram_rows": 0,
     "fast": False,
 }
-_TRAINING = {
+_TRAINING: dict[str, Any] = {
     **dotted({"model": _MODEL}),
     "softmax.context_words": 0,
     "softmax.block": None,
@@ -180,6 +180,7 @@ _TRAINING = {
     "train.join_records": 0.0,
     "train.tokens": None,
     "train.budget": None,
+    "train.weights": [],
 }
 _RUN_NOTES: dict[str, Any] = {"data": [], "recipe": None, "choices": [], "measured": None, "changes": []}
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from distlm.config.schema import TrainConfig, with_values
+from distlm.config.compose import AUTOMATIC
+from distlm.config.schema import TrainConfig, as_typed, with_values
 from distlm.data.dataset import Dataset
 from distlm.data.vocabulary import load_counts
 from distlm.errors import UserError
 from distlm.model.network import Size
+from distlm.planning.recipe import chosen_keys
 from distlm.scoring.evaluation import (
     about_split,
     evaluate_split,
@@ -26,7 +28,7 @@ from distlm.store import run_folder
 from distlm.store.folder import Folder
 from distlm.store.model_folder import KIND, StoredModel
 from distlm.tables import Row, dotted
-from distlm.training.identity import asked_settings
+from distlm.training.identity import asked_settings, fixed_settings
 
 HELD_OUT = "valid", "test"
 FIGURES = "perplexity", "perplexity_alone", "bits_per_byte"
@@ -85,7 +87,13 @@ class RunEntry:
         self._folder, self.name = folder, str(folder)
         manifest, status = folder.manifest(run_folder.KIND), run_folder.read_status(folder)
         asked, known = asked_settings(folder), dotted(asdict(TrainConfig()))
-        self.settings = {key: value for key, value in asked.items() if not key.startswith(_IGNORED)}
+        self.settings = {
+            key: as_typed(value) if isinstance(value, list) else value
+            for key, value in asked.items()
+            if not key.startswith(_IGNORED)
+        }
+        self.chosen = {choice["key"] for choice in manifest["choices"]}
+        self._is_automatic = manifest["recipe"] in AUTOMATIC
         if asked["train.budget"]:  # It ends the run, and the column of tokens says where.
             del self.settings["train.tokens"]
         self._config = with_values(TrainConfig(), {key: asked[key] for key in known})
@@ -105,10 +113,11 @@ class RunEntry:
         rows, _ = run_folder.read_metrics(folder)
         self.scores = {row["step"]: row["valid_perplexity"] for row in rows if "valid_perplexity" in row}
         rows = [row for row in rows if "loss" in row]
-        self._progress = np.array(
+        self.losses = [row["loss"] for row in rows]
+        self.progress = np.array(
             [(0, 0, 0), *((row["step"], row["tokens"], row["train_seconds"]) for row in rows)]
         )
-        _, self.tokens, self.seconds = self._progress[-1].tolist()
+        _, self.tokens, self.seconds = self.progress[-1].tolist()
         layout = status["layout"] or {}
         cores = np.prod([layout.get(key, 1) for key in ("vocab", "data", "threads")])
         self.core_seconds = float(rows[-1].get("core_seconds", self.seconds * cores)) if rows else 0.0
@@ -118,8 +127,19 @@ class RunEntry:
         with suppress(UserError):
             counts = load_counts(StoredModel.find(self._folder).folder)
             size = Size(self._config, counts)
-            return {"parameters": size.parameters, "operations": size.operations * self.tokens}
+            sizes = {"parameters": size.parameters, "network_parameters": size.network_parameters}
+            return sizes | {"operations": size.operations * self.tokens}
         return {}
+
+    def overrides(self) -> list[str]:
+        """Return the settings that would train such a network again, without a length."""
+        defaults, open_keys = fixed_settings(TrainConfig()), chosen_keys() if self._is_automatic else set()
+        given = [
+            f"{key}={as_typed(value)}"
+            for key, value in fixed_settings(self._config).items()
+            if key not in {*self.chosen, "seed"} and (value != defaults[key] or key in open_keys)
+        ]
+        return given if self._is_automatic else ["model=default", *given]
 
     def figures(self, data: Dataset | None) -> Row:
         """Score the best weights on held-out text, once. Without the data, give the logged validation."""
@@ -159,7 +179,7 @@ class RunEntry:
 
     def reached(self, step: int, column: int) -> float:
         """Estimate the tokens (column 1) or seconds (column 2) at a step, which need not have been logged."""
-        steps, values = self._progress[:, 0], self._progress[:, column]
+        steps, values = self.progress[:, 0], self.progress[:, column]
         if step <= steps[-1]:
             return float(np.interp(step, steps, values))
         return float(values[-1] * step / max(steps[-1], 1))

@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocat
 
 from distlm.store.folder import Folder
 from distlm.store.results import rendered
-from distlm.studies.scaling_law import Study
+from distlm.studies.scaling_law import SIZE, Study
 from distlm.tables import Row
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 REPORT_PLOTS = "curves-by-tokens", "curves-by-time", "frontier", "settings", "scaling-law"
 BENCH_PLOTS = "throughput", "scaling", "race"
+PLAN_PLOT = "plan"
 
 _STYLE: Any = {
     "text.parse_math": False,
@@ -48,6 +49,7 @@ _MEASURES = {
     "valid_bits_per_byte": "validation bits per byte",
 }
 _NAMED_CURVES, _MOST_SETTINGS, _MOST_TICKS = 10, 12, 8
+_NAMED_POINTS, _NAMING_KEYS, _TRAINING_RANGE = 16, 3, 3
 _BLUE, _GREY = "#0b62a4", "#b5b5b5"
 _LEGEND_LINE_INCHES = 0.17
 _COLOURS = {
@@ -126,7 +128,7 @@ def plot_report(comparisons: Sequence["Comparison"], out: Folder) -> list[str]:
 def _distinct(comparison: "Comparison") -> list[str]:
     """Return the varied settings, with only the first of any that always vary together."""
     found: dict[tuple[int, ...], str] = {}
-    for key in comparison.keys:
+    for key in comparison.shown:
         values = [row[key] for row in _scored(comparison, key)]
         found.setdefault(tuple(map(values.index, values)), key)
     return list(found.values())
@@ -137,32 +139,46 @@ def _scored(comparison: "Comparison", key: str) -> list[Row]:
 
 
 def _curves(axes: Axes, curves: list["Curve"], unit: str) -> None:
-    """Draw the best curves in colour, and any others in grey behind them."""
-    named, others = curves[:_NAMED_CURVES], curves[_NAMED_CURVES:]
-    lines, labels = [], [curve.label for curve in named]
-    for curve in named:
-        lines += axes.plot(getattr(curve, unit), curve.perplexities, "o-", markersize=3)
-    for curve in others:
-        lines += axes.plot(getattr(curve, unit), curve.perplexities, "o-", c=_GREY, lw=0.8, ms=2, zorder=1)
-    if others:
-        labels.append(f"{len(others)} more")
+    """Draw the best curves in colour, and any others in grey behind them. Thin lines are of training."""
+    lines, labels, reached, scores = [], [curve.label for curve in curves[:_NAMED_CURVES]], [], []
+    highest = _TRAINING_RANGE * max(max(curve.perplexities) for curve in curves)
+    for number, curve in enumerate(curves):
+        style: Any = {"c": f"C{number}"} if number < _NAMED_CURVES else {"c": _GREY, "zorder": 1}
+        lines += axes.plot(getattr(curve, unit), curve.perplexities, "o-", **style)
+        is_shown = (losses := np.array(curve.first.losses)) < np.log(highest)
+        along = curve.first.progress[1:, 1 if unit == "tokens" else 2][is_shown]
+        axes.plot(along, trained := np.exp(losses[is_shown]), lw=0.6, alpha=0.7, **style)
+        reached += [*getattr(curve, unit), *along]
+        scores += [*curve.perplexities, *trained]
+    if len(curves) > _NAMED_CURVES:
+        labels.append(f"{len(curves) - _NAMED_CURVES} more")
     axes.legend(lines[: len(labels)], labels, loc="upper left", bbox_to_anchor=(0, -0.16))
-    axes.set_xlabel(f"training {unit}")
-    _scale(axes.xaxis, [value for curve in curves for value in getattr(curve, unit)], 30)
-    _score_axis(axes, "valid_perplexity", [score for curve in curves for score in curve.perplexities])
+    axes.set(xlabel=f"training {unit}", ylabel="perplexity: validation (dots), training (thin)")
+    _scale(axes.xaxis, reached, 30)
+    _scale(axes.yaxis, scores, 5)
 
 
 def _frontier(axes: Axes, panel: tuple["Comparison", str]) -> None:
     """Draw every run, and join those that no cheaper run beats."""
     comparison, key = panel
-    points = sorted((row[key], row[comparison.measure]) for row in _scored(comparison, key))
-    costs, scores = np.array(points).T
+    rows = sorted(_scored(comparison, key), key=lambda row: (row[key], row[comparison.measure]))
+    costs, scores = np.array([(row[key], row[comparison.measure]) for row in rows]).T
     is_best = scores <= np.minimum.accumulate(scores)
     axes.plot(costs, scores, "o", color=_GREY, label="runs")
     axes.plot(costs[is_best], scores[is_best], "o-", color=_BLUE, label="frontier")
+    keys, named = _distinct(comparison)[:_NAMING_KEYS], np.flatnonzero(is_best)
+    for at in named[:: -(-len(named) // _NAMED_POINTS)]:
+        name = ", ".join(_brief(rows[at].get(each)) for each in keys)
+        axes.annotate(name, (costs[at], scores[at]), (4, 3), textcoords="offset points", fontsize=7)
+    axes.set_title(f"{axes.get_title()}\npoints are named by {', '.join(keys)}" if keys else axes.get_title())
+    axes.margins(x=0.12)
     axes.set_xlabel(_COSTS[key])
     _scale(axes.xaxis, costs.tolist(), 4)
     _finish(axes, comparison, scores.tolist())
+
+
+def _brief(value: Any) -> str:
+    return EngFormatter(sep="")(value) if type(value) is int and value >= 10**4 else str(value)[-16:]
 
 
 def _setting(axes: Axes, panel: tuple["Comparison", str]) -> None:
@@ -199,14 +215,14 @@ def _finish(axes: Axes, comparison: "Comparison", scores: list[float]) -> None:
 
 def _law(axes: Axes, study: Study) -> None:
     """Draw each size's runs as points, and what the law predicts for that size as a line."""
-    sizes = sorted(grouped(study.points, "parameters").items())
+    sizes = sorted(grouped(study.points, SIZE).items())
     for number, (size, rows) in enumerate(sizes):
         tokens, colour = [row["tokens"] for row in rows], f"C{number}"
         label = f"{size / 1e6:.3g}M" if number % -(-len(sizes) // _NAMED_CURVES) == 0 else None
         axes.plot(tokens, [row["valid_perplexity"] for row in rows], "o", color=colour, label=label)
         along = np.geomspace(min(tokens) / 1.2, max(tokens) * 1.2)
         axes.plot(along, study.law.perplexity(size, along), color=colour, lw=1)
-    axes.legend(title="parameters", **_BESIDE)
+    axes.legend(title="N", **_BESIDE)
     axes.set_xlabel(f"training tokens\n\nlines: {study.law}\nfor N million parameters and D million tokens")
     _scale(axes.xaxis, [row["tokens"] for row in study.points], 1)
     _score_axis(axes, "valid_perplexity", [row["valid_perplexity"] for row in study.points])
@@ -255,6 +271,28 @@ def plot_race(rows: list[Row], out: Folder) -> list[str]:
         _score_axis(axes, "valid_perplexity", [row["valid_perplexity"] for row in rows])
 
     return save_panels(out, "race", {"Each point is a whole run": rows}, draw)
+
+
+def plot_plan(rows: list[Row], out: Folder) -> list[str]:
+    def draw(axes: Axes, key: str) -> None:
+        points = [(row["nodes"], row[key]) for row in rows]
+        axes.plot(*zip(*points, strict=True), "o-", color=_BLUE)
+        for point, row in zip(points, rows, strict=True):
+            axes.annotate(row["model"], point, (5, 5), textcoords="offset points", fontsize=8)
+            if row["recommended"]:
+                axes.plot(*point, "o", ms=11, mfc="none", color="C1", label="recommended")
+        axes.legend()
+        axes.margins(x=0.15, y=0.15)
+        axes.set(xlabel="nodes, with each network's features x layers")
+        _scale(axes.xaxis, [row["nodes"] for row in rows], 3)
+        axes.set_xticks([row["nodes"] for row in rows[:: -(-len(rows) // _MOST_TICKS)]])
+        _scale(axes.yaxis, [row[key] for row in rows], 3)
+
+    titles = {"Predicted node-hours": "node_hours", "Predicted hours": "hours"}
+    if "relative_perplexity" in rows[0]:
+        titles["Predicted perplexity, relative to the fewest nodes"] = "relative_perplexity"
+    varied = {title: key for title, key in titles.items() if len(grouped(rows, key)) > 1}
+    return save_panels(out, PLAN_PLOT, dict([*varied.items()][-_PANELS_ACROSS:]), draw)
 
 
 def _bars(axes: Axes, rows: list[Row]) -> None:

@@ -49,6 +49,8 @@ class Curve(NamedTuple):
     perplexities: list[float]
     kind: str
     """This names the vocabulary and the context. Perplexities of one kind can be compared."""
+    first: RunEntry
+    """The training loss is that of the first seed."""
 
 
 class Comparison(NamedTuple):
@@ -62,6 +64,8 @@ class Comparison(NamedTuple):
     study: Study | None
     measure: str
     """The rows are ranked by this key."""
+    shown: list[str]
+    """These varied keys tell the runs apart. A recipe derived the rest from them."""
 
     @property
     def columns(self) -> list[Column]:
@@ -70,13 +74,13 @@ class Comparison(NamedTuple):
         if not any(row["cross_records"] for row in self.rows):
             hidden |= {f"{split}_perplexity_alone" for split in HELD_OUT}
         results = [column for column in _RESULTS if column.key not in hidden]
-        if 0 < len(self.keys) <= _MOST_KEYS:
-            return [Column("model", "model"), *(Column(key, key) for key in self.keys), *results]
+        if 0 < len(self.shown) <= _MOST_KEYS:
+            return [Column("model", "model"), *(Column(key, key) for key in self.shown), *results]
         return [Column("folders", "name"), *results]
 
     def as_json(self) -> dict[str, Any]:
         rows = [{key: None if value == "null" else value for key, value in row.items()} for row in self.rows]
-        law = self.study and self.study.as_json()
+        law = self.study and self.study.as_json() | {"vocab_size": self.study.points[0]["vocab_size"]}
         return {
             "data": self.title,
             "varied": self.keys,
@@ -157,6 +161,7 @@ def _comparison(
             run.settings = {"corpus": run.data_name, "corpus_tokens": run.corpus_tokens, **run.settings}
     every_key = dict.fromkeys(key for run in runs for key in run.settings)
     keys = [key for key in every_key if len({run.settings.get(key) for run in runs}) > 1]
+    shown = [key for key in keys if not all(key in run.chosen for run in runs)] or keys
     # A run that stopped short is not averaged with the seeds that finished.
     groups: dict[tuple[Any, ...], list[RunEntry]] = defaultdict(list)
     for run in runs:
@@ -174,11 +179,11 @@ def _comparison(
     elif len({row["cross_records"] for row, _ in ranked}) > 1:
         measure = "valid_perplexity_alone"
         notes.append("Only some contexts cross records, so the ranking is with each record alone.")
-    if len(keys) > _MOST_KEYS:
+    if len(shown) > _MOST_KEYS:
         notes.append(f"The runs differ in {len(keys)} settings, which report.csv lists.")
     ranked.sort(key=lambda pair: pair[0].get(measure, math.inf))
     rows = [row for row, _ in ranked]
-    curves = [curve for row, group in ranked if group and (curve := _curve(group, row, keys))]
+    curves = [curve for row, group in ranked if group and (curve := _curve(group, row, shown))]
 
     names = list({run.data_fingerprint: run.data_name for run in runs}.values()) or [str(texts[0])]
     name = names[0] if len(names) == 1 else f"the held-out text of {names[0]}"
@@ -189,8 +194,14 @@ def _comparison(
     for row, group in ranked:
         if group:
             kinds[group[0].task, group[0].crosses].append(row)
-    law = study(max(kinds.values(), key=len, default=[]), keys, budget)  # It needs perplexities of one kind.
-    return Comparison(title, keys, rows, curves, notes, law, measure)
+    runs_of = {row["folders"]: group[0] for row, group in ranked if group}
+    # An epoch of weighted data already repeats some of it.
+    corpus = min(
+        ((run.corpus_tokens or 0) * (run.settings["train.weights"] == "[]") for run in runs), default=0
+    )
+    comparable = max(kinds.values(), key=len, default=[])
+    law = study(comparable, lambda row: runs_of[row["folders"]].overrides(), corpus, budget)
+    return Comparison(title, keys, rows, curves, notes, law, measure, shown)
 
 
 def _notes(texts: list[Dataset]) -> list[str]:
@@ -224,10 +235,7 @@ def _row(seeds: list[RunEntry], keys: list[str], data: Dataset | None) -> Row:
         row["tokens"] = round(fmean(run.tokens for run in timed))
         row["core_hours"] = fmean(run.core_seconds for run in timed) / 3600
         if sizes := list(filter(None, (run.size() for run in timed))):
-            row |= {
-                "parameters": sizes[0]["parameters"],
-                "operations": fmean(each["operations"] for each in sizes),
-            }
+            row |= sizes[0] | {"operations": fmean(each["operations"] for each in sizes)}
     return row | {"folders": " ".join(run.name for run in seeds)}
 
 
@@ -241,4 +249,4 @@ def _curve(seeds: list[RunEntry], row: Row, keys: list[str]) -> Curve | None:
     seconds = [fmean(run.reached(step, 2) for run in seeds) for step in steps]
     perplexities = [fmean(run.scores[step] for run in seeds) for step in steps]
     kind = f"V={row['vocab_size']:,} ({seeds[0].task[:6]})" + (", across records" if seeds[0].crosses else "")
-    return Curve(label, tokens, seconds, perplexities, kind) if steps else None
+    return Curve(label, tokens, seconds, perplexities, kind, seeds[0]) if steps else None

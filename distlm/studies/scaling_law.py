@@ -6,20 +6,23 @@ Given the two exponents, the rest is linear, so the fit searches a grid of expon
 
 import itertools
 import math
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distlm.config.values import as_time
+from distlm.planning.costs import roughly
 from distlm.tables import Row
 
 FEWEST_POINTS, FEWEST_VALUES = 8, 3
+SIZE = "network_parameters"
 
 _EXPONENTS = np.geomspace(0.02, 3, 80)
 _HELD_OUT_SHARE, _MOST_FOLDS = 0.2, 20
 _DISTINCT_RATIO = 1.2
-_BEYOND = 8  # Sizes are considered up to this factor outside those that were studied.
+_BEYOND = 10  # Advice goes up to this multiple of the longest run's tokens.
 _BUDGETS = 0.1, 1, 10  # These are multiples of the longest run's time.
 
 
@@ -63,26 +66,23 @@ def fit(parameters: np.ndarray, tokens: np.ndarray, perplexities: np.ndarray) ->
 
 
 class Advice(NamedTuple):
-    """This is the size that the law favours for a budget in training time."""
+    """This is the run that the law favours for a budget in training time, within the law's range."""
 
-    seconds: float
+    budget: float
     cores: int
-    parameters: int
-    tokens: int
+    settings: list[str]
+    seconds: float
     perplexity: float
-    is_extrapolated: bool
-    nearest: dict[str, Any]
-    """These are the model settings of the studied run that is nearest in size."""
+    is_largest: bool
 
     def __str__(self) -> str:
-        where = f"{as_time(self.seconds)} on {self.cores} core{'s' * (self.cores > 1)}"
-        what = f"{self.parameters / 1e6:.3g}M parameters and {self.tokens / 1e6:.3g}M tokens"
-        nearest = " ".join(f"{key}={value}" for key, value in self.nearest.items())
-        notes = [f"nearest studied: {nearest}"] if nearest else []
-        if self.is_extrapolated:
-            notes.append("extrapolated")
-        line = f"For {where}: {what}, for a perplexity of {self.perplexity:.1f}"
-        return f"{line} ({'; '.join(notes)})" if notes else line
+        where = f"{as_time(self.budget)} on {self.cores} core{'s' * (self.cores > 1)}"
+        line = f"For {where}, expect a perplexity of {self.perplexity:.1f} from: {shlex.join(self.settings)}"
+        if abs(self.seconds / self.budget - 1) > 0.1:
+            return f"{line}\n  That takes {as_time(self.seconds)}, since the law's range ends there."
+        return (
+            line + "\n  That is the largest size that was studied, so try a larger one too." * self.is_largest
+        )
 
 
 class Study(NamedTuple):
@@ -109,15 +109,17 @@ class Study(NamedTuple):
         return self.law._asdict() | errors | {"advice": [each._asdict() for each in self.advice]}
 
 
-def study(rows: Sequence[Row], keys: Sequence[str], budget: float | None) -> Study | None:
+def study(
+    rows: Sequence[Row], settings_of: Callable[[Row], list[str]], corpus: float, budget: float | None
+) -> Study | None:
     """Fit the best finished run of each size and length, if there are enough of both."""
     best: dict[tuple[int, int], Row] = {}
     finished = [row for row in rows if row.get("state") == "finished"]
-    usable = [row for row in finished if "parameters" in row and "valid_perplexity" in row]
+    usable = [row for row in finished if SIZE in row and "valid_perplexity" in row]
     for row in sorted(usable, key=lambda row: row["valid_perplexity"]):
-        best.setdefault((row["parameters"], round(math.log(row["tokens"], 1.02))), row)
+        best.setdefault((row[SIZE], round(math.log(row["tokens"], 1.02))), row)
     points = sorted(best.values(), key=lambda row: row["operations"])
-    table = _columns(points, "parameters", "tokens", "valid_perplexity")
+    table = _columns(points, SIZE, "tokens", "valid_perplexity")
     if len(points) < FEWEST_POINTS or min(map(_distinct, table[:2])) < FEWEST_VALUES:
         return None
 
@@ -130,7 +132,7 @@ def study(rows: Sequence[Row], keys: Sequence[str], budget: float | None) -> Stu
     held_out = [each for first in numbers[:_MOST_FOLDS] for each in errors(numbers[first::_MOST_FOLDS])]
     longest = max(row["train_seconds"] for row in points)
     budgets = [budget] if budget else [multiple * longest for multiple in _BUDGETS]
-    advice = [_advise(law, points, keys, seconds) for seconds in budgets]
+    advice = [_advise(law, points, settings_of, corpus, seconds) for seconds in budgets]
     return Study(law, points, held_out, errors(numbers[-round(_HELD_OUT_SHARE * len(points)) :]), advice)
 
 
@@ -147,23 +149,21 @@ def _distinct(values: np.ndarray) -> int:
     return count
 
 
-def _advise(law: Law, points: list[Row], keys: Sequence[str], seconds: float) -> Advice:
-    """Price a token by the longest run of each size, because short runs are slowed by their first steps.
+def _advise(
+    law: Law, points: list[Row], settings_of: Callable[[Row], list[str]], corpus: float, budget: float
+) -> Advice:
+    """Choose among the studied sizes. Each is priced by its longest run, as first steps slow a short one.
 
-    Beyond the largest size, the price grows in proportion. A fitted trend would flatter large models,
-    because small ones spend most of their time on work that does not grow.
+    The law knows nothing of repeated text, so the advice repeats no more of it than the study did.
     """
-    sizes, tokens, hours, times = _columns(points, "parameters", "tokens", "core_hours", "train_seconds")
+    tokens, hours, times = _columns(points, "tokens", "core_hours", "train_seconds")
     cores = max(round(float(np.median(3600 * hours / times))), 1)
-    prices = {sizes[at]: 3600 * hours[at] / tokens[at] for at in np.lexsort((tokens, sizes))}
-    candidates = np.geomspace(sizes.min() / _BEYOND, sizes.max() * _BEYOND, 400)
-    price = np.interp(candidates, list(prices), list(prices.values()))
-    price *= np.maximum(candidates / sizes.max(), 1)
-    lengths = seconds * cores / price
-    best = law.perplexity(candidates, lengths).argmin()
-    size, length = float(candidates[best]), float(lengths[best])
-    is_inside = sizes.min() <= size <= sizes.max() and tokens.min() <= length <= tokens.max()
-    nearest = points[np.abs(np.log(sizes / size)).argmin()]
-    settings = {key: nearest[key] for key in keys if key.startswith("model.")}
-    perplexity = float(law.perplexity(size, length))
-    return Advice(seconds, cores, round(size), round(length), perplexity, not is_inside, settings)
+    longest = list({row[SIZE]: row for row in sorted(points, key=lambda row: row["tokens"])}.values())
+    sizes, lengths, hours = _columns(longest, SIZE, "tokens", "core_hours")
+    prices, most = 3600 * hours / cores / lengths, np.clip(corpus, tokens.max(), _BEYOND * tokens.max())
+    affordable = np.minimum(budget / prices, most)
+    best = law.perplexity(sizes, affordable).argmin()
+    length = min(round(roughly(max(affordable[best], tokens.min()))), int(most))
+    settings = [*settings_of(longest[best]), f"train.tokens={length}"]
+    perplexity, is_largest = float(law.perplexity(sizes[best], length)), bool(sizes[best] == sizes.max())
+    return Advice(budget, cores, settings, float(length * prices[best]), perplexity, is_largest)

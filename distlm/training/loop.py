@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from statistics import fmean
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -41,6 +42,7 @@ class Loop:
     ) -> None:
         self._config, self._group, self._logger, self._signalled = config, group, logger, signalled
         counts, self._valid_tokens = data.counts(), data.tokens("valid")
+        self._shares = {at: share for at, share in enumerate(config.train.weights) if data.held("valid")[at]}
         self._schedule = Schedule(config, data.tokens("train"))
         self._validations = ValidationSchedule(config, counts, data.tokens("train"), self._valid_tokens)
         self._checkpoints = Checkpoints(config, data, group, logger.lease, logger.flush)
@@ -172,16 +174,14 @@ class Loop:
     def _validate(self) -> bool:
         """Validate, and return whether the weights are the best so far. A signal defers it to the resume."""
         position, losses, size = self.position, [], self._validation_tokens
-        examples, batches = self._read(lambda worker: worker.prepare_validation(size))[0]
-        while batches:
-            if self._signalled():
+        if self._shares and size < self._valid_tokens:
+            size = -(-size // len(self._shares))
+        for source in [*self._shares] if self._shares else [None]:
+            if (loss := self._validation_loss(size, source)) is None:
                 return False
-            done, sums = self._validator.run(batches)
-            losses += [loss for shard in sums for loss in shard]
-            batches = batches[len(done) :]
-            self._checkpoints.collect(wait=False)
-        self._watch.check_validation(position, sum(losses) / examples)
-        perplexity = math.exp(math.fsum(losses) / examples)
+            self._watch.check_validation(position, loss)
+            losses.append(loss)
+        perplexity = math.exp(fmean(losses, list(self._shares.values()) or None))
 
         position.validated_step = position.step
         improved = perplexity < (position.best_perplexity or math.inf)
@@ -190,9 +190,22 @@ class Loop:
             position.patient_since = position.step
             self._checkpoints.save_best(position)
         epochs = position.step / self._schedule.epoch_steps
-        self._logger.validated(position.step, epochs, perplexity, improved)
+        by_source = {at + 1: math.exp(loss) for at, loss in zip(self._shares, losses, strict=False)}
+        self._logger.validated(position.step, epochs, perplexity, improved, by_source)
         self._stepper.restart_clock()
         return improved
+
+    def _validation_loss(self, size: int, source: int | None) -> float | None:
+        examples, batches = self._read(lambda worker: worker.prepare_validation(size, source))[0]
+        losses = []
+        while batches:
+            if self._signalled():
+                return None
+            done, sums = self._validator.run(batches)
+            losses += [loss for shard in sums for loss in shard]
+            batches = batches[len(done) :]
+            self._checkpoints.collect(wait=False)
+        return (math.fsum(losses) if math.isfinite(sum(losses)) else math.inf) / examples
 
 
 class ValidationSchedule:

@@ -4,18 +4,22 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from distlm.errors import Diverged
-from distlm.progress import TrainingMeter
+from distlm.progress import SMOOTHED_UPDATES, TrainingMeter
 from distlm.runtime.group import Pacer, WorkerGroup
 from distlm.step.schedule import Schedule
 from distlm.store.run_folder import METRICS, LogFile, as_lines, read_metrics
 from distlm.tracking.mirror import Mirror
 from distlm.training.checkpoints import Position
 from distlm.training.lease import Lease
-from distlm.training.worker import Trainer
+from distlm.training.worker import StepResults, Trainer
 
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 30.0
 _PAUSE_PER_WRITE = 20  # Slow storage is written to less often.
@@ -49,18 +53,21 @@ class RunLogger:
     def add(self, row: dict[str, Any]) -> None:
         self._waiting.append(row)
 
-    def trained(self, steps: range, loss: float, tokens: int, seconds: float) -> None:
+    def trained(self, steps: range, loss: float, tokens: int, seconds: float, **status: Any) -> None:
         if self._error:
             raise self._error
-        self.lease.report(step=steps[-1])
-        if self.meter:
-            self.meter.trained(steps, loss, tokens, seconds)
+        pace = self.meter.trained(steps, loss, tokens, seconds) if self.meter else {}
+        self.lease.report(step=steps[-1], **pace, **status)
 
-    def validated(self, step: int, epoch: float, perplexity: float, is_best: bool) -> None:
-        self.add(row := {"step": step, "valid_perplexity": perplexity})
+    def validated(
+        self, step: int, epoch: float, perplexity: float, is_best: bool, by_source: dict[int, float]
+    ) -> None:
+        parts = {f"valid_perplexity_{number}": each for number, each in by_source.items()}
+        self.add(row := {"step": step, "valid_perplexity": perplexity, **parts})
         if is_best:
             self.lease.report(best=row)
         note = " (best so far)" if is_best else ""
+        note += "".join(f"; {each:.2f} on data set {number}" for number, each in by_source.items())
         log.info("epoch %.4g, step %s: validation perplexity %.2f%s", epoch, f"{step:,}", perplexity, note)
 
     def flush(self) -> None:
@@ -107,6 +114,7 @@ class Stepper:
         self._pacer = Pacer(group, lambda worker, steps: worker.train(steps))
         self._schedule, self._cores = schedule, group.layout.cores
         self._logger, self._log_every = logger, log_every
+        self._members, self._waits = group.members, deque[list[float]](maxlen=SMOOTHED_UPDATES)
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -137,7 +145,16 @@ class Stepper:
             if check:
                 check(position, loss, schedule.tokens_at(step))
         tokens = schedule.tokens_through(steps[-1]) - schedule.tokens_through(steps[0] - 1)
-        self._logger.trained(steps, sum(losses), tokens, wall)
+        self._logger.trained(steps, sum(losses), tokens, wall, **self._waiting(by_worker))
+
+    def _waiting(self, by_worker: list[StepResults]) -> dict[str, Any]:
+        """The slowest worker is the one that waits least, since the others are waiting for it."""
+        if len(by_worker) == 1 or by_worker[0].waited is None:
+            return {"waiting_share": None, "slowest_node": None}
+        self._waits.append([sum(by_worker[0].seconds), *(each.waited or 0.0 for each in by_worker)])
+        seconds, *waits = np.sum(self._waits, axis=0).tolist()
+        slowest = self._members[waits.index(min(waits))]
+        return {"waiting_share": min(fmean(waits) / seconds, 1.0), "slowest_node": slowest["node"]}
 
     def _close_row(self, position: Position) -> dict[str, float]:
         row = {

@@ -23,6 +23,7 @@ from distlm.errors import ClusterError, UserError, WorkerLost
 from distlm.model.stored import StoredNetwork
 from distlm.parallel.layout import Hardware, Layout
 from distlm.planning import planner
+from distlm.planning.costs import Speeds
 from distlm.planning.layouts import least_layout
 from distlm.planning.recipe import Choice, Slowness, choose, explained
 from distlm.runtime.checks import Requirements
@@ -86,8 +87,10 @@ def slowness_of_workers(config: TrainConfig, counts: np.ndarray, layout: Layout)
 def fill_in(
     settings: Settings[Config],
     hardware: Callable[[Config], Hardware] = hardware_for,
-    slowness: Slowness | None = None,
+    slowness: Slowness | Speeds | None = None,
+    counts: np.ndarray | None = None,
 ) -> Request[Config]:
+    """`counts` describe another corpus than the data's, for a plan."""
     config, given = settings.unchecked(), settings.given()
     check(config, combinations=False)
     run = Folder(config.run) if config.run else None
@@ -102,11 +105,16 @@ def fill_in(
             recipe, known = None, {key: value for key, value in shared.items() if key not in given.keys}
         known |= _inherited(with_values(config, known), given, known)
         request = Request(config := with_values(config, known), recipe)
-        if recipe in AUTOMATIC and config.data_paths:
+        if recipe in AUTOMATIC and (config.data_paths or counts is not None):
             check_before_recipe(config)
-            data = Dataset.at(config.data_paths)
+            has_trees, repeats = False, 1.0
+            if config.data_paths:
+                data = Dataset.at(config.data_paths).weighted(config.train.weights)
+                has_trees, repeats = data.has_trees, data.repeats.max()
+                counts = data.counts() if counts is None else counts
+            assert counts is not None
             request.choices = choose(
-                config, given.keys | known.keys(), data.counts(), hardware(config), data.has_trees, slowness
+                config, given.keys | known.keys(), counts, hardware(config), has_trees, slowness, repeats
             )
             request.config = with_values(config, {key: value for key, value, _ in request.choices})
     check(request.config)

@@ -15,9 +15,9 @@ from distlm.data.dataset import Dataset
 from distlm.errors import Interrupted, OutOfMemory, UserError
 from distlm.kernels import library
 from distlm.parallel.layout import Hardware, Layout
-from distlm.planning.costs import Job, Speeds, scoring_note
+from distlm.planning.costs import Job, Speeds, roughly, scoring_note
 from distlm.planning.layouts import LayoutChooser, check_layout, check_memory, shortage_cure
-from distlm.planning.recipe import explained
+from distlm.planning.recipe import MOST_REPEATS_WITH_ROWS, explained
 from distlm.runtime.cluster import Cluster
 from distlm.runtime.group import WorkerGroup
 from distlm.step.schedule import Schedule
@@ -68,6 +68,7 @@ class TrainingRun:
         self.run = Folder.for_output(config.run, "--run")
         if not has_trained_on(self.run, self.data):  # A run goes on with the very text that it began with.
             self.data = self.data.without_copies()
+        self.data = self.data.weighted(config.train.weights)
         check_layout(config, self.data.vocab_size)
         if config.model.cross_records or config.model.sees_far:
             self.data.require_text("a long context")
@@ -178,6 +179,8 @@ class TrainingRun:
                 "%s", scoring_note(Job(config, self.data.counts()).scoring_rates(Speeds()), config.model.fast)
             )
         warn_of_unused(config, self._request.typed)
+        if config.train.weights:
+            self._announce_shares()
         size, steps = config.train.batch_size, self._schedule.total_steps
         fewest = _TOO_FEW_FOR_MUON if config.optimizer.name == "muon" else _TOO_FEW_STEPS
         if size > _LARGE_BATCH and steps < fewest and self._is_new and not self._awaits_length:
@@ -191,6 +194,16 @@ class TrainingRun:
             log.warning(
                 "this text can spare %d%% of what train.count_floor=%g needs; lower it", 100 * met, floor
             )
+
+    def _announce_shares(self) -> None:
+        weights, repeats = self.config.train.weights, self.data.repeats
+        passes = repeats * (1 if self._awaits_length else self._schedule.epochs)
+        within = "each epoch" if self._awaits_length else "the run"
+        for folder, weight, times in zip(self.data.folders, weights, passes, strict=True):
+            share = f"{folder} gives {100 * weight / sum(weights):.3g}% of the examples"
+            log.info("%s, and is read %s times in %s", share, f"{roughly(times):,g}", within)
+        if self.config.model.ngram_rows and repeats.max() > MOST_REPEATS_WITH_ROWS:
+            log.warning("n-gram rows learn repeated text by heart; in a new --run, set model.ngram_rows=0")
 
 
 def _start_workers(

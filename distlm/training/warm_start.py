@@ -63,8 +63,10 @@ def require_shape(stored: StoredNetwork, config: TrainConfig) -> None:
 
 
 def inheritable(settings: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the settings that say where a run's first weights came from."""
-    return {key: value for key, value in settings.items() if not key.startswith("train.init_")}
+    """Leave out the settings that say where a run's first weights and its text came from."""
+    return {
+        key: value for key, value in settings.items() if not key.startswith(("train.init_", "train.weights"))
+    }
 
 
 def shape_of(stored: StoredNetwork) -> dict[str, Any]:

@@ -47,6 +47,8 @@ class StepResults(NamedTuple):
     losses: list[float]
     """Each is summed over the worker's examples. Only the first of a vocabulary group reports them."""
     seconds: list[float]
+    waited: float | None = None
+    """So many of all those seconds were spent in collectives, if that is known."""
 
 
 class Trainer(Protocol):
@@ -91,7 +93,7 @@ class Worker:
         self._read_fault: Exception | None = None
         self._is_running = False
         self._validation: Examples | None = None
-        self._validation_tokens = 0
+        self._samples: dict[tuple[int, int | None], Examples] = {}
         self._validation_batch = _VALIDATION_BATCH * layout.data
 
     @cached_property
@@ -122,7 +124,7 @@ class Worker:
 
     def train(self, steps: range) -> StepResults:
         """Take the steps. Meanwhile each planner works on a later one, beyond the next if rows are late."""
-        losses, seconds, run = [], [], self._step.run
+        losses, seconds, run, before = [], [], self._step.run, self.traffic()[1]
         ahead, last = int(self._config.train.late_rows), min(self._schedule.total_steps, self._loaded_until)
         for step in steps:
             start = time.perf_counter()
@@ -136,7 +138,8 @@ class Worker:
             losses.append(run(plan, self._schedule.rate(step), following))
             self._is_running = False
             seconds.append(time.perf_counter() - start)
-        return StepResults(self._reported(torch.stack(losses).tolist()), seconds)
+        waited = None if before is None else (self.traffic()[1] or 0.0) - before
+        return StepResults(self._reported(torch.stack(losses).tolist()), seconds, waited)
 
     def start_over(self, schedule: Schedule) -> None:
         """Follow another schedule from its first step, and forget the gradients so far."""
@@ -162,11 +165,15 @@ class Worker:
     def _reported(self, losses: list[float]) -> list[float]:
         return losses if self._mesh.vocab.rank == 0 else [0.0] * len(losses)
 
-    def prepare_validation(self, tokens: int) -> tuple[int, range]:
-        """Read up to so many validation examples, once. Return their number, and those of their batches."""
-        if self._validation is None or tokens != self._validation_tokens:
-            self._validation_tokens = tokens
-            self._validation = self._data.split("valid", reach_of(self._config.model)).sample(tokens)
+    def prepare_validation(self, tokens: int, source: int | None = None) -> tuple[int, range]:
+        """Choose up to so many validation examples, of one data set or of all. Each sample is read once.
+
+        Return their number, and those of their batches.
+        """
+        if (tokens, source) not in self._samples:
+            data = self._data if source is None else Dataset(self._data.folders[source])
+            self._samples[tokens, source] = data.split("valid", reach_of(self._config.model)).sample(tokens)
+        self._validation = self._samples[tokens, source]
         return self._validation.size, range(-(-self._validation.size // self._validation_batch))
 
     def validate(self, batches: range) -> list[float]:

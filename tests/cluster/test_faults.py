@@ -19,6 +19,7 @@ def saved_step(run):
 def test_two_hosts_give_the_run_of_one_process(on_two_hosts, unbroken):
     assert_close(on_two_hosts, unbroken)
     assert {worker["node"] for worker in status(on_two_hosts)["workers"]} == {"a", "b"}
+    assert status(on_two_hosts)["slowest_node"] in "ab" and 0 < status(on_two_hosts)["waiting_share"] < 1
 
 
 @pytest.mark.parametrize(

@@ -40,14 +40,15 @@ def test_a_scaling_study_needs_its_lengths():
 
 
 @pytest.mark.slow
-def test_the_points_of_a_scaling_study_differ_only_in_size_and_length(data):
+def test_the_points_of_a_scaling_study_turn_only_the_dial_and_the_length(data):
     script = [ROOT / "jobs/scaling.sh", "URL", "IN", "OUT", "train.tokens=5k,300M"]
     training = subprocess.check_output(script, text=True).splitlines()[0]
     overrides = [word for word in training.split() if "=" in word]
-    points = [
-        dotted(asdict(fill_in(settings, lambda config: Hardware(1, 8)).config))
+    requests = [
+        fill_in(settings, lambda config: Hardware(1, 8))
         for _, settings in Settings(TrainConfig, overrides, literals={"data": str(data)}).sweep()
     ]
+    points = [dotted(asdict(request.config)) for request in requests]
     varied = {key for key, value in points[0].items() if any(each[key] != value for each in points)}
-    assert varied == {"model.features", "model.hidden", "train.tokens"}
+    assert varied - {choice.key for choice in requests[0].choices} == {"model.features", "train.tokens"}
     assert (points[0]["model.encoder"], points[0]["model.tied"]) == ("deep", True)

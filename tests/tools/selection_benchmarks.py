@@ -29,7 +29,7 @@ from distlm.data.dataset import Dataset
 from distlm.data.tokenizers import Tokenizer
 from distlm.data.tokens import as_records
 
-from support import distlm, perplexity, shared_data
+from support import distlm, ngram, perplexity, shared_data
 
 pytestmark = pytest.mark.skipif(
     not ({"NOVELS", "WIKIPEDIA", "MODELS"} <= os.environ.keys() and shutil.which("lmplz")),
@@ -76,7 +76,7 @@ def with_memory(load):
 
 
 def test_speed_perplexity_and_memory(folder, tmp_path):
-    theirs, their_mib = with_memory(lambda: five_gram(folder / "novels.arpa", novels("train")))
+    theirs, their_mib = with_memory(lambda: five_gram(folder / "fifty-million.arpa", novels("train")))
     tokenised = list(novels("test"))
     tokens = sum(len(line.split()) + 1 for line in tokenised)
     raw = [re.sub(r" ([,.;:!?])", r"\1", line.replace('" ', '"')).capitalize() for line in tokenised]
@@ -227,3 +227,22 @@ def test_the_kept_fifth_trains_a_better_model(folder, sources, tmp_path):
         model = trained(folder, name, [crawl[at] for at in sorted(order[:count])])
         found = distlm("eval", model, tmp_path / "held-out.txt", "--json").json()
         print(f"\n{name} fifth, {tokens:,} words: {found['bits_per_byte']:.3f} bits per byte", end="")
+
+
+def test_formatting(tmp_path):
+    """The limit passes 290 of 300 paragraphs as WikiText writes them."""
+    data = tmp_path / "data"
+    distlm(
+        "prepare", shared_data("wikitext2/train.txt.gz"), "--out", data, "split.valid=0", "split.test=0"
+    ).ok()
+    model = package.load(ngram(data, tmp_path / "model"))
+    lines = gzip.decompress(shared_data("wikitext2/test.txt.gz").read_bytes()).decode().splitlines()
+    own = [line.strip() for line in lines if line.count(" ") > 100][::3][:300]
+    forms = {
+        "a line for each sentence": [text.replace(" . ", " .\n") for text in own],
+        "ordinary spaces": [re.sub(r" @(.)@ | ([,.;:)]|'s\b|n't\b)|(\() ", r"\1\2\3", text) for text in own],
+    }
+    limit = sorted(before := model.perplexity_batch(own))[289]
+    for name, texts in forms.items():
+        after = np.array(model.perplexity_batch(texts))
+        print(f"\n{name}: {(after <= limit).sum()} pass; rank correlation {spearmanr(before, after)[0]:.3f}")

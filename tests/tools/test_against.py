@@ -14,7 +14,7 @@ from distlm.model.inference import FastNeuralModel, NeuralModel
 from distlm.model.stored import StoredNetwork
 from distlm.store.folder import Folder
 
-from support import distlm, made_up_text, ngram, perplexity, tensors
+from support import distlm, made_up_text, ngram, perplexity, tensors, train
 
 TEXTS = [*made_up_text(60, seed=5).splitlines(), "", "strange words alone"]
 FAST = ["recipe=fast", "model.hidden=32", "train.epochs=3", "parallel.threads=1", "tracking.enabled=false"]
@@ -88,11 +88,16 @@ def scores(*arguments):
 
 def test_the_difference_is_of_the_two_models_bits(models, corpus, tmp_path):
     first, second = models["ngram"], models["neural"]
-    ours, theirs = ([row["bits_per_byte"] for row in scores(each, corpus)] for each in (first, second))
-    expected = [None if a is None else a - b for a, b in zip(ours, theirs, strict=True)]
+    ours, theirs = (package.load(each).score_batch(TEXTS) for each in (first, second))
+    expected = [
+        (b - a) * math.log2(10) / (len(text.encode()) + 1) if text else None
+        for a, b, text in zip(ours, theirs, TEXTS, strict=True)
+    ]
     assert [row["difference"] for row in scores(first, corpus, "--against", second)] == pytest.approx(
         expected
     )
+    unshared = scores(first, corpus, "--against", second, "--no-share-unknown")
+    assert [row["difference"] for row in unshared] == pytest.approx(expected)
     ranked = sorted((at for at, each in enumerate(expected) if each is not None), key=expected.__getitem__)
     assert expected[ranked[0]] < 0 < expected[ranked[-1]]
 
@@ -119,6 +124,9 @@ def test_the_difference_is_of_the_two_models_bits(models, corpus, tmp_path):
 def test_mistakes(data, models, corpus, tmp_path):
     first, second, out = models["ngram"], models["neural"], ["--out", tmp_path / "out"]
     distlm("score", first, second, corpus).refused("--against")
+    distlm("score", first, corpus, "--against", "").refused("empty")
+    train(data, tmp_path / "unpenalised", "model.fast=true", "train.epochs=1").ok()
+    assert "scoring exactly" in distlm("score", tmp_path / "unpenalised", corpus).ok().err
     distlm("score", first, corpus, *out, "--max-difference", 0).refused("without --against")
     distlm("score", first, corpus, *out, "--against", second, "--max-perplexity", 9).refused(
         "--max-difference"
