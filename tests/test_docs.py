@@ -113,7 +113,7 @@ def furnish(folder, stock, text):
     shutil.copytree(stock / "files", folder, dirs_exist_ok=True)
     places = {
         "data": ["data/corpus", "data/english"],
-        "run": ["runs/first", "runs/sweep/one", "runs/plain"],
+        "run": ["runs/first", "runs/sweep/one", "runs/study/one", "runs/plain"],
         "special": ["models/english", "runs/subwords", "runs/nonnegative"],
     }
     for source, names in places.items():

@@ -83,9 +83,9 @@ def score(
         raise UserError("--against is empty; name a model, or drop it")
     (bounds, others), ranked = (limits[::-1], "difference") if against else (limits, "perplexity")
     if others != Bounds():
-        raise UserError(
-            f"{'with' if against else 'without'} --against, the limits are --min-{ranked} and --max-{ranked}"
-        )
+        wrong, where = ("perplexity", "with") if against else ("difference", "without")
+        cure = f"use --min-{ranked} and --max-{ranked}"
+        raise UserError(f"--min-{wrong} and --max-{wrong} do not apply {where} --against; {cure}")
     shares = _shares(keep, buckets)
     if not out and (bounds != Bounds() or shares or as_json):
         raise UserError(

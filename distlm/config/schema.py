@@ -478,7 +478,7 @@ class ClusterConfig:
 @dataclass
 class CorpusConfig:
     tokens: Count | None = None
-    vocab_size: Annotated[Count, between(3, 10**7)] | None = None
+    vocab_size: Annotated[Count, at_most(10**7)] | None = None
 
 
 @dataclass

@@ -35,7 +35,7 @@ class KnownLaw(NamedTuple):
     """The law's sizes count the parameters of networks with this vocabulary."""
 
 
-_DEFAULT_LAW = KnownLaw(Law(2.855, 1.280, 0.1962, 1.027, 0.2090), 50_000)
+_DEFAULT_LAW = KnownLaw(Law(2.276, 374.4, 0.3259, 321.8, 0.3259, 0.25), 50_000)
 """This is the law of the study in `docs/experiments.md`."""
 _CORES_A_GPU = 8
 _WORTH_IN_TIME, _WORTH_IN_PERPLEXITY = 1.4, 1.01  # Twice the nodes pay if they gain one of these factors.
@@ -233,8 +233,8 @@ def _corpus(config: PlanConfig) -> tuple[np.ndarray, int]:
         if tokens < data.tokens("train"):
             raise UserError(f"corpus.tokens is the whole corpus's size, and its sample {data} is larger")
         return scaled_to(tokens, data.counts()), tokens
-    if not (tokens and words) or words > tokens:
-        raise UserError("give prepared data, or both corpus.tokens and a smaller corpus.vocab_size")
+    if not (tokens and words) or not 3 <= words <= tokens:
+        raise UserError("give prepared data, or corpus.tokens and a corpus.vocab_size from 3 to that")
     return counts_like(tokens, words), tokens
 
 

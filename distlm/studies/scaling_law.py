@@ -1,7 +1,8 @@
 """A scaling law predicts the loss from a model's size and its training tokens, and so what suits a budget.
 
-For N parameters and D tokens, it is loss = E + A / N^alpha + B / D^beta (Hoffmann et al., 2022).
-Given the two exponents, the rest is linear, so the fit searches a grid of exponents.
+For N parameters and D tokens, it is loss = (E + A / N^alpha + B / D^beta)^gamma. With gamma = 1, that is the
+law of Hoffmann et al. (2022). A lower gamma lets a larger model gain more from further tokens, as in that of
+Kaplan et al. (2020). Given the exponents, the rest is linear, so the fit searches a grid of them.
 """
 
 import itertools
@@ -20,6 +21,7 @@ FEWEST_POINTS, FEWEST_VALUES = 8, 3
 SIZE = "network_parameters"
 
 _EXPONENTS = np.geomspace(0.02, 3, 80)
+_POWERS, _CLEARLY = (0.5, 0.25, 0.125), 2  # A power must divide the squared error by this much.
 _HELD_OUT_SHARE, _MOST_FOLDS = 0.2, 20
 _DISTINCT_RATIO = 1.2
 _BEYOND = 10  # Advice goes up to this multiple of the longest run's tokens.
@@ -34,15 +36,17 @@ class Law(NamedTuple):
     size_exponent: float
     token_factor: float
     token_exponent: float
+    power: float = 1.0
 
     def perplexity(self, parameters: Any, tokens: Any) -> Any:
         by_size = self.size_factor * (parameters / 1e6) ** -self.size_exponent
         by_tokens = self.token_factor * (tokens / 1e6) ** -self.token_exponent
-        return np.exp(np.minimum(self.floor + by_size + by_tokens, 700))
+        return np.exp(np.minimum((self.floor + by_size + by_tokens) ** self.power, 700))
 
     def __str__(self) -> str:
-        size, tokens = (f"{self[at]:.3g} / {name}^{self[at + 1]:.2f}" for at, name in ((1, "N"), (3, "D")))
-        return f"ln(perplexity) = {self.floor:.3g} + {size} + {tokens}"
+        size, tokens = (f"{self[at]:.4g} / {name}^{self[at + 1]:.3f}" for at, name in ((1, "N"), (3, "D")))
+        terms = f"{self.floor:.4g} + {size} + {tokens}"
+        return f"ln(perplexity) = {terms if self.power == 1 else f'({terms})^{self.power:g}'}"
 
 
 def fit(parameters: np.ndarray, tokens: np.ndarray, perplexities: np.ndarray) -> Law:
@@ -52,16 +56,20 @@ def fit(parameters: np.ndarray, tokens: np.ndarray, perplexities: np.ndarray) ->
         np.broadcast_arrays(1.0, (parameters / 1e6) ** -alpha[:, None], (tokens / 1e6) ** -beta[:, None]), 2
     )
     losses, found = np.log(perplexities), []
-    for used in itertools.product((1, 0), repeat=3):  # A term that would be negative is left out.
-        columns = terms * used
+    # A term that would be negative is left out. A power is of use only if it couples the last two.
+    plain = itertools.product([1], *[(1, 0)] * 3)
+    for power, *used in (*plain, *itertools.product(_POWERS, (1, 0), [1], [1])):
+        # Dividing by the root makes each point's error about its error in the loss.
+        columns = terms * used * (losses ** (1 - 1 / power))[:, None]
         normal = columns.transpose(0, 2, 1) @ columns
         normal += np.eye(3) * (1e-12 * normal + (normal == 0))
         factors = np.linalg.solve(normal, (losses @ columns)[..., None])
         errors = np.square((columns @ factors)[..., 0] - losses).sum(1)
         errors[(factors < 0).any((1, 2))] = np.inf
-        best = errors.argmin()
+        best, errors = errors.argmin(), errors * power**2 * (1 if power == 1 else _CLEARLY)
         floor, by_size, by_tokens = factors[best, :, 0].tolist()
-        found.append((errors[best], Law(floor, by_size, float(alpha[best]), by_tokens, float(beta[best]))))
+        law = Law(floor, by_size, float(alpha[best]), by_tokens, float(beta[best]), power)
+        found.append((errors[best], law))
     return min(found)[1]
 
 

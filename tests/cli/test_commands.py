@@ -13,7 +13,7 @@ from distlm.store.folder import Folder
 from distlm.tools import export
 from distlm.tools.evaluation import evaluate_models
 from distlm.tools.generation import Prompt
-from distlm.tools.score import score
+from distlm.tools.score import columns_for, score
 
 from support import ROOT, distlm, perplexity
 
@@ -24,7 +24,7 @@ def test_results_agree_with_the_command_line(data, tmp_path, capfd):
     (estimated,) = distlm("ngram", data, "--out", model, "order=3").lines()
     handle = Handle.to(Folder(model), fast=False, share_unknown=True)
     (result,) = evaluate_models([model, str(data)], None, EvalConfig())
-    scores = "".join(score(handle, [str(text)], ScoreConfig()))
+    scores = "".join(score(handle, None, [str(text)], ScoreConfig(), columns_for(handle, None, "")))
     texts = [Prompt(handle, "w1").continued((0, "generate", number), 1.0, None, 50) for number in range(2)]
     description = export.as_arpa(Folder(model), Folder(tmp_path / "model.arpa"))
     assert capfd.readouterr().out == ""

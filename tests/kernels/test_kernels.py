@@ -273,6 +273,7 @@ ARGUMENTS |= {
     "find_children": find_children,
     "score_words": score_words,
     "look_up_words": look_up_words,
+    "window_logits": window_logits,
     "relu_squared": formula("relu_squared"),
     "relu_squared_backward": formula("relu_squared_backward"),
     "norm_scale": lambda make: (make.floats(), make.positive(), 7),

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from distlm.studies.scaling_law import Law, study
+from distlm.studies.scaling_law import Law, fit, study
 
 LAW = Law(3.5, 0.8, 0.5, 1.2, 0.3)
 
@@ -57,3 +57,10 @@ def test_advice_stays_within_an_epoch_and_near_the_studied_runs(corpus, tokens):
 @pytest.mark.parametrize("few", [rows(sizes=(1, 4)), rows(lengths=(1, 1.01, 1.05, 4)), rows()[::3]])
 def test_too_few_points_give_no_law(few):
     assert study(few, settings_of, 1e9, None) is None
+
+
+def test_a_law_whose_terms_are_coupled_is_followed_far_beyond_its_points():
+    law = Law(0, 400, 0.35, 300, 0.3, 0.25)
+    sizes, lengths = np.array(list(itertools.product((1e6, 2e6, 4e6), (1e6, 2e6, 4e6, 8e6)))).T
+    found = fit(sizes, lengths, law.perplexity(sizes, lengths))
+    assert found.perplexity(1e7, 1e8) == pytest.approx(law.perplexity(1e7, 1e8), rel=0.02)

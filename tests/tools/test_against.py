@@ -121,11 +121,12 @@ def test_the_difference_is_of_the_two_models_bits(models, corpus, tmp_path):
     assert "--max-difference" in report.out and "end of kept" in report.out
 
 
-def test_mistakes(data, models, corpus, tmp_path):
+def test_mistakes(data, models, corpus, tmp_path, monkeypatch):
     first, second, out = models["ngram"], models["neural"], ["--out", tmp_path / "out"]
     distlm("score", first, second, corpus).refused("--against")
     distlm("score", first, corpus, "--against", "").refused("empty")
     train(data, tmp_path / "unpenalised", "model.fast=true", "train.epochs=1").ok()
+    monkeypatch.setattr("distlm.model.inference._LARGEST_MEAN", 0)
     assert "scoring exactly" in distlm("score", tmp_path / "unpenalised", corpus).ok().err
     distlm("score", first, corpus, *out, "--max-difference", 0).refused("without --against")
     distlm("score", first, corpus, *out, "--against", second, "--max-perplexity", 9).refused(

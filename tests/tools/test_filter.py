@@ -65,9 +65,9 @@ def scored_texts(monkeypatch):
     """This collects every text that the model is given."""
     seen, of_rows = [], Scorer.of_rows
 
-    def recorded(scorer, texts, config):
+    def recorded(scorer, texts, *rest):
         seen.extend(texts.to_pylist())
-        return of_rows(scorer, texts, config)
+        return of_rows(scorer, texts, *rest)
 
     monkeypatch.setattr(Scorer, "of_rows", recorded)
     return seen

@@ -212,7 +212,7 @@ def test_ruled_out_hypotheses_lose_and_odd_spaces_stay(models, tmp_path):
     assert distlm(*command, "--weight", 1, "--best").ok().out == "w1 \xa0 w2\fw3\nw3\n"
     assert distlm(*command, "--weight", 0).ok().out.count("||| -inf\n") == 3
     rates = distlm(*command, "--references", tmp_path / "truth", "--tune", "--json").json()
-    assert (rates["wer"], rates["words"]) == (0, 4)
+    assert (rates["wer"], rates["words"]) == (0, 3)  # A lone no-break space is no word.
 
 
 @pytest.mark.parametrize("name", ["lists", "lists.tsv", "lists.csv", "lists.jsonl"])
