@@ -232,6 +232,7 @@ class Job:
         states = size.encoder_products * product + slowness * _SCORED_SECONDS * (
             model.order + size.inputs / 16
         )
+        states += slowness * _TOKENISED_SECONDS
         seconds = {
             "exact": states + (self._output.dense or self.vocab_size) * (self._width + _EXP_COST) * product
         }

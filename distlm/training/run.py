@@ -108,6 +108,9 @@ class TrainingRun:
 
         def attempt(group: WorkerGroup, outgrown: Callable[[], bool]) -> Ending:
             workers = _start_workers(group, self._with_length(placed), self.data, cluster.is_local)
+            if self._is_new and not (self.data.has_trees or lease.status["restarts"]):
+                rates = Job(placed, self.data.counts()).scoring_rates(Speeds())
+                log.info("%s", scoring_note(rates, placed.model.fast))
             if self._awaits_length:
                 self._measured = measure(started, self.config, self.data, workers, cluster.stop)
                 self._describe(placed, lease)
@@ -174,10 +177,6 @@ class TrainingRun:
         config, floor = self.config, self.config.train.count_floor
         if self._is_new and self._request.choices:
             log.info("%s", explained(self._request.choices))
-        if self._is_new and not self.data.has_trees:
-            log.info(
-                "%s", scoring_note(Job(config, self.data.counts()).scoring_rates(Speeds()), config.model.fast)
-            )
         warn_of_unused(config, self._request.typed)
         if config.train.weights:
             self._announce_shares()

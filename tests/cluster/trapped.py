@@ -34,14 +34,12 @@ class TrappedWorker(Worker):
         state.write_piece = write_piece
 
     def train(self, steps):
-        whole = StepResults([], [])
+        parts = []
         for self._under_way in steps:
             self._halt_at("step", self._under_way)
-            for column, part in zip(
-                whole, super().train(range(self._under_way, self._under_way + 1)), strict=True
-            ):
-                column += part
-        return whole
+            parts.append(super().train(range(self._under_way, self._under_way + 1)))
+        losses, seconds, waited = zip(*parts, strict=True)
+        return StepResults([each for (each,) in losses], [each for (each,) in seconds], sum(waited))
 
     def validate(self, batches):
         self._halt_at("validation", self._under_way)

@@ -63,7 +63,7 @@ COMPANIONS = {
     "optimizer.slowdown": "optimizer.schedule=inverse",
     "parallel.max_workers": "parallel.data=null",
     "parallel.min_workers": "parallel.data=null parallel.max_workers=1",
-    "corpus.tokens": "model.features=8",
+    "corpus.tokens": "model.features=8 train.batch_size=4096",
     "--senses": "--corpus {text}",
 }
 ENDLESS = {("generate", "--count"), ("bench", "bench.budgets")}  # A large number rightly takes for ever.

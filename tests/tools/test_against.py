@@ -125,7 +125,9 @@ def test_mistakes(data, models, corpus, tmp_path, monkeypatch):
     first, second, out = models["ngram"], models["neural"], ["--out", tmp_path / "out"]
     distlm("score", first, second, corpus).refused("--against")
     distlm("score", first, corpus, "--against", "").refused("empty")
-    train(data, tmp_path / "unpenalised", "model.fast=true", "train.epochs=1").ok()
+    assert (
+        "should score" in train(data, tmp_path / "unpenalised", "model.fast=true", "train.epochs=1").ok().err
+    )
     monkeypatch.setattr("distlm.model.inference._LARGEST_MEAN", 0)
     assert "scoring exactly" in distlm("score", tmp_path / "unpenalised", corpus).ok().err
     distlm("score", first, corpus, *out, "--max-difference", 0).refused("without --against")
