@@ -26,7 +26,7 @@ from distlm.errors import UserError
 def score(
     line: CommandLine,
     against: Annotated[
-        str | None, Option(metavar="OTHER", help="Rank by the model's bits per byte less this model's.")
+        str | None, Option(metavar="OTHER", help="Rank by the model's loss for each byte, less this one's.")
     ] = None,
     out: Annotated[
         str | None, Option(metavar="DIR", help="Write each file there, with the scores as new columns.")

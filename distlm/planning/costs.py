@@ -41,8 +41,6 @@ _BARRIER_SECONDS = 2e-5  # Each doubling of the threads adds this much to a roun
 _LATE_OVERLAP = 0.4  # Late rows travel during this share of a step, and so do their gradients.
 _ROW_SUMS_OVERLAP = 0.01  # The matrices' gradients travel while those of the rows are summed.
 _LAUNCH_SECONDS = 0.01  # A step that exchanges rows is no CUDA graph, so its operations are launched singly.
-_TOKENISED_SECONDS, _LOOKED_UP_SECONDS, _SCORED_SECONDS, _EXP_COST = 1.6e-7, 4e-10, 3e-8, 20
-_BYTES_A_TOKEN = 4.5
 _SOCKET_LATENCY, _NETWORK_LATENCY = 3e-4, 5e-4
 
 
@@ -225,24 +223,6 @@ class Job:
             *map(float, (compute, exchange, sum(seconds) + sockets, sent, self.memory_bytes(layout)))
         )
 
-    def scoring_rates(self, speeds: Speeds) -> dict[str, float]:
-        """Predict one core's tokens a second in scoring: exactly, and without the normaliser if it can."""
-        size, model = self._size, self.config.model
-        product, slowness = speeds.seconds.product / 3, speeds.seconds.product / Speeds().seconds.product
-        states = size.encoder_products * product + slowness * _SCORED_SECONDS * (
-            model.order + size.inputs / 16
-        )
-        states += slowness * _TOKENISED_SECONDS
-        seconds = {
-            "exact": states + (self._output.dense or self.vocab_size) * (self._width + _EXP_COST) * product
-        }
-        if self.config.softmax.normalizer_penalty:
-            is_tabulated = model.encoder in (None, "tanh") and model.layers == 1 and not model.direct
-            is_tabulated &= model.fast or not model.ngram_rows
-            looked_up = _TOKENISED_SECONDS + _LOOKED_UP_SECONDS * (model.order - 1) * model.hidden
-            seconds["fast"] = slowness * looked_up if is_tabulated else states
-        return {way: 1 / each for way, each in seconds.items()}
-
     def node_bytes(self, layout: Layout, hardware: Hardware) -> float:
         """Return the memory that the workers take on the fullest node, or that one takes on its GPU."""
         return self.memory_bytes(layout) * (
@@ -395,23 +375,6 @@ class Job:
     @property
     def _scratch_bytes(self) -> float:
         return (self.config.softmax.scratch_mib or CPU_SCRATCH_MIB) * 2**20
-
-
-def core_hours_a_terabyte(tokens_per_second: float) -> float:
-    return 1e12 / _BYTES_A_TOKEN / tokens_per_second / 3600
-
-
-def scoring_note(rates: dict[str, float], is_fast: bool) -> str:
-    """Say how fast a model will score by default, and then in the other way."""
-
-    def told(way: str, option: str = "") -> str:
-        hours = roughly(core_hours_a_terabyte(rates[way]))
-        return f"{roughly(rates[way]):,.0f} tokens/s{option} ({hours:,.0f} core-hours a terabyte)"
-
-    if is_fast and "fast" in rates:
-        return f"one core should score about {told('fast')}, or {told('exact', ' with --no-fast')}"
-    other = f", or {told('fast', ' with --fast')}" if "fast" in rates else ""
-    return f"one core should score about {told('exact')}{other}; for a filter, see recipe=fast"
 
 
 def roughly(number: float) -> float:

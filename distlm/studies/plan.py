@@ -17,10 +17,11 @@ from distlm.errors import UserError
 from distlm.machine import local_cores, topology, total_bytes
 from distlm.model.network import Size
 from distlm.parallel.layout import Hardware
-from distlm.planning.costs import TYPICAL_GPU_TFLOPS, Job, Speeds, scoring_note
+from distlm.planning.costs import TYPICAL_GPU_TFLOPS, Speeds
 from distlm.planning.layouts import check_layout
 from distlm.planning.planner import COLUMNS, Planner, calibrate
 from distlm.planning.recipe import speed_up, tokens_seen, tokens_worth
+from distlm.planning.scoring_speed import scoring_note, scoring_rates
 from distlm.store.folder import Folder
 from distlm.store.results import ResultFolder
 from distlm.store.run_folder import REPORT
@@ -126,9 +127,10 @@ class Plans:
         self.clusters, best = list[Row](), 0
         for at, (plan, score) in enumerate(zip(plans, scores, strict=True)):
             model, nodes, hours = plan.config.model, plan.hardware.nodes, plan.layout["hours"]
-            gain = math.log(plans[best].layout["hours"] / hours, _WORTH_IN_TIME)
-            gain += math.log(scores[best] / score, _WORTH_IN_PERPLEXITY)
-            if not law:  # Only the speed then says what a budget is worth.
+            if law:
+                gain = math.log(plans[best].layout["hours"] / hours, _WORTH_IN_TIME)
+                gain += math.log(scores[best] / score, _WORTH_IN_PERPLEXITY)
+            else:  # Only the speed then says what a budget is worth.
                 gain = math.log(plan.rate / plans[best].rate, _WORTH_IN_TIME)
             best = at if (pays := gain >= math.log2(nodes / plans[best].hardware.nodes)) else best
             row = {
@@ -151,7 +153,7 @@ class Plans:
     @property
     def _scoring_rates(self) -> dict[str, float]:
         on_cpus = self.best.config.device == "cpu"
-        return Job(self.best.config, self._counts).scoring_rates(self._speeds if on_cpus else Speeds())
+        return scoring_rates(self.best.config, self._counts, self._speeds if on_cpus else Speeds())
 
     def lines(self, files: Sequence[str]) -> list[str]:
         best, config, hardware = self.best.layout, self.best.config, self.best.hardware

@@ -15,9 +15,10 @@ from distlm.data.dataset import Dataset
 from distlm.errors import Interrupted, OutOfMemory, UserError
 from distlm.kernels import library
 from distlm.parallel.layout import Hardware, Layout
-from distlm.planning.costs import Job, Speeds, roughly, scoring_note
+from distlm.planning.costs import Speeds, roughly
 from distlm.planning.layouts import LayoutChooser, check_layout, check_memory, shortage_cure
 from distlm.planning.recipe import MOST_REPEATS_WITH_ROWS, explained
+from distlm.planning.scoring_speed import scoring_note, scoring_rates
 from distlm.runtime.cluster import Cluster
 from distlm.runtime.group import WorkerGroup
 from distlm.step.schedule import Schedule
@@ -109,7 +110,7 @@ class TrainingRun:
         def attempt(group: WorkerGroup, outgrown: Callable[[], bool]) -> Ending:
             workers = _start_workers(group, self._with_length(placed), self.data, cluster.is_local)
             if self._is_new and not (self.data.has_trees or lease.status["restarts"]):
-                rates = Job(placed, self.data.counts()).scoring_rates(Speeds())
+                rates = scoring_rates(placed, self.data.counts(), Speeds())
                 log.info("%s", scoring_note(rates, placed.model.fast))
             if self._awaits_length:
                 self._measured = measure(started, self.config, self.data, workers, cluster.stop)
