@@ -180,6 +180,10 @@ class Weighting(NamedTuple):
     sharpness: float = 0.0
     forgetting: float = 0.0
 
+    def of(self, similarities: Any, log_ages: np.ndarray) -> np.ndarray:
+        """Cosines are at most 1 and ages at least 1, so no weight overflows."""
+        return np.asarray(np.exp(self.sharpness * similarities - self.forgetting * log_ages))
+
 
 @dataclass
 class Cache:
@@ -228,9 +232,8 @@ class Cache:
             matches = None if is_alone else np.nonzero(words == targets[:, None])
             is_seen, log_ages = ages > 0, np.log(np.maximum(ages, 1))
             is_empty = ~is_seen.any(1)
-            for number, (sharpness, forgetting) in enumerate(weightings):
-                # Cosines are at most 1 and ages at least 1, so no weight overflows.
-                weights = np.exp(sharpness * similarities - forgetting * log_ages) * is_seen
+            for number, weighting in enumerate(weightings):
+                weights = weighting.of(similarities, log_ages) * is_seen
                 if matches is None:
                     sums = np.bincount(np.maximum(words, 0), weights[0], self.vocab_size)[targets]
                 else:
@@ -252,7 +255,7 @@ class Cache:
             follows_edge = np.append(False, is_edge[:-1])
             oldest = np.maximum.accumulate(np.where(follows_edge, np.arange(stop - start), 0))
             first = start + oldest[places[group.start] - start]
-            states = self._directions(text, np.arange(first, stop))
+            states = self.directions(text.tokens, np.arange(first, stop), text.crosses) if self.keys else None
             for part in _near(places[group], _QUERIES):
                 now = places[group][part]
                 floors = np.maximum(start + oldest[now - start], now - self.size)
@@ -263,11 +266,11 @@ class Cache:
                 among_places = slice(group.start + part.start, group.start + part.stop)
                 yield among_places, text.tokens[earlier], similarities, ages
 
-    def _directions(self, text: Passage, positions: np.ndarray) -> np.ndarray | None:
-        if not self.keys:
-            return None
-        reach = Reach(self.keys.reach.order, self.keys.reach.crosses and text.crosses)
-        states = self.keys.states(examples_at(text.tokens, positions, self.vocab_size, reach).contexts)
+    def directions(self, tokens: np.ndarray, positions: np.ndarray, crosses: bool) -> np.ndarray:
+        """Return the network's states before some positions, scaled to a length of 1."""
+        assert self.keys
+        reach = Reach(self.keys.reach.order, self.keys.reach.crosses and crosses)
+        states = self.keys.states(examples_at(tokens, positions, self.vocab_size, reach).contexts)
         return np.asarray(states / np.maximum(np.linalg.norm(states, axis=1, keepdims=True), 1e-12))
 
 

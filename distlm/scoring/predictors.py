@@ -25,7 +25,7 @@ Context = Any
 Step = tuple[float, int, Context]
 """A step is a word's log probability, the number of words that it rests on, and the next context."""
 
-_MOST_STEPS, _MOST_STATES, _MOST_CACHES = 2**16, 2**14, 2**9
+_MOST_STEPS, _MOST_STATES, _MOST_CACHED = 2**16, 2**14, 2**17
 _MOST_TABULATED = 2**17  # A longer record goes in chunks, to bound the memory.
 
 
@@ -191,13 +191,13 @@ class _MixturePredictor(Predictor):
         marks = (len(model.vocabulary),) * len(self._blank[0])
         self.start = marks, (), *(part.start for part in self._parts)
         self._weights = Memo[Context, list[float]](self._weights_after, _MOST_STEPS)
-        self._cached = Memo[Context, dict[int, float]](self._cache_after, _MOST_CACHES)
+        self._cached = Memo[Context, tuple[np.ndarray, np.ndarray]](self._cache_after, _MOST_CACHED, len)
+        self._directions = Memo[Context, Any](lambda history: None, _MOST_CACHED, len)
 
     def step(self, context: Context, word: int) -> Step:
         context = context or self._blank
-        return self._mixed(
-            context, word, [part.step(own, word) for part, own in zip(self._parts, context[2:], strict=True)]
-        )
+        steps = [part.step(own, word) for part, own in zip(self._parts, context[2:], strict=True)]
+        return self._mixed(context, word, steps)
 
     def steps(self, contexts: Sequence[Context], words: Sequence[int]) -> list[Step]:
         contexts = [each or self._blank for each in contexts]
@@ -210,7 +210,7 @@ class _MixturePredictor(Predictor):
         (recent, history), (logs, lengths, after) = context[:2], zip(*steps, strict=True)
         probs = list(map(math.exp, logs))
         if self._history:  # An empty cache says what the first model does.
-            probs.append(self._cached[history].get(word, 0.0) if history else probs[0])
+            probs.append(self._in_cache(history, word) if history else probs[0])
             history = (*history, word)[-self._history :]
         total = sum(weight * prob for weight, prob in zip(self._weights[recent], probs, strict=True))
         following = (word, *recent)[: len(recent)], history, *after
@@ -222,8 +222,22 @@ class _MixturePredictor(Predictor):
         weights = mixture.weights if mixture.weights_alone is None else mixture.weights_alone
         return list(weights[mixture.contexts.bins(np.array([recent]))[0] if mixture.contexts else 0].tolist())
 
-    def _cache_after(self, history: tuple[int, ...]) -> dict[int, float]:
-        assert self._mixture.cache
-        (examples,) = chunks_alone(self._model, np.array([*history, END]), True, len(history) + 1)
-        probs = self._mixture.cache.probs(examples.with_every_target(-1, len(self._model.vocabulary)))
-        return dict(zip(history, probs[list(history)].tolist(), strict=True))
+    def _in_cache(self, history: tuple[int, ...], word: int) -> float:
+        words, shares = self._cached[history]
+        return float(shares[words == word].sum())
+
+    def _cache_after(self, history: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the cache's words and their shares. Only the newest word's state is usually computed."""
+        cache, similarities = self._mixture.cache, 0
+        assert cache
+        words = np.array(history[-cache.size :])
+        if cache.keys:
+            earlier, order = self._directions.get(history[:-1]), cache.reach.order
+            new = len(words) + 1 if earlier is None else 1
+            tokens = np.array([*[END] * order, *history[-order - new :], END])
+            states = cache.directions(tokens, np.arange(len(tokens))[-new:], crosses=False)
+            states = states if earlier is None else np.concatenate([earlier[-len(words) :], states])
+            self._directions.keep(history[1 - self._history :], states)
+            similarities = states[:-1] @ states[-1]
+        weights = cache.weighting.of(similarities, np.log(np.arange(len(words), 0, -1)))
+        return words, weights / weights.sum()

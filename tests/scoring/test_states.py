@@ -101,7 +101,7 @@ def test_also_in_every_released_kind_of_model(name):
     ],
 )
 def test_also_in_other_networks_and_with_a_cache(data, models, tmp_path, monkeypatch, settings, fast):
-    for limit in ("_MOST_STEPS", "_MOST_STATES", "_MOST_CACHES"):
+    for limit in ("_MOST_STEPS", "_MOST_STATES", "_MOST_CACHED"):
         monkeypatch.setattr(predictors, limit, 20)
     train(data, tmp_path / "run", *settings, "softmax.normalizer_penalty=0.3", "train.epochs=1").ok()
     options = ["--fit", data, "--out", tmp_path / "mixed", "--cache", 6, "--weights", "binned"]
