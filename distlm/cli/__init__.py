@@ -84,9 +84,7 @@ class _StderrHandler(logging.Handler):
 def _print_to_stderr(line: str) -> None:
     """Print a line, ignoring a closed stderr, which must not cost a run its checkpoint or its exit code."""
     try:
-        print(
-            "".join(f"{printable(part)}\n" for part in line.split("\n")), end="", file=sys.stderr, flush=True
-        )
+        print("\n".join(map(printable, line.split("\n"))) + "\n", end="", file=sys.stderr, flush=True)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 

@@ -39,21 +39,24 @@ Vectors = Annotated[
 ]
 
 
+def option(metavar: str, help: str, default: Any = None, names: str = "", **limits: Any) -> Any:
+    """Declare an option, as its parameter's default. Without `names` it is called after the parameter."""
+    return Option(default, *names.split(), metavar=metavar, help=help, **limits)
+
+
+def flag(names: str, help: str) -> Any:
+    return Option(False, *names.split(), help=help)
+
+
 @dataclass
 class CommandLine:
     """Holds a command's positional arguments, and the options that every command with settings has."""
 
     arguments: list[str] | None = None
-    config_dir: Annotated[
-        str | None, Option("--config-dir", "-cd", metavar="DIR", help="A folder of your own Hydra configs.")
-    ] = None
-    config_name: Annotated[
-        str | None, Option("--config-name", "-cn", metavar="NAME", help="Your primary config in that folder.")
-    ] = None
-    cfg: Annotated[
-        str | None, Option("--cfg", metavar="job", help="List every setting and do nothing else.")
-    ] = None
-    resolve: Annotated[bool, Option("--resolve", help="With --cfg, resolve interpolations.")] = False
+    config_dir: str | None = option("DIR", "A folder of your own Hydra configs.", names="--config-dir -cd")
+    config_name: str | None = option("NAME", "Your primary config in that folder.", names="--config-name -cn")
+    cfg: str | None = option("job", "List every setting and do nothing else.", names="--cfg")
+    resolve: bool = flag("--resolve", "With --cfg, resolve interpolations.")
 
     def __post_init__(self) -> None:
         if self.resolve and self.cfg is None:

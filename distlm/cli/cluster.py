@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Exit, Option
 
-from distlm.cli.arguments import CommandLine, takes_settings
+from distlm.cli.arguments import CommandLine, flag, option, takes_settings
 from distlm.config.schema import TrainConfig
 from distlm.config.unused import warn_of_unused
 from distlm.errors import ClusterError, UserError, WorkerLost
@@ -31,9 +31,7 @@ log = logging.getLogger(__name__)
 @takes_settings("[DATA]...", "Prepared data, and settings as for train.")
 def doctor(
     line: CommandLine,
-    run: Annotated[
-        str | None, Option("--run", metavar="RUN", help="The folder that the run will use.")
-    ] = None,
+    run: str | None = option("RUN", "The folder that the run will use.", names="--run"),
 ) -> None:
     """Check that a cluster can take a run, without training.
 
@@ -127,11 +125,9 @@ def submit(
     context: Context,
     words: Annotated[list[str], Argument(metavar="-- COMMAND...", help="Any distlm command.")],
     address: Annotated[str, Option(metavar="URL", help="The cluster's dashboard, as in http://HEAD:8265.")],
-    runtime_env: Annotated[
-        str | None, Option(metavar="FILE", help="A Ray runtime environment, in YAML.")
-    ] = None,
-    submission_id: Annotated[str | None, Option(metavar="ID", help="A name for the job.")] = None,
-    no_wait: Annotated[bool, Option("--no-wait", help="Print the job's id, and leave it running.")] = False,
+    runtime_env: str | None = option("FILE", "A Ray runtime environment, in YAML."),
+    submission_id: str | None = option("ID", "A name for the job."),
+    no_wait: bool = flag("--no-wait", "Print the job's id, and leave it running."),
 ) -> None:
     """Run a command as a Ray job, show its log, and exit as it does.
 

@@ -2,11 +2,9 @@
 
 import json
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
-
-from distlm.cli.arguments import CommandLine, Json, takes_settings
+from distlm.cli.arguments import CommandLine, Json, option, takes_settings
 from distlm.config.schema import EvalConfig, ReadingConfig
 from distlm.errors import UserError
 from distlm.tables import Column, as_text
@@ -33,9 +31,7 @@ _EVAL_COLUMNS = [
 )
 def evaluate(
     line: CommandLine,
-    split: Annotated[
-        str | None, Option(metavar="NAME", help="The split of DATA: train, valid or test (the default).")
-    ] = None,
+    split: str | None = option("NAME", "The split of DATA: train, valid or test (the default)."),
     as_json: Json = False,
 ) -> None:
     """Measure the perplexity and the bits per byte of each model on each text.

@@ -2,11 +2,8 @@
 
 import json
 import logging
-from typing import Annotated
 
-from typer import Option
-
-from distlm.cli.arguments import CommandLine, Json, takes_settings
+from distlm.cli.arguments import CommandLine, Json, option, takes_settings
 from distlm.cli.runs import print_mlflow
 from distlm.config.schema import BenchConfig, PlanConfig, PrepareConfig, TrainConfig
 from distlm.config.unused import warn_of_unused
@@ -19,12 +16,8 @@ log = logging.getLogger(__name__)
 @takes_settings("[DATA]...", "Prepared data, settings as for train, and cluster.* and corpus.*.")
 def plan(
     line: CommandLine,
-    study: Annotated[
-        str | None, Option(metavar="REPORT", help="Predict by the scaling law in this report's folder.")
-    ] = None,
-    out: Annotated[
-        str, Option(metavar="DIR", help="The folder for the table and the plot of several node counts.")
-    ] = "plan",
+    study: str | None = option("REPORT", "Predict by the scaling law in this report's folder."),
+    out: str = option("DIR", "The folder for the table and the plot of several node counts.", "plan"),
     as_json: Json = False,
 ) -> None:
     """Predict a run's speed, memory and perplexity, and give its command.
@@ -59,9 +52,7 @@ def plan(
 @takes_settings("[DATA]...", "Prepared data, or none for made-up words; settings as for train, and bench.*.")
 def bench(
     line: CommandLine,
-    out: Annotated[
-        str, Option(metavar="DIR", help="The folder for measurements, tables and plots.")
-    ] = "bench",
+    out: str = option("DIR", "The folder for measurements, tables and plots.", "bench"),
 ) -> None:
     """Time the trainer and PyTorch baselines. The same command again goes on.
 
@@ -96,9 +87,7 @@ def bench(
 )
 def reproduce(
     line: CommandLine,
-    out: Annotated[
-        str, Option(metavar="DIR", help="The folder for the data, the models and the table.")
-    ] = "table1",
+    out: str = option("DIR", "The folder for the data, the models and the table.", "table1"),
 ) -> None:
     """Reproduce the paper's Table 1. The same command again goes on.
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from distlm.cli.arguments import CommandLine, ModelPath, Vectors, new_file, takes_settings
+from distlm.cli.arguments import CommandLine, ModelPath, Vectors, new_file, option, takes_settings
 from distlm.config.schema import NgramConfig
 from distlm.errors import UserError
 from distlm.tables import Column, as_text
@@ -58,17 +58,11 @@ def mix(
         list[str], Argument(metavar="MODEL [MODEL]", help="Model folders, run folders or ARPA files.")
     ],
     out: Annotated[str, _MODEL_OUT],
-    fit: Annotated[
-        str | None,
-        Option(metavar="DATA", help="Prepared data: it gives the vocabulary, and fits any weights."),
-    ] = None,
-    weights: Annotated[
-        Literal["fitted", "half", "binned"],
-        Option(
-            metavar="fitted|half|binned", help="One fitted weight, 0.5, or one for each frequency of context."
-        ),
-    ] = "fitted",
-    cache: Annotated[int | None, Option(metavar="N", help="Add a cache of the last N words.")] = None,
+    fit: str | None = option("DATA", "Prepared data: it gives the vocabulary, and fits any weights."),
+    weights: Literal["fitted", "half", "binned"] = option(
+        "fitted|half|binned", "One fitted weight, 0.5, or one for each frequency of context.", "fitted"
+    ),
+    cache: int | None = option("N", "Add a cache of the last N words."),
 ) -> None:
     """Mix two models into one, or add a cache to one or two.
 
@@ -103,18 +97,13 @@ def export(
         str,
         Option(metavar="PATH", help="A new folder, or a new file, which .gz, .bz2, .xz or .zst compresses."),
     ],
-    format: Annotated[
-        Literal["model", "word2vec", "word2vec-binary", "mlflow", "arpa"],
-        Option(metavar="model|word2vec|word2vec-binary|mlflow|arpa", help="What to write."),
-    ] = "model",
+    format: Literal["model", "word2vec", "word2vec-binary", "mlflow", "arpa"] = option(
+        "model|word2vec|word2vec-binary|mlflow|arpa", "What to write.", "model"
+    ),
     vectors: Vectors = "input",
-    prior: Annotated[
-        str | None,
-        Option(
-            metavar="DATA",
-            help="Shrink rare words towards their spelling, as far as helps DATA's validation.",
-        ),
-    ] = None,
+    prior: str | None = option(
+        "DATA", "Shrink rare words towards their spelling, as far as helps DATA's validation."
+    ),
 ) -> None:
     """Write a compact model, word vectors, MLflow or ARPA files.
 

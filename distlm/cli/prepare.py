@@ -3,11 +3,9 @@
 import itertools
 import logging
 import posixpath
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
-
-from distlm.cli.arguments import CommandLine, takes_settings
+from distlm.cli.arguments import CommandLine, option, takes_settings
 from distlm.config.schema import PrepareConfig
 from distlm.errors import UserError
 from distlm.tables import printable
@@ -25,19 +23,12 @@ log = logging.getLogger(__name__)
 )
 def prepare(
     line: CommandLine,
-    out: Annotated[str | None, Option(metavar="DATA", help="The folder to write.")] = None,
-    valid: Annotated[
-        list[str] | None, Option(metavar="FILE", help="Validation text, in place of split.valid.")
-    ] = None,
-    test: Annotated[
-        list[str] | None, Option(metavar="FILE", help="Test text, in place of split.test.")
-    ] = None,
-    corpus: Annotated[
-        str | None,
-        Option(
-            metavar="brown|ptb|wikitext2", help="A standard corpus. INPUT is a copy, or it is downloaded."
-        ),
-    ] = None,
+    out: str | None = option("DATA", "The folder to write."),
+    valid: list[str] | None = option("FILE", "Validation text, in place of split.valid."),
+    test: list[str] | None = option("FILE", "Test text, in place of split.test."),
+    corpus: str | None = option(
+        "brown|ptb|wikitext2", "A standard corpus. INPUT is a copy, or it is downloaded."
+    ),
 ) -> None:
     """Turn text into token shards and a vocabulary.
 

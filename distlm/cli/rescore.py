@@ -2,9 +2,7 @@
 
 import json
 import sys
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from distlm.cli.arguments import (
     CommandLine,
@@ -13,8 +11,10 @@ from distlm.cli.arguments import (
     Json,
     ShareUnknown,
     find_model,
+    flag,
     input_file,
     new_file,
+    option,
     takes_settings,
 )
 from distlm.config.schema import VAST, RescoreConfig
@@ -28,33 +28,19 @@ from distlm.tables import Column, as_text
 )
 def rescore(
     line: CommandLine,
-    weight: Annotated[
-        float | None, Option(metavar="X", help="On the log10 probability; --tune finds it.")
-    ] = None,
-    penalty: Annotated[float | None, Option(metavar="X", help="Added for each word; 0 by default.")] = None,
-    best: Annotated[bool, Option("--best", help="Print only the text of each list's best.")] = False,
-    references: Annotated[
-        str | None, Option(metavar="FILE", help="Print word error rates against these, and not the lists.")
-    ] = None,
-    tune: Annotated[
-        bool,
-        Option("--tune", help="Find the weight and the penalty with the fewest errors, and cross-validate."),
-    ] = False,
-    save_weights: Annotated[
-        str | None, Option(metavar="FILE", help="Write what --tune finds to this JSON file.")
-    ] = None,
-    load_weights: Annotated[
-        str | None, Option(metavar="FILE", help="Use the weight and the penalty that --save-weights wrote.")
-    ] = None,
-    fold_case: Annotated[
-        bool, Option("--fold-case", help="Score each word in the case that the model saw most often.")
-    ] = False,
-    fold_punctuation: Annotated[
-        bool,
-        Option(
-            "--fold-punctuation", help="Score with punctuation split off, or dropped if the model lacks it."
-        ),
-    ] = False,
+    weight: float | None = option("X", "On the log10 probability; --tune finds it."),
+    penalty: float | None = option("X", "Added for each word; 0 by default."),
+    best: bool = flag("--best", "Print only the text of each list's best."),
+    references: str | None = option("FILE", "Print word error rates against these, and not the lists."),
+    tune: bool = flag(
+        "--tune", "Find the weight and the penalty with the fewest errors, and cross-validate."
+    ),
+    save_weights: str | None = option("FILE", "Write what --tune finds to this JSON file."),
+    load_weights: str | None = option("FILE", "Use the weight and the penalty that --save-weights wrote."),
+    fold_case: bool = flag("--fold-case", "Score each word in the case that the model saw most often."),
+    fold_punctuation: bool = flag(
+        "--fold-punctuation", "Score with punctuation split off, or dropped if the model lacks it."
+    ),
     as_json: Json = False,
     fast: Fast = None,
     share_unknown: ShareUnknown = True,
@@ -84,8 +70,8 @@ def rescore(
     if tune and load_weights is not None:
         raise UserError("--tune finds new weights; drop it, or --load-weights")
     if (tune or load_weights is not None) and (weight, penalty) != (None, None):
-        option = "--tune" if tune else "--load-weights"
-        raise UserError(f"{option} chooses --weight and --penalty; drop them, or {option}")
+        chooser = "--tune" if tune else "--load-weights"
+        raise UserError(f"{chooser} chooses --weight and --penalty; drop them, or {chooser}")
     if save_weights is not None and not tune:
         raise UserError("--save-weights writes the weights that --tune finds; add --tune")
     if not all(abs(number or 0) <= VAST for number in (weight, penalty)):

@@ -4,9 +4,9 @@ import json
 import math
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
-from distlm.cli.arguments import CommandLine, Json, takes_settings
+from distlm.cli.arguments import CommandLine, Json, option, takes_settings
 from distlm.config.schema import SyncConfig
 from distlm.config.values import as_time, seconds_in
 from distlm.errors import UserError
@@ -53,13 +53,9 @@ def status(run: Annotated[str, Argument(metavar="RUN", help="A run folder.")], a
 
 def report(
     runs: Annotated[list[str], Argument(metavar="RUN|MODEL...", help="Runs, models, or folders of them.")],
-    out: Annotated[str, Option(metavar="DIR", help="The folder for the table and the plots.")] = "report",
-    data: Annotated[
-        str | None, Option("--data", metavar="DATA", help="The held-out text, if no run leads to it.")
-    ] = None,
-    budget: Annotated[
-        str | None, Option(metavar="TIME", help="Say what size suits this much training.")
-    ] = None,
+    out: str = option("DIR", "The folder for the table and the plots.", "report"),
+    data: str | None = option("DATA", "The held-out text, if no run leads to it.", names="--data"),
+    budget: str | None = option("TIME", "Say what size suits this much training."),
     as_json: Json = False,
 ) -> None:
     """Compare runs and models, with plots and a scaling law.

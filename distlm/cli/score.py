@@ -3,9 +3,6 @@
 import json
 import math
 from fractions import Fraction
-from typing import Annotated
-
-from typer import Option
 
 from distlm.cli.arguments import (
     CommandLine,
@@ -14,6 +11,8 @@ from distlm.cli.arguments import (
     ShareUnknown,
     expand_stdin,
     find_model,
+    flag,
+    option,
     takes_settings,
 )
 from distlm.config.schema import ScoreConfig
@@ -25,32 +24,18 @@ from distlm.errors import UserError
 )
 def score(
     line: CommandLine,
-    against: Annotated[
-        str | None, Option(metavar="OTHER", help="Rank by the model's loss for each byte, less this one's.")
-    ] = None,
-    out: Annotated[
-        str | None, Option(metavar="DIR", help="Write each file there, with the scores as new columns.")
-    ] = None,
-    min_perplexity: Annotated[
-        float | None, Option(metavar="X", help="With --out, drop the records below it.")
-    ] = None,
-    max_perplexity: Annotated[
-        float | None, Option(metavar="X", help="With --out, drop the records above it.")
-    ] = None,
-    min_difference: Annotated[float | None, Option(metavar="X", help="The same, with --against.")] = None,
-    max_difference: Annotated[float | None, Option(metavar="X", help="The same, with --against.")] = None,
-    keep: Annotated[
-        str | None,
-        Option(metavar="SHARE", help="With --out, keep this share of the records, the lowest first."),
-    ] = None,
-    buckets: Annotated[
-        str | None,
-        Option(metavar="A,B,C", help="With --out, cut into head, middle and tail, in these proportions."),
-    ] = None,
-    as_json: Annotated[
-        bool, Option("--json", help="With --out, print the report as one JSON object.")
-    ] = False,
-    prefix: Annotated[str, Option(metavar="TEXT", help="Start the scores' names with it.")] = "",
+    against: str | None = option("OTHER", "Rank by the model's loss for each byte, less this one's."),
+    out: str | None = option("DIR", "Write each file there, with the scores as new columns."),
+    min_perplexity: float | None = option("X", "With --out, drop the records below it."),
+    max_perplexity: float | None = option("X", "With --out, drop the records above it."),
+    min_difference: float | None = option("X", "The same, with --against."),
+    max_difference: float | None = option("X", "The same, with --against."),
+    keep: str | None = option("SHARE", "With --out, keep this share of the records, the lowest first."),
+    buckets: str | None = option(
+        "A,B,C", "With --out, cut into head, middle and tail, in these proportions."
+    ),
+    as_json: bool = flag("--json", "With --out, print the report as one JSON object."),
+    prefix: str = option("TEXT", "Start the scores' names with it.", ""),
     fast: Fast = None,
     share_unknown: ShareUnknown = True,
     infer_unknown: InferUnknown = False,
@@ -75,10 +60,8 @@ def score(
     config = line.settings(ScoreConfig).load({} if out else {"workers ray.*": "without --out"})
     if not line.paths:
         raise UserError("give a model: distlm score MODEL [INPUT...]")
-    inputs, limits = (
-        line.paths[1:],
-        [Bounds(min_perplexity, max_perplexity), Bounds(min_difference, max_difference)],
-    )
+    inputs = line.paths[1:]
+    limits = [Bounds(min_perplexity, max_perplexity), Bounds(min_difference, max_difference)]
     if against == "":
         raise UserError("--against is empty; name a model, or drop it")
     (bounds, others), ranked = (limits[::-1], "difference") if against else (limits, "perplexity")

@@ -2,11 +2,9 @@
 
 import logging
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
-
-from distlm.cli.arguments import CommandLine, takes_settings
+from distlm.cli.arguments import CommandLine, flag, option, takes_settings
 from distlm.cli.runs import print_headline, print_mlflow, print_report
 from distlm.config.schema import PrepareConfig, TrainConfig
 from distlm.config.values import check
@@ -27,10 +25,8 @@ log = logging.getLogger(__name__)
 @takes_settings("DATA...", "Prepared data, and settings.")
 def train(
     line: CommandLine,
-    run: Annotated[str | None, Option("--run", metavar="RUN", help="The folder for this run.")] = None,
-    multirun: Annotated[
-        bool, Option("--multirun", "-m", help="Sweep KEY=A,B and KEY=range(N): a run in RUN for each.")
-    ] = False,
+    run: str | None = option("RUN", "The folder for this run.", names="--run"),
+    multirun: bool = flag("--multirun -m", "Sweep KEY=A,B and KEY=range(N): a run in RUN for each."),
 ) -> None:
     """Train a model, or resume the one in RUN with its stored settings.
 
@@ -79,7 +75,7 @@ def _sweep(settings: "Settings[TrainConfig]") -> None:
 @takes_settings("", "Settings, as for train.")
 def demo(
     line: CommandLine,
-    out: Annotated[str, Option(metavar="DIR", help="The folder for the text, data and run.")] = "distlm-demo",
+    out: str = option("DIR", "The folder for the text, data and run.", "distlm-demo"),
 ) -> None:
     """Prepare, train and evaluate on Python's own documentation.
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from distlm.cli.arguments import (
     CommandLine,
@@ -16,7 +16,9 @@ from distlm.cli.arguments import (
     ShareUnknown,
     Vectors,
     find_model,
+    flag,
     input_file,
+    option,
     takes_settings,
 )
 from distlm.config.schema import CompleteConfig, NeighborsConfig
@@ -27,9 +29,7 @@ from distlm.tables import as_cell, printable
 @takes_settings("MODEL QUESTIONS", "A model, then a table with a sentence and its candidates in each row.")
 def complete(
     line: CommandLine,
-    answers: Annotated[
-        str | None, Option(metavar="FILE", help="A table with the columns id and answer. Print the accuracy.")
-    ] = None,
+    answers: str | None = option("FILE", "A table with the columns id and answer. Print the accuracy."),
     as_json: Json = False,
     fast: Fast = None,
     share_unknown: ShareUnknown = True,
@@ -71,20 +71,12 @@ def complete(
 def generate(
     model: ModelPath,
     prompt: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", help="How the text starts.")] = None,
-    count: Annotated[int, Option(metavar="N", min=1, help="Texts to write, a line each.")] = 1,
-    seed: Annotated[int, Option(metavar="N", help="The same seed gives the same texts.")] = 0,
-    temperature: Annotated[
-        float, Option(metavar="T", help="Below 1 is more cautious, and 0 takes the likeliest word.")
-    ] = 1.0,
-    top_k: Annotated[
-        int | None, Option(metavar="K", min=1, help="Draw only from the K likeliest words.")
-    ] = None,
-    max_words: Annotated[
-        int, Option(metavar="N", min=1, help="Stop a text after this many new tokens.")
-    ] = 50,
-    next_count: Annotated[
-        int | None, Option("--next", metavar="N", min=1, help="List the N likeliest next words instead.")
-    ] = None,
+    count: int = option("N", "Texts to write, a line each.", 1, min=1),
+    seed: int = option("N", "The same seed gives the same texts.", 0),
+    temperature: float = option("T", "Below 1 is more cautious, and 0 takes the likeliest word.", 1.0),
+    top_k: int | None = option("K", "Draw only from the K likeliest words.", min=1),
+    max_words: int = option("N", "Stop a text after this many new tokens.", 50, min=1),
+    next_count: int | None = option("N", "List the N likeliest next words instead.", names="--next", min=1),
 ) -> None:
     """Write text with a model, or list the likeliest next words.
 
@@ -100,9 +92,8 @@ def generate(
         raise UserError(f"--temperature {temperature:g} is not allowed: it must be finite, and at least 0")
     from distlm.tools.generation import Prompt
 
-    start = Prompt(
-        find_model(model, fast=False, share_unknown=False, infer_unknown=False), " ".join(prompt or ())
-    )
+    handle = find_model(model, fast=False, share_unknown=False, infer_unknown=False)
+    start = Prompt(handle, " ".join(prompt or ()))
     if next_count:
         for word, log10_prob in start.next_words(next_count).items():
             print(f"{10**log10_prob:.6f}\t{as_cell(printable(word))}")
@@ -115,29 +106,15 @@ def generate(
 @takes_settings("MODEL [WORD]...", "A network, a run or a mixture; words; and settings for --corpus.")
 def neighbors(
     line: CommandLine,
-    count: Annotated[int, Option(metavar="N", min=1, help="Words to list for each.")] = 10,
-    among: Annotated[
-        int | None, Option(metavar="N", min=1, help="Look only at the N commonest words.")
-    ] = None,
+    count: int = option("N", "Words to list for each.", 10, min=1),
+    among: int | None = option("N", "Look only at the N commonest words.", min=1),
     vectors: Vectors = "input",
-    picture: Annotated[
-        str | None,
-        Option(
-            "--map",
-            metavar="FILE",
-            help="Draw them as .png, .svg or .pdf. Without WORD, the commonest words.",
-        ),
-    ] = None,
-    corpus: Annotated[
-        str | None,
-        Option(metavar="FILE", help="Text in which to find a new word's contexts, or a word's senses."),
-    ] = None,
-    senses: Annotated[
-        int | None, Option(metavar="K", min=1, help="Sort a word's contexts in --corpus into K clusters.")
-    ] = None,
-    dimensions: Annotated[
-        bool, Option("--dimensions", help="List each feature's highest words instead.")
-    ] = False,
+    picture: str | None = option(
+        "FILE", "Draw them as .png, .svg or .pdf. Without WORD, the commonest words.", names="--map"
+    ),
+    corpus: str | None = option("FILE", "Text in which to find a new word's contexts, or a word's senses."),
+    senses: int | None = option("K", "Sort a word's contexts in --corpus into K clusters.", min=1),
+    dimensions: bool = flag("--dimensions", "List each feature's highest words instead."),
     as_json: Json = False,
 ) -> None:
     """List or draw the nearest words, or find a word's senses.
