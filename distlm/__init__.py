@@ -10,7 +10,7 @@ from distlm.errors import DistlmError, UserError
 
 if TYPE_CHECKING:
     from distlm.api import Model, State, load, prepare, train
-    from distlm.plugins import Encoder, ModelConfig, Ops, register_encoder
+    from distlm.model.encoders import Encoder, ModelConfig, Ops, register_encoder
 
 __version__ = "0.3.0.dev0"
 __all__ = ["DistlmError", "Model", "State", "UserError", "load", "prepare", "train"]
@@ -20,7 +20,7 @@ __all__ += ["Encoder", "ModelConfig", "Ops", "register_encoder"]
 def __getattr__(name: str) -> Any:
     """Import the interface on first use, because it is slow. Stored MLflow models need `_load_pyfunc`."""
     if name in ("Encoder", "ModelConfig", "Ops", "register_encoder"):  # Only these need torch.
-        return getattr(_import("distlm.plugins"), name)
+        return getattr(_import("distlm.model.encoders"), name)
     if name in (*__all__, "_load_pyfunc"):
         return getattr(_import("distlm.api"), name)
     raise AttributeError(f"module 'distlm' has no attribute {name!r}")

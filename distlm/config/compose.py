@@ -47,19 +47,6 @@ AUTOMATIC = AUTO, "large", "fast"
 
 _MAX_POINTS = 1000
 
-_PRIMARY: dict[type, str] = {
-    schemas.PrepareConfig: "prepare",
-    schemas.TrainConfig: "train",
-    schemas.BenchConfig: "train",
-    schemas.PlanConfig: "train",
-    schemas.EvalConfig: "eval",
-    schemas.ScoreConfig: "score",
-    schemas.RescoreConfig: "rescore",
-    schemas.CompleteConfig: "complete",
-    schemas.NeighborsConfig: "neighbors",
-    schemas.NgramConfig: "ngram",
-    schemas.SyncConfig: "sync",
-}
 _GROUPS = {"tokenizer", "model", "softmax", "optimizer", "parallel", "recipe"}
 _HYDRAS_OWN_CONFIGS = "hydra", "_dummy_empty_config_.yaml"
 _HYDRA_ALTERNATIVES = {
@@ -154,6 +141,12 @@ class Settings(Generic[Config]):
         with self._composing():
             return to_yaml(cast(dict[str, Any], OmegaConf.to_container(self._compose(), resolve=resolve)))
 
+    @property
+    def _command(self) -> str:
+        """Name the primary config. Every command that takes the settings of `train` has that one's."""
+        is_training = issubclass(self.schema, schemas.TrainConfig)
+        return "train" if is_training else self.schema.__name__.removesuffix("Config").lower()
+
     def _compose(self) -> DictConfig:
         config = self._run_hydra()
         for key, value in self.literals.items():
@@ -171,13 +164,13 @@ class Settings(Generic[Config]):
         # Tags have no fixed keys, so setting one needs no "+".
         overrides = [re.sub(r"^tracking\.tags\b", r"++\g<0>", override) for override in self.overrides]
         store = ConfigStore.instance()
-        store.store(f"{_PRIMARY[self.schema]}_schema", blank or self.schema)
+        store.store(f"{self._command}_schema", blank or self.schema)
         store.store("_distlm_primary", self._primary())
         return hydra.compose("_distlm_primary", overrides, return_hydra_config=bool(blank))
 
     def _primary(self) -> dict[str, Any]:
         """Put the user's primary config, if any, on top of the command's, even if its defaults omit that."""
-        base = _PRIMARY[self.schema]
+        base = self._command
         folder = _config_folder(self.config_dir or ".")
         if not folder.is_dir():
             raise UserError(f"--config-dir {self.config_dir} is not a folder")

@@ -72,12 +72,7 @@ def _in_training(config: schema.TrainConfig) -> Iterator[tuple[str, str]]:
     if config.optimizer.schedule != "inverse":
         yield "optimizer.slowdown", "without optimizer.schedule=inverse"
     if config.train.budget or config.train.tokens:
-        yield (
-            "train.epochs",
-            f"with train.{'budget' if config.train.budget else 'tokens'}, which ends the run",
-        )
+        length = "budget" if config.train.budget else "tokens"
+        yield "train.epochs", f"with train.{length}, which ends the run"
     if not config.tracking.enabled:
-        yield (
-            "tracking.uri tracking.experiment tracking.run_name tracking.tags.*",
-            "with tracking.enabled=false",
-        )
+        yield "tracking.uri tracking.experiment tracking.run_* tracking.tags.*", "with tracking.enabled=false"

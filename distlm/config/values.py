@@ -20,15 +20,10 @@ _LONGEST_TEXT, _MOST_COUNT = 64, 10**15
 def check(config: Any, prefix: str = "", combinations: bool = True) -> None:
     """Convert any units, and refuse a value outside its limits or a combination that makes no sense."""
     vars(config).update(vars(validated(config, type(config), prefix)))
-    if combinations:
-        _check_combinations(config)
-
-
-def _check_combinations(config: Any) -> None:
-    for section in filter(is_dataclass, vars(config).values()):
-        _check_combinations(section)
-    if hasattr(config, "check"):
-        config.check()
+    sections = [*filter(is_dataclass, vars(config).values()), config]
+    for section in sections if combinations else ():
+        if hasattr(section, "check"):
+            section.check()
 
 
 def at_least(least: int) -> Limit:

@@ -102,9 +102,8 @@ class Batches:
     def _loaded_with(self, step: int) -> range:
         """Return the steps from this one on that are loaded together. They are the same for any examples."""
         index = (step - 1) % self._epoch_steps
-        return range(
-            step, step + min(self._steps_loaded - index % self._steps_loaded, self._epoch_steps - index)
-        )
+        left = min(self._steps_loaded - index % self._steps_loaded, self._epoch_steps - index)
+        return range(step, step + left)
 
     def _start_reading(self, step: int, examples: range) -> list[Future[Window]]:
         """Have the windows for some steps read, and then those for the next ones."""

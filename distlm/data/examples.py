@@ -54,16 +54,16 @@ class Examples(NamedTuple):
 
     def with_every_target(self, row: int, vocab_size: int) -> "Examples":
         """Pair one example's context with every word."""
-        return Examples(
-            np.broadcast_to(self.contexts[row], (vocab_size, self.contexts.shape[1])), np.arange(vocab_size)
-        )
+        contexts = np.broadcast_to(self.contexts[row], (vocab_size, self.contexts.shape[1]))
+        return Examples(contexts, np.arange(vocab_size))
 
     def within_records(self, start_mark: int) -> "Examples":
         """Cut each context at the start of its record."""
-        if self.is_one_context:
-            context = _cut_at(self.contexts[:1] == start_mark, self.contexts[:1], start_mark)
-            return Examples(np.broadcast_to(context, self.contexts.shape), self.targets)
-        return Examples(_cut_at(self.contexts == start_mark, self.contexts, start_mark), self.targets)
+        contexts = self.contexts[:1] if self.is_one_context else self.contexts
+        cut = np.where(np.logical_or.accumulate(contexts == start_mark, axis=1), start_mark, contexts)
+        return Examples(
+            np.broadcast_to(cut, self.contexts.shape) if self.is_one_context else cut, self.targets
+        )
 
     def in_chunks(self) -> Iterator["Examples"]:
         return (self.take(range(at, at + CHUNK_EXAMPLES)) for at in range(0, self.size, CHUNK_EXAMPLES))
@@ -91,9 +91,8 @@ class Passage(Examples):
         return Passage.of(super().with_every_target(row, vocab_size), self.tokens, positions, self.crosses)
 
     def take(self, rows: range) -> "Passage":
-        return Passage.of(
-            super().take(rows), self.tokens, self.positions[rows.start : rows.stop], self.crosses
-        )
+        positions = self.positions[rows.start : rows.stop]
+        return Passage.of(super().take(rows), self.tokens, positions, self.crosses)
 
 
 def examples_at(tokens: np.ndarray, positions: np.ndarray, vocab_size: int, reach: Reach) -> Examples:
@@ -101,18 +100,10 @@ def examples_at(tokens: np.ndarray, positions: np.ndarray, vocab_size: int, reac
     length, contexts = reach.order - 1, np.empty((len(positions), reach.order - 1), np.int64)
     if len(positions):
         words = sliding_window_view(tokens, length)[positions - length, ::-1]
-        contexts[...] = (
-            np.where(words <= END, vocab_size, words)
-            if reach.crosses
-            else _cut_at(words <= END, words, vocab_size)
-        )
+        is_hidden = words <= END if reach.crosses else np.logical_or.accumulate(words <= END, axis=1)
+        contexts[...] = np.where(is_hidden, vocab_size, words)
     examples = Examples(contexts, tokens[positions].astype(np.int64))
     return Passage.of(examples, tokens, positions, reach.crosses) if reach.memory else examples
-
-
-def _cut_at(is_edge: np.ndarray, contexts: np.ndarray, start_mark: int) -> np.ndarray:
-    """Replace each context's nearest edge, and all that lies beyond it, with the start mark."""
-    return np.where(np.logical_or.accumulate(is_edge, axis=1), start_mark, contexts)
 
 
 def chunks_of_records(

@@ -70,10 +70,8 @@ class TableFile:
             return self._file.read_listed(attempt) if self._is_listed else self._file.with_retries(attempt)
         except (OSError, pa.ArrowException) as error:
             is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
-            is_from_system = (
-                isinstance(error, MemoryError) or getattr(error, "errno", None) or may_pass(error)
-            )
-            if is_from_system and not is_missing:  # That says nothing about the file's content.
+            is_system = isinstance(error, MemoryError) or getattr(error, "errno", None) or may_pass(error)
+            if is_system and not is_missing:  # That says nothing about the file's content.
                 raise
             fault = f"is missing or damaged; {self._cure}"
             if is_missing and self._is_listed:

@@ -102,9 +102,8 @@ class Tokenizer:
         if self.definition:
             return _split_into_subwords(self._fold(records), *self._library)
         if self.name == "words":
-            return split_into_words(
-                all_closed_up(records) if self.closes_rows else records, self._fold, self.rules
-            )
+            records = all_closed_up(records) if self.closes_rows else records
+            return split_into_words(records, self._fold, self.rules)
         return split_at_whitespace(records, self._fold, only_ascii=self.name == ARPA)
 
     def split(self, text: str) -> list[str]:

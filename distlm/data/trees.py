@@ -23,9 +23,8 @@ def heads_in(tokens: np.ndarray, close: int) -> np.ndarray:
     keys = np.sort(np.append((depths * len(tokens) + places)[is_word], np.iinfo(np.int64).min // 2))
     level = (depths - change) * len(tokens)
     found = keys[keys.searchsorted(level + places) - 1] - level
-    return np.where(
-        found > np.maximum.accumulate(np.where(np.roll(tokens, 1) <= END, places - 1, -1)), found, -1
-    )
+    record_starts = np.maximum.accumulate(np.where(np.roll(tokens, 1) <= END, places - 1, -1))
+    return np.where(found > record_starts, found, -1)
 
 
 def tree_examples(

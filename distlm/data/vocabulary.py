@@ -64,9 +64,8 @@ class Vocabulary:
 
         Its rules may differ, so that a corpus that is prepared again still fits the models trained on it.
         """
-        digest = hashlib.sha256(
-            json.dumps(replace(self.tokenizer, rules=1).description, sort_keys=True).encode()
-        )
+        tokenizer = replace(self.tokenizer, rules=1).description
+        digest = hashlib.sha256(json.dumps(tokenizer, sort_keys=True).encode())
         content, edges = string_buffers(self.words)
         digest.update(edges.astype("<i8", copy=False).data)
         digest.update(content.data)
@@ -87,9 +86,8 @@ class Vocabulary:
         if self.tokenizer.definition:
             return np.array([*map(self.id_of, self.tokenizer.split(text)), *[END] * end], np.int64)
         text = closed_up(text) if self.tokenizer.closes_rows else text
-        return np.frombuffer(
-            b"".join(map(self._chunks.__getitem__, _chunks_of(text))) + _PACKED_END * end, np.int64
-        )
+        packed = b"".join(map(self._chunks.__getitem__, _chunks_of(text)))
+        return np.frombuffer(packed + _PACKED_END * end, np.int64)
 
     @cached_property
     def _chunks(self) -> Memo[str, bytes]:
@@ -161,9 +159,8 @@ def ids_of(words: pa.Array, vocabulary: pa.Array | pa.ChunkedArray) -> np.ndarra
 def union_of(vocabularies: list[Vocabulary]) -> Vocabulary:
     words = pc.dictionary_encode(pa.concat_arrays([each.words for each in vocabularies]))
     counts = np.bincount(words.indices, np.concatenate([each.counts for each in vocabularies]))
-    return Vocabulary(
-        words.dictionary, (counts // len(vocabularies)).astype(np.int64), vocabularies[0].tokenizer
-    )
+    means = (counts // len(vocabularies)).astype(np.int64)
+    return Vocabulary(words.dictionary, means, vocabularies[0].tokenizer)
 
 
 def is_word(tokens: pa.Array) -> pa.Array:

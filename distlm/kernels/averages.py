@@ -233,9 +233,8 @@ def summarise_backward(
                 scratch[at, width] = 0
             for row in loop(0, run.size):
                 mean = _dot(average.part(row, 1), grad_average.part(row, 1)) / TOTAL_WEIGHT
-                for at in loop(
-                    runs[0, run.example + row] - run.first, runs[1, run.example + row] - run.first + 1
-                ):
+                first, last = (runs[end, run.example + row] - run.first for end in (0, 1))
+                for at in loop(first, last + 1):
                     scratch[at, width] += mean * band[row, at]
 
             grad_rate = Variable(0, FLOAT)
@@ -244,7 +243,6 @@ def summarise_backward(
                 grad_rate.value += grad_gate * (at - run.words).convert("sitofp", FLOAT)
                 for span in spans(width):
                     grad_own[at, span] += multiply_add(grad_gate, gates[number, span], scratch[at, span])
-                    grad_gates[number, span] = multiply_add(
-                        grad_gate, own[at, span], grad_gates[number, span]
-                    )
+                    before = grad_gates[number, span]
+                    grad_gates[number, span] = multiply_add(grad_gate, own[at, span], before)
             grad_log_rates[number] += exp(log_rates[number]) * grad_rate.value

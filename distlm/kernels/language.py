@@ -143,9 +143,6 @@ class Value:
     def load(self, kind: ir.Type) -> "Value":
         return Value(code.build.load(self.llvm, align=1, typ=kind))
 
-    def address_number(self) -> "Value":
-        return Value(code.build.ptrtoint(self.llvm, INT))
-
     def prefetch(self) -> None:
         arguments = (as_type(each, INT32) for each in (0, 3, 1))  # Read data into every level of the cache.
         call("llvm.prefetch.p0", VOID, self, *arguments)
@@ -360,11 +357,13 @@ class Array:
 
     def transposed(self) -> Self:
         view = copy.copy(self)
-        view.rows = self.columns
-        view.columns = self.rows
-        view.row_stride = self.column_stride
-        view.column_stride = self.row_stride
+        view.rows, view.columns = self.columns, self.rows
+        view.row_stride, view.column_stride = self.column_stride, self.row_stride
         return view
+
+    @property
+    def location(self) -> Value:
+        return self.address.convert("ptrtoint", INT)
 
     def _locate(self, index: Any) -> tuple[Value, Span | None]:
         row, column = index if type(index) is tuple else (0, index)

@@ -118,9 +118,8 @@ def host() -> Target:
     except RuntimeError:  # LLVM cannot list them on every system.
         features = ""
     lanes = 16 if "+avx512f" in features else 8 if "+avx" in features.split(",") else 4
-    return Target(
-        binding.get_host_cpu_name(), features, lanes, 16 if lanes < 16 and "sse" in features else 32
-    )
+    registers = 16 if lanes < 16 and "sse" in features else 32
+    return Target(binding.get_host_cpu_name(), features, lanes, registers)
 
 
 class Library:

@@ -113,7 +113,7 @@ def _emit_work(words: Integers, tasks: Integers) -> None:
     shared, spins = _Shared(words), Variable(0)
     with when(tasks.given):
         shared[_FIRST], shared[_END] = shared[_DONE], shared[_DONE] + tasks.rows
-        shared[_TASKS] = tasks.address.convert("ptrtoint", INT)
+        shared[_TASKS] = tasks.location
         shared.open_phase(shared[_FIRST])
         shared.wake()
 

@@ -204,10 +204,8 @@ class _Block:
         """Find the n-grams of the next level, or else back off. `later` will be read at the nodes found."""
         count, self._count.value = self._count.value, 0
         for at in loop(0, count):
-            item, context = self._earlier[at], self._earlier_contexts[at] = (
-                self._items[at],
-                self._contexts[at],
-            )
+            item = self._earlier[at] = self._items[at]
+            context = self._earlier_contexts[at] = self._contexts[at]
             is_level = self.levels[item].equals(level)
             searches.add(item, self.nodes[item] * _one_if(is_level), words[context], is_level)
             backoffs.prefetch(0, context)

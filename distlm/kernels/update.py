@@ -176,9 +176,8 @@ def descend(
         with when(row >= 0):
             factor = decay.factor(row)
             for span in spans(direction.columns):
-                value = multiply_add(
-                    step, direction[at, span], decay.apply(table[row, span], row, span, factor)
-                )
+                decayed_value = decay.apply(table[row, span], row, span, factor)
+                value = multiply_add(step, direction[at, span], decayed_value)
                 table[row, span] = select(span.below(decay.columns), maximum(value, least), value)
             with when(rows.given):
                 markers[row] = log_decay[0]

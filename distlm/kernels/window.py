@@ -71,11 +71,9 @@ def window_logits(
 
     def part_of(at: Value, place: Value) -> Value:
         """Return how far beyond the start of `common` a part lies."""
-        word, first = words[at, place], rare.address.address_number() - common.address.address_number()
-        row = select(
-            word < common.rows, word * common.row_stride, first + (word - common.rows) * rare.row_stride
-        )
-        return row + 4 * place * width
+        word, first = words[at, place], rare.location - common.location
+        beyond = first + (word - common.rows) * rare.row_stride
+        return select(word < common.rows, word * common.row_stride, beyond) + 4 * place * width
 
     def packed(at: Value) -> list[Value]:
         places = [(hashed[at, side] % pieces.rows, hashed[at, side] // pieces.rows) for side in range(2)]

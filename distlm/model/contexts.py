@@ -94,10 +94,8 @@ def followers_of(contexts: np.ndarray, longest: int) -> np.ndarray:
 
     Return their ages as (longest, examples). The nearest word's age is 0, and -1 stands for no such word.
     """
-    ages, matches = (
-        np.empty((longest, len(contexts)), np.int64),
-        np.ones((len(contexts), contexts.shape[1]), bool),
-    )
+    ages = np.empty((longest, len(contexts)), np.int64)
+    matches = np.ones(contexts.shape, bool)
     for back in range(longest):
         matches = matches[:, :-1] & (contexts[:, back + 1 :] == contexts[:, back, None])
         ages[back] = np.where(matches.any(1), matches.argmax(1), -1)

@@ -125,9 +125,8 @@ class NeuralModel(NeuralModelBase):
                 for part in _batches(ends[batch.start], ends[batch.stop], _FAST_BATCH * self._together):
                     chosen = by_context[part]
                     rows = self._rows[examples.targets[chosen]]
-                    logits[chosen] = self._output.logits(states, rows, which[chosen] - batch.start).numpy(
-                        force=True
-                    )
+                    found = self._output.logits(states, rows, which[chosen] - batch.start)
+                    logits[chosen] = found.numpy(force=True)
         return Terms(logits - normalisers[which], normalisers[which])
 
     def log_probs(self, examples: Examples) -> np.ndarray:
@@ -149,10 +148,10 @@ class NeuralModel(NeuralModelBase):
         with denormals_flushed():
             states = self._states(contexts)
             if len(states) == 1 and self._output.is_flat:  # A sweep would compute 16 states.
-                return states.numpy(force=True), self._output.every_logit(states[0]).logsumexp(
-                    0, keepdim=True
-                ).numpy(force=True)
-            return states.numpy(force=True), self._output.log_normalisers(states).numpy(force=True)
+                normalisers = self._output.every_logit(states[0]).logsumexp(0, keepdim=True)
+            else:
+                normalisers = self._output.log_normalisers(states)
+            return states.numpy(force=True), normalisers.numpy(force=True)
 
     def log_probs_after(self, states: np.ndarray, normalisers: np.ndarray, words: np.ndarray) -> np.ndarray:
         if len(words) == 1 and self._output.is_flat:  # A kernel's call would take ten times as long.
@@ -235,16 +234,10 @@ class FastNeuralModel(NeuralModel):
                 f"{mean:+.2f} nats, with a standard deviation of {deviation:.2f}; "
                 "score it exactly, or train with softmax.normalizer_penalty=0.3 or more, or for longer"
             )
-        is_plain = (
-            self._output.is_flat and stored.device == "cpu" and (self._packed or not stored.config.ngram_rows)
-        )
-        if is_plain and can_tabulate(encoder := self._encoder, self._packed):
-            tables = (
-                self._features.numpy(),
-                self._output.table.value.numpy()[self._rows],
-                load_counts(stored.folder),
-            )
-            self.tabulated = TabulatedLogits(encoder, *tables, self._packed)
+        is_plain = self._output.is_flat and (self._packed or not stored.config.ngram_rows)
+        if is_plain and stored.device == "cpu" and can_tabulate(encoder := self._encoder, self._packed):
+            tables = self._features.numpy(), self._output.table.value.numpy()[self._rows]
+            self.tabulated = TabulatedLogits(encoder, *tables, load_counts(stored.folder), self._packed)
 
     def _normalised(self, logits: Tensor) -> Tensor:
         return logits.clamp_(max=0)

@@ -45,10 +45,8 @@ class Network(NamedTuple):
 
         It is valid until the encoder's weights change, and does not keep the tables of features alive.
         """
-        encode, lead_in = (
-            without_gradients(self.encoder, self.output.order.size, packed or self.ngrams),
-            self.lead_in,
-        )
+        encode = without_gradients(self.encoder, self.output.order.size, packed or self.ngrams)
+        lead_in = self.lead_in
         return lambda contexts, look_up: encode(lead_in(contexts), look_up)
 
 

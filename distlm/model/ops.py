@@ -115,15 +115,13 @@ class TorchOps(Ops[Tensor]):
         tiles = words.unflatten(0, (count, averaging.context - 1 + length))  # (tiles, words, features)
         ages = ages_in_tiles(torch.arange(length, device=device), length, averaging.context)
         gates = self.linear(averaging.word_gates, words).unflatten(0, tiles.shape[:2]).mT[:, None]
-        scores = (
-            gates - averaging.log_rates.exp()[:, None] * ages[:, None]
-        )  # (tiles, places, averages, words)
+        rates = averaging.log_rates.exp()[:, None]
+        scores = gates - rates * ages[:, None]  # (tiles, places, averages, words)
         is_outside = (ages < 0) | (ages >= lengths[:, :, None])
         weights = scores.masked_fill(is_outside[:, :, None], -torch.inf).softmax(3)
         averages = product(weights.flatten(1, 2), tiles).unflatten(1, weights.shape[1:3]).flatten(0, 1)
-        return torch.cat(
-            [gather(words, singles).flatten(1), TOTAL_WEIGHT * gather(averages.flatten(1), places)], 1
-        )
+        averages = TOTAL_WEIGHT * gather(averages.flatten(1), places)
+        return torch.cat([gather(words, singles).flatten(1), averages], 1)
 
     def add_averages(self, state: Tensor, shares: Tensor, x: Tensor) -> Tensor:
         averages = x.unflatten(1, (-1, state.shape[1]))[:, -shares.shape[1] :]

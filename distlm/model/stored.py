@@ -45,9 +45,7 @@ class StoredNetwork(StoredModel):
     def read_into(self, name: str, rows: range, out: Tensor) -> Tensor:
         for place, values in read_rows(self.folder, self.manifest["pieces"], name, rows):
             if values.shape != out[place].shape:
-                raise DamagedError(
-                    f"{self.folder} is damaged: {name} is not of the shape that its manifest says"
-                )
+                raise self._misshapen(name)
             out[place] = torch.from_numpy(values)
         return out
 
@@ -55,25 +53,23 @@ class StoredNetwork(StoredModel):
         return self.read_into(name, range(shape[0]), torch.empty(shape, dtype=dtype))
 
     def packed_ngrams(self) -> PackedNgrams:
-        own = sorted(
-            (each for each in self.manifest["pieces"] if each["tensor"] == NGRAMS), key=itemgetter("start")
-        )
+        own = [each for each in self.manifest["pieces"] if each["tensor"] == NGRAMS]
+        own.sort(key=itemgetter("start"))
         pieces, rows = [map_piece(self.folder, each) for each in own], range(self.config.ngram_rows)
         dealt = [((len(rows[at :: len(own)]), self.config.hidden), np.int8) for at in range(len(own))]
         if not pieces or [(each.shape, each.dtype) for each in pieces] != dealt:  # A kernel checks nothing.
-            raise DamagedError(
-                f"{self.folder} is damaged: {NGRAMS} is not of the shape that its manifest says"
-            )
-        return PackedNgrams(
-            [each.ravel() for each in pieces], self.config.hidden, self.vocab_size, self.device
-        )
+            raise self._misshapen(NGRAMS)
+        flat = [each.ravel() for each in pieces]
+        return PackedNgrams(flat, self.config.hidden, self.vocab_size, self.device)
+
+    def _misshapen(self, name: str) -> DamagedError:
+        return DamagedError(f"{self.folder} is damaged: {name} is not of the shape that its manifest says")
 
     def table(
         self, name: str, ownership: Ownership, width: int, biases: np.ndarray | None = None
     ) -> Parameter:
-        values = torch.empty(
-            len(ownership.rows), width + (biases is not None), dtype=self.dtype, device=self.device
-        )
+        shape = len(ownership.rows), width + (biases is not None)
+        values = torch.empty(shape, dtype=self.dtype, device=self.device)
         decayed = ALL if biases is None else ALL_BUT_LAST
         return Parameter(name, self.read_into(name, ownership.rows, values), ownership, decayed)
 

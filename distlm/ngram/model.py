@@ -78,10 +78,8 @@ class NgramModel:
         extra, missing = int(pool.sum()) - 1, int((ids == UNKNOWN).sum()) - 1
         if extra or missing:
             log.warning(
-                "the ARPA model lacks %s of the data's words, which share the unknown word's probability, "
-                "and has %s others, which add to it",
-                f"{missing:,}",
-                f"{extra:,}",
+                f"the ARPA model lacks {missing:,} of the data's words, which share the unknown word's "
+                f"probability, and has {extra:,} others, which add to it"
             )
         groups = Groups.of(ids, size, vocabulary.counts)
         return NgramModel(vocabulary, self.smoothing, self.ngrams.pool_unknown(pool), groups)

@@ -69,7 +69,7 @@ class Speeds:
     byte_seconds: float = 8e-10
     """A worker's processor needs this long to send a byte and receive one."""
     message_seconds: float = 1.5e-4
-    """It needs this long for each message to one other worker, as fitted to `make bench-scaling`."""
+    """It needs this long for each message to one other worker, as fitted to timings of eight workers."""
 
     @classmethod
     def typical(cls, device: str, slowness: float = 1.0) -> "Speeds":
@@ -225,20 +225,16 @@ class Job:
 
     def node_bytes(self, layout: Layout, hardware: Hardware) -> float:
         """Return the memory that the workers take on the fullest node, or that one takes on its GPU."""
-        return self.memory_bytes(layout) * (
-            hardware.workers_on_a_node(layout) if layout.device == "cpu" else 1
-        )
+        workers = hardware.workers_on_a_node(layout) if layout.device == "cpu" else 1
+        return self.memory_bytes(layout) * workers
 
     def memory_bytes(self, layout: Layout) -> float:
         layout, copies = self.layer.training_layout(layout), 3 if self.config.optimizer.name == "adamw" else 1
         numbers = self._dense_weights(layout) * (copies + (layout.data > 1)) + self._copies(layout)
         numbers += _MUON_COPIES * float(self._updaters(layout)[2].max())
         for table in self._tables(layout):
-            numbers += (
-                table.used
-                * table.width
-                * (table.shards + (5 if layout.data > 1 else 3 * self.config.train.late_rows))
-            )
+            buffers = table.shards + (5 if layout.data > 1 else 3 * self.config.train.late_rows)
+            numbers += table.used * table.width * buffers
             numbers += 0 if table.is_dense else table.rows / layout.data * (table.width * copies + 2)
         outputs = sum(shape[0] for shape in self._size.encoder_shapes if len(shape) == 2)
         if layout.device == "cuda":

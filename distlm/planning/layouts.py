@@ -37,13 +37,8 @@ def candidates(job: Job, hardware: Hardware) -> list[Layout]:
 
     def choices(fixed: int | None, most: int) -> list[int]:
         sizes = {2**power for power in range(total.bit_length())}
-        sizes |= {
-            hardware.nodes,
-            hardware.numa_threads,
-            hardware.slots(hardware.numa_threads),
-            total,
-            hardware.gpus,
-        }
+        sizes |= {hardware.nodes, total, hardware.gpus}
+        sizes |= {hardware.numa_threads, hardware.slots(hardware.numa_threads)}
         return [fixed] if fixed else sorted({1} | {size for size in sizes if 1 <= size <= most})
 
     threads = choices(config.threads, hardware.cores if config.data else hardware.numa_threads)

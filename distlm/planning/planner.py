@@ -94,7 +94,8 @@ class Planner:
             best = self._best_softmax()
         if not best:
             memory = "cluster.memory_gib" if self.config.device == "cpu" else "cluster.gpu_gib"
-            raise UserError(f"the model fits no layout of this cluster; raise cluster.nodes or {memory}")
+            where = f"with cluster.nodes={self.hardware.nodes}"
+            raise UserError(f"the model fits no layout {where}; raise cluster.nodes or {memory}")
         return shown, best
 
     def _best_softmax(self) -> Row | None:

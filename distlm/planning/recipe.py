@@ -235,11 +235,7 @@ class _Dial:
         model = draft.config.model
         if self.repeats > MOST_REPEATS_WITH_ROWS:
             draft.choose("model.ngram_rows", 0, "they would learn by heart what train.weights repeats")
-        elif (
-            model.hidden
-            and model.order >= 4
-            and (model.sees_far or model.encoder in (None, "tanh", "highway"))
-        ):
+        elif model.hidden and model.order >= 4 and model.encoder in (None, "tanh", "highway", "long", "deep"):
             room = min(_NGRAM_SHARE_OF_MEMORY * self.hardware.node_bytes, _MOST_NGRAM_BYTES)
             wanted = _power_of_two(max(min(tokens, self._corpus) / _TOKENS_AN_NGRAM_ROW, 1))
             rows = max(min(wanted, int(room / (4 * model.hidden))), 1024)

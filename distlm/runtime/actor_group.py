@@ -139,12 +139,8 @@ class ActorGroup:
     def build(self, make: Callable[[WorkerContext], Any]) -> "ActorGroup":
         rendezvous = RayRendezvous(uuid.uuid4().hex)
         contexts = (WorkerContext(self.layout, rank, rendezvous) for rank in range(self.layout.workers))
-        self._wait_for(
-            [
-                actor.build.remote(make, context, named_plugins())
-                for actor, context in zip(self._actors, contexts, strict=True)
-            ]
-        )
+        placed = zip(self._actors, contexts, strict=True)
+        self._wait_for([actor.build.remote(make, context, named_plugins()) for actor, context in placed])
         rendezvous.clear()
         return self
 

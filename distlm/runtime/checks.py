@@ -154,9 +154,7 @@ class Checks:
 
     def _gpus(self, precision: str) -> Iterator[tuple[int, str]]:
         faults = self._ask("the GPUs", lambda _: gpu_fault(precision))
-        if not any(
-            faults
-        ):  # Unlike cards round differently, so their copies of the weights would drift apart.
+        if not any(faults):  # Unlike cards round differently, so their copies of the weights would drift.
             names = self._ask("the GPUs", lambda _: torch.cuda.get_device_name())
             usual, cure = mode(names), "use cards of one kind, as CUDA_VISIBLE_DEVICES can choose them"
             faults = [None if name == usual else f"has a {name} beside a {usual}; {cure}" for name in names]

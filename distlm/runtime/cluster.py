@@ -89,13 +89,8 @@ class Cluster:
             cores = min([cores, *(int(node["CPU"] // node["GPU"]) * gpus for node in nodes)])
         memories = (node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
         self.cores, count = max(cores, 1), max(len(nodes), 1)
-        self.hardware = Hardware(
-            count,
-            max(cores // count, 1),
-            node_bytes=min(memories, default=0) or math.inf,
-            topology=largest_topology(),
-            gpus=gpus,
-        )
+        each, memory = max(cores // count, 1), min(memories, default=0) or math.inf
+        self.hardware = Hardware(count, each, node_bytes=memory, topology=largest_topology(), gpus=gpus)
 
     def check(self, layout: Layout) -> None:
         """Check a layout against this machine. A cluster is not checked, because it may still grow."""
@@ -115,11 +110,8 @@ class Cluster:
             key = f"parallel.{max(axes, key=lambda axis: getattr(layout, axis))}"
             raise UserError(f"this machine cannot hold {layout}; lower {key}, or use a cluster")
         if layout.cores > self.cores:
-            log.warning(
-                "the layout asks for %d cores and this machine has %d, so it will be slow",
-                layout.cores,
-                self.cores,
-            )
+            asked = f"the layout asks for {layout.cores} cores"
+            log.warning("%s and this machine has %d, so it will be slow", asked, self.cores)
 
     def start_ray(self, layouts: Sequence[Layout]) -> None:
         """Start a private Ray that fits any of `layouts`, if needed. Even a lone worker is then an actor."""

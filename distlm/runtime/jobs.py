@@ -31,11 +31,7 @@ _CONFIGS = "distlm_job_configs"
 _CONFIG_DIR, _CONFIG_NAME = ("--config-dir", "-cd"), ("--config-name", "-cn")
 _STOP_WAIT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}  # Ray's own 3 s may not be enough to save
 _TIMEOUT_SECONDS = 10, 60  # to connect, and to answer
-_NOISY_LOGGERS = (
-    "dashboard.modules.dashboard_sdk",
-    "dashboard.modules.job.sdk",
-    "_private.runtime_env.packaging",
-)
+_NOISY = "dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env.packaging"
 _PYTHON_CURE = "the cluster's `python` must be the one that has Ray, with distlm's dependencies"
 
 
@@ -45,7 +41,7 @@ class Jobs:
         if not self._address.startswith(("http://", "https://")):
             raise UserError(f"--address {redact(address)} is not a dashboard's URL; use http://HEAD:8265")
         logging.getLogger("ray").setLevel(logging.ERROR)
-        for name in _NOISY_LOGGERS:
+        for name in _NOISY:
             logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
         cure = "check --address, which is the dashboard's URL, as in http://HEAD:8265"
         with self._translate_errors(UserError, cure), patch.dict(os.environ):

@@ -39,11 +39,8 @@ def runner(
             yield partial(_in_process, stop=stop)
             return
         cpus = min(workers or 1, _MOST_TASKS_A_CORE * local_cores())  # Ray starts a process for each.
-        with (
-            connection.private_ray(cpus, _local_gpus(device))
-            if address == "local"
-            else connection.joined(address)
-        ):
+        is_local = address == "local"
+        with connection.private_ray(cpus, _local_gpus(device)) if is_local else connection.joined(address):
             stop.install()
             yield partial(_on_ray, most=workers, wait_seconds=config.wait_seconds, stop=stop, device=device)
 

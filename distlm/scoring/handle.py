@@ -98,7 +98,9 @@ class Handle:
     def _read(self, place: Folder) -> tuple[Scorer, str]:
         """Return a scorer, and the version of the model that it holds."""
         entry = place.entry()
-        run = partial({True: quickly, False: exactly, None: as_meant}[self.fast], device=self.device)
+        run = partial(
+            as_meant if self.fast is None else quickly if self.fast else exactly, device=self.device
+        )
         model, stored = read_model(place, lambda *found: found, run=run)
         require_left_to_right(model, place)
         if self.fast and not any(networks_in(model)):
@@ -107,7 +109,6 @@ class Handle:
             raise UserError(
                 f"{place} is an n-gram model, which cannot infer a word's features; give a network"
             )
-        version = (
-            stored.manifest["sha256"][:16] if stored else fingerprint(entry and [entry.size, entry.modified])
-        )
+        stamp = entry and [entry.size, entry.modified]
+        version = stored.manifest["sha256"][:16] if stored else fingerprint(stamp)
         return Scorer(model, self.share_unknown, self.infer_unknown), version

@@ -174,10 +174,8 @@ class Model:
         for texts in _batches(sentences):
             if pc.starts_with(texts, _MARK).true_count:
                 texts = pc.replace_substring_regex(texts, f"^{_MARK}", "")
-            values = getattr(
-                join_scores(self._scorer.scores(texts.fill_null(""), marks, split_lines=split_lines)), name
-            )
-            found += np.where(texts.is_null(), np.nan, values).tolist()
+            scores = join_scores(self._scorer.scores(texts.fill_null(""), marks, split_lines=split_lines))
+            found += np.where(texts.is_null(), np.nan, getattr(scores, name)).tolist()
         return found
 
 

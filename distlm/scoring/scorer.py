@@ -109,9 +109,8 @@ class Scorer:
         theirs = join_scores(against.of_rows(texts, config)).difference if against else None
         texts, firsts = _sequences(texts.fill_null(""), config.split_lines)
         texts, marks = without_marks(texts), Marks(when_blank=config.keep_blank)
-        for part in self._for_one_pass(texts)._runs(
-            texts, firsts, marks, CHUNK_EXAMPLES, record_bytes(texts)
-        ):
+        scorer = self._for_one_pass(texts)
+        for part in scorer._runs(texts, firsts, marks, CHUNK_EXAMPLES, record_bytes(texts)):
             if theirs is not None:
                 own, theirs = np.split(theirs, [len(part.tokens)])
                 part = part._replace(difference=part.difference - own)
@@ -216,9 +215,8 @@ class CommonWords:
 
     def ids_and_lengths(self, records: pa.Array) -> Encoded:
         """Return what the vocabulary's method of this name does."""
-        chunks, firsts = chunks_of(
-            all_closed_up(records) if self._vocabulary.tokenizer.closes_rows else records
-        )
+        records = all_closed_up(records) if self._vocabulary.tokenizer.closes_rows else records
+        chunks, firsts = chunks_of(records)
         (text, edges), rows = string_buffers(chunks), np.empty(len(chunks), np.int64)
         look_up_words(rows, np.append(text, np.zeros(KEY_BYTES, np.uint8)), edges, self._slots, self._keys)
         ids, others = self._ids.take(rows), np.flatnonzero(rows < 0)

@@ -13,10 +13,13 @@ from torch import Tensor
 from distlm import randomness
 from distlm.data.examples import Examples
 from distlm.kernels.rows import number_distinct
+from distlm.kernels.scratch import blocks
 from distlm.kernels.tape import Tape
 from distlm.model.parameter import Parameter
 from distlm.step.rules import Group
 from distlm.step.shard import Shard
+
+_BLOCK_WEIGHTS = 2**13
 
 Matrix = Any
 """This is a back end's place for a matrix whose number of rows changes from step to step."""
@@ -62,19 +65,17 @@ class _Numbering(threading.local):
         self.seen, self.rows, self.count = (np.zeros(size, np.int64) for size in (total, total, 1))
 
 
-class WorkingSet(ABC):
+class WorkingSet:
     """A working set is a compact matrix of the distinct rows that a step uses, in order of first use.
 
     Layers read it by slot, which is a row's place in it. Their gradients are then summed by slot too.
     `rows` and `count` describe the step that the calling thread is planning.
     """
 
+    values: Matrix
+
     def __init__(self, total: int, width: int) -> None:
         self.total, self.width, self._own = total, width, _Numbering(total)
-
-    @property
-    @abstractmethod
-    def values(self) -> Matrix: ...
 
     @property
     def capacity(self) -> int:
@@ -101,12 +102,11 @@ class WorkingSet(ABC):
 class DenseTable(ABC):
     """A dense table gets a gradient on every row at every step, and each data shard holds a copy of it."""
 
-    blocks: list[slice]
-    """The gradient can be written in these blocks of rows."""
-
     def __init__(self, parameter: Parameter, group: Group) -> None:
         self.parameter, self.group, self.rule = parameter, group, group.rule
         self.shape, self.size = as_matrix(parameter.value).shape, parameter.value.numel()
+        self.blocks = blocks(self.shape[0], max(_BLOCK_WEIGHTS // self.shape[1], 1))
+        """The gradient can be written in these blocks of rows."""
 
     @abstractmethod
     def add_rows(self, used: WorkingSet) -> PlanRows:

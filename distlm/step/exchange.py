@@ -119,9 +119,8 @@ class Exchange:
         self.send_back()
         self._await_gradients()
         message, found = self._ops.tensor(self._returned, self._pending.size)[:, 0], {}
-        for (table, used), (positions, offsets) in zip(
-            self._tables.items(), self._pending.requests, strict=True
-        ):
+        requests = self._pending.requests
+        for (table, used), (positions, offsets) in zip(self._tables.items(), requests, strict=True):
             if len(positions) and not table.frozen:
                 distinct, slots = np.unique(positions, return_inverse=True)
                 rows = message.unfold(0, used.width, 1)[to_device(offsets, message.device)]

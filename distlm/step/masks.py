@@ -43,10 +43,7 @@ class Masks:
         ]
         if not streams:
             return []
-        return [
-            plan.first + np.arange(plan.size),
-            np.hstack([np.broadcast_arrays(*each) for each in streams]),
-        ]
+        return [plan.first + np.arange(plan.size), np.hstack([np.broadcast_arrays(*row) for row in streams])]
 
     def draw(self, examples: Tensor, streams: Tensor) -> Tensor:
         """Say which entries are kept, (examples, columns)."""

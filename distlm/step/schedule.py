@@ -35,11 +35,9 @@ class Schedule:
 
         Just after that point a model meets text that it has only lately seen, and grows too confident.
         """
-        rest_steps = (
-            self.epoch_steps - self.skipped_steps
-            if whole and rest
-            else steps_per_epoch(rest, self._batch_size)
-        )
+        rest_steps = steps_per_epoch(rest, self._batch_size)
+        if whole and rest:
+            rest_steps = self.epoch_steps - self.skipped_steps
         self.total_steps = whole * self.epoch_steps + rest_steps
         self._warmup = min(self._optimizer.warmup_steps, self.total_steps // 10)
         is_sgd = self._optimizer.name == "sgd"  # Its rate is per example, but the gradient is a batch's mean.
@@ -71,10 +69,8 @@ class Schedule:
 
     def rate(self, step: int) -> Rate:
         first = max(step - (step - 1 + self.skipped_steps) % self.epoch_steps, 1)
-        last = min(
-            next_multiple(step - 1 + self.skipped_steps, self.epoch_steps) - self.skipped_steps,
-            self.total_steps,
-        )
+        epoch_end = next_multiple(step - 1 + self.skipped_steps, self.epoch_steps) - self.skipped_steps
+        last = min(epoch_end, self.total_steps)
         lr = self._lr(step, 1, self.total_steps)
         shrink = 1 - lr * self.weight_decay * self.tokens_at(step) / self._batch_size
         return Rate(step, lr, shrink, self._lr(step, first, last), step == first)

@@ -47,10 +47,8 @@ class Shard:
         self.groups = groups_of(config.optimizer, trained, self.encoder_parameters)
         for group in self.groups:
             if not group.rule.sees_rows:
-                shapes = [matrix.value.shape for matrix in group.parameters]
-                for matrix, updater in zip(
-                    group.parameters, updaters_of(shapes, mesh.data.size), strict=True
-                ):
+                updaters = updaters_of([matrix.value.shape for matrix in group.parameters], mesh.data.size)
+                for matrix, updater in zip(group.parameters, updaters, strict=True):
                     matrix.updater = updater
             for parameter in group.parameters:
                 if parameter.updater in (None, mesh.data.rank):

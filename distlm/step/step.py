@@ -108,9 +108,8 @@ class Step:
     def begin_epoch(self) -> None:
         """Empty the tables that last an epoch, and drop their pending gradients."""
         pending = self.pending()
-        for table in (
-            table for group in self._shard.groups if group.lasts_an_epoch for table in group.parameters
-        ):
+        groups = (group for group in self._shard.groups if group.lasts_an_epoch)
+        for table in (table for group in groups for table in group.parameters):
             pending.pop(table, None)
             for tensor in (table.value, *table.moments.values()):
                 tensor.zero_()

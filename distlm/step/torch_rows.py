@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from distlm.kernels.scratch import blocks
 from distlm.kernels.tape import Tape
 from distlm.model.devices import computing_in, denormals_flushed, staged
 from distlm.model.parameter import Parameter
@@ -26,8 +25,6 @@ from distlm.step.back_end import (
 )
 from distlm.step.graphs import Capture, Graphs
 from distlm.step.shard import Shard
-
-_BLOCK_WEIGHTS = 2**13
 
 
 class Input:
@@ -54,17 +51,12 @@ class _TorchSet(WorkingSet):
 
     def __init__(self, total: int, width: int) -> None:
         super().__init__(total, width)
-        self._values = _Matrix(torch.empty(0, width))
-
-    @property
-    def values(self) -> _Matrix:
-        return self._values
+        self.values = _Matrix(torch.empty(0, width))
 
 
 class TorchDense(DenseTable):
     def __init__(self, parameter: Parameter, ops: "TorchRowOps") -> None:
         super().__init__(parameter, ops.shard.group_of(parameter))
-        self.blocks = blocks(self.shape[0], max(_BLOCK_WEIGHTS // self.shape[1], 1))
         self._ops, self._slots = ops, Input(ops)
         self._used: _TorchSet | None = None
 

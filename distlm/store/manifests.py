@@ -215,10 +215,8 @@ def _upgrade(manifest: dict[str, Any], folder: "Folder") -> dict[str, Any]:
     """Add what the manifest's format left unsaid. One that is malformed is left for the schema to refuse."""
     match manifest:
         case {"kind": "model", "format": 1 | 2, "family": "neural", "model": dict(model)}:
-            softmax = {
-                "name": manifest.get("softmax"),
-                "normalizer_penalty": manifest.get("normalizer_penalty"),
-            }
+            softmax = {"name": manifest.get("softmax")}
+            softmax["normalizer_penalty"] = manifest.get("normalizer_penalty")
             known = {"model": _MODEL | model, "softmax": softmax}
             return {"reading": {}, "settings": dotted(known)} | manifest | {"model": known["model"]}
         case {"kind": "model", "format": 1 | 2}:

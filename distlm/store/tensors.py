@@ -105,10 +105,8 @@ def write_mappable(folder: Folder, arrays: Mapping[str, np.ndarray]) -> list[Pie
 def map_piece(folder: Folder, piece: Piece) -> np.ndarray:
     """Return a read-only view of a piece. A large local one is read only the first time, to verify it."""
     content = _content(folder, piece, folder.mapped)
-    if (
-        not folder.is_local
-        or _content(folder, piece, lambda name: sha256_of(folder / name)) != piece["sha256"]
-    ):
+    known = folder.is_local and _content(folder, piece, lambda name: sha256_of(folder / name))
+    if known != piece["sha256"]:
         _verify(folder, piece, content)
     try:
         start = 8 + int.from_bytes(content[:8], "little")

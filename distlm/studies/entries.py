@@ -103,11 +103,8 @@ class RunEntry:
         self.data_fingerprint = manifest["data_fingerprint"]
         self.corpus_tokens = manifest.get("derived", {}).get("data.tokens")
         self.data = find_data(folder, given)
-        self.task: str = (
-            self.data.held_out_fingerprint
-            if self.data
-            else manifest.get("held_out_fingerprint", self.data_fingerprint)
-        )
+        stored_task = manifest.get("held_out_fingerprint", self.data_fingerprint)
+        self.task: str = self.data.held_out_fingerprint if self.data else stored_task
         """Runs with the same task have the same vocabulary and held-out text."""
 
         rows, _ = run_folder.read_metrics(folder)

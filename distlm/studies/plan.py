@@ -116,9 +116,8 @@ class Plans:
         self._counts = counts
         self._speeds = Speeds.typical("cuda", TYPICAL_GPU_TFLOPS / config.cluster.gpu_tflops)
         if config.device == "cpu":
-            self._speeds = calibrate(
-                fill_in(points[0], lambda _: Hardware(1, 1), counts=counts).config, counts
-            )
+            on_one_core = fill_in(points[0], lambda _: Hardware(1, 1), counts=counts)
+            self._speeds = calibrate(on_one_core.config, counts)
         plans = [Plan(point, counts, self._speeds) for point in points]
         is_deep = plans[0].config.model.encoder == "deep"
         law = study or (_DEFAULT_LAW if plans[0].is_automatic and is_deep else None)
@@ -133,11 +132,8 @@ class Plans:
             else:  # Only the speed then says what a budget is worth.
                 gain = math.log(plan.rate / plans[best].rate, _WORTH_IN_TIME)
             best = at if (pays := gain >= math.log2(nodes / plans[best].hardware.nodes)) else best
-            row = {
-                "nodes": nodes,
-                "model": f"{model.features} x {model.layers}",
-                "tokens": round(plan.tokens),
-            }
+            row = {"nodes": nodes, "model": f"{model.features} x {model.layers}"}
+            row["tokens"] = round(plan.tokens)
             row |= {key: plan.layout[key] for key in ("batch_size", "layout", "tokens_per_second", "hours")}
             row |= {"node_hours": nodes * hours, "pays": pays}
             row |= {"relative_perplexity": score / scores[0]} if law else {}
@@ -165,20 +161,18 @@ class Plans:
             for row in self.clusters
         ]
         clusters = [row | {"note": note} for row, note in zip(self.clusters, notes, strict=True)]
-        lines = {
-            self._title: True,
-            as_text(rows, COLUMNS) if is_one else as_text(clusters, _CLUSTER_COLUMNS): True,
-            "A model is features x layers.": not is_one,
-            "A layout is vocabulary shards x data shards x threads. Hours leave validation out.": True,
-            f"More nodes than {hardware.nodes} stop paying.": not self.clusters[-1]["recommended"],
-            "Extrapolated figures go beyond the two cores on which these predictions were checked.": any(
-                "extrapolated" in row["note"] for row in rows
-            ),
-            "Each GPU needs a core, so some would stay idle.": hardware.gpus
-            > hardware.nodes * hardware.cores,
-            "A GPU's speed is an unchecked guess. Measure these settings with distlm bench.": not on_cpus,
-        }
-        found = [line for line, applies in lines.items() if applies]
+        found = [self._title, as_text(rows, COLUMNS) if is_one else as_text(clusters, _CLUSTER_COLUMNS)]
+        if not is_one:
+            found.append("A model is features x layers.")
+        found.append("A layout is vocabulary shards x data shards x threads. Hours leave validation out.")
+        if not self.clusters[-1]["recommended"]:
+            found.append(f"More nodes than {hardware.nodes} stop paying.")
+        if any("extrapolated" in row["note"] for row in rows):
+            found.append("Extrapolated figures go beyond the two cores on which they were checked.")
+        if hardware.gpus > hardware.nodes * hardware.cores:
+            found.append("Each GPU needs a core, so some would stay idle.")
+        if not on_cpus:
+            found.append("A GPU's speed is an unchecked guess. Measure these settings with distlm bench.")
         if is_one and (perplexity := self._chosen.get("perplexity")):
             found.append(f"If the study's law holds this far, the perplexity will be about {perplexity:.0f}.")
         if "speed_up" in best and hardware.nodes * hardware.cores > 1:
@@ -188,9 +182,8 @@ class Plans:
         found.append(f"Once it is trained, {scoring_note(self._scoring_rates, config.model.fast)}.")
         found += [f"The table and its plot are in {' and '.join(files)}."] * bool(files)
         found.append(f"Recommended: {' '.join(best['overrides'])}")
-        found += ["Prepare the whole corpus, and put its folder in the place of DATA:"] * bool(
-            config.corpus.tokens
-        )
+        if config.corpus.tokens:
+            found.append("Prepare the whole corpus, and put its folder in the place of DATA:")
         return [*found, self.best.command]
 
     @property

@@ -78,13 +78,8 @@ def race(settings: Settings[BenchConfig], out: Folder) -> str:
 
 def _distlm(settings: Settings[BenchConfig], data: Dataset, budget: float, threads: int, run: Folder) -> Row:
     layout = "parallel.vocab=1", "parallel.data=1", f"parallel.threads={threads}"
-    overrides = (
-        "model.cross_records=true",
-        *settings.overrides,
-        *layout,
-        f"train.budget={budget}",
-        "tracking.enabled=false",
-    )
+    limits = f"train.budget={budget}", "tracking.enabled=false"
+    overrides = "model.cross_records=true", *settings.overrides, *layout, *limits
     settings = replace(settings, overrides=overrides, literals={**settings.literals, "run": run.location})
     run.delete("")  # A run that was cut short cannot be timed.
     started, request = time.monotonic(), fill_in(settings, slowness=slowness_of_workers)

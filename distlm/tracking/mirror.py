@@ -148,15 +148,8 @@ def publish_group(
     """
     if not config.enabled:
         return None
-    sender = _Sender(
-        "group",
-        folder,
-        config,
-        state=state,
-        settings=settings,
-        results=results,
-        shown=shown and shown.location,
-    )
+    where = shown and shown.location
+    sender = _Sender("group", folder, config, state=state, settings=settings, results=results, shown=where)
     if required:
         sender.finish(None)
     else:

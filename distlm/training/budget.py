@@ -52,9 +52,8 @@ def with_measured_length(config: TrainConfig, measured: Measured | None) -> Trai
     """Turn `train.budget` into `train.tokens`, unless the latter is shorter. The budget may have risen."""
     if not (config.train.budget and measured):
         return config
-    tokens = max(
-        measured.tokens + round((config.train.budget - measured.seconds) * measured.tokens_per_second), 1
-    )
+    added = round((config.train.budget - measured.seconds) * measured.tokens_per_second)
+    tokens = max(measured.tokens + added, 1)
     return with_values(config, {"train.tokens": min(tokens, config.train.tokens or tokens)})
 
 

@@ -78,9 +78,8 @@ def parts(shard: Shard, folder: Folder, prefix: str, resumable: bool, pending: P
                 continue
             name = _FLOAT_NGRAMS
         for block in cut_rows(len(rows), read(slice(1)).nbytes):
-            store = partial(
-                write_piece, folder, prefix, name, rows[block], sparse=NGRAMS in name.split(".")[:2]
-            )
+            is_sparse = NGRAMS in name.split(".")[:2]
+            store = partial(write_piece, folder, prefix, name, rows[block], sparse=is_sparse)
             yield _finite(name, read(block).detach()), store
 
 
@@ -165,9 +164,8 @@ def load_pending(shard: Shard, stored: StoredNetwork) -> Pending:
             if name.startswith(_pending(table)) and name.endswith(".rows"):
                 positions = positions_in(table.rows, stored.read(name, length, dtype=torch.int64).numpy())
                 if (is_held := positions >= 0).any():
-                    gradients = stored.read(
-                        name.removesuffix("rows") + "gradients", length, table.value.shape[1]
-                    )
+                    of_gradients = name.removesuffix("rows") + "gradients"
+                    gradients = stored.read(of_gradients, length, table.value.shape[1])
                     found.append((positions[is_held], gradients[torch.from_numpy(is_held)]))
         if found:
             lists, tensors = zip(*found, strict=True)

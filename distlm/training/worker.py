@@ -67,13 +67,14 @@ class Worker:
         self._config, self._data, self._threads = config, data, layout.threads
         self._mesh = Mesh.connect(replace(context, layout=layout))
         split = self._data.split("train", reach_of(config.model))
+        train = config.train
         self._batches = Batches(
             split,
-            config.train.batch_size,
+            train.batch_size,
             config.seed,
-            span=config.train.span,
-            joined=config.train.join_records,
-            streams=config.train.streams,
+            span=train.span,
+            joined=train.join_records,
+            streams=train.streams,
         )
         self._schedule = Schedule(config, split.tokens)
         counts = data.counts()
@@ -154,10 +155,8 @@ class Worker:
         self._step.begin_epoch()
 
     def _plan(self, step: int, earlier: Sequence[Future[Plan]] = ()) -> Plan:
-        mine = self._shard.share
-        examples = self._floor.applied(
-            step, self._batches.take(self._schedule.batch_number(step), mine), mine.start
-        )
+        examples = self._batches.take(self._schedule.batch_number(step), self._shard.share)
+        examples = self._floor.applied(step, examples, self._shard.share.start)
         if self._word_dropout:
             examples = self._word_dropout.applied(step, examples)
         return self._step.plan(step, examples, lambda: wait(earlier))

@@ -100,9 +100,8 @@ class Preparation:
 
     def execute(self, run: Runner) -> Prepared:
         work, config = self._work, self._config
-        work.claim(
-            keep=[] if self.sources.has_pipe else [PIECES]
-        )  # A pipe's name says nothing of its content.
+        # A pipe's name says nothing of its content.
+        work.claim(keep=[] if self.sources.has_pipe else [PIECES])
         work.own.put_all(self._tokenizer.files())
         found = scan.scan_pieces(work, run, self._pieces, config.skip_bad)
         parts, copies = splitting.split_chunks(work, run, found.chunks, self._drawn)

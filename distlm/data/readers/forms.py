@@ -196,9 +196,8 @@ def _is_hard_wrapped(lines: list[str], is_whole: bool) -> bool:
     needed = [len(line) + 1 + min(len(following.split()[0]), _LONGEST_WORD) for line, following in breaks]
     # A book may have been wrapped by hand, and starts with a table of contents.
     margin, share = (width * 0.9, 2 / 3) if width in _RAGGED_WIDTHS else (width, 0.9)
-    if width not in _WIDTHS or sum(length > margin for length in needed) < min(
-        share * len(breaks) + 1, len(breaks)
-    ):
+    fewest = min(share * len(breaks) + 1, len(breaks))
+    if width not in _WIDTHS or sum(length > margin for length in needed) < fewest:
         return False
     if fmean(following.lstrip()[0].isupper() and not following.isupper() for _, following in breaks) > 2 / 3:
         return False

@@ -18,9 +18,8 @@ def pages(reading: Reading) -> Iterator[Row]:
             if record.rec_type in ("response", "resource"):
                 reading.refuse(number, "this is a page as it was served; give the crawl's WET files of text")
             content = record.raw_stream.read(spans.MAX_RECORD_CHARACTERS + 1)
-            if not record.rec_headers.get_header("Content-Length") or len(content) < min(
-                record.length, spans.MAX_RECORD_CHARACTERS
-            ):
+            has_length = record.rec_headers.get_header("Content-Length")
+            if not has_length or len(content) < min(record.length, spans.MAX_RECORD_CHARACTERS):
                 raise EOFError("it ends inside a record")
             if record.rec_type == "conversion":
                 text, cells = decoded(reading, content).strip("\r\n"), {}

@@ -83,9 +83,8 @@ class _WindowStates(_Replayed):
         x, *ngrams = inputs = [padded(size, width) for width in widths]
         for block in blocks(size, _ENCODED_TOGETHER, 2):
             with tape.task():
-                self._encoder.forward(
-                    states[block], Activation(x[block]), Scratch(), ngrams=_rows(ngrams, block)
-                )
+                own = Activation(x[block])
+                self._encoder.forward(states[block], own, Scratch(), ngrams=_rows(ngrams, block))
         return _Recording(tape, inputs, states)
 
 
@@ -115,13 +114,8 @@ class _RunStates(_Replayed):
         for start in range(0, size, LONGEST_RUN):
             block = slice(start, start + LONGEST_RUN)
             with tape.task():
-                self._encoder.forward(
-                    states[block],
-                    Activation(self._words),
-                    Scratch(),
-                    runs=runs[block].T,
-                    ngrams=_rows(ngrams, block),
-                )
+                words, hashed = Activation(self._words), _rows(ngrams, block)
+                self._encoder.forward(states[block], words, Scratch(), runs=runs[block].T, ngrams=hashed)
         return _Recording(tape, [runs, *ngrams], states)
 
 

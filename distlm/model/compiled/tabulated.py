@@ -45,13 +45,11 @@ class TabulatedLogits:
         self._bias = np.pad(bias, (0, self._weight.shape[1] - len(bias)))  # The first place takes it.
 
         self._outputs, self._biases = padded(len(outputs), len(weight)), outputs[:, -1].copy()
-        projection = encoder.projection.weight.detach().numpy() if encoder.projection else None
-        self._outputs[:, : len(bias)] = (
-            outputs[:, :-1] if projection is None else outputs[:, :-1] @ projection
-        )
-        common = np.argsort(-np.append(counts, counts.max()), kind="stable")[
-            : _COMMON_WEIGHTS // len(self._bias)
-        ]
+        rows = outputs[:, :-1]
+        projection = encoder.projection
+        self._outputs[:, : len(bias)] = rows @ projection.weight.detach().numpy() if projection else rows
+        by_count = np.argsort(-np.append(counts, counts.max()), kind="stable")
+        common = by_count[: _COMMON_WEIGHTS // len(self._bias)]
         self._slots = np.full(len(features), -1)
         self._slots[common], self._common = np.arange(len(common)), self._sums_of(common)
 

@@ -79,6 +79,11 @@ def _try_forward(make: Callable[[ModelConfig], Encoder], config: ModelConfig) ->
 ENCODERS = Registry[Callable[[ModelConfig], Encoder]]("model.encoder", __name__)
 
 
+def register_encoder(name: str) -> Callable[[type[Encoder]], object]:
+    """Decorate a subclass of `Encoder`, so that `model.encoder=NAME` selects it."""
+    return ENCODERS.register(name)
+
+
 def new_encoder(config: ModelConfig) -> Encoder:
     name = config.encoder or ("highway" if config.layers > 1 else "tanh")
     encoder = ENCODERS[name](config)

@@ -74,14 +74,9 @@ class SampledSoftmax(ExactSoftmax):
         drawn = np.minimum(config.softmax.samples * proposal / proposal.sum(), 1)
         blocks = -(-config.train.batch_size // (config.softmax.block or config.train.batch_size))
         multiplied = min(config.softmax.samples, len(counts))
-        rare = (
-            counts[drawn < 1].sum()
-            / max(counts.sum(), 1)
-            * min(config.softmax.context_words, config.model.order - 1)
-        )
-        return Workload(
-            0, multiplied, 1 + rare, np.ones(len(counts)), counts / counts.sum(), 1 - (1 - drawn) ** blocks
-        )
+        words = min(config.softmax.context_words, config.model.order - 1)
+        rare, used = counts[drawn < 1].sum() / max(counts.sum(), 1) * words, 1 - (1 - drawn) ** blocks
+        return Workload(0, multiplied, 1 + rare, np.ones(len(counts)), counts / counts.sum(), used)
 
     @cached_property
     def proposal(self) -> Proposal:
@@ -91,9 +86,8 @@ class SampledSoftmax(ExactSoftmax):
     def _rare_rows(self) -> np.ndarray:
         """Return the row of each word id that is rare, and -1 for the others and the start mark."""
         rows = self.order.rows_of(np.arange(self.order.size))
-        return np.append(np.where(self.proposal.is_rare(rows, self.config.samples), rows, -1), -1).astype(
-            np.int32
-        )
+        is_rare = self.proposal.is_rare(rows, self.config.samples)
+        return np.append(np.where(is_rare, rows, -1), -1).astype(np.int32)
 
     def context_rows(self, contexts: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Return the distinct rare rows of each example's nearest words, less its target, padded with -1."""
@@ -195,10 +189,8 @@ def _context_terms(
     words = torch.arange(width, device=z.device, dtype=torch.int16)
     gaps = words - words[:, None]
     recurs_after = gaps.where((near[:, None] == near[:, :, None]) & (gaps > 0), width).amin(2)
-    tile, ages = (
-        places // members.shape[1],
-        ages_in_tiles(places, members.shape[1], width + 1 - members.shape[1]),
-    )
+    tile = places // members.shape[1]
+    ages = ages_in_tiles(places, members.shape[1], width + 1 - members.shape[1])
     is_term = (ages >= 0) & (ages < lengths[:, None]) & (ages < recurs_after[tile])
     is_term &= (near[tile] >= 0) & (near[tile] != targets[:, None])
     return logits.where(is_term, NO_LOGIT), columns[tile].where(is_term, -1)

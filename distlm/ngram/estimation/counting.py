@@ -59,10 +59,8 @@ def count_partition(plan: Plan, partition: int) -> list[list[int]]:
 
 def _counted_levels(plan: Plan, partition: int) -> Iterator[Nodes]:
     """Yield the levels of a partition's trie, with one sort for each."""
-    files, start_mark = (
-        [plan.file("windows", blocks.start) for blocks in plan.block_ranges()],
-        plan.vocab_size,
-    )
+    files = [plan.file("windows", blocks.start) for blocks in plan.block_ranges()]
+    start_mark = plan.vocab_size
     windows = read_joined(files, partition, ["ids"])["ids"].reshape(-1, plan.order)
     rows, nodes = np.arange(len(windows), dtype=np.int32), np.zeros(len(windows), np.int64)
     own = [number for number in (partition - 1, partition) if number in range(len(plan.boundaries))]

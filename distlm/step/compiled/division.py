@@ -45,10 +45,8 @@ class Division(NamedTuple):
 
         Several tasks a thread even out the threads' speeds, but small ones spend too long on their copies.
         """
-        block, most = (
-            _SHORT_BLOCK if weights < _CACHED_WEIGHTS else _LONG_BLOCK,
-            -(-examples // (LINE * rounds)),
-        )
+        block = _SHORT_BLOCK if weights < _CACHED_WEIGHTS else _LONG_BLOCK
+        most = -(-examples // (LINE * rounds))
         if threads == 1:
             return cls(rounds, 1, block)
         if 2 * threads * weights > _MOST_COPIES:
@@ -93,9 +91,8 @@ class Products:
         def record(tape: Tape) -> None:
             for products in deferred.values():
                 height, width = products[0][0].shape
-                for rows, columns in product(
-                    blocks(height, self._side, TILE_ROWS), blocks(width, self._side, 4 * LINE)
-                ):
+                tiles = blocks(height, self._side, TILE_ROWS), blocks(width, self._side, 4 * LINE)
+                for rows, columns in product(*tiles):
                     with tape.task():
                         for out, left, right, is_started in products:
                             tile = out[rows, columns]

@@ -104,11 +104,8 @@ class CompiledExact:
                 for block, backward in own:
                     logits, sums = scratch.take(1, block.stop - block.start)[0], self._sums[:, block]
                     dot_rows(logits, examples.z[block], target_rows[block])
-                    backward(
-                        examples.finish(
-                            block, sums, target_rows[block], logits, self._grad_total[block], scratch
-                        )
-                    )
+                    rows, grad_total = target_rows[block], self._grad_total[block]
+                    backward(examples.finish(block, sums, rows, logits, grad_total, scratch))
 
     def _record_sweeps(self, tape: Tape) -> np.ndarray:
         """Record step 1, with a task for each block of examples and each part of the rows."""

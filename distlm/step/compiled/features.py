@@ -145,9 +145,8 @@ class CompiledNgrams:
     def __init__(self, ngrams: Ngrams, examples: Examples, ops: CompiledOps) -> None:
         self._ngrams, self._table = ngrams, ops.working_set(ngrams.table)
         self._gradients = zeros(examples.size, self._table.width)
-        self._use = self._table.new_use(
-            self._gradients, rows=np.arange(examples.size).repeat(ROWS_AN_EXAMPLE)
-        )
+        example_of = np.arange(examples.size).repeat(ROWS_AN_EXAMPLE)
+        self._use = self._table.new_use(self._gradients, rows=example_of)
 
     def plan(self, plan: Plan, contexts: np.ndarray) -> None:
         rows = padded_with_missing(self._ngrams.rows_of(contexts).ravel(), len(self._use.slots))

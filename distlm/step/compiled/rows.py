@@ -16,7 +16,7 @@ from torch import Tensor
 
 from distlm.kernels.elementwise import copy
 from distlm.kernels.rows import add_rows, invert
-from distlm.kernels.scratch import LINE, Scratch, blocks, cut, zeros
+from distlm.kernels.scratch import LINE, Scratch, cut, zeros
 from distlm.kernels.tape import Tape
 from distlm.kernels.update import descend, gather_rows, read_rows
 from distlm.model.parameter import Parameter
@@ -35,7 +35,7 @@ from distlm.step.shard import Shard
 CHUNK_ROWS = 128
 """A task takes at most this many rows."""
 
-_BLOCK_WEIGHTS, _TASKS_A_THREAD = 2**13, 12
+_TASKS_A_THREAD = 12
 
 
 def integers(*shape: int) -> np.ndarray:
@@ -143,7 +143,6 @@ class CompiledDense(DenseTable):
 
     def __init__(self, parameter: Parameter, ops: "CompiledOps") -> None:
         super().__init__(parameter, ops.shard.group_of(parameter))
-        self.blocks = blocks(self.shape[0], max(_BLOCK_WEIGHTS // self.shape[1], 1))
         self.start: Callable[[np.ndarray, slice, Scratch], None] = lambda gradient, *_: copy(gradient, 0.0)
         self._ops, self._scatters = ops, list[Scatter]()
 

@@ -88,11 +88,8 @@ class _CompiledSparse:
         """Begin a block's softmax. `targets` are positions in the table."""
         z = self._examples.z[block]
         size, width = z.shape
-        columns, sums, rows = (
-            scratch.take(width, size),
-            scratch.take(width + 1, size),
-            scratch.take(size, width),
-        )
+        columns, sums = scratch.take(width, size), scratch.take(width + 1, size)
+        rows = scratch.take(size, width)
         transpose(columns, z)
         gather_rows(rows, table, targets)
         dot_rows(logits := scratch.take(1, size)[0], z, rows)
@@ -100,19 +97,12 @@ class _CompiledSparse:
         return _Block(block, columns, sums, rows, logits, scratch.take(1, size)[0])
 
     def _finish(
-        self,
-        work: _Block,
-        scratch: Scratch,
-        logits: np.ndarray,
-        candidates: np.ndarray,
-        target_is_apart: bool,
+        self, work: _Block, scratch: Scratch, logits: np.ndarray, candidates: np.ndarray, is_apart: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Turn the logits into powers. Return the gradient on the states, and what the powers multiply."""
         block, _, sums, rows, target_logits, grad_total = work
         sweep.add_tile(sums, logits, candidates)
-        grad_states = self._examples.finish(
-            block, sums, rows, target_logits, grad_total, scratch, target_is_apart
-        )
+        grad_states = self._examples.finish(block, sums, rows, target_logits, grad_total, scratch, is_apart)
         times(rows, self._examples.z[block], grad_total[:, None])
         return grad_states, rows
 
@@ -130,21 +120,16 @@ class CompiledSampled(_CompiledSparse):
         most, width = layer.most_drawn, examples.z.shape[1]
         self._blocks = layer.blocks_of(examples.first, examples.size)
         tasks = () if examples.division.defers else chain(*examples.rounds)
-        self._edges = np.array(
-            [*sorted({part.start for part in chain(self._blocks.values(), tasks)}), examples.size]
-        )
-        self._block_of = np.searchsorted(
-            [part.stop for part in self._blocks.values()], self._edges[:-1], "right"
-        )
+        starts = sorted({part.start for part in chain(self._blocks.values(), tasks)})
+        self._edges = np.array([*starts, examples.size])
+        self._block_of = np.searchsorted([part.stop for part in self._blocks.values()], starts, "right")
         self._partial_sums = PartialSums(len(self._block_of), most, width, examples.products)
         self._draws = self._rows.new_use(self._partial_sums.stacked)
         self._log_weights = np.zeros((len(self._block_of), most), np.float32)
         self._candidates = [padded(most, width) for _ in examples.rounds[0]]
 
-        self._own, self._target_columns = (
-            self._rows.new_use(examples.z, examples.grad_target),
-            integers(examples.size),
-        )
+        self._own = self._rows.new_use(examples.z, examples.grad_target)
+        self._target_columns = integers(examples.size)
         words = layer.config.context_words
         self._context = _Pairs(examples, self._rows, words) if words else None
         self._context_columns = integers(examples.size * words)
@@ -160,15 +145,13 @@ class CompiledSampled(_CompiledSparse):
         if self._context:
             rows = layer.context_rows(contexts, targets)
             sizes = (is_kept := rows >= 0).sum(1)
-            self._context.plan(
-                plan, pairs := ranges(sizes, sizes)._replace(values=rows[is_kept].astype(np.int64))
-            )
+            pairs = ranges(sizes, sizes)._replace(values=rows[is_kept].astype(np.int64))
+            self._context.plan(plan, pairs)
             put(plan, self._context_columns, columns(pairs.values, pairs.owners))
 
     def _parts(self, number: int, task: slice) -> Iterator[tuple[slice, _Train]]:
-        for part in range(
-            self._edges.searchsorted(task.start, "right") - 1, self._edges.searchsorted(task.stop)
-        ):
+        first = self._edges.searchsorted(task.start, "right") - 1
+        for part in range(first, self._edges.searchsorted(task.stop)):
             slots = self._draws.slots.reshape(self._log_weights.shape)[part]
             gather_rows(candidates := self._candidates[number], self._rows.values, slots)
             start, stop = self._edges[part : part + 2].clip(task.start, task.stop).tolist()
@@ -187,7 +170,7 @@ class CompiledSampled(_CompiledSparse):
             starts = context.starts[block.start : block.stop + 1]
             dot_rows(context.logits, self._examples.z[block], table, context.use.slots, starts)
             add_own_terms(work.sums[-2:], powers, context.logits, self._context_columns, starts)
-        grad_states, scaled = self._finish(work, scratch, powers, candidates, target_is_apart=True)
+        grad_states, scaled = self._finish(work, scratch, powers, candidates, is_apart=True)
         if context:
             own_gradients(context.logits, work.sums[-1], work.grad_total, starts)
             add_rows(grad_states, table, context.use.slots, starts, context.logits)
@@ -225,21 +208,15 @@ class CompiledTree(_CompiledSparse):
 
     def _train(self, own_copy: int, block: slice, scratch: Scratch) -> np.ndarray:
         work = self._targets(block, scratch, self._class_rows, self._classes[block])
-        multiply(
-            powers := scratch.take(len(self._class_rows), block.stop - block.start),
-            self._class_rows,
-            work.columns,
-        )
-        grad_states, scaled = self._finish(work, scratch, powers, self._class_rows, target_is_apart=False)
+        powers = scratch.take(len(self._class_rows), block.stop - block.start)
+        multiply(powers, self._class_rows, work.columns)
+        grad_states, scaled = self._finish(work, scratch, powers, self._class_rows, is_apart=False)
         self._partial_sums.add_product(own_copy, powers, scaled)
-        examples = self._examples
-        rows = self._rows.values
-        logits = self._pairs.logits
-        slots = self._pairs.use.slots
+        examples, rows = self._examples, self._rows.values
+        logits, slots = self._pairs.logits, self._pairs.use.slots
         starts = self._pairs.starts[block.start : block.stop + 1]
         dot_rows(logits, examples.z[block], rows, slots, starts)
-        ragged_cross_entropy(
-            logits, examples.losses[block], starts, self._places[block], examples.weights[block]
-        )
+        losses, weights = examples.losses[block], examples.weights[block]
+        ragged_cross_entropy(logits, losses, starts, self._places[block], weights)
         add_rows(grad_states, rows, slots, starts, logits)
         return grad_states

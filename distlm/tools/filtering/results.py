@@ -41,9 +41,8 @@ class Columns:
         return [self.prefix + name for name in (*self._measures, *["approximate"] * self.approximate)]
 
     def table(self, scores: Scores) -> pa.Table:
-        columns = [
-            pa.array(getattr(scores, name), from_pandas=True) for name in self._measures
-        ]  # NaN is null.
+        # Under `from_pandas`, NaN becomes null.
+        columns = [pa.array(getattr(scores, name), from_pandas=True) for name in self._measures]
         return pa.table([*columns, *[np.ones(len(scores.tokens), bool)] * self.approximate], self.names)
 
     def members(self, scores: Scores) -> list[str]:

@@ -19,17 +19,8 @@ from distlm.tools.filtering.files import Job, Piece
 from distlm.tools.filtering.report import Tally
 from distlm.tools.filtering.selection import Bounds
 
-SCORES = pa.schema(
-    {
-        "piece": pa.int64(),
-        "ranked": pa.float64(),
-        "log10_prob": pa.float64(),
-        "tokens": pa.int64(),
-        "oov": pa.int64(),
-        "bits_per_byte": pa.float64(),
-        "difference": pa.float64(),
-    }
-)
+_TYPES = {"piece": "int64", "tokens": "int64", "oov": "int64"}
+SCORES = pa.schema((name, _TYPES.get(name, "float64")) for name in ("piece", "ranked", *Scores._fields))
 """A stored table has a row for each record. `piece` counts from the first piece of the task."""
 
 
