@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from distlm.api import Model, State, load, prepare, train
     from distlm.model.encoders import Encoder, ModelConfig, Ops, register_encoder
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 __all__ = ["DistlmError", "Model", "State", "UserError", "load", "prepare", "train"]
 __all__ += ["Encoder", "ModelConfig", "Ops", "register_encoder"]
 

@@ -63,10 +63,8 @@ def test_models_score_as_they_did(release, name, recorded, tmp_path):
 def test_checkpoints_resume_to_the_unbroken_run(release, name, recorded, tmp_path):
     run = shutil.copytree(release / name, tmp_path / "run")
     assert status(run)["state"] == "paused"
-    assert (
-        "resuming from step 20"
-        in distlm("train", release / "words", "--run", run, *recorded["settings"]).ok().err
-    )
+    data = [release / each for each in recorded.get("data", ["words"])]
+    assert "resuming from step 20" in distlm("train", *data, "--run", run, *recorded["settings"]).ok().err
     for key in ("loss", "valid_perplexity"):
         assert {str(step): value for step, value in rows(run, key)} == pytest.approx(recorded[key], rel=1e-5)
 
@@ -129,9 +127,9 @@ def altered(release, tmp_path, change):
 
 
 @pytest.mark.slow
-@each_release
-def test_a_run_from_before_a_setting_had_its_default(release, tmp_path):
-    _, resume = altered(release, tmp_path, lambda found: found["settings"].pop("train.count_floor"))
+def test_a_run_from_before_a_setting_had_its_default(tmp_path):
+    """Only format 1 may leave a setting out."""
+    _, resume = altered(HERE / "0.1.0", tmp_path, lambda found: found["settings"].pop("train.count_floor"))
     distlm(*resume, "train.count_floor=5").refused("train.count_floor was 1")
     distlm(*resume).ok()
 
@@ -154,7 +152,7 @@ def test_a_run_from_a_later_release_asks_for_an_upgrade(release, tmp_path):
 @each_release
 def test_a_stored_sweep_keeps_the_settings_that_its_points_share(release, tmp_path):
     sweep = shutil.copytree(release / "sweep", tmp_path / "sweep")
-    settings = [each for each in RECORDED[release]["sweep"] if not each.startswith(("model.", "train.batch"))]
+    settings = [each for each in RECORDED[release]["sweep"] if not each.startswith(("model", "train.batch"))]
     assert (
         "points to train: 0 of 1"
         in distlm("train", "-m", release / "words", "--run", sweep, *settings).ok().err
