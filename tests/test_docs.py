@@ -135,7 +135,7 @@ def test_the_manuals_commands(page, stock, tmp_path, monkeypatch):
     for typed in commands:
         if not typed.startswith("distlm ") or " | " in typed:
             subprocess.run(["bash", "-o", "pipefail", "-c", typed], check=True)
-        elif NOT_QUICK.search(typed) or page.name == "results.md":
+        elif NOT_QUICK.search(typed) or page.name == "performance.md":
             assert_well_formed(typed)
         else:
             untracked = ["tracking.enabled=false"] * typed.startswith("distlm train")  # to save seconds
@@ -143,13 +143,18 @@ def test_the_manuals_commands(page, stock, tmp_path, monkeypatch):
             distlm(*shlex.split(typed, comments=True)[1:], *untracked).ok()
 
 
+def python_examples(*, for_decoders):
+    """Those for the speech decoders need packages that may be absent."""
+    examples = blocks(ROOT / "docs/python.md", "python")
+    return "\n".join(example for example in examples if (").for_" in example) == for_decoders)
+
+
 @pytest.mark.slow
 def test_the_python_examples(stock, tmp_path, monkeypatch):
     furnish(tmp_path, stock, "models/english")
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in blocks(ROOT / "docs/python.md", "python"):
-        exec(block.replace('"model=mlp9"', '"model=mlp9", "tracking.enabled=false"'), names)
+    code = python_examples(for_decoders=False)
+    exec(code.replace('"model=mlp9"', '"model=mlp9", "tracking.enabled=false"'), names := {})
     assert names["status"]["state"] == "finished"
 
 
@@ -159,7 +164,7 @@ def test_the_decoders_examples(stock, tmp_path, monkeypatch):
     pytest.importorskip("flashlight")
     furnish(tmp_path, stock, "models/english")
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks(ROOT / "docs/decoders.md", "python")), names := {})
+    exec(python_examples(for_decoders=True), names := {})
     assert names["text"] == "the gull" and names["log10_prob"] < 0
 
 
