@@ -3,8 +3,9 @@ BIN := .venv/bin
 
 ON_THIS_HOST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
 ON_HOSTS := tests/cluster/isolated $(BIN)/pytest
+FAULTS := tests/cluster/test_faults.py tests/cluster/test_nodes.py tests/cluster/test_access.py
 
-.PHONY: setup demo test-quick test test-cluster soak check-hardware bench-scaling bench-cluster bench-prepare bench-ngram bench-score bench-filter bench-extensions lint
+.PHONY: setup demo test-quick test test-cluster soak check-hardware figures lint
 
 setup: .venv/.kenlm
 
@@ -32,7 +33,15 @@ test: setup
 
 test-cluster: setup
 	$(ON_THIS_HOST) -m cluster
-	$(ON_HOSTS) --durations 5 tests/cluster
+	$(MAKE) --jobs 2 --keep-going test-faults test-services
+
+# Each half has a network of its own, and spends about half of its time waiting.
+.PHONY: test-faults test-services
+test-faults: setup
+	$(ON_HOSTS) --quiet --durations 5 $(FAULTS)
+
+test-services: setup
+	$(ON_HOSTS) --quiet --durations 5 tests/cluster $(FAULTS:%=--ignore %)
 
 soak: setup
 	$(ON_HOSTS) --capture no tests/cluster/soak.py
@@ -42,26 +51,10 @@ check-hardware:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest --quiet --capture no \
 		-m "gpu and not cluster or hardware" tests/step/test_*.py tests/step/hardware.py
 
-bench-scaling: setup
-	$(ON_HOSTS) --capture no tests/cluster/scaling.py
-
-bench-cluster: setup
-	$(ON_HOSTS) --capture no tests/cluster/benchmarks.py
-
-bench-prepare: setup
-	$(BIN)/pytest --capture no tests/data/preparation/benchmarks.py
-
-bench-ngram: setup
-	$(BIN)/pytest --capture no tests/ngram/benchmarks.py
-
-bench-score: setup
-	$(BIN)/pytest --capture no tests/scoring/benchmarks.py
-
-bench-filter: setup
-	$(BIN)/pytest --capture no tests/tools/filter_benchmarks.py tests/tools/selection_benchmarks.py
-
-bench-extensions: setup
-	$(BIN)/pytest --capture no tests/studies/benchmarks.py
+# docs/performance.md says what this needs. The same command goes on after a stop.
+figures: setup
+	$(BIN)/pytest --capture no tests/figures/of_*.py
+	$(ON_HOSTS) --capture no tests/cluster/figures.py
 
 lint: setup
 	$(BIN)/ruff check .
