@@ -1,4 +1,4 @@
-# A CloudFormation stack with what aws.yaml needs, in the region's default VPC. docs/clouds.md has the command.
+# A CloudFormation stack with what aws.yaml needs, in the region's default VPC. docs/clusters.md has the command.
 Parameters:
   Bucket: {Type: String, Description: The name of the bucket that holds the data and the runs}
   SshFrom:

@@ -1,4 +1,4 @@
-# Spot workers on AWS, from none up to 16, under an on-demand head. docs/clouds.md has the steps.
+# Spot workers on AWS, from none up to 16, under an on-demand head. docs/clusters.md has the steps.
 # First deploy aws-stack.yaml, replace YOUR_SECURITY_GROUP here with its output, and fill in node.env.
 # Workers take minutes to start, so give jobs ray.wait_seconds=900.
 cluster_name: distlm

@@ -1,4 +1,4 @@
-# Spot workers on GCP, from none up to 16, under an on-demand head. docs/clouds.md has the steps.
+# Spot workers on GCP, from none up to 16, under an on-demand head. docs/clusters.md has the steps.
 # First run gcp-setup.sh, fill in node.env, and replace YOUR_PROJECT here.
 # Workers take minutes to start, so give jobs ray.wait_seconds=900.
 cluster_name: distlm

@@ -1,6 +1,6 @@
 #cloud-config
 # Given as user data, this makes an Ubuntu machine an MLflow server, with its store in /var/lib/mlflow.
-# It starts once you have copied the file from mlflow-secrets.sh to /etc/mlflow.env. docs/clouds.md has the commands.
+# It starts once you have copied the file from mlflow-secrets.sh to /etc/mlflow.env. docs/clusters.md has the commands.
 # Keep secrets out of this file, because every process on the machine can read its user data.
 packages: [python3-venv]
 write_files:

@@ -1,7 +1,7 @@
 """This predicts the time to a perplexity, and finds the batch with which some hardware needs least.
 
 A large batch and late rows make each token quicker on many cores, but then a run needs more tokens for the
-same perplexity. `docs/results.md` has the measurements, which are of the default network under Muon.
+same perplexity. `docs/performance.md` has the measurements, which are of the default network under Muon.
 """
 
 import math

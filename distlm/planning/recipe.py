@@ -1,6 +1,6 @@
 """`recipe=auto` has one dial, the width. It takes the largest for which the run still holds enough tokens.
 
-Every other setting follows from that width and those tokens. `docs/results.md` has the evidence.
+Every other setting follows from that width and those tokens. `docs/performance.md` has the evidence.
 """
 
 import math

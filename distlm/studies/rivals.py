@@ -2,7 +2,7 @@
 
 They have what distlm's own network has around its encoder: a tied table, the sampled softmax, updates of only
 the rows that a step uses, and a rate that falls to zero. Their contexts cross records. Each has whichever of
-Adam and Muon suits its matrices better. `docs/results.md` says how their settings were tuned.
+Adam and Muon suits its matrices better. `docs/performance.md` says how their settings were tuned.
 """
 
 import itertools
