@@ -11,6 +11,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ import pytest
 import torch
 
 from distlm.cli import main
+from distlm.config import schema
 from distlm.config.compose import Settings
 from distlm.config.schema import TrainConfig
 from distlm.data.dataset import Dataset
@@ -71,6 +73,10 @@ LATE = [
     "train.late_rows=true",
     "train.streams=3",
 ]
+SCHEMAS = [
+    getattr(schema, f"{command.title()}Config")
+    for command in "prepare train bench plan eval score rescore complete neighbors ngram sync".split()  # noqa: SIM905
+]
 _MESHES = {}
 ENDLESS = ["train.epochs=10000", "train.patience=null"]
 
@@ -91,6 +97,7 @@ def prepare_europarl(out):
     return out
 
 
+@cache
 def made_up_text(records, seed=0, words=120):
     """Lines with Zipf's law, in which a word often follows from the one before."""
     random = np.random.RandomState(seed)
@@ -360,6 +367,8 @@ def on_mesh(vocab, data, work, config=None):
     meshes = _MESHES.pop(layout, {})
 
     def run(rank):
+        with suppress(AttributeError, OSError):  # gloo's threads spin on a lock if they preempt its holder.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         mesh = meshes[rank] = meshes.get(rank) or Mesh.connect(WorkerContext(layout, rank, rendezvous))
         for axis in (mesh.vocab, mesh.data, mesh.data.for_indices):
             axis.traffic = Traffic()

@@ -8,9 +8,8 @@ import typer
 
 import distlm
 from distlm.cli import app
-from distlm.config import compose
 
-from support import ROOT
+from support import ROOT, SCHEMAS
 
 LISTED = set(Path(__file__).with_name("public.txt").read_text().splitlines())
 
@@ -39,9 +38,9 @@ def keys(config, prefix=""):
 
 def settings():
     """A command's keys, less those of the command that it builds on."""
-    for schema in compose._PRIMARY:
+    for schema in SCHEMAS:
         name, inherited = schema.__name__.removesuffix("Config").lower(), set()
-        if schema.__base__ in compose._PRIMARY:
+        if schema.__base__ in SCHEMAS:
             inherited = set(keys(schema.__base__()))
         yield from (f"setting {name} {key}" for key in keys(schema()) if key not in inherited)
     for path in ROOT.glob("conf/*/*.yaml"):

@@ -20,7 +20,7 @@ import typer
 
 from distlm.cli import app
 from distlm.config import schema
-from distlm.config.compose import _PRIMARY, Given, Settings
+from distlm.config.compose import Given, Settings
 from distlm.config.schema import with_values
 from distlm.config.values import check
 from distlm.errors import DistlmError, UserError
@@ -29,7 +29,7 @@ from distlm.planning.costs import Speeds
 from distlm.runtime import connection
 from distlm.training import budget
 
-from support import SMALL, distlm, log_probs, made_up_text
+from support import SCHEMAS, SMALL, distlm, log_probs, made_up_text
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -132,7 +132,7 @@ def extremes(kind, key, number, is_list):
 
 def settings():
     """`bench` and `plan` are tried with the keys that they add to those of `train`."""
-    for kind in _PRIMARY:
+    for kind in SCHEMAS:
         is_wider = issubclass(kind, schema.TrainConfig) and kind is not schema.TrainConfig
         inherited = list(numeric_settings(schema.TrainConfig)) if is_wider else []
         for setting in numeric_settings(kind):
