@@ -1,21 +1,28 @@
 import compileall
-import copy
 import functools
 import gc
 import os
+import pickle
+import re
 import shutil
 import sys
+from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import typer
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
+from distlm.config import compose
 from distlm.config.compose import Settings
 from distlm.model.encoders import ENCODERS
 from distlm.parallel import mesh
 from distlm.parallel.layout import Layout
 from distlm.runtime.local_group import LocalGroup, set_up_torch
+from distlm.store import filesystems
+from distlm.store.filesystems import Volume
 from distlm.training import lease
 
 from support import ROOT, distlm, example_plugin, made_up_text, ngram, train
@@ -47,28 +54,65 @@ def quiet(tmp_path_factory):
         yield
 
 
+def composing_once(run_hydra):
+    """Compose each choice of presets and files once, and let Hydra apply the plain values to a copy."""
+    parse, composed = functools.cache(compose._parse), {}
+
+    def is_value(override):
+        is_plain = re.match(r"(?!tracking\.tags)\w+(\.\w+)*=", override)
+        parsed = parse(override)
+        return is_plain and parsed.key_or_group not in compose._GROUPS and not parsed.is_sweep_override()
+
+    @functools.wraps(run_hydra)
+    def quickly(settings, blank=None):
+        chosen, values, own = list(settings.overrides), [], None
+        if settings.config_dir and os.path.isdir(settings.config_dir):
+            folder = Path(settings.config_dir).resolve()
+            own = (
+                folder,
+                settings.config_name,
+                *((each, each.read_bytes()) for each in folder.rglob("*.y*ml")),
+            )
+        elif settings.config_dir or settings.config_name:
+            return run_hydra(settings, blank)
+        elif all(is_value(each) or parse(each).key_or_group in compose._GROUPS for each in chosen):
+            values = [parse(each) for each in chosen if is_value(each)]
+            chosen = [each for each in chosen if not is_value(each)]
+        if (key := (settings.schema, bool(blank), own, *chosen)) not in composed:
+            composed[key] = pickle.dumps(run_hydra(replace(settings, overrides=chosen), blank))
+        ConfigLoaderImpl._apply_overrides_to_config(values, config := pickle.loads(composed[key]))
+        return config
+
+    return quickly
+
+
+def only_where_it_can_pass(with_deadline):
+    """Start no thread for a local file, unless the test has shortened the deadline."""
+    usual = filesystems.DEADLINE_SECONDS
+
+    def quickly(volume, action, *arguments):
+        if volume is filesystems._volume("") and usual == filesystems.DEADLINE_SECONDS:
+            return action()
+        return with_deadline(volume, action, *arguments)
+
+    return quickly
+
+
 @pytest.fixture(scope="session", autouse=True)
 def without_repeated_waits():
     """Spare the commands that run in this process some fixed costs, which the suite would pay many times.
 
-    Hydra takes a tenth of a second to compose the same overrides again, a new lease waits as long for a rival
-    writer, Typer builds its parser anew, and each file is flushed to the disk. Commands that run as
-    subprocesses still do all that. They are spared compiling the source, where Python writes no bytecode.
+    Hydra takes a tenth of a second to compose the same presets again, a new lease waits as long for a rival
+    writer, Typer builds its parser anew, and each file gets a thread and is flushed to the disk. Commands
+    that run as subprocesses still do all that. They are spared compiling the source, where Python writes no
+    bytecode.
     """
     compileall.compile_dir(ROOT / "distlm", quiet=2)
-    run_hydra, composed = Settings._run_hydra, {}
-
-    def remembered(settings, blank=None):
-        if settings.config_dir or settings.config_name:  # a test may change its files
-            return run_hydra(settings, blank)
-        key = settings.schema, tuple(settings.overrides), bool(blank)
-        if key not in composed:
-            composed[key] = run_hydra(settings, blank)
-        return copy.deepcopy(composed[key])
-
     gc.freeze()  # so that collections skip the objects of torch and MLflow
+    gc.set_threshold(20_000)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Settings, "_run_hydra", remembered)
+        patch.setattr(Settings, "_run_hydra", composing_once(Settings._run_hydra))
+        patch.setattr(Volume, "with_deadline", only_where_it_can_pass(Volume.with_deadline))
         patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
         patch.setattr(os, "fsync", lambda descriptor: None)
         patch.setattr(lease, "_SETTLE_SECONDS", 0)

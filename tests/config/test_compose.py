@@ -4,6 +4,7 @@ from dataclasses import asdict
 import pytest
 import yaml
 
+from distlm.config.compose import Settings
 from distlm.config.schema import (
     BenchConfig,
     EvalConfig,
@@ -11,6 +12,7 @@ from distlm.config.schema import (
     PlanConfig,
     PrepareConfig,
     ScoreConfig,
+    TrainConfig,
 )
 from distlm.tables import dotted
 
@@ -64,6 +66,21 @@ def test_a_primary_config_of_ones_own(tmp_path, name, defaults):
     config = shown(*options, "--resolve")
     assert (config["run"], config["optimizer"]["lr"], config["model"]["order"]) == ("runs/h50", 0.01, 3)
     assert shown(*options, "--resolve", "model=mlp9")["run"] == "runs/h100"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "model.hidden=7 model=mlp9 seed=1 seed=2 train.weights=[3,1] optimizer.lr=null",
+        "recipe=paper optimizer=muon softmax.samples=${model.hidden} softmax=sampled train.tokens=2k",
+        "tracking.tags.team=nlp ++seed=3 model.order=4",
+    ],
+)
+def test_the_suites_shortcut_composes_what_hydra_does(monkeypatch, overrides):
+    settings = Settings(TrainConfig, overrides.split())
+    found = settings.unchecked(), settings.given()
+    monkeypatch.setattr(Settings, "_run_hydra", Settings._run_hydra.__wrapped__)
+    assert found == (settings.unchecked(), settings.given())
 
 
 def test_groups_of_ones_own(tmp_path):
