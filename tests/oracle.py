@@ -4,6 +4,8 @@ Of distlm it takes only what is arbitrary: the random draws, the hashes of spell
 Weights go by their stored names, with the output rows in order of word id.
 """
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch.nn.functional import linear, pad, rms_norm
@@ -104,10 +106,14 @@ class Oracle:
         )
         if not model.subwords:
             return features
-        means = [
-            weights["spelling"][hashed_ngrams([word], model.buckets)[0]].mean(0) for word in self.words[2:]
-        ]
-        return features + pad(torch.stack(means), (0, 0, 2, 1))
+        return features + pad(self._spelling_shares @ weights["spelling"], (0, 0, 2, 1))
+
+    @cached_property
+    def _spelling_shares(self):
+        """Return the matrix that gives each word the mean of its letter n-grams' rows."""
+        buckets = self.config.model.buckets
+        rows = [hashed_ngrams([word], buckets)[0] for word in self.words[2:]]
+        return torch.from_numpy(np.stack([np.bincount(each, minlength=buckets) / len(each) for each in rows]))
 
     def _window_and_averages(self, features, context):
         whole = context.copy()
