@@ -14,6 +14,7 @@ from distlm.store import filesystems
 from distlm.store.folder import Folder
 from distlm.store.manifests import Name, checksum
 from distlm.store.validation import check_shape
+from distlm.studies import report
 from distlm.studies.sweep import Sweep
 
 from fuzzing import TIMES
@@ -67,6 +68,23 @@ def assert_survives(folder, commands, count, seal=dict):
             assert (result.code, len(errors)) in ((0, 0), (2, 1)), (change, result.err)
             refused += bool(result.code)
     assert 0 < refused < count * TIMES * len(commands)
+
+
+@pytest.fixture
+def drawing_once(monkeypatch):
+    """Most alterations leave a report's figures as they were, and drawing them takes most of the time."""
+    plot, drawn = report.plot_report, {}
+
+    def shown(curve):
+        return curve._replace(first=(curve.first.losses, curve.first.progress.tolist()))
+
+    def remembered(comparisons, out):
+        key = repr([each._replace(curves=list(map(shown, each.curves))) for each in comparisons])
+        if key not in drawn:
+            drawn[key] = plot(comparisons, out)
+        return drawn[key]
+
+    monkeypatch.setattr(report, "plot_report", remembered)
 
 
 def test_every_released_manifest_fits_the_schema():
@@ -139,7 +157,7 @@ def test_altered_models(data, any_model, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_checkpoint", [False, True])
-def test_altered_runs_and_checkpoints(data, tmp_path, is_checkpoint):
+def test_altered_runs_and_checkpoints(data, tmp_path, drawing_once, is_checkpoint):
     run = tmp_path / "run"
     train(data, run, "train.max_steps=2").ok()
 
@@ -163,7 +181,7 @@ def test_altered_runs_and_checkpoints(data, tmp_path, is_checkpoint):
 
 
 @pytest.mark.slow
-def test_altered_sweeps(tmp_path, monkeypatch):
+def test_altered_sweeps(tmp_path, monkeypatch, drawing_once):
     release = FORMATS / "0.1.0"
     sweep = shutil.copytree(release / "sweep", tmp_path / "sweep")
     settings = json.loads((release / "recorded.json").read_text())["sweep"]
