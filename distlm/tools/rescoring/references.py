@@ -23,7 +23,7 @@ from distlm.tools.rescoring.nbest import Lists, caseless, in_words, units_of, un
 
 _FEWEST_STRANGERS = 8
 """This many distinct first words that their lists lack are taken for ids, even if they hold no digit."""
-_STM_LINE = re.compile(r"(\S+\s+){2}(\S*[^\d\s]\S*\s+\d+\s+\d+|\S+\s+[\d.]+\s+\d+\.\d+)(\s|$)")
+_STM_LINE = re.compile(r"(\S+\s+){2}(\d*[^\d\s]\S*\s+\d+\s+\d+|\S+\s+[\d.]+\s+\d+\.\d+)(\s|$)")
 """Its columns start with a file, a channel, a speaker and two times."""
 _LETTERS = re.compile(r"\w+")
 
