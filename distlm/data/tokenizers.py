@@ -29,7 +29,14 @@ from distlm.data.tokens import (
     from_buffers,
     string_buffers,
 )
-from distlm.data.words import all_closed_up, replace_matches, split_at_whitespace, split_into_words, words_in
+from distlm.data.words import (
+    all_closed_up,
+    closed_up,
+    replace_matches,
+    split_at_whitespace,
+    split_into_words,
+    words_in,
+)
 from distlm.errors import DamagedError, UserError
 from distlm.store.folder import Folder
 
@@ -107,17 +114,18 @@ class Tokenizer:
         return split_at_whitespace(records, self._fold, only_ascii=self.name == ARPA)
 
     def split(self, text: str) -> list[str]:
-        """Return one text's tokens. A call to Arrow takes a millisecond, so plain chunks stay in Python."""
+        """Return one text's tokens. A call to Arrow takes a millisecond, so plain text stays in Python."""
         # Python and Arrow lower those two letters differently, and marks need `_fold`.
-        if not text.isprintable() or _NOT_PLAIN.search(text) or (" " in text and not self.definition):
+        if not text.isprintable() or _NOT_PLAIN.search(text):
             tokens = self(as_records([text]))
             return list(tokens.words.take(tokens.indices).to_pylist())
         if self.definition:
             tokenizer, words = self._library
             return [words[at].as_py() for at in _encoded(tokenizer, [self._fold_chunk(text).strip()])[0]]
+        chunks = (closed_up(text) if self.closes_rows else text).split()
         if self.name == "words":
-            return words_in(text, self._fold_chunk, self.rules)
-        return [self._fold_chunk(text)] * bool(text)
+            return [word for chunk in chunks for word in words_in(chunk, self._fold_chunk, self.rules)]
+        return list(map(self._fold_chunk, chunks))
 
     def split_word(self, word: str) -> list[str]:
         """Return the tokens of a word in mid-text. Subwords depend on whether a space comes before it."""

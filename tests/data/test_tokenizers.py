@@ -113,3 +113,11 @@ def test_the_shortcuts_of_scoring_split_text_as_arrow_does(name, folds):
     for known in (vocabulary, replace(vocabulary, words=vocabulary.words[:2], counts=np.ones(2))):
         for part in (records, records[700:], records[:0]):
             np.testing.assert_equal(CommonWords(known).ids_and_lengths(part), known.ids_and_lengths(part))
+
+
+@pytest.mark.parametrize("name", ["words", "whitespace"])
+def test_one_text_is_split_as_a_batch_is(name):
+    draw, parts = random.Random(0), [*"   .aB1,-_é港'\"", ". ", "'s", "n't", "@-@"]
+    texts = ["".join(draw.choices(parts, k=draw.randrange(20))) for _ in range(2000)]
+    tokenizer = Tokenizer(name, True, True, rules=tokenizers.RULES)
+    assert list(map(tokenizer.split, texts)) == tokenize_all(texts, tokenizer)
