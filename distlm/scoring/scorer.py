@@ -28,6 +28,11 @@ LN_10 = math.log(10)
 _TABLE_BYTES = range(2**18, 3 * 2**20)
 """Less text does not repay the making of a table of words, and more is tokenised in pieces to save memory."""
 _TABLE_WORDS = 2**16
+_SPELLING_SHARE = 0.1
+"""In a difference, only the first model pays for spelling its unknown words, and only this share.
+
+Without it, a text that neither model knows would rank with the best. All of it would measure vocabularies.
+"""
 
 
 class Scores(NamedTuple):
@@ -39,10 +44,7 @@ class Scores(NamedTuple):
     bits_per_byte: np.ndarray
     """This is NaN for a record without a token. Only `Scorer.of_rows` measures it."""
     difference: np.ndarray
-    """This is the loss in bits for each byte, less that of any other model that `Scorer.of_rows` was given.
-
-    An unknown word always pays for its share, but not for its spelling, which would measure the vocabularies.
-    """
+    """This is the loss in bits for each byte, less that of any model that `Scorer.of_rows` was given."""
 
     @property
     def perplexity(self) -> np.ndarray:
@@ -113,7 +115,8 @@ class Scorer:
         for part in scorer._runs(texts, firsts, marks, CHUNK_EXAMPLES, record_bytes(texts)):
             if theirs is not None:
                 own, theirs = np.split(theirs, [len(part.tokens)])
-                part = part._replace(difference=part.difference - own)
+                spelling = _SPELLING_SHARE * (part.bits_per_byte - part.difference)
+                part = part._replace(difference=part.difference + spelling - own)
             yield part
 
     def next_log_probs(self, ids: np.ndarray, start: bool = True) -> np.ndarray:

@@ -89,10 +89,13 @@ def scores(*arguments):
 def test_the_difference_is_of_the_two_models_bits(models, corpus, tmp_path):
     first, second = models["ngram"], models["neural"]
     ours, theirs = (package.load(each).score_batch(TEXTS) for each in (first, second))
+    model = package.load(first)
+    spelled = [sum(len(word) + 1 for word in model.tokenize(text) if word not in model) for text in TEXTS]
     expected = [
-        (b - a) * math.log2(10) / (len(text.encode()) + 1) if text else None
-        for a, b, text in zip(ours, theirs, TEXTS, strict=True)
+        ((b - a) * math.log2(10) + size * math.log2(257) / 10) / (len(text.encode()) + 1) if text else None
+        for a, b, size, text in zip(ours, theirs, spelled, TEXTS, strict=True)
     ]
+    assert expected[-1] in sorted(filter(None, expected))[-3:]  # Neither model knows its words.
     assert [row["difference"] for row in scores(first, corpus, "--against", second)] == pytest.approx(
         expected
     )
