@@ -163,7 +163,7 @@ _PTB = Corpus(
 )
 _WIKITEXT2 = Corpus(
     "wikitext2",
-    "WikiText-2 in its tokenised form",
+    "WikiText-2 in its tokenized form",
     "https://wikitext.smerity.com/wikitext-2-v1.zip",
     (*_AS_PUBLISHED, "vocab.min_count=1", "keep_blank=true"),
     r"(?:wiki\.)?(train|valid|test)\.(?:tokens|txt)",

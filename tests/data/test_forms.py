@@ -223,6 +223,12 @@ def test_a_model_of_paragraphs_refuses_wrapped_text_that_shows_none(trained, tmp
     assert tokens(model, "text", "record=file") < tokens(model, "text", "record=line")
 
 
+def test_a_few_files_of_lines_leave_a_corpus_one_of_paragraphs(trained, tmp_path):
+    (tmp_path / "note").write_text(as_lines(TOLD[:2]))
+    model = trained(wrapped(TOLD), "note")
+    assert len(distlm("score", model, "corpus").json_lines()) == len(TOLD)
+
+
 def test_a_model_of_lines_keeps_wrapped_lines_apart(trained):
     model = trained(wrapped(TOLD), "record=line")
     assert tokens(model, "corpus") == tokens(model, "corpus", "record=line")

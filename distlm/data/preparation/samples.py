@@ -29,7 +29,7 @@ _FOUND_FORMS = {
 }
 _LONG_LINES = f"has very long lines, each of which falls in one split; cut them up with wrap={USUAL_WRAP}"
 _SPLIT_AGAIN = (
-    "looks already tokenised, and some of its tokens were split again; keep them with tokenizer=whitespace"
+    "looks already tokenized, and some of its tokens were split again; keep them with tokenizer=whitespace"
 )
 _WITHOUT_SPACES = (
     "is in a script without spaces, so its tokens are not words; "
@@ -46,6 +46,7 @@ class Sample(NamedTuple):
     file: str
     shown: list[str]
     format: str
+    size: int
     hints: list[str]
     """Each says what seems amiss, and the cure, after the file's name. A hint never changes the data."""
 
@@ -63,6 +64,7 @@ class _Kept:
     span: Span
     records: list[str] = field(default_factory=list)
     size: int = 0
+    total_size: int = 0
 
 
 class Sampler:
@@ -76,6 +78,7 @@ class Sampler:
         if kind not in self._kinds and len(self._kinds) == _MOST_KINDS:
             return
         kept = self._kinds.setdefault(kind, _Kept(span))
+        kept.total_size += records.nbytes
         if len(taken := records[: _RECORDS - len(kept.records)]):
             kept.records += pc.utf8_slice_codeunits(taken, 0, _CHARACTERS).to_pylist()
             kept.size += taken.nbytes
@@ -83,8 +86,8 @@ class Sampler:
     def samples(self, config: ReadingConfig, tokenizer: str) -> Iterator[Sample]:
         for kind, kept in self._kinds.items():
             shown = [record[:_SHOWN_CHARACTERS] for record in kept.records if record.strip()]
-            hints = list(_hints(kept, config, tokenizer))
-            yield Sample(kind, str(kept.span.file.place), shown[:_SHOWN_RECORDS], kept.span.format, hints)
+            hints, file = list(_hints(kept, config, tokenizer)), str(kept.span.file.place)
+            yield Sample(kind, file, shown[:_SHOWN_RECORDS], kept.span.format, kept.total_size, hints)
 
 
 def _hints(kept: _Kept, config: ReadingConfig, tokenizer: str) -> Iterator[str]:
@@ -115,9 +118,9 @@ def report_samples(samples: list[Sample], may_change_tokenizer: bool) -> None:
 
 
 def as_read(config: ReadingConfig, samples: list[Sample]) -> ReadingConfig:
-    """Return the settings with `record=paragraph` if all the plain text was found to be hard-wrapped."""
-    formats = {sample.format for sample in samples}
-    return replace(config, record="paragraph") if JOINED in formats and "text" not in formats else config
+    """Return the settings with `record=paragraph` if most of the plain text was found to be hard-wrapped."""
+    joined, by_line = (sum(each.size for each in samples if each.format == form) for form in (JOINED, "text"))
+    return replace(config, record="paragraph") if joined > by_line else config
 
 
 def previews(samples: list[Sample], vocabulary: Vocabulary) -> list[Preview]:
