@@ -50,7 +50,7 @@ def explained(choices: Sequence[Choice]) -> str:
     words = [f"{choice.key}={as_typed(choice.value)}" for choice in choices]
     width = max(map(len, words), default=0)
     lines = (f"  {word:{width}}  {choice.reason}" for word, choice in zip(words, choices, strict=True))
-    return "\n".join(["recipe=auto has chosen these settings, any of which you can give yourself:", *lines])
+    return "\n".join(["the recipe has chosen these settings, any of which you can give yourself:", *lines])
 
 
 class _Draft:

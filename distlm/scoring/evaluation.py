@@ -162,7 +162,7 @@ def metered(chunks: Iterable[Examples], total: int | None) -> Iterator[Examples]
         for examples in chunks:
             yield examples
             done += examples.size
-            meter.show(done, f"scored {done:,} tokens")
+            meter.show(done, f"scored {done:,} tokens" + (f" of {total:,}" if total else ""))
 
 
 def _perplexity(log_prob: float, tokens: int) -> float:

@@ -166,7 +166,7 @@ class Plans:
             found.append("A model is features x layers.")
         found.append("A layout is vocabulary shards x data shards x threads. Hours leave validation out.")
         if not self.clusters[-1]["recommended"]:
-            found.append(f"More nodes than {hardware.nodes} stop paying.")
+            found.append(f"A cluster of more than {hardware.nodes} does not pay.")
         if any("extrapolated" in row["note"] for row in rows):
             found.append("Extrapolated figures go beyond the two cores on which they were checked.")
         if hardware.gpus > hardware.nodes * hardware.cores:

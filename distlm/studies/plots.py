@@ -153,7 +153,7 @@ def _curves(axes: Axes, curves: list["Curve"], unit: str) -> None:
     if len(curves) > _NAMED_CURVES:
         labels.append(f"{len(curves) - _NAMED_CURVES} more")
     axes.legend(lines[: len(labels)], labels, loc="upper left", bbox_to_anchor=(0, -0.16))
-    axes.set(xlabel=f"training {unit}", ylabel="perplexity: validation (dots), training (thin)")
+    axes.set(xlabel=f"training {unit}", ylabel="perplexity: validation sample (dots), training (thin)")
     _scale(axes.xaxis, reached, 30)
     _scale(axes.yaxis, scores, 5)
 

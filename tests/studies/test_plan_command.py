@@ -39,7 +39,7 @@ def test_more_nodes_give_a_better_model_in_a_budget(tmp_path):
 @pytest.mark.slow
 def test_nodes_stop_paying_on_a_small_corpus(data):
     lines = distlm("plan", data, *CLUSTER, "cluster.nodes=1,4").ok().out.splitlines()
-    assert "More nodes than 1 stop paying." in lines
+    assert "A cluster of more than 1 does not pay." in lines
     assert lines[-1].startswith(f"distlm train {data} ") and "ray.address" not in lines[-1]
 
 
