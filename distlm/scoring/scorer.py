@@ -21,18 +21,13 @@ from distlm.kernels.spellings import KEY_BYTES, SLOT_BITS, key_of, look_up_words
 from distlm.scoring.mixture import Mixture
 from distlm.scoring.models import StorableModel
 from distlm.scoring.predictors import Predictor, chunks_alone, predictor_of
-from distlm.scoring.unknown_words import bits_per_byte, unknown_shares
+from distlm.scoring.unknown_words import SYMBOL_BITS, bits_per_byte, unknown_shares
 
 LN_10 = math.log(10)
 
 _TABLE_BYTES = range(2**18, 3 * 2**20)
 """Less text does not repay the making of a table of words, and more is tokenised in pieces to save memory."""
 _TABLE_WORDS = 2**16
-_SPELLING_SHARE = 0.1
-"""In a difference, only the first model pays for spelling its unknown words, and only this share.
-
-Without it, a text that neither model knows would rank with the best. All of it would measure vocabularies.
-"""
 
 
 class Scores(NamedTuple):
@@ -115,8 +110,9 @@ class Scorer:
         for part in scorer._runs(texts, firsts, marks, CHUNK_EXAMPLES, record_bytes(texts)):
             if theirs is not None:
                 own, theirs = np.split(theirs, [len(part.tokens)])
-                spelling = _SPELLING_SHARE * (part.bits_per_byte - part.difference)
-                part = part._replace(difference=part.difference + spelling - own)
+                # Both models find it easy to predict only unknown words. The cube spares a text with a few.
+                unknown_share = (part.bits_per_byte - part.difference) / SYMBOL_BITS
+                part = part._replace(difference=part.difference - own + unknown_share**3)
             yield part
 
     def next_log_probs(self, ids: np.ndarray, start: bool = True) -> np.ndarray:

@@ -15,7 +15,7 @@ from distlm.data.tokenizers import ARPA
 from distlm.data.vocabulary import END, UNKNOWN, Vocabulary
 from distlm.data.words import matches
 
-_SYMBOL_BITS = math.log2(257)
+SYMBOL_BITS = math.log2(257)
 _EXAMPLES = 3
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def bits_per_byte(
 
     The arguments are numbers or arrays. `log_prob` is in nats, with end marks and with `<unk>` unshared.
     """
-    unknown_bits = oov * math.log2(unknown_shares(vocabulary)) + (unknown_bytes + oov) * _SYMBOL_BITS
+    unknown_bits = oov * math.log2(unknown_shares(vocabulary)) + (unknown_bytes + oov) * SYMBOL_BITS
     return (unknown_bits - log_prob / math.log(2)) / text_bytes
 
 

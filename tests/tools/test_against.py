@@ -91,11 +91,12 @@ def test_the_difference_is_of_the_two_models_bits(models, corpus, tmp_path):
     ours, theirs = (package.load(each).score_batch(TEXTS) for each in (first, second))
     model = package.load(first)
     spelled = [sum(len(word) + 1 for word in model.tokenize(text) if word not in model) for text in TEXTS]
+    sizes = [len(text.encode()) + 1 for text in TEXTS]
     expected = [
-        ((b - a) * math.log2(10) + size * math.log2(257) / 10) / (len(text.encode()) + 1) if text else None
-        for a, b, size, text in zip(ours, theirs, spelled, TEXTS, strict=True)
+        (b - a) * math.log2(10) / size + (unknown / size) ** 3 if size > 1 else None
+        for a, b, unknown, size in zip(ours, theirs, spelled, sizes, strict=True)
     ]
-    assert expected[-1] in sorted(filter(None, expected))[-3:]  # Neither model knows its words.
+    assert expected[-1] == max(filter(None, expected))  # Neither model knows its words.
     assert [row["difference"] for row in scores(first, corpus, "--against", second)] == pytest.approx(
         expected
     )
