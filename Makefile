@@ -53,8 +53,8 @@ check-hardware:
 
 # docs/performance.md says what this needs. The same command goes on after a stop.
 figures: setup
-	$(BIN)/pytest --capture no tests/figures/of_*.py
-	$(ON_HOSTS) --capture no tests/cluster/figures.py
+	$(BIN)/pytest --exitfirst --capture no tests/figures/of_*.py
+	$(ON_HOSTS) --exitfirst --capture no tests/cluster/figures.py
 
 lint: setup
 	$(BIN)/ruff check .

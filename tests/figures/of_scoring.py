@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import re
+import shutil
 import sys
 from functools import partial
 
@@ -54,6 +55,9 @@ def test_preparing(tmp_path):
     for name, command in commands.items():
         _, took, peak, _ = measured(command)
         yield {"50 million tokens": name, "Seconds": f"{took:.0f}", "MiB, largest process": f"{peak:,.0f}"}
+    shutil.move(tmp_path / "arpa", text.with_suffix(".arpa"))  # Scoring needs both models.
+    if not (model := kept(f"{novels().name}-kn5")).exists():
+        shutil.move(tmp_path / "model", model)
 
 
 def raw_novels():

@@ -55,9 +55,9 @@ def figure(long=False):
 def write(name, key, table):
     titles = list(dict.fromkeys(title for row in table for title in row))
     cells = [titles, ["---"] * len(titles), *([str(row.get(title, "")) for title in titles] for row in table)]
-    about = "{cores} cores of an {processor} with {vector_unit}".format_map(machine("cpu"))
+    about = "{cores} cores of an {processor} ({vector_unit})".format_map(machine("cpu"))
     lines = [f"<!-- figure {name} {key} -->", *(f"| {' | '.join(row)} |" for row in cells)]
-    text = "\n".join([*lines, "", f"Measured on {datetime.date.today()}, on {about}.", "<!-- end -->"])
+    text = "\n".join([*lines, "", f"Run on {datetime.date.today()}, with {about}.", "<!-- end -->"])
     PAGE.write_text(re.sub(TABLE.format(name), lambda _: text, PAGE.read_text()))
     print(f"\n{text}")
 
