@@ -119,24 +119,13 @@ def assert_agree(found, expected, weights_within=2e-5):
     torch.testing.assert_close(found[1], expected[1], rtol=2e-5, atol=weights_within, check_dtype=False)
 
 
-def in_turns(all_features, choices):
-    """Pair every softmax with all features. Each of either meets every choice, of up to three."""
-    return [
-        pytest.param(softmax, features, choice, id=f"{softmax} {features} {choice}")
-        for row, features in enumerate(all_features)
-        for column, softmax in enumerate(SOFTMAXES)
-        for choice in [choices[(row + column) % len(choices)]]
-    ]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("softmax", "features", "mesh"), in_turns(FEATURES + MORE_FEATURES, [(3, 2), (2, 3)])
-)
-def test_the_torch_step_is_autograds_alone_and_on_a_mesh(softmax, features, mesh):
+@pytest.mark.parametrize("softmax", SOFTMAXES)
+@pytest.mark.parametrize("features", FEATURES + MORE_FEATURES)
+def test_the_torch_step_is_autograds_alone_and_on_a_mesh(softmax, features):
     config = configured(softmax, features)
     expected = by_autograd(config)
-    for layout in [(1, 1), mesh]:
+    for layout in [(1, 1), (3, 2), (2, 3)]:
         torch.testing.assert_close(trained(config, *layout), expected, rtol=1e-9, atol=1e-12)
 
 
@@ -152,16 +141,15 @@ def test_the_compiled_step_is_autograds_on_threads_and_on_a_mesh(monkeypatch, so
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("softmax", "features", "on_a_mesh"), in_turns(FEATURES, ["compiled", "torch"]))
-def test_late_rows_are_autograds_with_each_gradient_held_back_a_step(softmax, features, on_a_mesh):
+@pytest.mark.parametrize("softmax", SOFTMAXES)
+@pytest.mark.parametrize("features", FEATURES)
+def test_late_rows_are_autograds_with_each_gradient_held_back_a_step(softmax, features):
     config = configured(softmax, features, "train.late_rows=true")
     expected = by_autograd(config)
     assert_agree(trained(config, threads=1), expected)
-    torch.testing.assert_close(trained(config), expected, rtol=1e-9, atol=1e-12)
-    if on_a_mesh == "compiled":
-        assert_agree(trained(config, vocab=2, data=2, threads=2), expected)
-    else:
-        torch.testing.assert_close(trained(config, vocab=2, data=2), expected, rtol=1e-9, atol=1e-12)
+    assert_agree(trained(config, vocab=2, data=2, threads=2), expected)
+    for layout in [(1, 1), (2, 2)]:
+        torch.testing.assert_close(trained(config, *layout), expected, rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.parametrize("softmax", SOFTMAXES)
