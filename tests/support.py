@@ -88,15 +88,6 @@ def shared_data(name):
     return path
 
 
-def prepare_europarl(out):
-    """Prepare all of Europarl with every word kept, as the benchmarks use it."""
-    every_word = ["tokenizer=whitespace", "vocab.count_on=all", "vocab.min_count=1"]
-    distlm(
-        "prepare", shared_data("europarl"), "--out", out, *every_word, "split.valid=0.01", "split.test=0.01"
-    ).ok()
-    return out
-
-
 @cache
 def made_up_text(records, seed=0, words=120):
     """Lines with Zipf's law, in which a word often follows from the one before."""
